@@ -1,0 +1,14 @@
+//! Status conditions.
+
+use jiff::Timestamp;
+pub use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+
+/// Keeps `lastTransitionTime` of each condition whose status is as it was in `before`.
+pub fn carry_transition_times(conditions: &mut [Condition], before: &[Condition]) {
+    let now = Time(Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default());
+    for condition in conditions {
+        let unchanged = before.iter().find(|old| old.type_ == condition.type_ && old.status == condition.status);
+        condition.last_transition_time = unchanged.map_or(&now, |old| &old.last_transition_time).clone();
+    }
+}

@@ -1,0 +1,96 @@
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Condition, LabelSelector, Quantity};
+use crate::protocol::Gpus;
+
+/// A larger limit is read as this one.
+pub const MAX_LIMIT: Gpus = Gpus::whole(1_000_000);
+
+/// The limit, the namespaces under it, and how its GPUs are shared among the sites.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
+#[kube(
+    group = "gpupact.internal",
+    version = "v1alpha1",
+    kind = "GpuQuota",
+    plural = "gpuquotas",
+    status = "GpuQuotaStatus",
+    doc = "One team's limit on GPUs, over all sites together. Apply the same GpuQuota at every site.",
+    validation = Rule::new("size(self.metadata.name) <= 63").message("the name may have at most 63 characters"),
+    printcolumn = r#"{"name": "Limit", "type": "string", "jsonPath": ".status.effectiveLimit", "description": "The limit, as the home last said"}"#,
+    printcolumn = r#"{"name": "Home", "type": "string", "jsonPath": ".status.home"}"#,
+    printcolumn = r#"{"name": "Enforcement", "type": "string", "jsonPath": ".spec.enforcement"}"#,
+    printcolumn = r#"{"name": "Ready", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"Ready\")].status"}"#,
+    printcolumn = r#"{"name": "Status", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"LimitInEffect\")].reason"}"#,
+    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
+)]
+#[serde(rename_all = "camelCase")]
+pub struct GpuQuotaSpec {
+    /// The most GPUs that the quota's pods may hold at once, over all sites; at most 1000000. Only
+    /// the home's copy counts. Lowering it evicts nothing: share is taken back as pods end.
+    pub limit: Quantity,
+    /// The GpuSite whose copy of the limit decides. It is needed to change the limit and to enrol or
+    /// retire a site, never to admit a pod.
+    #[schemars(length(max = 63), regex(pattern = super::site::NAME))]
+    pub home: String,
+    /// Selects the namespaces whose pods count. An empty selector selects all. A pod must pass every
+    /// quota that selects it.
+    pub namespace_selector: LabelSelector,
+    /// Deny refuses a pod that does not fit. Warn lets it in with a warning and counts it as an
+    /// overdraft, which is repaid from free share.
+    #[serde(default)]
+    pub enforcement: Enforcement,
+    /// Settings for single sites. Each site reads its own entry; sites without one take part too.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 512), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    pub sites: Vec<SitePolicy>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Enforcement {
+    #[default]
+    Deny,
+    Warn,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct SitePolicy {
+    /// The name of a GpuSite.
+    #[schemars(length(max = 63), regex(pattern = super::site::NAME))]
+    pub name: String,
+    /// The share that rests at the site while it is idle, and is lent on demand. If absent, the site
+    /// gets a part of what is left over, by its recent use.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resting_share: Option<Quantity>,
+    /// Share that is never lent to a pod elsewhere, so that it is there in a partition. If absent, 0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min: Option<Quantity>,
+    /// The most that the site's pods may hold. If absent, the limit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max: Option<Quantity>,
+}
+
+/// The quota as this site sees it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct GpuQuotaStatus {
+    /// The limit, as the home last said. Absent until the home has been heard.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub effective_limit: Option<String>,
+    /// The site that acts as the home now.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub home: Option<String>,
+    /// The sites that the quota waits for. The conditions say why.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub waiting_for: Vec<String>,
+    /// The generation of the spec that this status is about.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// Ready: this site can hold share and admit pods. LimitInEffect: the share in circulation is
+    /// this spec's limit.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+}

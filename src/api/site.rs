@@ -1,0 +1,66 @@
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::Condition;
+
+pub(super) const NAME: &str = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$";
+const ADDRESS: &str = r"^([A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\]):[0-9]{1,5}$";
+
+/// How to reach the site, and whom to believe is that site.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
+#[kube(
+    group = "gpupact.internal",
+    version = "v1alpha1",
+    kind = "GpuSite",
+    status = "GpuSiteStatus",
+    doc = "One cluster of the fleet. Apply every GpuSite at every site, its own included, before any GpuQuota.",
+    validation = Rule::new("size(self.metadata.name) <= 63 && !self.metadata.name.matches('(^|[.])[0-9]+$')")
+        .message("the name goes in a certificate: it may have at most 63 characters, and its last part may not be a number"),
+    printcolumn = r#"{"name": "Connected", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"Connected\")].status"}"#,
+    printcolumn = r#"{"name": "Status", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"Connected\")].reason"}"#,
+    printcolumn = r#"{"name": "Silent", "type": "date", "jsonPath": ".status.lastHeard", "description": "How long ago a silent site was last heard"}"#,
+    printcolumn = r#"{"name": "Address", "type": "string", "jsonPath": ".spec.addresses[0]"}"#,
+    printcolumn = r#"{"name": "Cluster", "type": "string", "priority": 1, "jsonPath": ".status.clusterIDs[0]"}"#,
+    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
+)]
+#[serde(rename_all = "camelCase")]
+pub struct GpuSiteSpec {
+    /// Where the site's controller takes peer connections, as host:port, tried in turn. If there are
+    /// none, the site only dials out.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 8), inner(length(max = 261), regex(pattern = ADDRESS)))]
+    pub addresses: Vec<String>,
+    /// The site is gone for good: its share is reclaimed and its connections are refused. Pods that
+    /// still run there are no longer under the limit.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub retired: bool,
+    /// After a rebuild: the cluster with this ID, the UID of its kube-system namespace, is the site,
+    /// and any other is gone for good. If absent, the first cluster to be enrolled is the site.
+    #[serde(rename = "clusterID", skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"))]
+    pub cluster_id: Option<String>,
+    /// Certificates that are refused, and whose live connections are closed: "sha256:" and the
+    /// certificate's fingerprint in hexadecimal, with or without colons.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64), inner(regex(pattern = r"^sha256:([0-9A-Fa-f]{2}:?){32}$")))]
+    pub revoked_certificates: Vec<String>,
+}
+
+/// The site as this cluster sees it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct GpuSiteStatus {
+    /// The clusters that have spoken under this name, those in contact first.
+    #[serde(default, rename = "clusterIDs", skip_serializing_if = "Vec::is_empty")]
+    pub cluster_ids: Vec<String>,
+    /// When a site that is now silent was last heard. Absent while it is in contact, so that an idle
+    /// fleet has nothing to write.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_heard: Option<Time>,
+    /// Connected: the site is in contact, directly or through others.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+}

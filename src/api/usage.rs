@@ -1,0 +1,116 @@
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema, CustomResource)]
+#[kube(
+    group = "gpupact.internal",
+    version = "v1alpha1",
+    kind = "GpuUsage",
+    no_spec,
+    status = "GpuUsageStatus",
+    doc = "What one quota's pods hold and have used at every site, as far as this site has heard. The controller writes it.",
+    printcolumn = r#"{"name": "Limit", "type": "string", "jsonPath": ".status.limit"}"#,
+    printcolumn = r#"{"name": "In-Use", "type": "string", "jsonPath": ".status.inUse", "description": "GPUs in use at all sites"}"#,
+    printcolumn = r#"{"name": "Used-Here", "type": "string", "jsonPath": ".status.here.inUse"}"#,
+    printcolumn = r#"{"name": "Share-Here", "type": "string", "jsonPath": ".status.here.share"}"#,
+    printcolumn = r#"{"name": "GPU-Hours", "type": "string", "jsonPath": ".status.gpuHours"}"#,
+    printcolumn = r#"{"name": "In-Contact", "type": "string", "jsonPath": ".status.sitesInContact"}"#,
+    printcolumn = r#"{"name": "Stranded", "type": "string", "priority": 1, "jsonPath": ".status.stranded"}"#,
+    printcolumn = r#"{"name": "Overdraft", "type": "string", "priority": 1, "jsonPath": ".status.overdraft"}"#,
+    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
+)]
+pub struct GpuUsageSpec {}
+
+/// The merged rows of all sites. Amounts are numbers of GPUs.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct GpuUsageStatus {
+    /// The limit, as the home last said. Absent until the home has been heard.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limit: Option<String>,
+    /// Held by pods at all sites, over the current epoch of each.
+    pub in_use: String,
+    /// Idle share at silent sites, when they were last heard.
+    pub stranded: String,
+    /// Held by pods without share, at all sites.
+    pub overdraft: String,
+    /// Over all rows, for all time.
+    pub gpu_seconds: i64,
+    /// The same in hours, to two places.
+    pub gpu_hours: String,
+    /// Sites in contact with this one, itself included, out of those that are not retired.
+    pub sites_in_contact: String,
+    /// This site's part.
+    pub here: LocalUsage,
+    /// The last 25 months (UTC) that saw any use.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub months: Vec<MonthUsage>,
+    /// One entry for each row: a site has one for each epoch, which is one life of its ledger.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sites: Vec<SiteUsage>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct LocalUsage {
+    /// This site's name.
+    pub name: String,
+    /// Held by pods here.
+    pub in_use: String,
+    /// This site's part of the limit.
+    pub share: String,
+    /// What it could admit if it were cut off now.
+    pub free: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct MonthUsage {
+    /// Such as 2026-12.
+    pub month: String,
+    /// Over all rows.
+    pub gpu_seconds: i64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct SiteUsage {
+    /// The site.
+    pub name: String,
+    /// The UID of its cluster's kube-system namespace.
+    #[serde(rename = "clusterID")]
+    pub cluster_id: String,
+    /// Rises when the site's ledger is lost, restored or retired.
+    pub epoch: i64,
+    /// The row is history: only its GPU-seconds still count.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub retired: bool,
+    /// The site is out of contact, so the row may be out of date.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub silent: bool,
+    /// GPUs of all pods that have started.
+    pub started: String,
+    /// GPUs of all pods that have ended.
+    pub ended: String,
+    /// Started less ended.
+    pub in_use: String,
+    /// Held for pods that were allowed and have not appeared yet.
+    pub reserved: String,
+    /// The site's part of the limit.
+    pub share: String,
+    /// By how much its pods hold more than its share.
+    pub overdraft: String,
+    /// For all time. A pod is billed from its binding to a node until it ends.
+    pub gpu_seconds: i64,
+    /// The same by month (UTC), in thousandths.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub milli_gpu_seconds: BTreeMap<String, i64>,
+    /// GPU-seconds are counted up to here.
+    pub as_of: Time,
+    /// An entry that does not match this is not read back, so an edit by hand goes no further.
+    pub checksum: String,
+}

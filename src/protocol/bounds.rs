@@ -1,0 +1,16 @@
+//! Caps on everything that grows with outside input. `docs/reference.md` lists them for operators.
+
+/// Quotas that one controller keeps, its own and those that it only hears of.
+pub const QUOTAS: usize = 1024;
+/// Sites in a fleet.
+pub const SITES: usize = 512;
+/// Rows of one quota, retired ones included. Also caps a roster, and a row's `given` and `taken`.
+pub const ROWS: usize = 2048;
+/// Months of GPU time in one row.
+pub const MONTHS: usize = 1200;
+/// Pods of one quota that were allowed at one site and have not appeared yet.
+pub const RESERVATIONS: usize = 1024;
+/// Creates that wait for one quota's verdict at one replica.
+pub const REQUESTS: usize = 1024;
+/// Waiting pods that a site tells the fleet about: the oldest ones.
+pub const CLAIMS: usize = 16;

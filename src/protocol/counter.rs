@@ -1,0 +1,80 @@
+//! Counters that merge by keeping the larger entry.
+
+use std::collections::BTreeMap;
+use std::iter::Sum;
+
+use super::Gpus;
+
+/// A sparse grow-only counter. An absent entry is zero, and zero is never stored.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct GrowOnly<K, V>(BTreeMap<K, V>);
+
+impl<K, V> Default for GrowOnly<K, V> {
+    fn default() -> Self {
+        Self(BTreeMap::new())
+    }
+}
+
+impl<K: Ord + Clone, V: Copy + Ord + Default + Sum> GrowOnly<K, V> {
+    pub fn get(&self, key: &K) -> V {
+        self.0.get(key).copied().unwrap_or_default()
+    }
+
+    /// Raising to a value, instead of by one, makes every step safe to repeat.
+    pub fn raise(&mut self, key: &K, to: V) {
+        if to > self.get(key) {
+            self.0.insert(key.clone(), to);
+        }
+    }
+
+    pub fn total(&self) -> V {
+        self.0.values().copied().sum()
+    }
+
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&K, V)> {
+        self.0.iter().map(|(key, value)| (key, *value))
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        for (key, value) in other.iter() {
+            self.raise(key, value);
+        }
+    }
+
+    /// Whether merging `other` would change nothing.
+    pub fn covers(&self, other: &Self) -> bool {
+        other.iter().all(|(key, value)| value <= self.get(key))
+    }
+}
+
+impl<K: Ord + Clone, V: Copy + Ord + Default + Sum> FromIterator<(K, V)> for GrowOnly<K, V> {
+    fn from_iter<I: IntoIterator<Item = (K, V)>>(entries: I) -> Self {
+        let mut counter = Self::default();
+        for (key, value) in entries {
+            counter.raise(&key, value);
+        }
+        counter
+    }
+}
+
+/// One site's entry in a counter that goes up and down: two that only grow.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PnCounter {
+    pub up: Gpus,
+    pub down: Gpus,
+}
+
+impl PnCounter {
+    pub fn value(self) -> Gpus {
+        self.up - self.down
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        self.up = self.up.max(other.up);
+        self.down = self.down.max(other.down);
+    }
+
+    pub fn covers(self, other: Self) -> bool {
+        self.up >= other.up && self.down >= other.down
+    }
+}

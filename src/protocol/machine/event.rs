@@ -1,0 +1,111 @@
+//! What goes into a [`Machine`](super::Machine), and what comes out.
+
+use std::sync::Arc;
+
+use crate::protocol::{Census, Config, Contact, Gpus, Instant, Ledger, News, Pod, PodName, PodUid, Ticket};
+
+#[derive(Clone, Debug)]
+pub enum Event {
+    /// The configuration, no older than a consistent read begun at `as_of`.
+    Configured {
+        config: Config,
+        as_of: Instant,
+    },
+    Contact(Arc<Contact>),
+    /// From a peer or a sibling.
+    Heard(News),
+    /// From this site's `GpuUsage`.
+    Recalled(News),
+
+    /// A pod asks to be created. One `Effect::Answer` follows, unless it is withdrawn first.
+    Admit(Request),
+    /// No allow for this call has left the process, and none will. Its share can go back.
+    Withdraw(Ticket),
+
+    /// Whether the Lease names this replica as the accountant.
+    Leading(bool),
+    Census(Census),
+    Pod(Pod),
+    PodDeleted(PodUid),
+    /// No more pod events will come before the next census.
+    WatchLost,
+    /// Store the GPU time now, as the accountant is about to stop.
+    Checkpoint,
+    /// Answers `Effect::LookUp`.
+    LookedUp {
+        uid: PodUid,
+        ticket: Ticket,
+        exists: bool,
+    },
+
+    /// Someone else has changed the stored ledger.
+    Touched,
+    /// Answers `Effect::Read`.
+    Loaded(Found),
+    /// Answers `Effect::Write`: it has landed.
+    Stored,
+    /// Answers `Effect::Write`: the stored ledger was no longer the one last seen.
+    Conflict,
+    /// Answers either: no one knows what happened.
+    Failed,
+}
+
+#[derive(Clone, Debug)]
+pub enum Effect {
+    /// Read the ledger, consistently.
+    Read,
+    /// Store this, if the store still holds what the last `Read` or `Write` saw.
+    Write(Arc<Ledger>),
+    Answer(Ticket, Verdict),
+    /// Tell the fleet.
+    Publish(News),
+    /// Send a configuration whose `as_of` is later than this.
+    ReadConfig {
+        after: Instant,
+    },
+    /// Send a census that began later than this.
+    ListPods {
+        after: Instant,
+    },
+    /// Read this pod consistently, and say whether it has this UID.
+    LookUp {
+        uid: PodUid,
+        ticket: Ticket,
+        name: PodName,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub enum Found {
+    Nothing,
+    /// Written to another object and copied here, as a restore from backup does.
+    Copy(Arc<Ledger>),
+    Ledger(Arc<Ledger>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub ticket: Ticket,
+    pub uid: PodUid,
+    pub name: PodName,
+    pub gpus: Gpus,
+    /// When it arrived, by the wall clock. The oldest pod wins.
+    pub since_millis: i64,
+    /// It waits for share until then.
+    pub deadline: Instant,
+}
+
+pub type Verdict = Result<(), Refusal>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// The site cannot hold share yet.
+    NotEnrolled,
+    SiteMax,
+    /// The sites in contact do not have enough.
+    Short,
+    /// They had enough, but it did not arrive in time.
+    TimedOut,
+    /// Too many requests or reservations are pending.
+    Busy,
+}

@@ -1,0 +1,211 @@
+//! One replica's part in one quota, as a state machine.
+//!
+//! Feed it [`Event`]s, then [`Machine::poll`] it and carry out the [`Effect`]s. It works out each
+//! write afresh from the stored ledger and all that it knows, so every step is safe to repeat, and
+//! changes that arrive together share one write.
+//!
+//! **Store, then speak.** An allow or a row is emitted in one place only, `adopt`, which is given
+//! only ledgers that the store has confirmed.
+
+mod accounting;
+mod admission;
+mod event;
+mod plan;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use accounting::Accounting;
+use admission::Admission;
+pub use event::{Effect, Event, Found, Refusal, Request, Verdict};
+
+use super::lending::Borrower;
+use super::time::Alarm;
+use super::{
+    Config, ConfigStamp, Contact, Digest, Instant, Ledger, Member, News, Now, ReplicaId, Settings, Snapshot, Table,
+    epoch,
+};
+
+/// How long to leave the store alone after it failed.
+const RETRY: Duration = Duration::from_millis(200);
+
+pub struct Machine {
+    member: Member,
+    replica: ReplicaId,
+    settings: Settings,
+    config: Option<Configured>,
+    contact: Arc<Contact>,
+    table: Table,
+    store: Store,
+    /// The stored ledger's configuration stamp, and when this replica first saw it.
+    stamp_seen: Option<(Option<ConfigStamp>, Instant)>,
+    admission: Admission,
+    accounting: Accounting,
+    borrower: Borrower,
+    effects: Vec<Effect>,
+    wake_at: Option<Instant>,
+}
+
+struct Configured {
+    config: Config,
+    digest: Digest,
+    /// It is no older than a consistent read begun at this time.
+    as_of: Instant,
+}
+
+#[derive(Default)]
+struct Store {
+    /// The ledger as last read or written.
+    ledger: Option<Arc<Ledger>>,
+    /// Whether that ledger may be carried on. If not, the next write begins an epoch.
+    sound: bool,
+    /// Whether nothing says that the store has changed since.
+    fresh: bool,
+    retry_at: Instant,
+    pending: Option<Pending>,
+}
+
+enum Pending {
+    /// With all that had been heard when the read began.
+    Read(Table),
+    Write(Arc<Ledger>),
+}
+
+impl Machine {
+    pub fn new(member: Member, replica: ReplicaId, settings: Settings) -> Self {
+        Self {
+            member,
+            replica,
+            settings,
+            config: None,
+            contact: Arc::default(),
+            table: Table::default(),
+            store: Store::default(),
+            stamp_seen: None,
+            admission: Admission::default(),
+            accounting: Accounting::default(),
+            borrower: Borrower::default(),
+            effects: Vec::new(),
+            wake_at: None,
+        }
+    }
+
+    pub fn handle(&mut self, event: Event, now: Now) {
+        match event {
+            Event::Configured { config, as_of } => {
+                self.config = Some(Configured { digest: config.digest(), config, as_of });
+            }
+            Event::Contact(contact) => self.contact = contact,
+            Event::Heard(news) => drop(self.table.merge(&news)),
+            Event::Recalled(news) => self.publish(&news),
+            Event::Admit(request) => self.admission.enqueue(request, &mut self.effects),
+            Event::Withdraw(ticket) => self.admission.withdraw(ticket, now.mono + self.settings.reservation_ttl),
+            Event::Leading(leading) => self.accounting.set_leading(leading),
+            Event::Census(census) => {
+                let counted = self.store.ledger.as_ref().and_then(|ledger| ledger.counted);
+                self.accounting.take_census(&census, counted, now);
+            }
+            Event::Pod(pod) => self.accounting.with_meter(|meter| meter.observe(&pod, now.second())),
+            Event::PodDeleted(uid) => self.accounting.with_meter(|meter| meter.observe_deletion(&uid, now.second())),
+            Event::WatchLost => self.accounting.with_meter(|meter| meter.lose_watch(now.second())),
+            Event::Checkpoint => self.accounting.hasten_checkpoint(),
+            Event::LookedUp { uid, ticket, exists } => self.accounting.looked_up(&uid, ticket, exists, now),
+            Event::Touched => self.store.fresh = false,
+            Event::Loaded(found) => self.loaded(found, now),
+            Event::Stored => {
+                if let Some(Pending::Write(ledger)) = self.store.pending.take() {
+                    self.accounting.stored();
+                    self.adopt(Some(ledger), true, now);
+                }
+            }
+            Event::Conflict => self.distrust(now.mono),
+            Event::Failed => self.distrust(now.mono + RETRY),
+        }
+    }
+
+    /// What to do now. At most one `Read` or `Write` is under way at a time.
+    pub fn poll(&mut self, now: Now) -> Vec<Effect> {
+        let mut alarm = Alarm::new(now);
+        if self.store.pending.is_none() && alarm.reached(self.store.retry_at) {
+            let store = &self.store;
+            let doubtful =
+                store.sound && store.ledger.as_ref().is_some_and(|ledger| epoch::is_outdated(ledger, &self.table));
+            if !store.fresh || doubtful {
+                self.store.fresh = true;
+                self.store.pending = Some(Pending::Read(self.table.clone()));
+                self.effects.push(Effect::Read);
+            } else if let Some(next) = self.plan(&mut alarm) {
+                let next = Arc::new(next);
+                self.store.pending = Some(Pending::Write(next.clone()));
+                self.effects.push(Effect::Write(next));
+            }
+        }
+        self.wake_at = alarm.next;
+        std::mem::take(&mut self.effects)
+    }
+
+    /// When to poll again if no event comes first.
+    pub fn wake_at(&self) -> Option<Instant> {
+        self.wake_at
+    }
+
+    /// Whether the ledger has been read, so that a verdict or a snapshot means something.
+    pub fn is_loaded(&self) -> bool {
+        self.stamp_seen.is_some() && self.config.is_some()
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        Snapshot {
+            member: self.member.clone(),
+            config: self.config.as_ref().map(|configured| configured.config.clone()).unwrap_or_default(),
+            contact: self.contact.clone(),
+            table: self.table.clone(),
+            ledger: self.store.ledger.clone().filter(|_| self.store.sound),
+        }
+    }
+
+    fn loaded(&mut self, found: Found, now: Now) {
+        let Some(Pending::Read(heard)) = self.store.pending.take() else { return };
+        match found {
+            Found::Nothing => self.adopt(None, false, now),
+            Found::Copy(ledger) => self.adopt(Some(ledger), false, now),
+            Found::Ledger(ledger) => {
+                let sound = ledger.row.key.member == self.member && !epoch::is_outdated(&ledger, &heard);
+                self.adopt(Some(ledger), sound, now);
+            }
+        }
+    }
+
+    fn adopt(&mut self, ledger: Option<Arc<Ledger>>, sound: bool, now: Now) {
+        let trusted = ledger.as_deref().filter(|_| sound);
+        let stamp = trusted.and_then(|ledger| ledger.config);
+        let same_row = self.store.ledger.as_ref().map(|old| &old.row.key) == ledger.as_ref().map(|new| &new.row.key);
+        if !same_row || self.stamp_seen.is_none_or(|(seen, _)| seen != stamp) {
+            self.stamp_seen = Some((stamp, now.mono));
+        }
+        self.accounting.follow(trusted, self.replica, &self.settings, now);
+        if let Some(ledger) = trusted {
+            self.admission.allow_reserved(ledger, &mut self.effects);
+        }
+        // Even a ledger that cannot be carried on was true once, and its bill should live on.
+        if let Some(ledger) = &ledger {
+            self.publish(&News { rows: vec![Arc::new(ledger.row.clone())], charter: ledger.charter.clone() });
+        }
+        self.store.ledger = ledger;
+        self.store.sound = sound;
+    }
+
+    fn publish(&mut self, news: &News) {
+        let changed = self.table.merge(news);
+        if !changed.is_empty() {
+            self.effects.push(Effect::Publish(changed));
+        }
+    }
+
+    /// A write that failed may have landed, or may yet. Only a read can tell.
+    fn distrust(&mut self, retry_at: Instant) {
+        self.store.pending = None;
+        self.store.fresh = false;
+        self.store.retry_at = retry_at;
+    }
+}

@@ -1,0 +1,258 @@
+//! Turns the pods that one accountant sees into starts, ends and GPU time.
+//!
+//! The meter holds totals for its whole term, and the row is raised to them. So a write that is
+//! lost, repeated or of unknown fate needs no undoing.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::time::Alarm;
+use super::{Digest, GpuTime, Gpus, Instant, Month, PnCounter, PodUid, Row, Second};
+
+/// How far back a pod that turns up in mid-term is billed. It covers a stalled watch.
+const LATE_SIGHTING: i64 = 60;
+
+/// A pod that a quota selects.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pod {
+    pub uid: PodUid,
+    pub gpus: Gpus,
+    /// When it was bound to a node.
+    pub bound: Option<Second>,
+    pub life: Life,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Life {
+    Live,
+    /// Deleted. It holds its GPUs until then at most, and no event will mark that moment.
+    Until(Second),
+    /// Succeeded or failed, at that time if its status tells.
+    Finished(Option<Second>),
+}
+
+/// Every pod of one quota: a complete, consistent list and all that its watch has shown since.
+#[derive(Clone, Debug)]
+pub struct Census {
+    /// When the list was begun.
+    pub began: Instant,
+    /// Nothing was listed anew: a quota or a namespace changed, and the pods were sorted again.
+    pub regrouped: bool,
+    pub scope: Digest,
+    pub pods: Vec<Pod>,
+}
+
+#[derive(Debug)]
+pub(super) struct Meter {
+    /// The row's starts and ends when the term began.
+    base: PnCounter,
+    /// Earlier terms have billed up to here.
+    floor: Second,
+    /// When the latest census began, and its scope.
+    pub census: Option<(Instant, Digest)>,
+    watching: bool,
+    pods: BTreeMap<PodUid, Entry>,
+    /// Pods that were deleted since the last write, whose reservations may still stand.
+    departed: BTreeMap<PodUid, Entry>,
+    deadlines: BTreeSet<(Second, PodUid)>,
+    in_use: Gpus,
+    running: Gpus,
+    /// Starts that this term saw happen.
+    seen_starts: Gpus,
+    /// Of the first census: the GPUs in use, and those that still had reservations.
+    inherited: Gpus,
+    inherited_starts: Gpus,
+    bill: BTreeMap<Month, GpuTime>,
+    billed_to: Second,
+}
+
+#[derive(Debug)]
+struct Entry {
+    gpus: Gpus,
+    live: bool,
+    billed_from: Option<Second>,
+    /// It was in the first census, so an earlier term may have counted its start.
+    inherited: bool,
+}
+
+impl Meter {
+    pub fn new(row: &Row) -> Self {
+        Self {
+            base: row.pods,
+            floor: row.gauges.as_of,
+            census: None,
+            watching: false,
+            pods: BTreeMap::new(),
+            departed: BTreeMap::new(),
+            deadlines: BTreeSet::new(),
+            in_use: Gpus::ZERO,
+            running: Gpus::ZERO,
+            seen_starts: Gpus::ZERO,
+            inherited: Gpus::ZERO,
+            inherited_starts: Gpus::ZERO,
+            bill: row.time.iter().map(|(month, time)| (*month, time)).collect(),
+            billed_to: row.gauges.as_of,
+        }
+    }
+
+    /// `counted` is the scope under which the ledger last counted.
+    pub fn take_census(&mut self, census: &Census, counted: Option<Digest>, now: Second) {
+        self.advance(now);
+        let last_watched = self.billed_to;
+        let listed: BTreeSet<&PodUid> = census.pods.iter().map(|pod| &pod.uid).collect();
+        let vanished: Vec<PodUid> = self.pods.keys().filter(|uid| !listed.contains(uid)).cloned().collect();
+        for uid in &vanished {
+            self.remove(uid, now);
+        }
+        // A pod that joins because the quota or its namespace changed owes nothing for its past.
+        let last_scope = self.census.map(|(_, scope)| scope).or(counted);
+        let regrouped = census.regrouped || last_scope.is_some_and(|scope| scope != census.scope);
+        let earliest = if regrouped { now } else { last_watched - LATE_SIGHTING };
+        let first = self.census.replace((census.began, census.scope)).is_none();
+        self.watching = true;
+        self.advance(now);
+        for pod in &census.pods {
+            self.record(pod, first, earliest, last_watched);
+        }
+    }
+
+    pub fn observe(&mut self, pod: &Pod, now: Second) {
+        if self.watching {
+            self.advance(now);
+            self.record(pod, false, now - LATE_SIGHTING, now);
+        }
+    }
+
+    pub fn observe_deletion(&mut self, uid: &PodUid, now: Second) {
+        if self.watching {
+            self.remove(uid, now);
+        }
+    }
+
+    /// Billing stops here, and the next census says which pods ran on.
+    pub fn lose_watch(&mut self, now: Second) {
+        self.advance(now);
+        self.watching = false;
+    }
+
+    /// Ends the deleted pods whose grace has passed.
+    pub fn expire(&mut self, alarm: &mut Alarm) {
+        while let Some((at, uid)) = self.deadlines.first().cloned()
+            && alarm.reached_second(at)
+        {
+            self.deadlines.pop_first();
+            self.advance(alarm.now.second());
+            self.end(&uid, at);
+        }
+    }
+
+    /// Whether the pod has appeared. The caller holds its reservation, so no earlier term counted it.
+    pub fn redeem(&mut self, uid: &PodUid) -> bool {
+        let Some(entry) = self.pods.get_mut(uid).or_else(|| self.departed.get_mut(uid)) else { return false };
+        if std::mem::take(&mut entry.inherited) {
+            self.inherited_starts += entry.gpus;
+        }
+        true
+    }
+
+    pub fn held_by(&self, uid: &PodUid) -> Option<Gpus> {
+        self.pods.get(uid).filter(|entry| entry.live).map(|entry| entry.gpus)
+    }
+
+    /// The deleted pods that are still remembered. Once a write has accounted for them, `forget` them.
+    pub fn departed(&self) -> Vec<PodUid> {
+        self.departed.keys().cloned().collect()
+    }
+
+    pub fn forget(&mut self, departed: &[PodUid]) {
+        for uid in departed {
+            self.departed.remove(uid);
+        }
+    }
+
+    /// Moves `started` and `ended` until their difference is what the pods hold.
+    pub fn count(&self, row: &mut Row, now: Second) {
+        let unwatched_starts = self.inherited_starts.max(self.inherited.above(self.base.value()));
+        let started = (self.base.up + unwatched_starts + self.seen_starts).max(row.pods.down + self.in_use);
+        if started > row.pods.up {
+            row.gauges.recent.add(started - row.pods.up, now);
+            row.pods.up = started;
+        }
+        row.pods.down = row.pods.up - self.in_use;
+        row.gauges.running = self.running;
+    }
+
+    pub fn is_billing(&self) -> bool {
+        self.watching && self.running.is_positive()
+    }
+
+    pub fn checkpoint(&mut self, row: &mut Row, now: Second) {
+        self.advance(now);
+        for (month, time) in &self.bill {
+            row.time.raise(month, *time);
+        }
+        row.gauges.as_of = row.gauges.as_of.max(self.billed_to);
+    }
+
+    /// A pod is billed from `earliest` at most, and to `unknown_end` if it finished without saying when.
+    fn record(&mut self, pod: &Pod, inherited: bool, earliest: Second, unknown_end: Second) {
+        let entry = self.pods.entry(pod.uid.clone()).or_insert_with(|| {
+            self.in_use += pod.gpus;
+            if !inherited {
+                self.seen_starts += pod.gpus;
+            }
+            Entry { gpus: pod.gpus, live: true, billed_from: None, inherited }
+        });
+        if !entry.live {
+            return;
+        }
+        if let (None, Some(bound)) = (entry.billed_from, pod.bound) {
+            let from = bound.max(earliest).max(self.floor).min(self.billed_to);
+            entry.billed_from = Some(from);
+            let gpus = entry.gpus;
+            self.running += gpus;
+            self.charge(gpus, from, self.billed_to);
+        }
+        match pod.life {
+            Life::Live => {}
+            Life::Until(at) if at <= self.billed_to => self.end(&pod.uid, at),
+            Life::Until(at) => drop(self.deadlines.insert((at, pod.uid.clone()))),
+            Life::Finished(at) => self.end(&pod.uid, at.unwrap_or(unknown_end)),
+        }
+        if inherited {
+            self.inherited += self.held_by(&pod.uid).unwrap_or_default();
+        }
+    }
+
+    fn remove(&mut self, uid: &PodUid, now: Second) {
+        self.advance(now);
+        self.end(uid, now);
+        self.departed.extend(self.pods.remove_entry(uid));
+    }
+
+    fn end(&mut self, uid: &PodUid, at: Second) {
+        let Some(entry) = self.pods.get_mut(uid).filter(|entry| entry.live) else { return };
+        entry.live = false;
+        let gpus = entry.gpus;
+        self.in_use -= gpus;
+        if let Some(from) = entry.billed_from {
+            self.running -= gpus;
+            self.charge(Gpus::ZERO - gpus, at.max(from), self.billed_to);
+        }
+    }
+
+    /// Never goes back, so a clock that does bills nothing twice.
+    fn advance(&mut self, now: Second) {
+        if self.watching && now > self.billed_to {
+            self.charge(self.running, self.billed_to, now);
+            self.billed_to = now;
+        }
+    }
+
+    fn charge(&mut self, gpus: Gpus, from: Second, to: Second) {
+        if gpus != Gpus::ZERO {
+            for (month, seconds) in Month::split(from, to) {
+                *self.bill.entry(month).or_default() += gpus.during(seconds);
+            }
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! Identifiers.
+
+use std::borrow::Borrow;
+use std::fmt;
+use std::sync::Arc;
+
+macro_rules! name {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(Arc<str>);
+
+        impl $name {
+            pub fn as_str(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl From<&str> for $name {
+            fn from(text: &str) -> Self {
+                Self(text.into())
+            }
+        }
+
+        impl Borrow<str> for $name {
+            fn borrow(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(&self.0)
+            }
+        }
+
+        impl fmt::Debug for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(&self.0)
+            }
+        }
+    };
+}
+
+name! {
+    /// The name of a `GpuSite`.
+    SiteName
+}
+name! {
+    /// The UID of a cluster's `kube-system` namespace.
+    ClusterId
+}
+name! {
+    /// The name of a `GpuQuota`.
+    QuotaName
+}
+name! {
+    /// A pod's UID.
+    PodUid
+}
+name! {
+    /// `namespace/name`. At most one pod has it at a time.
+    PodName
+}
+
+/// One cluster under one site name.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Member {
+    pub site: SiteName,
+    pub cluster: ClusterId,
+}
+
+/// One unbroken life of a ledger: seconds since 1970, times a million, plus a random part.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Epoch(pub u64);
+
+/// Whose row this is.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RowKey {
+    pub member: Member,
+    pub epoch: Epoch,
+}
+
+impl RowKey {
+    pub fn site(&self) -> &SiteName {
+        &self.member.site
+    }
+}
+
+/// One run of one controller process. Random.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ReplicaId(pub u64);
+
+/// One call of the webhook. Random, because a pod's UID can come more than once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Ticket(pub u64);
+
+impl fmt::Display for Member {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.site, self.cluster)
+    }
+}
+
+impl fmt::Debug for Member {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl fmt::Display for RowKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.member, self.epoch.0)
+    }
+}
+
+impl fmt::Debug for RowKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

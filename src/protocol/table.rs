@@ -1,0 +1,92 @@
+//! All that a replica has heard of one quota: every row and the charter, merged.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::{Charter, Epoch, GpuTime, Member, Row, RowKey};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Table {
+    rows: BTreeMap<RowKey, Arc<Row>>,
+    charter: Option<Charter>,
+}
+
+/// Some rows of one quota, and perhaps its charter.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct News {
+    pub rows: Vec<Arc<Row>>,
+    pub charter: Option<Charter>,
+}
+
+impl News {
+    pub fn is_empty(&self) -> bool {
+        self.rows.is_empty() && self.charter.is_none()
+    }
+}
+
+impl Table {
+    /// Joins `news`, and returns what it changed, as it now stands.
+    pub fn merge(&mut self, news: &News) -> News {
+        let mut changed = News::default();
+        for row in &news.rows {
+            let merged = match self.rows.get(&row.key) {
+                Some(known) if Arc::ptr_eq(known, row) || known.covers(row) => continue,
+                Some(known) if !row.covers(known) => {
+                    let mut merged = Row::clone(known);
+                    merged.merge(row);
+                    Arc::new(merged)
+                }
+                _ => row.clone(),
+            };
+            self.rows.insert(row.key.clone(), merged.clone());
+            changed.rows.push(merged);
+        }
+        if let Some(charter) = &news.charter {
+            let mut merged = self.charter.clone().unwrap_or_else(|| charter.clone());
+            merged.merge(charter);
+            if self.charter.as_ref() != Some(&merged) {
+                changed.charter = Some(merged.clone());
+                self.charter = Some(merged);
+            }
+        }
+        changed
+    }
+
+    pub fn everything(&self) -> News {
+        News { rows: self.rows.values().cloned().collect(), charter: self.charter.clone() }
+    }
+
+    pub fn charter(&self) -> Option<&Charter> {
+        self.charter.as_ref()
+    }
+
+    pub fn row(&self, key: &RowKey) -> Option<&Arc<Row>> {
+        self.rows.get(key)
+    }
+
+    pub fn rows(&self) -> impl ExactSizeIterator<Item = &Arc<Row>> {
+        self.rows.values()
+    }
+
+    /// The latest epoch of `member` that has a row here.
+    pub fn latest(&self, member: &Member) -> Option<&Arc<Row>> {
+        let last = RowKey { member: member.clone(), epoch: Epoch(u64::MAX) };
+        let (key, row) = self.rows.range(..=last).next_back()?;
+        (key.member == *member).then_some(row)
+    }
+
+    /// Whether the row is retired, or is about to be because its cluster has a later one.
+    pub fn is_past(&self, key: &RowKey) -> bool {
+        self.latest(&key.member).is_some_and(|latest| latest.key.epoch > key.epoch)
+            || self.charter.as_ref().is_some_and(|charter| charter.roster.is_retired(key))
+    }
+
+    pub fn current(&self) -> impl Iterator<Item = &Arc<Row>> {
+        self.rows().filter(|row| !self.is_past(&row.key))
+    }
+
+    /// Over all rows, for all time.
+    pub fn time(&self) -> GpuTime {
+        self.rows().map(|row| row.time.total()).sum()
+    }
+}

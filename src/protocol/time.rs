@@ -1,0 +1,146 @@
+//! Time as an argument. Safety rests on the monotonic clock alone; the wall clock bills and ranks.
+
+use std::fmt;
+use std::ops::Add;
+use std::str::FromStr;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use jiff::civil::Date;
+use jiff::tz::TimeZone;
+
+/// Seconds since 1970, UTC.
+pub type Second = i64;
+
+/// A reading of one process's monotonic clock. It means nothing to any other process.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Instant(pub Duration);
+
+impl Instant {
+    pub fn since(self, earlier: Self) -> Duration {
+        self.0.saturating_sub(earlier.0)
+    }
+}
+
+impl Add<Duration> for Instant {
+    type Output = Self;
+    fn add(self, span: Duration) -> Self {
+        Self(self.0.saturating_add(span))
+    }
+}
+
+/// Both clocks, read together.
+#[derive(Clone, Copy, Debug)]
+pub struct Now {
+    pub mono: Instant,
+    pub unix_millis: i64,
+}
+
+impl Now {
+    pub fn second(self) -> Second {
+        self.unix_millis.div_euclid(1000)
+    }
+}
+
+/// A calendar month in UTC.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Month(Date);
+
+impl Month {
+    pub fn of(second: Second) -> Self {
+        let time = Timestamp::from_second(second.max(0)).unwrap_or(Timestamp::MAX);
+        Self(TimeZone::UTC.to_datetime(time).date().first_of_month())
+    }
+
+    /// Cuts a span at month ends: each month with its seconds.
+    pub fn split(mut from: Second, to: Second) -> impl Iterator<Item = (Self, i64)> {
+        std::iter::from_fn(move || {
+            (from < to).then(|| {
+                let month = Self::of(from);
+                let start = from;
+                from = month.end().map_or(to, |end| end.min(to));
+                (month, from.saturating_sub(start))
+            })
+        })
+    }
+
+    /// Months since the year 0.
+    pub fn ordinal(self) -> i64 {
+        i64::from(self.0.year()) * 12 + i64::from(self.0.month())
+    }
+
+    fn end(self) -> Option<Second> {
+        let next = self.0.last_of_month().tomorrow().ok()?;
+        Some(TimeZone::UTC.to_timestamp(next.into()).ok()?.as_second())
+    }
+}
+
+impl fmt::Display for Month {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:04}-{:02}", self.0.year(), self.0.month())
+    }
+}
+
+impl fmt::Debug for Month {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl FromStr for Month {
+    type Err = jiff::Error;
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let first = Date::strptime("%Y-%m-%d", format!("{text}-01"))?;
+        // A negative year would print in a form that does not read back.
+        Date::new(first.year().abs(), first.month(), 1).map(Self)
+    }
+}
+
+/// Answers "is it time yet?", and remembers the earliest moment for which it said no.
+#[derive(Debug)]
+pub(super) struct Alarm {
+    pub now: Now,
+    pub next: Option<Instant>,
+}
+
+impl Alarm {
+    pub fn new(now: Now) -> Self {
+        Self { now, next: None }
+    }
+
+    pub fn reached(&mut self, at: Instant) -> bool {
+        if at > self.now.mono {
+            self.next = Some(self.next.map_or(at, |next| next.min(at)));
+        }
+        at <= self.now.mono
+    }
+
+    /// The same for a wall-clock time. That clock can step, so it is read again within a minute.
+    pub fn reached_second(&mut self, second: Second) -> bool {
+        let millis = second.saturating_mul(1000).saturating_sub(self.now.unix_millis);
+        self.reached(self.now.mono + Duration::from_millis(millis.clamp(0, 60_000).unsigned_abs()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(text: &str) -> Second {
+        text.parse::<Timestamp>().unwrap().as_second()
+    }
+
+    #[test]
+    fn a_span_is_cut_at_month_ends_and_keeps_its_leap_day() {
+        let parts: Vec<_> = Month::split(at("2028-01-31T23:59:50Z"), at("2028-03-01T00:00:05Z"))
+            .map(|(month, seconds)| format!("{month} {seconds}"))
+            .collect();
+        assert_eq!(parts, ["2028-01 10", &format!("2028-02 {}", 29 * 86_400), "2028-03 5"]);
+    }
+
+    #[test]
+    fn a_month_reads_back_from_its_text() {
+        assert_eq!("2026-12".parse::<Month>().unwrap(), Month::of(at("2026-12-25T10:00:00Z")));
+        assert!("2026-13".parse::<Month>().is_err());
+    }
+}

@@ -1,0 +1,124 @@
+//! Reservations, starts, ends and GPU time, in simulated time.
+
+use gpupact::format::stored;
+use gpupact::protocol::*;
+
+use crate::sim::*;
+
+const UNBOUND: Fate = Fate::Lands { after: MS, bound: false };
+
+#[test]
+fn a_pod_holds_share_from_admission_and_is_billed_from_binding() {
+    let mut world = World::founded(4, &[4]);
+    let number = world.request(0, Some("slow"), gpus(1), UNBOUND);
+    assert_eq!(world.verdict(number), Ok(()));
+    world.run(60 * SECOND);
+    assert_eq!((world.row(0).held(), world.row(0).time.total()), (gpus(1), GpuTime::ZERO));
+
+    let now = world.second();
+    world.change_pod(0, &"slow".into(), |pod| pod.bound = Some(now));
+    world.run(60 * SECOND);
+    assert_eq!(world.row(0).held(), gpus(1));
+    world.delete_pod(0, &"slow".into());
+    world.run(SECOND);
+    assert_eq!((world.row(0).held(), world.row(0).time.total()), (Gpus::ZERO, GpuTime::whole(60)));
+}
+
+#[test]
+fn a_pod_that_never_appears_frees_its_share_after_the_reservation_time() {
+    let mut world = World::founded(4, &[4]);
+    let number = world.request(0, None, gpus(3), Fate::Fails);
+    assert_eq!(world.verdict(number), Ok(()));
+    world.run(RESERVATION_TTL - 100 * MS);
+    assert_eq!(world.row(0).free(), gpus(1));
+    world.run(200 * MS);
+    assert_eq!(
+        (world.row(0).free(), world.row(0).pods, world.row(0).time.total()),
+        (gpus(4), PnCounter::default(), GpuTime::ZERO)
+    );
+}
+
+#[test]
+fn creates_that_race_for_one_name_hold_share_once_even_after_one_has_won() {
+    let mut world = World::founded(4, &[4]);
+    let racers: Vec<usize> = (0..10).map(|_| world.request(0, Some("a"), gpus(1), UNBOUND)).collect();
+    assert!(racers.into_iter().all(|number| world.verdict(number).is_ok()));
+    world.run(SECOND);
+    assert_eq!((world.row(0).in_use(), world.row(0).free()), (gpus(1), gpus(3)));
+
+    // One of the losers could land now, so the name stays charged.
+    world.delete_pod(0, &"a".into());
+    world.run(100 * MS);
+    assert_eq!((world.row(0).in_use(), world.row(0).free()), (Gpus::ZERO, gpus(3)));
+}
+
+#[test]
+fn a_restart_neither_loses_nor_repeats_a_start_an_end_or_a_second() {
+    let mut world = World::founded(6, &[6]);
+    let began = world.second();
+    let (stays, finishes) = (world.create(0, 1).unwrap(), world.create(0, 2).unwrap());
+    let late = world.request(0, Some("late"), gpus(2), Fate::Lands { after: SECOND, bound: true });
+    assert_eq!(world.verdict(late), Ok(()));
+    world.stop(0);
+    world.run(30 * SECOND);
+    world.finish_pod(0, &finishes);
+    world.run(30 * SECOND);
+    world.start(0);
+    world.run(40 * SECOND);
+    assert_eq!(world.second() - began, 100);
+    [stays, "late".into()].iter().for_each(|pod| world.delete_pod(0, pod));
+    world.run(SECOND);
+
+    assert_eq!(world.row(0).pods, PnCounter { up: gpus(5), down: gpus(5) });
+    assert_eq!(world.row(0).time.total(), GpuTime::whole(100 + 2 * 30 + 2 * 99));
+    let months: Vec<String> = world.row(0).time.iter().map(|(month, time)| format!("{month} {time}")).collect();
+    assert_eq!(months, ["2026-12 48", "2027-01 310"]);
+}
+
+#[test]
+fn a_pod_that_vanishes_unwatched_is_billed_to_the_last_checkpoint() {
+    let mut world = World::founded(6, &[6]);
+    let pod = world.create(0, 1).unwrap();
+    world.run(25 * SECOND);
+    world.stop(0);
+    world.run(60 * SECOND);
+    world.delete_pod(0, &pod);
+    world.start(0);
+    world.run(SECOND);
+    assert_eq!((world.row(0).in_use(), world.row(0).time.total()), (Gpus::ZERO, GpuTime::whole(20)));
+}
+
+#[test]
+fn a_deleted_pod_is_freed_when_its_grace_has_passed_with_no_event() {
+    let mut world = World::founded(6, &[6]);
+    let pod = world.create(0, 2).unwrap();
+    let end = world.second() + 90;
+    world.change_pod(0, &pod, |pod| pod.life = Life::Until(end));
+    world.run(89 * SECOND);
+    assert_eq!(world.row(0).in_use(), gpus(2));
+    world.run(2 * SECOND);
+    assert_eq!((world.row(0).in_use(), world.row(0).time.total()), (Gpus::ZERO, GpuTime::whole(180)));
+}
+
+#[test]
+fn nothing_stored_grows_with_100_000_pods_and_1000_restarts() {
+    let mut world = World::founded(100, &[100, 0]);
+    world.trace = None;
+    let mut sizes = Vec::new();
+    for _ in 0..1000 {
+        let batch: Vec<usize> =
+            (0..100).map(|_| world.request(0, None, gpus(1), Fate::Lands { after: MS, bound: true })).collect();
+        assert!(batch.into_iter().all(|number| world.verdict(number).is_ok()));
+        world.run(50 * MS);
+        world.live_pods(0).iter().for_each(|pod| world.delete_pod(0, pod));
+        world.creates.clear();
+        world.restart(0);
+        world.run(100 * MS);
+        sizes.push(stored::encode(world.clusters[0].ledger.as_ref().unwrap(), "uid").state.len());
+    }
+    world.settle();
+    assert_eq!(world.row(0).pods, PnCounter { up: gpus(100_000), down: gpus(100_000) });
+    assert_eq!(world.table(0).rows().len(), 2);
+    // Only the digits of its counters, and a second month.
+    assert!(sizes[999] <= sizes[0] + 60, "the ledger grew from {} to {} bytes", sizes[0], sizes[999]);
+}

@@ -1,0 +1,174 @@
+//! A deterministic fleet: the real `Machine` and `Relay` in simulated clusters, on a simulated
+//! network and clock. One seed decides everything, so a failure replays exactly.
+
+mod cluster;
+mod network;
+mod operator;
+mod oracle;
+mod replica;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use gpupact::protocol::*;
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+
+pub use cluster::{Cluster, Create, Fate};
+pub use network::Wire;
+pub use oracle::Exception;
+
+use network::Network;
+use oracle::Oracle;
+use replica::Replica;
+
+/// Microseconds since the run began.
+pub type Time = u64;
+pub const MS: Time = 1000;
+pub const SECOND: Time = 1000 * MS;
+
+/// 2026-12-31T23:59:30Z, so that most runs cross the end of a month.
+const START_MILLIS: i64 = 1_798_761_570_000;
+pub const RESERVATION_TTL: Time = 5 * SECOND;
+/// The simulated API server stores no pod later than this after its create began.
+pub const CREATE_DEADLINE: Time = 4 * SECOND;
+pub const BORROW_TIMEOUT: Time = 2 * SECOND;
+
+pub struct World {
+    pub now: Time,
+    pub rng: SmallRng,
+    pub clusters: Vec<Cluster>,
+    pub weather: Weather,
+    pub network: Network,
+    pub oracle: Oracle,
+    /// Every process that has run. Its place here is its identity.
+    replicas: Vec<Replica>,
+    pub creates: Vec<Create>,
+    agenda: BTreeMap<(Time, u64), Task>,
+    scheduled: u64,
+    /// A readable account of the run, kept only when asked for.
+    pub trace: Option<Vec<String>>,
+}
+
+/// The chances of the faults that strike single operations.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Weather {
+    pub loss: f64,
+    pub duplication: f64,
+    pub reordering: f64,
+    /// A call to the API server fails. A failed write may have landed, or land later.
+    pub api_failure: f64,
+    /// A watch event, or an answer from the API server, takes seconds.
+    pub api_lag: f64,
+}
+
+type Task = Box<dyn FnOnce(&mut World)>;
+
+/// Adds a line to the trace, formatting it only if one is kept.
+macro_rules! note {
+    ($world:expr, $($words:tt)*) => {
+        if $world.trace.is_some() {
+            let line = format!("{:>9.3}  {}", $world.now as f64 / 1e6, format_args!($($words)*));
+            $world.trace.as_mut().unwrap().push(line);
+        }
+    };
+}
+pub(crate) use note;
+
+pub fn gpus(whole: i64) -> Gpus {
+    Gpus::whole(whole)
+}
+
+impl World {
+    /// Sites `a`, `b`, ... that all list each other and can all connect. None has the quota yet.
+    pub fn new(seed: u64, sites: usize, replicas: usize, trace: bool) -> Self {
+        let mut world = Self {
+            now: 0,
+            rng: SmallRng::seed_from_u64(seed),
+            clusters: Vec::new(),
+            weather: Weather::default(),
+            network: Network::default(),
+            oracle: Oracle::default(),
+            replicas: Vec::new(),
+            creates: Vec::new(),
+            agenda: BTreeMap::new(),
+            scheduled: 0,
+            trace: trace.then(Vec::new),
+        };
+        let names: Vec<SiteName> =
+            (b'a'..).take(sites).map(|letter| char::from(letter).to_string().as_str().into()).collect();
+        let sites = Arc::new(names.iter().map(|name| (name.clone(), Listing::default())).collect());
+        for name in names {
+            world.add_cluster(name, Config { quota: None, sites: Arc::clone(&sites) }, replicas);
+        }
+        world.tick();
+        world
+    }
+
+    pub fn run(&mut self, span: Time) {
+        self.run_until(span, |_| false);
+    }
+
+    /// Runs until `done`, for `span` at most. Returns whether it came true.
+    pub fn run_until(&mut self, span: Time, mut done: impl FnMut(&World) -> bool) -> bool {
+        let end = self.now + span;
+        while !done(self) {
+            let Some(next) = self.agenda.first_entry().filter(|next| next.key().0 <= end) else {
+                self.now = self.now.max(end);
+                return false;
+            };
+            // No two steps share a moment, as on a real clock.
+            self.now = next.key().0.max(self.now + 1);
+            next.remove()(self);
+        }
+        true
+    }
+
+    pub fn after(&mut self, delay: Time, task: impl FnOnce(&mut World) + 'static) {
+        self.scheduled += 1;
+        self.agenda.insert((self.now + delay, self.scheduled), Box::new(task));
+    }
+
+    pub fn chance(&mut self, probability: f64) -> bool {
+        probability > 0.0 && self.rng.random_bool(probability)
+    }
+
+    pub fn between(&mut self, least: u64, most: u64) -> u64 {
+        self.rng.random_range(least..=most)
+    }
+
+    pub fn pick<T: Clone>(&mut self, choices: &[T]) -> Option<T> {
+        (!choices.is_empty()).then(|| choices[self.rng.random_range(..choices.len())].clone())
+    }
+
+    /// The true time, as the API servers stamp it on pods.
+    pub fn second(&self) -> Second {
+        (START_MILLIS + (self.now / MS) as i64) / 1000
+    }
+
+    /// How long one leg of a call to the API server takes.
+    fn api_delay(&mut self) -> Time {
+        let lags = self.chance(self.weather.api_lag);
+        let delay = if lags { self.between(100 * MS, 3 * SECOND) } else { self.between(MS, 5 * MS) };
+        self.oracle.longest_lag = self.oracle.longest_lag.max(delay);
+        delay
+    }
+
+    /// What every process does once a second.
+    fn tick(&mut self) {
+        self.connect();
+        for id in self.running() {
+            self.with_replica(id, move |world| world.tend_links(id));
+        }
+        self.after(SECOND, World::tick);
+    }
+}
+
+fn settings() -> Settings {
+    Settings {
+        borrow_timeout: Duration::from_micros(BORROW_TIMEOUT),
+        reservation_ttl: Duration::from_micros(RESERVATION_TTL),
+        checkpoint_interval: Duration::from_secs(10),
+    }
+}

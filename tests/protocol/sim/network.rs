@@ -1,0 +1,219 @@
+//! The links between replicas. They may lose, repeat and reorder, which is worse than TCP.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use gpupact::protocol::*;
+
+use super::replica::quota_name;
+use super::{MS, SECOND, Time, World, note};
+
+#[derive(Default)]
+pub struct Network {
+    /// From one cluster to another. A wire that is not here is up.
+    wires: BTreeMap<(usize, usize), Wire>,
+    links: BTreeMap<LinkId, Link>,
+    opened: u64,
+    /// Updates on wires that are `Holding`, with the cluster that each is for.
+    held: Vec<(usize, News)>,
+    /// How many updates have been sent, and how many rows in them.
+    pub updates: usize,
+    pub rows: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wire {
+    Up,
+    /// Connections close, and no new one opens.
+    Cut,
+    /// Connections stay open and carry nothing.
+    Silent,
+    /// Heartbeats pass, but rows are kept until `release`, even if their sender has died by then.
+    Holding,
+    Slow(Time),
+}
+
+pub struct Link {
+    pub ends: [usize; 2],
+    /// When the last message in each direction arrives.
+    tails: [Time; 2],
+}
+
+impl Network {
+    fn wire(&self, from: usize, to: usize) -> Wire {
+        self.wires.get(&(from, to)).copied().unwrap_or(Wire::Up)
+    }
+}
+
+impl World {
+    /// Sets one direction.
+    pub fn set_wire(&mut self, from: usize, to: usize, wire: Wire) {
+        if self.network.wire(from, to) != wire {
+            note!(self, "wire {} > {}: {wire:?}", self.clusters[from].member, self.clusters[to].member);
+            self.network.wires.insert((from, to), wire);
+        }
+    }
+
+    pub fn set_wires(&mut self, one: usize, other: usize, wire: Wire) {
+        self.set_wire(one, other, wire);
+        self.set_wire(other, one, wire);
+        self.connect();
+    }
+
+    /// Sets every wire to and from a cluster.
+    pub fn surround(&mut self, at: usize, wire: Wire) {
+        for other in (0..self.clusters.len()).filter(|other| *other != at) {
+            self.set_wire(at, other, wire);
+            self.set_wire(other, at, wire);
+        }
+        self.connect();
+    }
+
+    pub fn heal_wires(&mut self) {
+        note!(self, "all wires are up");
+        self.network.wires.clear();
+        self.connect();
+    }
+
+    /// Delivers what was held, as a relay that comes back would.
+    pub fn release(&mut self) {
+        for (at, news) in std::mem::take(&mut self.network.held) {
+            for id in self.running_at(at) {
+                let news = news.clone();
+                self.with_replica(id, move |world| {
+                    world.process_mut(id).relay.publish(&quota_name(), &news);
+                    world.handle(id, Event::Heard(news));
+                    world.flush(id);
+                });
+            }
+        }
+    }
+
+    /// Closes the links that may not be, and opens one between each pair of clusters that lacks one,
+    /// and between siblings.
+    pub(super) fn connect(&mut self) {
+        let allowed = |world: &World, one: usize, other: usize| {
+            let accepts = |from: usize, to: usize| {
+                world.network.wire(from, to) != Wire::Cut
+                    && world.clusters[to].config.admits(&world.clusters[from].member)
+            };
+            one == other || (accepts(one, other) && accepts(other, one))
+        };
+        let clusters = |world: &World, link: &Link| link.ends.map(|id| world.replicas[id].cluster);
+        let barred = self.network.links.values().filter(|link| {
+            let [one, other] = clusters(self, link);
+            !allowed(self, one, other)
+        });
+        let barred: Vec<[usize; 2]> = barred.map(|link| link.ends).collect();
+        self.disconnect(|link| barred.contains(&link.ends));
+
+        let linked: Vec<[usize; 2]> = self.network.links.values().map(|link| clusters(self, link)).collect();
+        for one in self.existing() {
+            for pair in self.running_at(one).windows(2) {
+                if !self.network.links.values().any(|link| link.ends == pair) {
+                    self.open([pair[0], pair[1]]);
+                }
+            }
+            for other in one + 1..self.clusters.len() {
+                if !linked.contains(&[one, other]) && allowed(self, one, other) {
+                    let (here, there) = (self.running_at(one), self.running_at(other));
+                    if let (Some(here), Some(there)) = (self.pick(&here), self.pick(&there)) {
+                        self.open([here, there]);
+                    }
+                }
+            }
+        }
+    }
+
+    pub(super) fn disconnect(&mut self, doomed: impl Fn(&Link) -> bool) {
+        let closed: Vec<(LinkId, Link)> = self.network.links.extract_if(.., |_, link| doomed(link)).collect();
+        for (link, Link { ends, .. }) in closed {
+            for id in ends {
+                self.later(id, MS, move |world| {
+                    world.process_mut(id).relay.close(link);
+                    world.update_contact(id);
+                });
+            }
+        }
+    }
+
+    pub(super) fn tend_links(&mut self, id: usize) {
+        self.update_contact(id);
+        self.flush(id);
+    }
+
+    /// Sends all that the replica's relay has to say.
+    pub(super) fn flush(&mut self, id: usize) {
+        let now = self.clock(id);
+        let own = self.network.links.iter().filter(|(_, link)| link.ends.contains(&id));
+        for link in own.map(|(link, _)| *link).collect::<Vec<_>>() {
+            // The real task wakes on time; a tick here may be a few steps early.
+            let now = Now { mono: now.mono + std::time::Duration::from_millis(1), ..now };
+            if self.process(id).relay.due(link).is_some_and(|due| due <= now.mono) {
+                while let Some(message) = self.process_mut(id).relay.transmit(link, now) {
+                    self.send(id, link, message);
+                }
+            }
+        }
+    }
+
+    fn open(&mut self, ends: [usize; 2]) {
+        self.network.opened += 1;
+        let link = LinkId(self.network.opened);
+        self.network.links.insert(link, Link { ends, tails: [0; 2] });
+        for [id, peer] in [ends, [ends[1], ends[0]]] {
+            let peer = self.clusters[self.replicas[peer].cluster].member.clone();
+            self.process_mut(id).relay.open(link, peer);
+            self.later(id, 0, move |world| world.flush(id));
+        }
+    }
+
+    fn send(&mut self, from: usize, link: LinkId, message: Message) {
+        let ends = self.network.links[&link].ends;
+        let side = usize::from(ends[0] == from);
+        let (to, at) = (ends[side], self.replicas[ends[side]].cluster);
+        if let Message::Update(_, news) = &message {
+            self.network.updates += 1;
+            self.network.rows += news.rows.len();
+        }
+        let latency = match (self.network.wire(self.replicas[from].cluster, at), &message) {
+            (Wire::Cut | Wire::Silent, _) => return,
+            (Wire::Holding, Message::Update(_, news)) => return self.network.held.push((at, news.clone())),
+            (Wire::Slow(delay), _) => delay,
+            _ => self.between(MS, 10 * MS),
+        };
+        let copies = usize::from(!self.chance(self.weather.loss)) + usize::from(self.chance(self.weather.duplication));
+        for message in std::iter::repeat_n(message, copies) {
+            let arrives = if self.chance(self.weather.reordering) {
+                self.now + self.between(latency, latency + 4 * SECOND)
+            } else {
+                let tail = &mut self.network.links.get_mut(&link).unwrap().tails[side];
+                *tail = (self.now + latency).max(*tail);
+                *tail
+            };
+            self.later(to, arrives - self.now, move |world| world.receive(to, link, message));
+        }
+    }
+
+    fn receive(&mut self, id: usize, link: LinkId, message: Message) {
+        let now = self.clock(id);
+        let is_pulse = matches!(message, Message::Pulse(_));
+        if let Some((_, news)) = self.process_mut(id).relay.receive(link, message, now) {
+            self.handle(id, Event::Heard(news));
+        }
+        if is_pulse {
+            self.update_contact(id);
+        }
+        self.flush(id);
+    }
+
+    fn update_contact(&mut self, id: usize) {
+        let contact = self.process(id).relay.contact(self.clock(id).mono);
+        if contact != *self.process(id).contact {
+            note!(self, "{} reaches {:?}", self.label(id), contact.reached().collect::<Vec<_>>());
+            let contact = Arc::new(contact);
+            self.process_mut(id).contact = contact.clone();
+            self.handle(id, Event::Contact(contact));
+        }
+    }
+}
