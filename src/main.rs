@@ -1,1 +1,31 @@
-fn main() {}
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use gpupact::controller::{self, Options};
+
+/// One GPU quota across many Kubernetes clusters, with no hub.
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run this site's controller. It finds its cluster as kubectl does.
+    Run(Options),
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let Command::Run(options) = Cli::parse().command;
+    controller::init_logging(options.log_format);
+    match controller::run(options).await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            tracing::error!("{error}");
+            ExitCode::FAILURE
+        }
+    }
+}

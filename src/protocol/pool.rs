@@ -72,7 +72,7 @@ impl Standing<'_> {
 
     /// Free share above `min`.
     pub fn lendable(&self) -> Gpus {
-        self.share.above(self.row.held().max(self.policy().min))
+        self.share.above(self.row.kept())
     }
 
     /// What it still lacks for a debt or its `min`, which come before any pod.

@@ -14,7 +14,7 @@ const BASE_WEIGHT: Gpus = Gpus::whole(1);
 /// The share that each site of the pool should have.
 pub(super) fn targets(pool: &Pool<'_>) -> Vec<Gpus> {
     let sites = &pool.sites;
-    let mut targets: Vec<Gpus> = sites.iter().map(|site| site.row.held().max(site.policy().min)).collect();
+    let mut targets: Vec<Gpus> = sites.iter().map(|site| site.row.kept()).collect();
     let mut idle = sites.iter().map(|site| site.share).sum::<Gpus>().above(targets.iter().copied().sum());
 
     let gaps: Vec<Gpus> = (sites.iter().zip(&targets))

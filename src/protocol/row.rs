@@ -131,6 +131,16 @@ impl Row {
         self.share().above(self.held())
     }
 
+    /// Free share above `min`.
+    pub fn lendable(&self) -> Gpus {
+        self.share().above(self.kept())
+    }
+
+    /// The share that is not lent to a pod elsewhere: what is held, or `min` if that is more.
+    pub(super) fn kept(&self) -> Gpus {
+        self.held().max(self.gauges.policy.unwrap_or_default().min)
+    }
+
     pub fn overdraft(&self) -> Gpus {
         self.held().above(self.share())
     }

@@ -1,0 +1,79 @@
+//! Talking to this site's API server.
+
+mod events;
+mod follow;
+mod lease;
+
+use std::time::Duration;
+
+pub use events::Events;
+pub use follow::{Change, Labelled, Resync, Versioned, follow};
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::{Patch, PatchParams};
+use kube::{Api, Client};
+pub use lease::{Election, Leadership};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+/// The client has no timeout of its own, so every call gets this one.
+pub const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Debug, thiserror::Error)]
+pub enum CallError {
+    #[error("the API server did not answer within {}s", .0.as_secs())]
+    TimedOut(Duration),
+    #[error("the API server said: {}", .0.message)]
+    Refused(Box<kube::core::Status>),
+    #[error("the API server could not be reached: {}", root_cause(.0))]
+    Failed(Box<kube::Error>),
+}
+
+impl From<kube::Error> for CallError {
+    fn from(error: kube::Error) -> Self {
+        match error {
+            kube::Error::Api(status) => Self::Refused(status),
+            other => Self::Failed(Box::new(other)),
+        }
+    }
+}
+
+impl CallError {
+    pub fn has_code(&self, code: u16) -> bool {
+        matches!(self, Self::Refused(status) if status.code == code)
+    }
+}
+
+pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, CallError> {
+    call_within(CALL_TIMEOUT, request).await
+}
+
+pub async fn call_within<T>(limit: Duration, request: impl Future<Output = kube::Result<T>>) -> Result<T, CallError> {
+    Ok(tokio::time::timeout(limit, request).await.map_err(|_| CallError::TimedOut(limit))??)
+}
+
+/// The UID of the pod with this name, by a consistent read.
+pub async fn pod_uid(
+    client: &Client,
+    namespace: &str,
+    name: &str,
+    limit: Duration,
+) -> Result<Option<String>, CallError> {
+    let pod = call_within(limit, Api::<Pod>::namespaced(client.clone(), namespace).get_metadata_opt(name)).await?;
+    Ok(pod.and_then(|pod| pod.metadata.uid))
+}
+
+/// Replaces an object's whole status, whoever wrote the one before.
+pub async fn set_status<K: DeserializeOwned>(
+    api: &Api<K>,
+    name: &str,
+    status: &impl Serialize,
+) -> Result<K, CallError> {
+    let patch = serde_json::from_value(serde_json::json!([{"op": "add", "path": "/status", "value": status}]));
+    let patch = Patch::<()>::Json(patch.map_err(kube::Error::SerdeError)?);
+    call(api.patch_status(name, &PatchParams::default(), &patch)).await
+}
+
+fn root_cause(error: &kube::Error) -> String {
+    let chain = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
+    chain.last().map(ToString::to_string).unwrap_or_default()
+}

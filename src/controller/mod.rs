@@ -1,0 +1,213 @@
+//! Starts the parts, joins them, and stops them in order.
+
+mod options;
+mod probes;
+
+use std::io::IsTerminal;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Namespace;
+use kube::{Api, Client};
+pub use options::{LogFormat, Options};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+use tracing_subscriber::EnvFilter;
+
+use crate::catalog::{self, Catalog};
+use crate::cluster::{self, CallError, Election, Events, Leadership};
+use crate::gossip::{self, Gossip};
+use crate::ledger::Ledgers;
+use crate::metrics::Metrics;
+use crate::net::{BindError, Listener};
+use crate::pki::{CallerCheck, PeerTls, PkiError, SelfSigned, WebhookTls};
+use crate::protocol::{ClusterId, Event, Member};
+use crate::reconciler::Reconciler;
+use crate::webhook::{self, Admitter, Namespaces};
+use crate::{accountant, api};
+
+/// The API server gives up on a create after this long.
+const CREATE_DEADLINE: Duration = Duration::from_secs(34);
+/// How long the accountant's last checkpoint gets before the Lease is given up.
+const CHECKPOINT_TIME: Duration = Duration::from_millis(300);
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error("cannot find a cluster; set KUBECONFIG, or run in a pod: {0}")]
+    Config(#[from] kube::config::InferConfigError),
+    #[error("cannot use the cluster's configuration: {0}")]
+    Client(#[from] Box<kube::Error>),
+    #[error("the CRD {0} is not installed: run `kubectl apply -f crds/` first")]
+    MissingCrd(String),
+    #[error("{0}; `kubectl apply -k deploy` grants what the controller needs")]
+    Forbidden(CallError),
+    #[error(transparent)]
+    Pki(#[from] PkiError),
+    #[error(transparent)]
+    Bind(#[from] BindError),
+    #[error("cannot listen for signals: {0}")]
+    Signal(#[from] std::io::Error),
+}
+
+/// A controller that is admitting pods.
+struct Running {
+    ledgers: Arc<Ledgers>,
+    ready: Arc<AtomicBool>,
+    election: JoinHandle<()>,
+    webhook: JoinHandle<()>,
+    resign: CancellationToken,
+    drain: CancellationToken,
+    stop: CancellationToken,
+}
+
+pub fn init_logging(format: LogFormat) {
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("info,kube_client=off"));
+    let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).with_target(false);
+    match format {
+        LogFormat::Json => log.json().flatten_event(true).init(),
+        LogFormat::Text => log.with_ansi(std::io::stderr().is_terminal()).init(),
+    }
+    // A process that carried on without one of its tasks would refuse pods, or stop counting them.
+    std::panic::set_hook(Box::new(|panic| {
+        tracing::error!(%panic, "stopping after a bug");
+        std::process::exit(2);
+    }));
+}
+
+pub async fn run(options: Options) -> Result<(), StartError> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut stopped = async || {
+        tokio::select! { _ = terminate.recv() => options.shutdown_delay, _ = interrupt.recv() => Duration::ZERO }
+    };
+    let running = tokio::select! { running = start(&options) => running?, _ = stopped() => return Ok(()) };
+    let delay = stopped().await;
+    tokio::select! { () = running.stop(delay) => {}, _ = stopped() => {} }
+    Ok(())
+}
+
+async fn start(options: &Options) -> Result<Running, StartError> {
+    if options.reservation_ttl <= CREATE_DEADLINE {
+        tracing::warn!(
+            "--reservation-ttl is not above the 34s that a create can take, so a slow one could pass the limit"
+        );
+    }
+    let peer_tls = options.peer_tls_dir.as_deref().map(|dir| PeerTls::load(dir, &options.site)).transpose()?;
+    let given_identity = options.webhook_tls_dir.as_deref().map(WebhookTls::identity_in).transpose()?;
+    let (metrics, ready) = (Arc::new(Metrics::new()), Arc::new(AtomicBool::new(false)));
+    let listener = Listener::bind(options.metrics_listen, "metrics", probes::MAX_CONNECTIONS).await?;
+    tokio::spawn(probes::serve(listener, metrics.clone(), ready.clone()));
+
+    let mut config = kube::Config::infer().await?;
+    // A retry would hide that a write's fate is unknown.
+    config.default_retry = false;
+    let namespace = options.namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
+    let client = Client::try_from(config).map_err(Box::new)?;
+    let member = Member { site: options.site.clone(), cluster: find_cluster(&client).await? };
+    tracing::info!(site = %member.site, cluster = %member.cluster, version = env!("CARGO_PKG_VERSION"), "starting");
+
+    let has_peers = peer_tls.is_some();
+    let (publish, mut catalog) = watch::channel(Arc::new(Catalog::unread(member.site.clone())));
+    let ledgers = Ledgers::new(client.clone(), member, options.settings(), catalog.clone());
+    let namespaces = Namespaces::new(client.clone());
+    tokio::spawn(catalog::run(client.clone(), publish, ledgers.config_resync.clone(), has_peers));
+    tokio::spawn(ledgers.clone().run());
+    tokio::spawn(namespaces.clone().run());
+    _ = catalog.wait_for(|catalog| catalog.is_read()).await;
+
+    let identity = format!("{}_{}", gethostname::gethostname().to_string_lossy(), options.webhook_listen);
+    let (events, send_events) = Events::new(client.clone(), identity.clone());
+    let (lead, leadership) = watch::channel(Leadership::default());
+    tokio::spawn(send_events);
+    if let Some(tls) = peer_tls {
+        let listener = Listener::bind(options.peer_listen, "peers", gossip::MAX_CONNECTIONS).await?;
+        tokio::spawn(Gossip::new(ledgers.clone(), tls, metrics.clone()).run(listener, leadership.clone()));
+    }
+    let tls = webhook_tls(options, given_identity, &client, &namespace).await?;
+    let listener = Listener::bind(options.webhook_listen, "the webhook", webhook::MAX_CONNECTIONS).await?;
+
+    let [resign, drain, stop] = [(); 3].map(|()| CancellationToken::new());
+    let election = Election::new(client.clone(), &namespace, identity, options.sibling_address());
+    let election = tokio::spawn(election.run(lead, resign.clone()));
+    tokio::spawn(accountant::run(client.clone(), ledgers.clone(), leadership.clone()));
+    tokio::spawn(
+        Reconciler { client: client.clone(), ledgers: ledgers.clone(), events: events.clone(), has_peers }
+            .run(leadership),
+    );
+    let admitter = Admitter { client, ledgers: ledgers.clone(), namespaces, events, metrics };
+    let webhook = tokio::spawn(webhook::serve(listener, tls, admitter, drain.clone(), stop.clone()));
+    ready.store(true, Ordering::Relaxed);
+    tracing::info!("ready");
+    Ok(Running { ledgers, ready, election, webhook, resign, drain, stop })
+}
+
+impl Running {
+    /// Hands the counting over at once, but keeps admitting for as long as calls may still come.
+    async fn stop(self, delay: Duration) {
+        tracing::info!("stopping");
+        self.ready.store(false, Ordering::Relaxed);
+        self.drain.cancel();
+        self.ledgers.broadcast(&Event::Checkpoint);
+        tokio::time::sleep(CHECKPOINT_TIME).await;
+        self.resign.cancel();
+        _ = tokio::join!(self.election, tokio::time::sleep(delay));
+        self.stop.cancel();
+        _ = self.webhook.await;
+    }
+}
+
+async fn webhook_tls(
+    options: &Options,
+    given: Option<watch::Receiver<Arc<rustls::sign::CertifiedKey>>>,
+    client: &Client,
+    namespace: &str,
+) -> Result<WebhookTls, PkiError> {
+    let identity = match given {
+        Some(identity) => identity,
+        None => {
+            let (identity, renew) = SelfSigned::new(client.clone(), namespace).start().await;
+            tokio::spawn(renew);
+            identity
+        }
+    };
+    WebhookTls::new(
+        identity,
+        CallerCheck { ca: options.webhook_client_ca.clone(), names: options.webhook_client_name.clone() },
+    )
+}
+
+/// Waits for the API server, and checks the install. Returns the cluster's ID.
+async fn find_cluster(client: &Client) -> Result<ClusterId, StartError> {
+    let check = async || {
+        let served = cluster::call(client.list_api_group_resources("gpupact.internal/v1alpha1")).await;
+        let served = served
+            .map(|list| list.resources)
+            .or_else(|error| if error.has_code(404) { Ok(Vec::new()) } else { Err(error) })?;
+        let missing =
+            api::crds().into_iter().find(|crd| !served.iter().any(|resource| resource.name == crd.spec.names.plural));
+        let system = cluster::call(Api::<Namespace>::all(client.clone()).get_metadata("kube-system")).await?;
+        Ok::<_, CallError>((missing.and_then(|crd| crd.metadata.name), system.metadata.uid.unwrap_or_default()))
+    };
+    // A CRD or a role that was applied a moment ago takes a little while to be served.
+    let mut patience = 5;
+    loop {
+        let failure = match check().await {
+            Ok((None, uid)) => return Ok(uid.as_str().into()),
+            Ok((Some(crd), _)) => Some(StartError::MissingCrd(crd)),
+            Err(error) if error.has_code(403) => Some(StartError::Forbidden(error)),
+            Err(error) => {
+                tracing::warn!(%error, "waiting for the API server");
+                None
+            }
+        };
+        if let Some(failure) = failure {
+            patience -= 1;
+            if patience == 0 {
+                return Err(failure);
+            }
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+}

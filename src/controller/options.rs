@@ -1,0 +1,114 @@
+//! The flags of `gpupact run`.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, ValueEnum};
+
+use crate::format::is_name;
+use crate::protocol::{Settings, SiteName};
+
+#[derive(Args, Clone, Debug)]
+pub struct Options {
+    /// This site's name: that of its GpuSite and, if it has peers, the DNS name in its certificate.
+    #[arg(long, env = "GPUPACT_SITE", value_name = "NAME", value_parser = site_name)]
+    pub site: SiteName,
+
+    /// Where the Lease and Secrets live [default: the pod's own, or the kubeconfig context's]
+    #[arg(long, env = "GPUPACT_NAMESPACE", value_name = "NS")]
+    pub namespace: Option<String>,
+
+    /// Admission, over HTTPS.
+    #[arg(long, env = "GPUPACT_WEBHOOK_LISTEN", value_name = "ADDR", default_value = "0.0.0.0:9443")]
+    pub webhook_listen: SocketAddr,
+
+    /// Holds tls.crt and tls.key. Without it the controller makes and renews its own.
+    #[arg(long, env = "GPUPACT_WEBHOOK_TLS_DIR", value_name = "DIR")]
+    pub webhook_tls_dir: Option<PathBuf>,
+
+    /// Take webhook calls only from clients with a certificate from a CA in this bundle.
+    #[arg(long, env = "GPUPACT_WEBHOOK_CLIENT_CA", value_name = "FILE")]
+    pub webhook_client_ca: Option<PathBuf>,
+
+    /// And only if it has this common name or DNS name. May be repeated.
+    #[arg(
+        long,
+        env = "GPUPACT_WEBHOOK_CLIENT_NAME",
+        value_name = "NAME",
+        value_delimiter = ',',
+        requires = "webhook_client_ca"
+    )]
+    pub webhook_client_name: Vec<String>,
+
+    /// Gossip, over mutual TLS.
+    #[arg(long, env = "GPUPACT_PEER_LISTEN", value_name = "ADDR", default_value = "0.0.0.0:7946")]
+    pub peer_listen: SocketAddr,
+
+    /// Holds ca.crt, tls.crt and tls.key. Without it the site is a fleet of one.
+    #[arg(long, env = "GPUPACT_PEER_TLS_DIR", value_name = "DIR")]
+    pub peer_tls_dir: Option<PathBuf>,
+
+    /// Where the site's other replicas can reach this one [default: the address in --peer-listen]
+    #[arg(long, env = "GPUPACT_POD_IP", value_name = "IP")]
+    pub pod_ip: Option<IpAddr>,
+
+    /// /metrics, /healthz and /readyz, over HTTP.
+    #[arg(long, env = "GPUPACT_METRICS_LISTEN", value_name = "ADDR", default_value = "0.0.0.0:8080")]
+    pub metrics_listen: SocketAddr,
+
+    /// The longest that a pod's creation waits for share.
+    #[arg(long, env = "GPUPACT_BORROW_TIMEOUT", value_name = "TIME", default_value = "2s", value_parser = duration)]
+    pub borrow_timeout: Duration,
+
+    /// How long an allowed pod may take to appear. The API server can take 34s.
+    #[arg(long, env = "GPUPACT_RESERVATION_TTL", value_name = "TIME", default_value = "45s", value_parser = positive_duration)]
+    pub reservation_ttl: Duration,
+
+    /// How often GPU-seconds are stored while nothing else changes.
+    #[arg(long, env = "GPUPACT_CHECKPOINT_INTERVAL", value_name = "TIME", default_value = "30s", value_parser = positive_duration)]
+    pub checkpoint_interval: Duration,
+
+    /// How long to keep admitting after SIGTERM, while the Service stops sending calls here.
+    #[arg(long, env = "GPUPACT_SHUTDOWN_DELAY", value_name = "TIME", default_value = "5s", value_parser = duration)]
+    pub shutdown_delay: Duration,
+
+    /// The form of the log. RUST_LOG sets its level.
+    #[arg(long, env = "GPUPACT_LOG_FORMAT", value_name = "FORMAT", default_value = "json")]
+    pub log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum LogFormat {
+    Json,
+    Text,
+}
+
+impl Options {
+    pub(super) fn settings(&self) -> Settings {
+        let Self { borrow_timeout, reservation_ttl, checkpoint_interval, .. } = *self;
+        Settings { borrow_timeout, reservation_ttl, checkpoint_interval }
+    }
+
+    /// Where siblings dial this replica. With no IP to go by, they can only be on this machine.
+    pub(super) fn sibling_address(&self) -> Option<SocketAddr> {
+        let listening = Some(self.peer_listen.ip()).filter(|ip| !ip.is_unspecified());
+        let ip = self.pod_ip.or(listening).unwrap_or(IpAddr::from([127, 0, 0, 1]));
+        self.peer_tls_dir.as_ref().map(|_| SocketAddr::new(ip, self.peer_listen.port()))
+    }
+}
+
+fn site_name(text: &str) -> Result<SiteName, &'static str> {
+    is_name(text).then(|| text.into()).ok_or("a site's name has up to 63 lower-case letters, digits, dashes and dots")
+}
+
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    let parsed = text.parse::<jiff::SignedDuration>().ok().and_then(|span| Duration::try_from(span).ok());
+    parsed
+        .filter(|span| *span <= Duration::from_secs(86_400))
+        .ok_or("expected a time of up to 24h with its unit, such as 500ms, 45s or 2m")
+}
+
+fn positive_duration(text: &str) -> Result<Duration, &'static str> {
+    Some(duration(text)?).filter(|span| *span >= Duration::from_millis(100)).ok_or("it must be at least 100ms")
+}

@@ -1,0 +1,132 @@
+//! Who is at the other end, and whether it may be. A listener says nothing until it knows.
+
+use std::io;
+
+use futures::{SinkExt, StreamExt};
+use rustls::pki_types::ServerName;
+use tokio::net::TcpStream;
+use tokio_rustls::TlsStream;
+use tokio_util::codec::{Framed, LengthDelimitedCodec};
+
+use super::Gossip;
+use crate::catalog::Catalog;
+use crate::format::Malformed;
+use crate::format::wire::{self, Hello};
+use crate::net::HANDSHAKE_TIMEOUT;
+use crate::pki;
+use crate::protocol::{Member, SiteName};
+
+pub(super) type Frames = Framed<TlsStream<TcpStream>, LengthDelimitedCodec>;
+
+pub(super) struct Peer {
+    pub frames: Frames,
+    pub identity: Identity,
+}
+
+pub(super) struct Identity {
+    pub member: Member,
+    fingerprint: String,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum LinkError {
+    #[error("{0}")]
+    Io(#[from] io::Error),
+    #[error("it does not answer")]
+    Silent,
+    #[error("it closed the connection")]
+    Closed,
+    #[error("it hung up before greeting: its controller may be down, or refuse this site; its log says why")]
+    NotGreeted,
+    #[error("its greeting is malformed: {0}")]
+    Malformed(#[from] Malformed),
+    #[error("it speaks wire versions {0} to {1}, and this release {old} to {new}", old = wire::OLDEST_VERSION, new = wire::VERSION)]
+    Version(u32, u32),
+    #[error("it calls itself {0}, which is not the name in its certificate or not the site that was dialled")]
+    WrongName(SiteName),
+    #[error("there is no GpuSite named {0} here")]
+    Unlisted(SiteName),
+    #[error("the GpuSite {0} is retired")]
+    Retired(SiteName),
+    #[error("it is cluster {}, and the GpuSite {} names another", .0.cluster, .0.site)]
+    WrongCluster(Member),
+    #[error("its certificate, {0}, is revoked")]
+    Revoked(String),
+}
+
+impl Identity {
+    /// Checked when the link opens, and again whenever a `GpuSite` changes.
+    pub fn check(&self, catalog: &Catalog) -> Result<(), LinkError> {
+        let name = &self.member.site;
+        let spec = &catalog.sites.get(name).ok_or_else(|| LinkError::Unlisted(name.clone()))?.spec;
+        let digits = |fingerprint: &str| fingerprint.replace(':', "").to_ascii_lowercase();
+        if spec.retired {
+            Err(LinkError::Retired(name.clone()))
+        } else if spec.revoked_certificates.iter().any(|revoked| digits(revoked) == digits(&self.fingerprint)) {
+            Err(LinkError::Revoked(self.fingerprint.clone()))
+        } else if spec.cluster_id.as_ref().is_some_and(|pinned| pinned != self.member.cluster.as_str()) {
+            Err(LinkError::WrongCluster(self.member.clone()))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// The certificate is checked against the site's name, not against the address.
+pub(super) async fn dial(gossip: &Gossip, site: &SiteName, address: &str) -> Result<Peer, LinkError> {
+    in_time(async {
+        let name = ServerName::try_from(site.to_string()).map_err(io::Error::other)?;
+        let stream = TcpStream::connect(address).await?;
+        stream.set_nodelay(true)?;
+        let mut frames = frame(gossip.tls.connector().connect(name, stream).await.map_err(hung_up)?.into());
+        greet(gossip, &mut frames).await?;
+        let identity = identify(gossip, &mut frames).await?;
+        if identity.member.site != *site {
+            return Err(LinkError::WrongName(identity.member.site));
+        }
+        Ok(Peer { frames, identity })
+    })
+    .await
+}
+
+pub(super) async fn accept(gossip: &Gossip, stream: TcpStream) -> Result<Peer, LinkError> {
+    in_time(async {
+        let mut frames = frame(gossip.tls.acceptor().accept(stream).await?.into());
+        let identity = identify(gossip, &mut frames).await?;
+        greet(gossip, &mut frames).await?;
+        Ok(Peer { frames, identity })
+    })
+    .await
+}
+
+async fn in_time(handshake: impl Future<Output = Result<Peer, LinkError>>) -> Result<Peer, LinkError> {
+    tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await.map_err(|_| LinkError::Silent)?
+}
+
+fn frame(stream: TlsStream<TcpStream>) -> Frames {
+    LengthDelimitedCodec::builder().max_frame_length(wire::MAX_FRAME).new_framed(stream)
+}
+
+async fn greet(gossip: &Gossip, frames: &mut Frames) -> Result<(), LinkError> {
+    frames.send(bytes::Bytes::from(Hello::new(gossip.ledgers.member.clone()).encode())).await.map_err(hung_up)
+}
+
+async fn identify(gossip: &Gossip, frames: &mut Frames) -> Result<Identity, LinkError> {
+    let hello = Hello::decode(&frames.next().await.ok_or(LinkError::NotGreeted)?.map_err(hung_up)?)?;
+    let leaf = frames.get_ref().get_ref().1.peer_certificates().and_then(<[_]>::first);
+    let site = hello.member.site.clone();
+    let leaf = leaf.filter(|leaf| pki::has_name(leaf, site.as_str())).ok_or(LinkError::WrongName(site))?;
+    let identity = Identity { member: hello.member.clone(), fingerprint: pki::fingerprint(leaf) };
+    identity.check(&gossip.ledgers.catalog.borrow())?;
+    if hello.is_compatible() { Ok(identity) } else { Err(LinkError::Version(hello.oldest_version, hello.version)) }
+}
+
+/// Which of these a hang-up looks like depends on timing, and a status should not change with that.
+fn hung_up(error: io::Error) -> LinkError {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+    if matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof) {
+        LinkError::NotGreeted
+    } else {
+        error.into()
+    }
+}

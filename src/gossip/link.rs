@@ -1,0 +1,92 @@
+//! One open connection: frames from the relay go out, and frames that come in go to it.
+
+use std::convert::Infallible;
+use std::sync::atomic::Ordering;
+
+use bytes::Bytes;
+use futures::stream::{SplitSink, SplitStream};
+use futures::{SinkExt, StreamExt};
+
+use super::Gossip;
+use super::handshake::{Frames, Identity, LinkError, Peer};
+use crate::format::wire;
+use crate::protocol::{Event, LinkId, Member, Message, SILENCE};
+use crate::{clock, sync};
+
+/// Closes the link in the relay however its task ends, even if that is aborted.
+struct Open<'a> {
+    gossip: &'a Gossip,
+    id: LinkId,
+}
+
+impl Drop for Open<'_> {
+    fn drop(&mut self) {
+        self.gossip.ledgers.exchange.peek(|relay| relay.close(self.id));
+        self.gossip.update_contact();
+    }
+}
+
+pub(super) async fn run(gossip: &Gossip, Peer { frames, identity }: Peer) {
+    let peer = &identity.member;
+    let link = Open { gossip, id: LinkId(gossip.links_opened.fetch_add(1, Ordering::Relaxed)) };
+    gossip.ledgers.exchange.peek(|relay| relay.open(link.id, peer.clone()));
+    tracing::info!(peer = %peer.site, cluster = %peer.cluster, "connected");
+    let (sink, stream) = frames.split();
+    let Err(reason) = tokio::select! {
+        ended = send(&link, sink) => ended,
+        ended = receive(&link, peer, stream) => ended,
+        ended = stay_welcome(gossip, &identity) => ended,
+    };
+    tracing::info!(peer = %peer.site, %reason, "disconnected");
+}
+
+async fn send(link: &Open<'_>, mut sink: SplitSink<Frames, Bytes>) -> Result<Infallible, LinkError> {
+    let exchange = &link.gossip.ledgers.exchange;
+    let mut activity = exchange.activity();
+    loop {
+        match exchange.peek(|relay| relay.transmit(link.id, clock::now()).ok_or_else(|| relay.due(link.id))) {
+            Ok(message) => {
+                tokio::time::timeout(SILENCE, sink.send(wire::encode(&message).into()))
+                    .await
+                    .map_err(|_| LinkError::Silent)??;
+            }
+            Err(due) => tokio::select! { () = sync::changed(&mut activity) => {}, () = clock::sleep_until(due) => {} },
+        }
+    }
+}
+
+async fn receive(link: &Open<'_>, peer: &Member, mut stream: SplitStream<Frames>) -> Result<Infallible, LinkError> {
+    let (gossip, ledgers) = (link.gossip, &link.gossip.ledgers);
+    loop {
+        let frame = match tokio::time::timeout(SILENCE, stream.next()).await.map_err(|_| LinkError::Silent)? {
+            Some(Err(error)) if error.kind() != std::io::ErrorKind::UnexpectedEof => return Err(error.into()),
+            Some(Ok(frame)) => frame,
+            _ => return Err(LinkError::Closed),
+        };
+        // The framing is intact, so one bad frame need not cost the link and every quota on it.
+        let decoded = wire::decode(&frame)
+            .inspect_err(|error| gossip.complain(&format!("dropped a frame from {}: {error}", peer.site)));
+        let Ok(Some(message)) = decoded else { continue };
+        let is_pulse = matches!(message, Message::Pulse(_));
+        let (news, overflow) =
+            ledgers.exchange.change(|relay| (relay.receive(link.id, message, clock::now()), relay.take_overflow()));
+        if let Some((quota, news)) = news {
+            ledgers.get(&quota).send(Event::Heard(news));
+        }
+        if let Some(overflow) = overflow {
+            gossip.complain(&overflow.to_string());
+        }
+        if is_pulse && !ledgers.contact().reaches(peer) {
+            gossip.update_contact();
+        }
+    }
+}
+
+/// Ends the link as soon as its site is retired or its certificate revoked.
+async fn stay_welcome(gossip: &Gossip, identity: &Identity) -> Result<Infallible, LinkError> {
+    let mut catalog = gossip.ledgers.catalog.clone();
+    loop {
+        identity.check(&catalog.borrow_and_update())?;
+        sync::changed(&mut catalog).await;
+    }
+}

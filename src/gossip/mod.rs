@@ -1,0 +1,164 @@
+//! Connections to peers and siblings. Each is used in both directions, whoever dialled, so a site
+//! behind NAT only has to dial out.
+
+mod handshake;
+mod link;
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use backon::{BackoffBuilder, ExponentialBuilder};
+use tokio::sync::{Semaphore, watch};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::catalog::Catalog;
+use crate::clock;
+use crate::cluster::Leadership;
+use crate::ledger::Ledgers;
+use crate::metrics::Metrics;
+use crate::net::{Accepted, Listener};
+use crate::pki::PeerTls;
+use crate::protocol::{Event, Instant, SiteName, bounds};
+use crate::sync::{self, lock};
+
+/// Open connections that peers have dialled: a few replicas of every site.
+pub const MAX_CONNECTIONS: usize = 4 * bounds::SITES;
+/// Of those, the ones that have not yet said who they are.
+const MAX_HANDSHAKES: usize = 512;
+/// How often silence is looked for.
+const CONTACT_CHECK: Duration = Duration::from_millis(250);
+/// A complaint that anyone on the network can provoke is logged at most this often.
+const COMPLAINT_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct Gossip {
+    ledgers: Arc<Ledgers>,
+    tls: PeerTls,
+    metrics: Arc<Metrics>,
+    links_opened: AtomicU64,
+    /// Held while contact is worked out and passed on, so that an older one cannot overtake it.
+    contact_turn: Mutex<()>,
+    next_complaint: Mutex<Instant>,
+}
+
+impl Gossip {
+    pub fn new(ledgers: Arc<Ledgers>, tls: PeerTls, metrics: Arc<Metrics>) -> Arc<Self> {
+        Arc::new(Self {
+            ledgers,
+            tls,
+            metrics,
+            links_opened: AtomicU64::new(0),
+            contact_turn: Mutex::default(),
+            next_complaint: Mutex::default(),
+        })
+    }
+
+    pub async fn run(self: Arc<Self>, listener: Listener, leadership: watch::Receiver<Leadership>) -> Infallible {
+        let notice_silence = async {
+            loop {
+                tokio::time::sleep(CONTACT_CHECK).await;
+                self.update_contact();
+            }
+        };
+        tokio::select! {
+            never = self.accept_all(listener) => never,
+            never = self.dial_all(leadership) => never,
+            never = notice_silence => never,
+        }
+    }
+
+    async fn accept_all(self: &Arc<Self>, listener: Listener) -> Infallible {
+        let handshakes = Arc::new(Semaphore::new(MAX_HANDSHAKES));
+        loop {
+            let Accepted { stream, from, place } = listener.accept().await;
+            let Ok(turn) = handshakes.clone().try_acquire_owned() else {
+                self.complain(&format!("refused a peer at {from}: {MAX_HANDSHAKES} handshakes are under way"));
+                continue;
+            };
+            let gossip = self.clone();
+            tokio::spawn(async move {
+                let _place = place;
+                let greeted = handshake::accept(&gossip, stream).await;
+                drop(turn);
+                match greeted {
+                    Ok(peer) => _ = link::run(&gossip, peer).await,
+                    Err(error) => gossip.complain(&format!("refused a peer at {from}: {error}")),
+                }
+            });
+        }
+    }
+
+    /// Keeps one dialler for each site that has addresses, and one for the accountant among siblings.
+    async fn dial_all(self: &Arc<Self>, mut leadership: watch::Receiver<Leadership>) -> Infallible {
+        let mut catalog = self.ledgers.catalog.clone();
+        let mut diallers = BTreeMap::<(SiteName, Vec<String>), AbortOnDropHandle<Infallible>>::new();
+        loop {
+            let leader = leadership.borrow_and_update().leader.clone();
+            let targets = self.targets(&catalog.borrow_and_update(), leader);
+            diallers.retain(|target, _| targets.contains(target));
+            for target in targets {
+                let dial =
+                    |(site, addresses): &(SiteName, Vec<String>)| self.clone().dial(site.clone(), addresses.clone());
+                diallers.entry(target).or_insert_with_key(|target| AbortOnDropHandle::new(tokio::spawn(dial(target))));
+            }
+            tokio::select! { () = sync::changed(&mut catalog) => {}, () = sync::changed(&mut leadership) => {} }
+        }
+    }
+
+    fn targets(&self, catalog: &Catalog, leader: Option<String>) -> Vec<(SiteName, Vec<String>)> {
+        let own = &self.ledgers.member.site;
+        let peers = catalog
+            .sites
+            .iter()
+            .filter(|(name, site)| *name != own && !site.spec.retired && !site.spec.addresses.is_empty());
+        let peers = peers.take(bounds::SITES).map(|(name, site)| (name.clone(), site.spec.addresses.clone()));
+        peers.chain(leader.map(|address| (own.clone(), vec![address]))).collect()
+    }
+
+    async fn dial(self: Arc<Self>, site: SiteName, addresses: Vec<String>) -> Infallible {
+        // Short even at its longest: contact must return soon after the network does.
+        let pauses =
+            ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_max_delay(Duration::from_secs(1));
+        let pauses = pauses.with_jitter().without_max_times();
+        let mut backoff = pauses.build();
+        loop {
+            let mut problems = Vec::new();
+            for address in &addresses {
+                match handshake::dial(&self, &site, address).await {
+                    Ok(peer) => {
+                        self.ledgers.exchange.set_problem(&site, None);
+                        link::run(&self, peer).await;
+                        backoff = pauses.build();
+                        problems.clear();
+                        break;
+                    }
+                    Err(error) => problems.push(format!("{address}: {error}")),
+                }
+            }
+            let problem = problems.join("; ");
+            if !problem.is_empty() && self.ledgers.exchange.set_problem(&site, Some(problem.clone())) {
+                tracing::warn!(peer = %site, problem, "cannot connect");
+            }
+            tokio::time::sleep(backoff.next().unwrap_or_default()).await;
+        }
+    }
+
+    fn update_contact(&self) {
+        let _turn = lock(&self.contact_turn);
+        let contact = self.ledgers.exchange.peek(|relay| relay.contact(clock::mono()));
+        if contact != *self.ledgers.contact() {
+            self.metrics.sites_in_contact.set(contact.reached().count() as i64);
+            self.ledgers.broadcast(&Event::Contact(Arc::new(contact)));
+        }
+    }
+
+    fn complain(&self, complaint: &str) {
+        let (now, mut next) = (clock::mono(), lock(&self.next_complaint));
+        if now >= *next {
+            *next = now + COMPLAINT_INTERVAL;
+            tracing::warn!("{complaint}");
+        }
+    }
+}

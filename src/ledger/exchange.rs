@@ -1,0 +1,54 @@
+//! Where the ledgers' tasks and the links meet.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+use tokio::sync::watch;
+
+use crate::protocol::{Member, Relay, SiteName};
+use crate::sync::lock;
+
+pub struct Exchange {
+    relay: Mutex<Relay>,
+    activity: watch::Sender<()>,
+    /// Why the last connection to or from each site failed.
+    problems: watch::Sender<BTreeMap<SiteName, String>>,
+}
+
+impl Exchange {
+    pub(super) fn new(member: Member) -> Self {
+        Self {
+            relay: Mutex::new(Relay::new(member)),
+            activity: watch::Sender::default(),
+            problems: watch::Sender::default(),
+        }
+    }
+
+    /// For calls that give no link anything new to send.
+    pub fn peek<T>(&self, act: impl FnOnce(&mut Relay) -> T) -> T {
+        act(&mut lock(&self.relay))
+    }
+
+    /// Changes the relay, and wakes the links.
+    pub fn change<T>(&self, act: impl FnOnce(&mut Relay) -> T) -> T {
+        let result = self.peek(act);
+        self.activity.send_replace(());
+        result
+    }
+
+    pub fn activity(&self) -> watch::Receiver<()> {
+        self.activity.subscribe()
+    }
+
+    /// Returns whether this is news.
+    pub fn set_problem(&self, site: &SiteName, problem: Option<String>) -> bool {
+        self.problems.send_if_modified(|problems| match problem {
+            Some(problem) => problems.insert(site.clone(), problem.clone()) != Some(problem),
+            None => problems.remove(site).is_some(),
+        })
+    }
+
+    pub fn problem(&self, site: &SiteName) -> Option<String> {
+        self.problems.borrow().get(site).cloned()
+    }
+}

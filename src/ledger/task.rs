@@ -1,0 +1,224 @@
+//! One quota's machine, and the task that carries out its effects.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::sync::{Notify, Semaphore, oneshot};
+
+use super::Ledgers;
+use super::store::{Store, StoreError};
+use crate::cluster::{self, CALL_TIMEOUT};
+use crate::protocol::{
+    Effect, Event, Gpus, Instant, Machine, PodName, PodUid, QuotaName, Refusal, Request, RowKey, Snapshot, Ticket,
+};
+use crate::sync::lock;
+use crate::{clock, view};
+
+/// How long to leave a ledger of a later release alone before looking again.
+const NEWER_RETRY: Duration = Duration::from_secs(5);
+static LOOK_UPS: Semaphore = Semaphore::const_new(16);
+
+pub struct Handle {
+    pub name: QuotaName,
+    state: Mutex<State>,
+    wake: Notify,
+}
+
+struct State {
+    machine: Machine,
+    waiters: HashMap<Ticket, oneshot::Sender<Result<(), Refused>>>,
+    /// The version that the watch last showed, if the task has not looked at it yet.
+    watched: Option<String>,
+    /// Why the last read or write failed, and whether trying again could help.
+    problem: Option<(String, bool)>,
+}
+
+pub enum Refused {
+    /// With what the machine knew when it refused.
+    Judged(Refusal, Box<Snapshot>),
+    Unavailable(String),
+}
+
+/// A request that may hold share. Unless it is kept, dropping it gives the share back.
+pub struct Reserved {
+    handle: Arc<Handle>,
+    ticket: Option<Ticket>,
+}
+
+impl Reserved {
+    /// Call before the allow leaves.
+    pub fn keep(mut self) {
+        self.ticket = None;
+    }
+}
+
+impl Drop for Reserved {
+    fn drop(&mut self) {
+        if let Some(ticket) = self.ticket {
+            lock(&self.handle.state).waiters.remove(&ticket);
+            self.handle.send(Event::Withdraw(ticket));
+        }
+    }
+}
+
+impl Handle {
+    pub(super) fn new(name: QuotaName, machine: Machine) -> Self {
+        Self {
+            name,
+            state: Mutex::new(State { machine, waiters: HashMap::new(), watched: None, problem: None }),
+            wake: Notify::new(),
+        }
+    }
+
+    pub fn send(&self, event: Event) {
+        lock(&self.state).machine.handle(event, clock::now());
+        self.wake.notify_one();
+    }
+
+    /// Nothing until the ledger has been read: not knowing must never be shown as nothing in use.
+    pub fn snapshot(&self) -> Option<Snapshot> {
+        let state = lock(&self.state);
+        state.machine.is_loaded().then(|| state.machine.snapshot())
+    }
+
+    /// Why the ledger cannot be used, if it cannot.
+    pub fn problem(&self) -> Option<String> {
+        lock(&self.state).problem.as_ref().map(|(problem, _)| problem.clone())
+    }
+
+    /// Succeeds once the reservation is stored. Gives up at `give_up`, whatever the store is doing.
+    pub async fn admit(self: &Arc<Self>, request: Request, give_up: Instant) -> Result<Reserved, Refused> {
+        let (answer, verdict) = oneshot::channel();
+        let reserved = Reserved { handle: self.clone(), ticket: Some(request.ticket) };
+        {
+            let mut state = lock(&self.state);
+            state.check_usable()?;
+            state.waiters.insert(request.ticket, answer);
+        }
+        self.send(Event::Admit(request));
+        tokio::select! {
+            Ok(verdict) = verdict => verdict.map(|()| reserved),
+            () = clock::sleep_until(Some(give_up)) => {
+                Err(Refused::Unavailable(self.problem().unwrap_or_else(|| view::LEDGER_SLOW.to_owned())))
+            }
+        }
+    }
+
+    /// For a dry run.
+    pub fn judge(&self, gpus: Gpus) -> Result<(), Refused> {
+        let state = lock(&self.state);
+        state.check_usable()?;
+        state.machine.judge(gpus, clock::now()).map_err(|refusal| state.refused(refusal))
+    }
+
+    /// What the watch shows: the ledger's version, or that it was deleted.
+    pub(super) fn saw_version(&self, version: Option<String>) {
+        if version.is_none() {
+            return self.send(Event::Touched);
+        }
+        lock(&self.state).watched = version;
+        self.wake.notify_one();
+    }
+}
+
+impl State {
+    fn check_usable(&self) -> Result<(), Refused> {
+        match &self.problem {
+            Some((problem, false)) => Err(Refused::Unavailable(problem.clone())),
+            _ => Ok(()),
+        }
+    }
+
+    fn refused(&self, refusal: Refusal) -> Refused {
+        Refused::Judged(refusal, Box::new(self.machine.snapshot()))
+    }
+}
+
+pub(super) async fn drive(ledgers: Arc<Ledgers>, handle: Arc<Handle>) {
+    let mut store = Store::new(ledgers.client.clone(), handle.name.clone());
+    let mut row: Option<RowKey> = None;
+    loop {
+        let (effects, wake_at) = {
+            let mut state = lock(&handle.state);
+            if state.watched.take().is_some_and(|version| !store.knows(&version)) {
+                state.machine.handle(Event::Touched, clock::now());
+            }
+            (state.machine.poll(clock::now()), state.machine.wake_at())
+        };
+        ledgers.mark_changed(&handle.name);
+
+        // The machine asks for at most one read or write, and nothing else may wait behind it.
+        let mut call = None;
+        for effect in effects {
+            call = perform(&ledgers, &handle, effect).or(call);
+        }
+        let outcome = match call {
+            Some(Effect::Write(ledger)) => store.write(&ledger).await.map(|()| {
+                if ledger.counted.is_none() && row.replace(ledger.row.key.clone()).as_ref() != Some(&ledger.row.key) {
+                    tracing::info!(quota = %handle.name, epoch = ledger.row.key.epoch.0, "began a new ledger, with no share");
+                }
+                Event::Stored
+            }),
+            Some(_) => store.read().await.map(Event::Loaded),
+            None => {
+                tokio::select! { () = handle.wake.notified() => {}, () = clock::sleep_until(wake_at) => {} }
+                continue;
+            }
+        };
+        report(&ledgers, &handle, outcome).await;
+    }
+}
+
+/// Hands back the effects that need the store.
+fn perform(ledgers: &Arc<Ledgers>, handle: &Arc<Handle>, effect: Effect) -> Option<Effect> {
+    match effect {
+        Effect::Read | Effect::Write(_) => return Some(effect),
+        Effect::Answer(ticket, verdict) => {
+            let mut state = lock(&handle.state);
+            if let Some(waiter) = state.waiters.remove(&ticket) {
+                _ = waiter.send(verdict.map_err(|refusal| state.refused(refusal)));
+            }
+        }
+        Effect::Publish(news) => ledgers.exchange.change(|relay| relay.publish(&handle.name, &news)),
+        Effect::ReadConfig { after } => ledgers.config_resync.after(after),
+        Effect::ListPods { after } => ledgers.pod_resync.after(after),
+        Effect::LookUp { uid, ticket, name } => {
+            _ = tokio::spawn(look_up(ledgers.clone(), handle.clone(), uid, ticket, name))
+        }
+    }
+    None
+}
+
+async fn report(ledgers: &Ledgers, handle: &Handle, outcome: Result<Event, StoreError>) {
+    let newer = matches!(outcome, Err(StoreError::Newer(_)));
+    let (event, problem) = match outcome {
+        Ok(event) => (event, None),
+        Err(StoreError::Conflict) => (Event::Conflict, None),
+        Err(error) => (Event::Failed, Some((error.to_string(), !newer))),
+    };
+    if std::mem::replace(&mut lock(&handle.state).problem, problem.clone()) != problem
+        && let Some((problem, _)) = problem
+    {
+        tracing::warn!(quota = %handle.name, problem, "the quota cannot admit pods");
+    }
+    if newer {
+        ledgers.mark_changed(&handle.name);
+        tokio::time::sleep(NEWER_RETRY).await;
+    }
+    handle.send(event);
+}
+
+/// The machine asks again if no answer comes, so a look-up may fail or be skipped.
+async fn look_up(ledgers: Arc<Ledgers>, handle: Arc<Handle>, uid: PodUid, ticket: Ticket, name: PodName) {
+    let Ok(Ok(_turn)) = tokio::time::timeout(CALL_TIMEOUT, LOOK_UPS.acquire()).await else { return };
+    let (namespace, pod) = name.as_str().split_once('/').unwrap_or_default();
+    match cluster::pod_uid(&ledgers.client, namespace, pod, CALL_TIMEOUT).await {
+        Ok(found) => {
+            let exists = found.as_deref() == Some(uid.as_str());
+            tracing::info!(quota = %handle.name, pod = %name, exists, "an allowed pod was not seen within the reservation time");
+            handle.send(Event::LookedUp { uid, ticket, exists });
+        }
+        Err(error) => tracing::warn!(quota = %handle.name, pod = %name, %error, "cannot look up an allowed pod"),
+    }
+}

@@ -1,0 +1,33 @@
+//! Certificates: the peers', and the webhook's.
+
+mod files;
+mod peer;
+mod self_signed;
+mod webhook;
+
+use std::path::PathBuf;
+use std::sync::{Arc, LazyLock};
+
+use rustls::crypto::CryptoProvider;
+
+pub use peer::{PeerTls, fingerprint, has_name};
+pub use self_signed::SelfSigned;
+pub use webhook::{CallerCheck, WebhookTls};
+
+#[derive(Debug, thiserror::Error)]
+pub enum PkiError {
+    #[error("cannot read {}: {source}", path.display())]
+    Read { path: PathBuf, source: std::io::Error },
+    #[error("{} holds no valid {what} in PEM", path.display())]
+    Pem { path: PathBuf, what: &'static str },
+    #[error("the certificates in {} cannot be used: {problem}", dir.display())]
+    Unusable { dir: PathBuf, problem: String },
+}
+
+/// ring, which kube uses too, and which cross-compiles without CMake.
+#[expect(deprecated, reason = "rustls flags ring for having no post-quantum key exchange")]
+fn provider() -> Arc<CryptoProvider> {
+    static PROVIDER: LazyLock<Arc<CryptoProvider>> =
+        LazyLock::new(|| Arc::new(rustls::crypto::ring::default_provider()));
+    PROVIDER.clone()
+}

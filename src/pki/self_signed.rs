@@ -1,0 +1,180 @@
+//! The webhook's certificate when the operator brings none.
+//!
+//! The replicas share a CA in a Secret. Each signs a certificate for itself, in memory, for the
+//! hosts that the webhook configuration calls, and keeps that CA in the configuration's bundle.
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use k8s_openapi::ByteString;
+use k8s_openapi::api::admissionregistration::v1::{ValidatingWebhookConfiguration, WebhookClientConfig};
+use k8s_openapi::api::core::v1::Secret;
+use kube::api::{ObjectMeta, PostParams};
+use kube::{Api, Client};
+use rcgen::{
+    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose,
+};
+use rustls::pki_types::PrivatePkcs8KeyDer;
+use rustls::sign::CertifiedKey;
+use tokio::sync::watch;
+
+use crate::cluster::{CallError, call};
+
+const SECRET: &str = "gpupact-webhook-ca";
+const CONFIGURATION: &str = "gpupact";
+const CHECK_INTERVAL: Duration = Duration::from_secs(5);
+const DAY: Duration = Duration::from_secs(86_400);
+/// The CA never leaves the cluster, and deleting its Secret replaces it.
+const CA_LIFE: Duration = Duration::from_secs(30 * 365 * 86_400);
+const LEAF_LIFE: Duration = Duration::from_secs(90 * 86_400);
+const RENEW_AFTER: Duration = Duration::from_secs(30 * 86_400);
+
+pub struct SelfSigned {
+    secrets: Api<Secret>,
+    configurations: Api<ValidatingWebhookConfiguration>,
+    /// The host that the Service has, for while there is no configuration to name one.
+    service_host: String,
+    issued: Option<Issued>,
+}
+
+struct Issued {
+    ca: String,
+    hosts: BTreeSet<String>,
+    at: SystemTime,
+    identity: Arc<CertifiedKey>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum SelfSignedError {
+    #[error(transparent)]
+    Call(#[from] CallError),
+    #[error("the Secret {SECRET} cannot be used; delete it, and a new one is made: {0}")]
+    Certificate(#[from] rcgen::Error),
+    #[error(transparent)]
+    Key(#[from] rustls::Error),
+}
+
+impl SelfSigned {
+    pub fn new(client: Client, namespace: &str) -> Self {
+        Self {
+            secrets: Api::namespaced(client.clone(), namespace),
+            configurations: Api::all(client),
+            service_host: format!("gpupact-webhook.{namespace}.svc"),
+            issued: None,
+        }
+    }
+
+    /// Waits for the first certificate. Also returns the task that keeps it current.
+    pub async fn start(mut self) -> (watch::Receiver<Arc<CertifiedKey>>, impl Future<Output = Infallible>) {
+        let (sender, receiver) = watch::channel(self.until_current().await);
+        (receiver, async move {
+            loop {
+                tokio::time::sleep(CHECK_INTERVAL).await;
+                sender.send_replace(self.until_current().await);
+            }
+        })
+    }
+
+    async fn until_current(&mut self) -> Arc<CertifiedKey> {
+        loop {
+            match self.make_current().await {
+                Ok(identity) => return identity,
+                // Another replica was first.
+                Err(SelfSignedError::Call(error)) if error.has_code(409) => {}
+                Err(error) => tracing::warn!(%error, "cannot look after the webhook's certificate"),
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+
+    async fn make_current(&mut self) -> Result<Arc<CertifiedKey>, SelfSignedError> {
+        let secret = match call(self.secrets.get_opt(SECRET)).await? {
+            Some(secret) => secret,
+            None => call(self.secrets.create(&PostParams::default(), &new_ca()?)).await?,
+        };
+        let field = |name: &str| {
+            secret
+                .data
+                .as_ref()
+                .and_then(|data| data.get(name))
+                .map(|bytes| String::from_utf8_lossy(&bytes.0).into_owned())
+        };
+        let (ca, ca_key) = (field("tls.crt").unwrap_or_default(), field("tls.key").unwrap_or_default());
+
+        let mut configuration = call(self.configurations.get_opt(CONFIGURATION)).await?.unwrap_or_default();
+        let webhooks = configuration.webhooks.get_or_insert_default();
+        let hosts: BTreeSet<String> = webhooks
+            .iter()
+            .filter_map(|webhook| host(&webhook.client_config))
+            .chain([self.service_host.clone()])
+            .collect();
+        let issued = match self.issued.take() {
+            Some(issued)
+                if issued.ca == ca
+                    && issued.hosts == hosts
+                    && issued.at.elapsed().is_ok_and(|age| age < RENEW_AFTER) =>
+            {
+                issued
+            }
+            _ => Issued { identity: sign(&ca, &ca_key, &hosts)?, ca: ca.clone(), hosts, at: SystemTime::now() },
+        };
+        let identity = self.issued.insert(issued).identity.clone();
+
+        let mut changed = false;
+        for webhook in webhooks {
+            let bundle = webhook.client_config.ca_bundle.get_or_insert_default();
+            let before = String::from_utf8_lossy(&bundle.0).into_owned();
+            if !before.contains(&ca) {
+                // A sibling may serve a certificate of the CA before for a few seconds more.
+                let last = before.split_inclusive("-----END CERTIFICATE-----\n").next().unwrap_or_default();
+                bundle.0 = format!("{ca}{last}").into_bytes();
+                changed = true;
+            }
+        }
+        if changed {
+            call(self.configurations.replace(CONFIGURATION, &PostParams::default(), &configuration)).await?;
+            tracing::info!("put the webhook's CA into its configuration");
+        }
+        Ok(identity)
+    }
+}
+
+fn host(config: &WebhookClientConfig) -> Option<String> {
+    let by_url = || Some(config.url.as_ref()?.parse::<hyper::Uri>().ok()?.host()?.trim_matches(['[', ']']).to_owned());
+    config.service.as_ref().map(|service| format!("{}.{}.svc", service.name, service.namespace)).or_else(by_url)
+}
+
+/// Valid from a day ago, as the API server's clock may be behind ours.
+fn params(name: &str, hosts: Vec<String>, life: Duration) -> Result<CertificateParams, rcgen::Error> {
+    let mut params = CertificateParams::new(hosts)?;
+    params.distinguished_name.push(DnType::CommonName, name);
+    (params.not_before, params.not_after) = ((SystemTime::now() - DAY).into(), (SystemTime::now() + life).into());
+    Ok(params)
+}
+
+fn new_ca() -> Result<Secret, rcgen::Error> {
+    let mut params = params("gpupact webhook CA", Vec::new(), CA_LIFE)?;
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+    let key = KeyPair::generate()?;
+    let data = [("tls.crt", params.self_signed(&key)?.pem()), ("tls.key", key.serialize_pem())];
+    Ok(Secret {
+        metadata: ObjectMeta { name: Some(SECRET.to_owned()), ..ObjectMeta::default() },
+        type_: Some("kubernetes.io/tls".to_owned()),
+        data: Some(data.into_iter().map(|(name, pem)| (name.to_owned(), ByteString(pem.into_bytes()))).collect()),
+        ..Secret::default()
+    })
+}
+
+fn sign(ca: &str, ca_key: &str, hosts: &BTreeSet<String>) -> Result<Arc<CertifiedKey>, SelfSignedError> {
+    let issuer = Issuer::from_ca_cert_pem(ca, KeyPair::from_pem(ca_key)?)?;
+    let mut params = params("gpupact webhook", hosts.iter().cloned().collect(), LEAF_LIFE)?;
+    params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+    params.use_authority_key_identifier_extension = true;
+    let key = KeyPair::generate()?;
+    let chain = vec![params.signed_by(&key, &issuer)?.der().clone()];
+    let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
+    Ok(Arc::new(CertifiedKey::from_der(chain, key, &super::provider())?))
+}

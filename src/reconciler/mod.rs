@@ -1,0 +1,118 @@
+//! While this replica is the accountant, writes what people read: each `GpuUsage`, and the status of
+//! each `GpuQuota` and `GpuSite`. It writes only what has changed, and at a bounded rate.
+
+mod quota;
+mod site;
+mod usage;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::{Client, Resource};
+use tokio::sync::watch;
+
+use crate::api::{Condition, carry_transition_times};
+use crate::catalog::Catalog;
+use crate::cluster::{Events, Leadership};
+use crate::ledger::Ledgers;
+use crate::protocol::QuotaName;
+use crate::sync;
+use crate::view::Finding;
+
+/// The least time between two rounds of writes.
+const PAUSE: Duration = Duration::from_millis(500);
+const CONCURRENT_WRITES: usize = 4;
+
+pub struct Reconciler {
+    pub client: Client,
+    pub ledgers: Arc<Ledgers>,
+    pub events: Events,
+    pub has_peers: bool,
+}
+
+impl Reconciler {
+    pub async fn run(self, mut leadership: watch::Receiver<Leadership>) -> Infallible {
+        loop {
+            while !leadership.borrow_and_update().leading {
+                sync::changed(&mut leadership).await;
+            }
+            let usages = usage::Usages::new(self.client.clone(), self.ledgers.clone());
+            tokio::select! {
+                never = usages.watch() => return never,
+                never = self.report_quotas(&usages) => return never,
+                never = self.report_sites() => return never,
+                _ = leadership.wait_for(|state| !state.leading) => {}
+            }
+        }
+    }
+
+    async fn report_quotas(&self, usages: &usage::Usages) -> Infallible {
+        let mut catalogs = self.ledgers.catalog.clone();
+        let mut before: Option<Arc<Catalog>> = None;
+        self.ledgers.all().iter().for_each(|handle| self.ledgers.mark_changed(&handle.name));
+        loop {
+            catalogs.mark_unchanged();
+            let catalog = self.ledgers.configure();
+            let mut names = self.ledgers.take_changed();
+            let is_new = |name: &QuotaName, quota| {
+                before.as_ref().and_then(|old| old.quotas.get(name)).is_none_or(|old| !Arc::ptr_eq(old, quota))
+            };
+            names.extend(
+                catalog.quotas.iter().filter(|(name, quota)| is_new(name, quota)).map(|(name, _)| name.clone()),
+            );
+            futures::stream::iter(names)
+                .for_each_concurrent(CONCURRENT_WRITES, |name| self.report(name, &catalog, usages))
+                .await;
+            before = Some(catalog);
+            tokio::time::sleep(PAUSE).await;
+            tokio::select! { () = self.ledgers.changed() => {}, () = sync::changed(&mut catalogs) => {} }
+        }
+    }
+
+    async fn report(&self, name: QuotaName, catalog: &Catalog, usages: &usage::Usages) {
+        let handle = self.ledgers.get(&name);
+        let mut outcome = usages.write(&handle).await;
+        if let Some(quota) = catalog.quotas.get(&name) {
+            outcome = self.report_quota(quota, &handle).await.and(outcome);
+        }
+        if let Err(error) = outcome {
+            if !error.has_code(404) && !error.has_code(409) {
+                tracing::warn!(quota = %name, %error, "cannot write the quota's status or its GpuUsage");
+            }
+            self.ledgers.mark_changed(&name);
+        }
+    }
+
+    /// Logs, and records an event for, each condition whose reason has changed.
+    fn announce(&self, object: &impl Resource<DynamicType = ()>, conditions: &[Condition], before: &[Condition]) {
+        let is_new = |new: &&Condition| !before.iter().any(|old| old.type_ == new.type_ && old.reason == new.reason);
+        for Condition { type_, status, reason, message, .. } in conditions.iter().filter(is_new) {
+            tracing::info!(name = object.meta().name, condition = type_, status, reason, "{message}");
+            self.events.record(object, status != "True", reason, message);
+        }
+    }
+}
+
+fn conditions(
+    findings: &[(&str, &Result<Finding, Finding>)],
+    generation: Option<i64>,
+    before: &[Condition],
+) -> Vec<Condition> {
+    let condition = |(kind, finding): &(&str, &Result<Finding, Finding>)| {
+        let (Ok(found) | Err(found)) = finding;
+        Condition {
+            type_: (*kind).to_owned(),
+            status: if finding.is_ok() { "True" } else { "False" }.to_owned(),
+            reason: found.reason.to_owned(),
+            message: found.message.clone(),
+            observed_generation: generation,
+            last_transition_time: Time(jiff::Timestamp::UNIX_EPOCH),
+        }
+    };
+    let mut conditions: Vec<Condition> = findings.iter().map(condition).collect();
+    carry_transition_times(&mut conditions, before);
+    conditions
+}

@@ -1,0 +1,89 @@
+//! The status of each `GpuSite`.
+
+use std::convert::Infallible;
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::Api;
+
+use super::{PAUSE, Reconciler, conditions};
+use crate::api::{GpuSite, GpuSiteStatus};
+use crate::clock;
+use crate::cluster::set_status;
+use crate::protocol::{Contact, SiteName, bounds};
+use crate::view::Finding;
+
+/// How many cluster IDs a status keeps.
+const CLUSTERS_KEPT: usize = 8;
+
+impl Reconciler {
+    pub(super) async fn report_sites(&self) -> Infallible {
+        let api = Api::<GpuSite>::all(self.client.clone());
+        loop {
+            // First, so that a new accountant has made its connections before it calls anyone silent.
+            tokio::time::sleep(PAUSE).await;
+            let (catalog, contact) = (self.ledgers.catalog.borrow().clone(), self.ledgers.contact());
+            for (place, (name, site)) in catalog.sites.iter().enumerate() {
+                let before = site.status.clone().unwrap_or_default();
+                let connected = self.connection(name, site, &contact, place);
+                let status = GpuSiteStatus {
+                    cluster_ids: self.clusters(name, &contact, &before),
+                    last_heard: connected.as_ref().err().and_then(|_| last_heard(name, &contact, &before)),
+                    conditions: conditions(&[("Connected", &connected)], site.metadata.generation, &before.conditions),
+                };
+                if status != before {
+                    match set_status(&api, name.as_str(), &status).await {
+                        Ok(_) => self.announce(&**site, &status.conditions, &before.conditions),
+                        Err(error) => tracing::warn!(site = %name, %error, "cannot write the site's status"),
+                    }
+                }
+            }
+        }
+    }
+
+    fn connection(&self, name: &SiteName, site: &GpuSite, contact: &Contact, place: usize) -> Result<Finding, Finding> {
+        let (me, exchange) = (&self.ledgers.member, &self.ledgers.exchange);
+        let finding = |reason, message: &str| Finding::new(reason, message.to_owned());
+        let clusters = contact.reached().chain([me]).filter(|member| member.site == *name).count();
+        if site.spec.retired {
+            Err(finding("Retired", "Its share is reclaimed, and its connections are refused."))
+        } else if clusters > 1 {
+            Ok(finding(
+                "SeveralClusters",
+                "More than one cluster speaks under this name. Set spec.clusterID to the right one.",
+            ))
+        } else if *name == me.site {
+            Ok(finding("ThisSite", "This is the site itself."))
+        } else if !self.has_peers {
+            Err(finding("NoPeerCertificate", "This controller runs without --peer-tls-dir, as a fleet of one."))
+        } else if clusters == 1 {
+            Ok(finding("InContact", "It is heard, directly or through other sites."))
+        } else if place >= bounds::SITES {
+            Err(finding("TooManySites", &format!("It is not dialled: a fleet has at most {} sites.", bounds::SITES)))
+        } else if site.spec.addresses.is_empty() {
+            Err(finding("Silent", "It has no address, and has not dialled any site that is in contact."))
+        } else {
+            let problem = exchange.problem(name).map(|problem| format!(" Dialling {problem}.")).unwrap_or_default();
+            Err(finding("Silent", &format!("It is not heard, directly or through other sites.{problem}")))
+        }
+    }
+
+    fn clusters(&self, name: &SiteName, contact: &Contact, before: &GpuSiteStatus) -> Vec<String> {
+        let present = contact.reached().chain([&self.ledgers.member]).filter(|member| member.site == *name);
+        let mut ids: Vec<String> = present.map(|member| member.cluster.to_string()).collect();
+        ids.extend(before.cluster_ids.iter().filter(|id| !ids.contains(id)).cloned().collect::<Vec<_>>());
+        ids.truncate(CLUSTERS_KEPT);
+        ids
+    }
+}
+
+/// Once written it stands, so that it outlives a restart and does not move with rounding.
+fn last_heard(name: &SiteName, contact: &Contact, before: &GpuSiteStatus) -> Option<Time> {
+    let heard =
+        contact.silent_since.iter().filter(|(member, _)| member.site == *name).filter_map(|(_, since)| *since).max();
+    let now = clock::now();
+    let was_connected = before.conditions.iter().any(|condition| condition.status == "True");
+    let second =
+        heard.or(was_connected.then_some(now.mono)).map(|at| now.second() - now.mono.since(at).as_secs().cast_signed());
+    before.last_heard.clone().or_else(|| Timestamp::from_second(second?).ok().map(Time))
+}

@@ -1,0 +1,96 @@
+//! Each quota's `GpuUsage`. It is read back before it is replaced, so nothing in it is lost.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex};
+
+use kube::api::PostParams;
+use kube::core::DeserializeGuard;
+use kube::{Api, Client, Resource, ResourceExt};
+
+use crate::api::{GpuUsage, GpuUsageStatus};
+use crate::cluster::{CallError, Change, Labelled, Resync, call, follow};
+use crate::ledger::{Handle, Ledgers};
+use crate::protocol::{Event, QuotaName};
+use crate::sync::lock;
+use crate::view;
+
+pub(super) struct Usages {
+    client: Client,
+    ledgers: Arc<Ledgers>,
+    /// Each object as last read or written, for as long as the watch shows no other version.
+    known: Mutex<HashMap<QuotaName, GpuUsage>>,
+}
+
+impl Usages {
+    pub fn new(client: Client, ledgers: Arc<Ledgers>) -> Self {
+        Self { client, ledgers, known: Mutex::default() }
+    }
+
+    /// Has an object written again if someone else changes or deletes it.
+    pub async fn watch(&self) -> Infallible {
+        let seen = |Labelled { metadata }: Labelled, deleted: bool| {
+            let name = QuotaName::from(metadata.name.as_str());
+            let mut known = lock(&self.known);
+            if deleted
+                || known.get(&name).is_none_or(|usage| usage.resource_version() != Some(metadata.resource_version))
+            {
+                known.remove(&name);
+                self.ledgers.mark_changed(&name);
+            }
+        };
+        follow::<GpuUsage, _, _>(&self.client, &Resync::default(), Some, |change| match change {
+            Change::Listed { items, .. } => {
+                lock(&self.known).drain().for_each(|(name, _)| self.ledgers.mark_changed(&name));
+                items.into_iter().for_each(|usage| seen(usage, false));
+            }
+            Change::Applied(usage) => seen(usage, false),
+            Change::Deleted(usage) => seen(usage, true),
+            Change::Lost => {}
+        })
+        .await
+    }
+
+    pub async fn write(&self, handle: &Handle) -> Result<(), CallError> {
+        let (api, name) = (Api::<GpuUsage>::all(self.client.clone()), &handle.name);
+        let known = lock(&self.known).get(name).cloned();
+        let stored = match known {
+            Some(usage) => Some(usage),
+            None => self.read(handle).await?,
+        };
+        // Until the pods are counted, "nothing in use" would be a guess.
+        let counted = handle
+            .snapshot()
+            .filter(|snapshot| snapshot.ledger.as_ref().is_some_and(|ledger| ledger.counted.is_some()));
+        let Some(snapshot) = counted else { return Ok(()) };
+        let status = view::usage(name, &snapshot);
+        let mut usage = match stored {
+            Some(usage) => usage,
+            None => call(api.create(&PostParams::default(), &blank(name, None))).await?,
+        };
+        if usage.status.as_ref() != Some(&status) {
+            usage.status = Some(status);
+            usage.metadata.managed_fields = None;
+            lock(&self.known).remove(name);
+            usage = call(api.replace_status(name.as_str(), &PostParams::default(), &usage)).await?;
+        }
+        lock(&self.known).insert(name.clone(), usage);
+        Ok(())
+    }
+
+    /// Reads the object, and gives the machine the rows in it. One that cannot be parsed has none.
+    async fn read(&self, handle: &Handle) -> Result<Option<GpuUsage>, CallError> {
+        let api = Api::<DeserializeGuard<GpuUsage>>::all(self.client.clone());
+        let Some(found) = call(api.get_opt(handle.name.as_str())).await? else { return Ok(None) };
+        let metadata = found.meta().clone();
+        let status = found.0.ok().and_then(|usage| usage.status);
+        if let Some(status) = &status {
+            handle.send(Event::Recalled(view::recall(&handle.name, status)));
+        }
+        Ok(Some(GpuUsage { metadata, ..blank(&handle.name, status) }))
+    }
+}
+
+fn blank(name: &QuotaName, status: Option<GpuUsageStatus>) -> GpuUsage {
+    GpuUsage { status, ..GpuUsage::new(name.as_str(), Default::default()) }
+}

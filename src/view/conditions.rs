@@ -1,0 +1,167 @@
+//! The conditions of a `GpuQuota`. No message holds a figure that changes with time alone.
+
+use std::collections::BTreeSet;
+
+use super::{awaited, gpus, list};
+use crate::protocol::{Charter, Gpus, Quota, SiteName, Snapshot};
+
+/// A condition's reason and message, and the sites that it waits for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Finding {
+    pub reason: &'static str,
+    pub message: String,
+    pub waiting_for: BTreeSet<SiteName>,
+}
+
+/// Each condition is true if its finding is `Ok`.
+#[derive(Clone, Debug)]
+pub struct QuotaReport {
+    pub ready: Result<Finding, Finding>,
+    pub limit_in_effect: Result<Finding, Finding>,
+}
+
+impl Finding {
+    pub fn new(reason: &'static str, message: String) -> Self {
+        Self { reason, message, waiting_for: BTreeSet::new() }
+    }
+
+    fn waiting(reason: &'static str, message: String, sites: impl IntoIterator<Item = SiteName>) -> Self {
+        Self { reason, message, waiting_for: sites.into_iter().collect() }
+    }
+}
+
+/// `problem` is why the ledger cannot be used, if it cannot.
+pub fn quota_report(snapshot: Option<&Snapshot>, problem: Option<&str>) -> Option<QuotaReport> {
+    if let Some(problem) = problem {
+        let finding = Finding::new("LedgerUnavailable", format!("The quota admits no pod, because {problem}."));
+        return Some(QuotaReport { ready: Err(finding.clone()), limit_in_effect: Err(finding) });
+    }
+    let snapshot = snapshot?;
+    let quota = snapshot.config.quota.as_ref()?;
+    let ready = readiness(snapshot);
+    let limit_in_effect = match (snapshot.table.charter(), &ready) {
+        (Some(charter), _) => limit_in_effect(snapshot, quota, charter),
+        (None, finding) => finding.clone(),
+    };
+    Some(QuotaReport { ready, limit_in_effect })
+}
+
+/// Whether this site can hold share.
+pub(super) fn readiness(snapshot: &Snapshot) -> Result<Finding, Finding> {
+    let (me, config) = (&snapshot.member, &snapshot.config);
+    let site = &me.site;
+    match config.sites.get(site) {
+        None => {
+            return Err(Finding::new(
+                "SiteNotListed",
+                format!("There is no GpuSite named {site}. Apply it at every site."),
+            ));
+        }
+        Some(listing) if listing.retired => {
+            return Err(Finding::new("SiteRetired", format!("The GpuSite {site} is retired.")));
+        }
+        Some(_) if !config.admits(me) => {
+            let message = format!("The GpuSite {site} names another cluster than this one, {}.", me.cluster);
+            return Err(Finding::new("AnotherCluster", message));
+        }
+        Some(_) => {}
+    }
+    let Some(charter) = snapshot.table.charter() else {
+        let home = config.quota.as_ref().map_or(site, |quota| &quota.home);
+        let message = match (config.sites.contains_key(home), snapshot.contact.reaches_site(home) || home == site) {
+            (false, _) => format!("Its home, {home}, is no site of this fleet. Correct spec.home, or add that site."),
+            (true, false) => format!("Its home, {home}, has not been heard."),
+            (true, true) => format!("Its home, {home}, has not founded it. Apply the GpuQuota and the GpuSites there."),
+        };
+        return Err(Finding::waiting("WaitingForHome", message, [home.clone()]));
+    };
+    let ledger = snapshot.ledger.as_ref().filter(|ledger| ledger.counted == Some(config.scope()));
+    let Some(ledger) = ledger else {
+        return Err(Finding::new("Counting", "Its pods at this site are being counted.".to_owned()));
+    };
+    if !ledger.is_enrolled() {
+        let holder = charter.id.holder.site();
+        if let Some(other) = charter.roster.enrolled().find(|key| key.site() == site && key.member != *me) {
+            let (theirs, ours) = (other.member.cluster, &me.cluster);
+            let message = format!(
+                "Cluster {theirs} is enrolled as {site}. If that one is gone, set clusterID: {ours} in the GpuSite {site} at every site."
+            );
+            return Err(Finding::waiting("AnotherCluster", message, [holder.clone()]));
+        }
+        let message = format!(
+            "Its home, {holder}, has not enrolled this site. It must be in contact, and have the GpuSite {site}."
+        );
+        return Err(Finding::waiting("WaitingForHome", message, [holder.clone()]));
+    }
+    if !charter.counted && !charter.circulation.is_positive() {
+        recount(snapshot, charter)?;
+    }
+    Ok(Finding::new("Enrolled", format!("{site} can hold share and admit pods.")))
+}
+
+fn limit_in_effect(snapshot: &Snapshot, quota: &Quota, charter: &Charter) -> Result<Finding, Finding> {
+    let (holder, limit) = (charter.id.holder.site(), charter.limit);
+    if *holder != quota.home {
+        let (next, message) = if charter.home == quota.home {
+            (
+                &quota.home,
+                format!(
+                    "{holder} has handed the quota to {0}, which has not taken it. Set spec.home to {0} there.",
+                    quota.home
+                ),
+            )
+        } else {
+            (
+                holder,
+                format!(
+                    "The home is still {holder}. Set spec.home to {} there or, if {holder} is lost, retire it.",
+                    quota.home
+                ),
+            )
+        };
+        return Err(Finding::waiting("HomeMoving", message, [next.clone()]));
+    }
+    if limit != quota.limit {
+        let message = format!(
+            "The limit is {limit}, as {holder} last said, not {}. Only the home's spec.limit counts.",
+            quota.limit
+        );
+        return Err(Finding::waiting("LimitDiffersAtHome", message, [holder.clone()]));
+    }
+    recount(snapshot, charter)?;
+    if charter.excess().is_positive() {
+        let holders: Vec<SiteName> =
+            snapshot.current().filter(|row| row.share().is_positive()).map(|row| row.key.site().clone()).collect();
+        let message = format!(
+            "{} over the limit will be taken back as pods end. Share is held at {}.",
+            gpus(charter.excess()),
+            list(&holders, ", ")
+        );
+        return Err(Finding::waiting("ExcessOutstanding", message, holders));
+    }
+    let overdrawn: Vec<_> = snapshot.current().filter(|row| row.overdraft().is_positive()).collect();
+    if !overdrawn.is_empty() {
+        let overdraft: Gpus = overdrawn.iter().map(|row| row.overdraft()).sum();
+        let sites: Vec<SiteName> = overdrawn.iter().map(|row| row.key.site().clone()).collect();
+        let message = format!(
+            "Pods at {} hold {} without share. That is repaid from free share first.",
+            list(&sites, ", "),
+            gpus(overdraft)
+        );
+        return Err(Finding::waiting("Overdrawn", message, sites));
+    }
+    Ok(Finding::new("InEffect", format!("The sites share {}.", gpus(limit))))
+}
+
+/// Fails while a recount waits for answers.
+fn recount(snapshot: &Snapshot, charter: &Charter) -> Result<(), Finding> {
+    let (sites, reasons): (Vec<SiteName>, Vec<String>) = awaited(snapshot, charter).into_iter().unzip();
+    if sites.is_empty() {
+        return Ok(());
+    }
+    let (reason, needs) = match charter.roster.mixed() {
+        true => ("Recounting", "No share is created until every site has answered a recount"),
+        false => ("Founding", "A new quota gets its share once more than half of the sites have answered"),
+    };
+    Err(Finding::waiting(reason, format!("{needs}: {}.", list(reasons, "; ")), sites))
+}

@@ -1,0 +1,66 @@
+//! One reading of the fleet, put into words and figures: refusals, `GpuUsage` and conditions.
+
+mod conditions;
+mod refusal;
+mod usage;
+
+use std::fmt::Display;
+
+pub use conditions::{Finding, QuotaReport, quota_report};
+pub use refusal::{Cause, Explanation, LEDGER_SLOW, explain, explain_unavailable};
+pub use usage::{recall, usage};
+
+use crate::protocol::{Awaited, Charter, Gpus, Recount, Row, SiteName, Snapshot};
+
+/// How many items of a list a message names.
+const NAMED: usize = 5;
+
+/// This site's row, if it has a ledger.
+fn own_row(snapshot: &Snapshot) -> Option<&Row> {
+    snapshot.ledger.as_ref().map(|ledger| &ledger.row)
+}
+
+/// The rows of silent sites that had idle share when they were last heard.
+fn stranded(snapshot: &Snapshot) -> impl Iterator<Item = &Row> {
+    snapshot.current().filter(|row| !snapshot.reaches(&row.key.member) && row.free().is_positive())
+}
+
+/// The sites that a due recount waits for, each with the reason in words.
+fn awaited(snapshot: &Snapshot, charter: &Charter) -> Vec<(SiteName, String)> {
+    let Some(own) = own_row(snapshot) else { return Vec::new() };
+    let recount = Recount::of(charter, own, &snapshot.table, &snapshot.config);
+    if !recount.is_due(charter) || recount.complete {
+        return Vec::new();
+    }
+    let reason = |site: &SiteName, awaited: Awaited| {
+        let mut enrolled = charter.roster.enrolled().filter(|key| key.site() == site);
+        let heard = *site == snapshot.member.site || snapshot.contact.reaches_site(site);
+        match awaited {
+            Awaited::Enrolment | Awaited::Echo if !heard => "is silent: bring it back, or retire it",
+            Awaited::Echo if enrolled.any(|key| !snapshot.reaches(&key.member)) => {
+                "speaks from another cluster than the enrolled one: set clusterID in its GpuSite"
+            }
+            Awaited::Enrolment => "is not enrolled yet",
+            Awaited::Echo => "has not answered yet",
+            Awaited::ReservationTime => "has a new ledger, and waits out the reservation time",
+        }
+    };
+    // A founding does not wait out the reservation time.
+    let relevant =
+        recount.awaited.into_iter().filter(|(_, why)| charter.roster.mixed() || *why != Awaited::ReservationTime);
+    relevant.map(|(site, why)| (site.clone(), format!("{site} {}", reason(&site, why)))).collect()
+}
+
+/// `1 GPU`, `2 GPUs`
+fn gpus(amount: Gpus) -> String {
+    format!("{amount} GPU{}", if amount == Gpus::whole(1) { "" } else { "s" })
+}
+
+/// `a, b, c, d, e and 195 more`
+fn list(items: impl IntoIterator<Item = impl Display>, separator: &str) -> String {
+    let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
+    match items.split_at_checked(NAMED) {
+        Some((named, rest)) if !rest.is_empty() => format!("{} and {} more", named.join(separator), rest.len()),
+        _ => items.join(separator),
+    }
+}

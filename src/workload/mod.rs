@@ -1,0 +1,241 @@
+//! What a pod costs, and for how long, by the rules of ResourceQuota.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::Deserialize;
+
+use crate::api::parse_quantity;
+use crate::cluster::Versioned;
+use crate::protocol::{self, Gpus, Life, Second};
+
+/// Each unit of these is one whole GPU. `deploy/webhook.yaml` must send us the same.
+pub const GPU_RESOURCES: [&str; 5] =
+    ["nvidia.com/gpu", "amd.com/gpu", "gpu.intel.com/i915", "gpu.intel.com/xe", "habana.ai/gaudi"];
+
+/// No pod is charged more. It is above any limit, and far below where a counter would saturate.
+pub const MAX_COST: Gpus = Gpus::whole(10_000_000);
+
+/// The parts of a pod that matter here. The rest is never parsed.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Pod {
+    pub metadata: Metadata,
+    spec: Spec,
+    status: Status,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Metadata {
+    pub name: String,
+    pub generate_name: String,
+    pub namespace: String,
+    pub uid: String,
+    resource_version: String,
+    creation_timestamp: Option<Timestamp>,
+    deletion_timestamp: Option<Timestamp>,
+    deletion_grace_period_seconds: Option<i64>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Spec {
+    containers: Vec<Container>,
+    init_containers: Vec<Container>,
+    overhead: Amounts,
+    node_name: String,
+}
+
+type Amounts = BTreeMap<String, String>;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Container {
+    resources: Resources,
+    restart_policy: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Resources {
+    requests: Amounts,
+    limits: Amounts,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Status {
+    phase: String,
+    conditions: Vec<Condition>,
+    container_statuses: Vec<ContainerStatus>,
+    init_container_statuses: Vec<ContainerStatus>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Condition {
+    r#type: String,
+    status: String,
+    last_transition_time: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct ContainerStatus {
+    state: ContainerState,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct ContainerState {
+    terminated: Option<Terminated>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Terminated {
+    finished_at: Option<Timestamp>,
+}
+
+impl Versioned for Pod {
+    fn version(&self) -> &str {
+        &self.metadata.resource_version
+    }
+}
+
+impl Pod {
+    pub fn gpus(&self) -> Gpus {
+        GPU_RESOURCES.iter().map(|resource| self.spec.request(resource)).sum::<Gpus>().min(MAX_COST)
+    }
+
+    /// The pod as the protocol counts it, if it holds any GPU.
+    pub fn counted(&self) -> Option<protocol::Pod> {
+        let gpus = self.gpus();
+        gpus.is_positive().then(|| protocol::Pod {
+            uid: self.metadata.uid.as_str().into(),
+            gpus,
+            bound: self.bound(),
+            life: self.life(),
+        })
+    }
+
+    /// A pod that was created with its node has no condition to say when.
+    fn bound(&self) -> Option<Second> {
+        let scheduled = self
+            .status
+            .conditions
+            .iter()
+            .find(|condition| condition.r#type == "PodScheduled" && condition.status == "True");
+        let time = scheduled.and_then(|condition| condition.last_transition_time).or(self.metadata.creation_timestamp);
+        time.filter(|_| !self.spec.node_name.is_empty()).map(Timestamp::as_second)
+    }
+
+    fn life(&self) -> Life {
+        let Self { metadata, status, .. } = self;
+        if matches!(status.phase.as_str(), "Succeeded" | "Failed") {
+            return Life::Finished(status.finished_at());
+        }
+        match (metadata.deletion_timestamp, metadata.deletion_grace_period_seconds) {
+            (Some(deletion), Some(grace)) => Life::Until(deletion.as_second().saturating_add(grace)),
+            _ => Life::Live,
+        }
+    }
+}
+
+impl Spec {
+    /// The most that runs at once: the containers with all sidecars, or an init container with the
+    /// sidecars listed before it.
+    fn request(&self, resource: &str) -> Gpus {
+        let (mut sidecars, mut peak) = (Gpus::ZERO, Gpus::ZERO);
+        for container in &self.init_containers {
+            if container.restart_policy == "Always" {
+                sidecars += container.request(resource);
+            } else {
+                peak = peak.max(sidecars + container.request(resource));
+            }
+        }
+        let containers: Gpus = self.containers.iter().map(|container| container.request(resource)).sum();
+        peak.max(containers + sidecars) + amount(self.overhead.get(resource))
+    }
+}
+
+impl Container {
+    fn request(&self, resource: &str) -> Gpus {
+        amount(self.resources.requests.get(resource).or(self.resources.limits.get(resource)))
+    }
+}
+
+impl Status {
+    /// When the last container ended. An init container's end is the pod's only if no other ran,
+    /// and a kubelet that lost track of a container dates it to 1970.
+    fn finished_at(&self) -> Option<Second> {
+        let ends = |statuses: &[ContainerStatus]| {
+            statuses
+                .iter()
+                .filter_map(|status| status.state.terminated.as_ref()?.finished_at)
+                .max()
+                .map(Timestamp::as_second)
+        };
+        let last = ends(&self.container_statuses).filter(|second| *second > 0)?;
+        Some(ends(&self.init_container_statuses).map_or(last, |sidecar| sidecar.max(last)))
+    }
+}
+
+/// The API server sends only valid quantities. Were one not, it must not come free.
+fn amount(quantity: Option<&String>) -> Gpus {
+    quantity.map_or(Gpus::ZERO, |text| parse_quantity(text).unwrap_or(MAX_COST))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn pod(value: Value) -> Pod {
+        serde_json::from_value(value).unwrap()
+    }
+
+    fn container(resource: &str, count: &str) -> Value {
+        json!({"resources": {"limits": {resource: count}}})
+    }
+
+    #[test]
+    fn each_resource_peaks_on_its_own_and_overhead_is_added() {
+        let spec = json!({
+            "initContainers": [container("amd.com/gpu", "2")],
+            "containers": [container("nvidia.com/gpu", "1"), container("nvidia.com/gpumem", "4000")],
+            "overhead": {"nvidia.com/gpu": "1"},
+        });
+        assert_eq!(pod(json!({"spec": spec})).gpus(), Gpus::whole(4));
+    }
+
+    #[test]
+    fn a_pod_without_gpus_is_not_counted() {
+        assert_eq!(
+            pod(json!({"spec": {"containers": [container("cpu", "4"), container("nvidia.com/gpu", "0")]}})).counted(),
+            None
+        );
+    }
+
+    #[test]
+    fn a_finished_pod_ends_with_its_last_container_if_that_is_known() {
+        let ended = |at: &str| json!({"state": {"terminated": {"finishedAt": at}}});
+        let life = |containers: Value, init: Value| {
+            pod(json!({"status": {"phase": "Failed", "containerStatuses": containers, "initContainerStatuses": init}}))
+                .life()
+        };
+        let (early, late) = (ended("1970-01-01T00:01:00Z"), ended("1970-01-01T00:02:00Z"));
+        assert_eq!(life(json!([early, late]), json!([early])), Life::Finished(Some(120)));
+        assert_eq!(life(json!([early]), json!([late])), Life::Finished(Some(120)));
+        assert_eq!(life(json!([]), json!([early])), Life::Finished(None));
+        assert_eq!(life(json!([ended("1970-01-01T00:00:00Z")]), json!([])), Life::Finished(None));
+    }
+
+    #[test]
+    fn the_webhook_configuration_sends_every_resource_that_is_counted() {
+        let listed = format!("{GPU_RESOURCES:?}").replace('"', "'");
+        assert!(include_str!("../../deploy/webhook.yaml").contains(&listed), "deploy/webhook.yaml must list {listed}");
+    }
+}

@@ -1,0 +1,189 @@
+//! One site's etcd and kube-apiserver.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+use std::sync::{Arc, Mutex};
+
+use serde_json::{Value, json};
+use tokio::sync::Semaphore;
+
+use crate::sandbox::{Sandbox, find_tool, kill, tool};
+use crate::{Api, Authority, wait_for};
+
+/// A starting API server takes a whole core, and would starve the fleets of other tests.
+static STARTING: Semaphore = Semaphore::const_new(2);
+
+pub struct ControlPlane {
+    pub admin: Api,
+    pub kubeconfig: PathBuf,
+    pub token: String,
+    sandbox: Arc<Sandbox>,
+    name: String,
+    dir: PathBuf,
+    address: SocketAddr,
+    etcd_client: String,
+    etcd_peer: String,
+    flags: Vec<String>,
+    etcd: Mutex<Option<Child>>,
+    api_server: Mutex<Option<Child>>,
+    controller_manager: Mutex<Option<Child>>,
+}
+
+impl ControlPlane {
+    /// `name` is unique in the sandbox, and `flags` go to the API server.
+    pub async fn start(sandbox: Arc<Sandbox>, name: &str, flags: Vec<String>) -> Self {
+        let dir = sandbox.dir().join(name);
+        let token = format!("{:032x}", rand::random::<u128>());
+        let accounts = rcgen::KeyPair::generate().expect("a key");
+        sandbox.write(&format!("{name}/tokens.csv"), format!("{token},admin,admin,system:masters\n"));
+        sandbox.write(&format!("{name}/accounts.key"), accounts.serialize_pem());
+        sandbox.write(&format!("{name}/accounts.pub"), accounts.public_key_pem());
+        Authority::new(name).issue("127.0.0.1").write_to(&dir);
+        let address = sandbox.address();
+        let config = kubeconfig(&[(name, cluster_entry(address, &dir), &token)]);
+        let kubeconfig = sandbox.write(&format!("{name}/admin.kubeconfig"), config);
+        let plane = Self {
+            admin: Api::connect(&kubeconfig).await,
+            kubeconfig,
+            token,
+            name: name.to_owned(),
+            dir,
+            address,
+            etcd_client: format!("http://{}", sandbox.address()),
+            etcd_peer: format!("http://{}", sandbox.address()),
+            flags,
+            sandbox,
+            etcd: Mutex::default(),
+            api_server: Mutex::default(),
+            controller_manager: Mutex::default(),
+        };
+        plane.start_etcd();
+        plane.start_api_server().await;
+        plane
+    }
+
+    /// Its entry in a kubeconfig.
+    pub fn cluster(&self) -> Value {
+        cluster_entry(self.address, &self.dir)
+    }
+
+    pub fn kill_api_server(&self) {
+        kill(&mut self.api_server.lock().expect("the API server"));
+    }
+
+    pub async fn start_api_server(&self) {
+        let _turn = STARTING.acquire().await;
+        let file = |flag: &str, name: &str| format!("--{flag}={}", self.dir.join(name).display());
+        let mut command = self.sandbox.command(tool("kube-apiserver"));
+        command.args([
+            format!("--etcd-servers={}", self.etcd_client),
+            format!("--secure-port={}", self.address.port()),
+            file("tls-cert-file", "tls.crt"),
+            file("tls-private-key-file", "tls.key"),
+            file("token-auth-file", "tokens.csv"),
+            file("service-account-key-file", "accounts.pub"),
+            file("service-account-signing-key-file", "accounts.key"),
+        ]);
+        command.args([
+            "--bind-address=127.0.0.1",
+            "--advertise-address=127.0.0.1",
+            "--endpoint-reconciler-type=none",
+            "--authorization-mode=RBAC",
+            "--service-cluster-ip-range=10.96.0.0/24",
+            "--service-account-issuer=https://kubernetes.default.svc",
+            "--disable-admission-plugins=ServiceAccount",
+        ]);
+        command.args(&self.flags);
+        self.keep(&self.api_server, command, "kube-apiserver");
+        wait_for("the API server", async || {
+            let exit =
+                self.api_server.lock().expect("the API server").as_mut().and_then(|child| child.try_wait().ok()?);
+            assert!(exit.is_none(), "the kube-apiserver of {} has exited", self.name);
+            self.admin.try_get("/readyz").await?;
+            self.admin.try_get("/api/v1/namespaces/default").await
+        })
+        .await;
+    }
+
+    /// Runs the named controllers of the real kube-controller-manager.
+    pub fn start_controllers(&self, controllers: &str) {
+        let mut command = self.sandbox.command(tool("kube-controller-manager"));
+        command.arg("--kubeconfig").arg(&self.kubeconfig);
+        command.args(["--leader-elect=false", "--secure-port=0", &format!("--controllers={controllers}")]);
+        self.keep(&self.controller_manager, command, "kube-controller-manager");
+    }
+
+    pub async fn save_snapshot(&self) {
+        let mut command = self.sandbox.command(tool("etcdctl"));
+        command.args(["--endpoints", &self.etcd_client, "snapshot", "save"]).arg(self.dir.join("snapshot.db"));
+        self.sandbox.run(command).await.ok();
+    }
+
+    /// Rolls etcd back to the snapshot, revision and all, and starts the API server again.
+    pub async fn restore_snapshot(&self) {
+        self.kill_api_server();
+        kill(&mut self.etcd.lock().expect("etcd"));
+        std::fs::remove_dir_all(self.dir.join("etcd")).expect("etcd's data");
+        // From etcd 3.6 on, only etcdutl restores.
+        let mut command = self.sandbox.command(find_tool("etcdutl").unwrap_or_else(|| tool("etcdctl")));
+        command.args(["snapshot", "restore"]).arg(self.dir.join("snapshot.db")).args(self.member_flags());
+        self.sandbox.run(command).await.ok();
+        self.start_etcd();
+        self.start_api_server().await;
+    }
+
+    /// Ends the cluster for good.
+    pub fn stop(&self) {
+        for process in [&self.controller_manager, &self.api_server, &self.etcd] {
+            kill(&mut process.lock().expect("a process"));
+        }
+    }
+
+    fn start_etcd(&self) {
+        let mut command = self.sandbox.command(tool("etcd"));
+        command.args(self.member_flags()).args(["--listen-peer-urls", &self.etcd_peer]);
+        command.args(["--listen-client-urls", &self.etcd_client, "--advertise-client-urls", &self.etcd_client]);
+        // etcd before 3.5 refuses to start on Arm without this.
+        command.env("ETCD_UNSUPPORTED_ARCH", "arm64");
+        self.keep(&self.etcd, command, "etcd");
+    }
+
+    fn member_flags(&self) -> [String; 3] {
+        [
+            format!("--data-dir={}", self.dir.join("etcd").display()),
+            format!("--initial-cluster=default={}", self.etcd_peer),
+            format!("--initial-advertise-peer-urls={}", self.etcd_peer),
+        ]
+    }
+
+    fn keep(&self, place: &Mutex<Option<Child>>, command: Command, program: &str) {
+        *place.lock().expect("a process") = Some(self.sandbox.spawn(command, &format!("{}-{program}.log", self.name)));
+    }
+}
+
+impl Drop for ControlPlane {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+/// A kubeconfig with a context for each name, cluster and token. The first is the current one.
+pub fn kubeconfig(contexts: &[(&str, Value, &str)]) -> String {
+    let each = |entry: fn(&str, &Value, &str) -> Value| -> Vec<Value> {
+        contexts.iter().map(|(name, cluster, token)| entry(name, cluster, token)).collect()
+    };
+    let config = json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "current-context": contexts[0].0,
+        "clusters": each(|name, cluster, _| json!({"name": name, "cluster": cluster})),
+        "users": each(|name, _, token| json!({"name": name, "user": {"token": token}})),
+        "contexts": each(|name, _, _| json!({"name": name, "context": {"cluster": name, "user": name}})),
+    });
+    format!("{config:#}\n")
+}
+
+fn cluster_entry(address: SocketAddr, dir: &Path) -> Value {
+    json!({"server": format!("https://{address}"), "certificate-authority": dir.join("ca.crt")})
+}

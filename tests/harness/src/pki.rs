@@ -1,0 +1,42 @@
+//! Throwaway certificates.
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair};
+
+pub struct Authority(CertifiedIssuer<'static, KeyPair>);
+
+/// In PEM.
+#[derive(Clone)]
+pub struct Credentials {
+    pub ca: String,
+    pub certificate: String,
+    pub key: String,
+}
+
+impl Authority {
+    pub fn new(name: &str) -> Self {
+        let mut params = CertificateParams::default();
+        params.distinguished_name.push(DnType::CommonName, name);
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().expect("a key")).expect("a CA"))
+    }
+
+    /// For client and server use under `name`, which is a DNS name or an IP address.
+    pub fn issue(&self, name: &str) -> Credentials {
+        let mut params = CertificateParams::new([name.to_owned()]).expect("a valid name");
+        params.distinguished_name.push(DnType::CommonName, name);
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
+        let key = KeyPair::generate().expect("a key");
+        let certificate = params.signed_by(&key, &self.0).expect("a certificate").pem();
+        Credentials { ca: self.0.pem(), certificate, key: key.serialize_pem() }
+    }
+}
+
+impl Credentials {
+    /// Writes `ca.crt`, `tls.crt` and `tls.key`.
+    pub fn write_to(&self, dir: &std::path::Path) {
+        std::fs::create_dir_all(dir).expect("a directory for certificates");
+        for (file, pem) in [("ca.crt", &self.ca), ("tls.crt", &self.certificate), ("tls.key", &self.key)] {
+            std::fs::write(dir.join(file), pem).expect("a certificate file");
+        }
+    }
+}
