@@ -40,6 +40,7 @@ spec:
           before any GpuQuota.
         properties:
           spec:
+            default: {}
             description: How to reach the site, and whom to believe is that site.
             properties:
               addresses:
@@ -136,8 +137,6 @@ spec:
                 nullable: true
                 type: string
             type: object
-        required:
-        - spec
         title: GpuSite
         type: object
         x-kubernetes-validations:

@@ -20,5 +20,5 @@ pub use site::{GpuSite, GpuSiteSpec, GpuSiteStatus};
 pub use usage::{GpuUsage, GpuUsageStatus, LocalUsage, MonthUsage, SiteUsage};
 
 pub fn crds() -> [CustomResourceDefinition; 4] {
-    [GpuSite::crd(), GpuQuota::crd(), GpuUsage::crd(), GpuLedger::crd()]
+    [site::crd(), GpuQuota::crd(), GpuUsage::crd(), GpuLedger::crd()]
 }

@@ -1,0 +1,64 @@
+//! Who may call the webhook, and what a bad call gets.
+
+use harness::{Credentials, gpu_pod};
+use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::peers::connect;
+use crate::*;
+
+/// Posts straight to the webhook, and returns whatever comes back.
+async fn post(site: &Site, own: Option<&Credentials>, length: usize, body: &str) -> String {
+    let secret: k8s_openapi::api::core::v1::Secret =
+        serde_json::from_value(site.get("/api/v1/namespaces/gpupact-system/secrets/gpupact-webhook-ca").await).unwrap();
+    let ca = String::from_utf8(secret.data.unwrap()["tls.crt"].0.clone()).unwrap();
+    let mut stream = connect(site.replicas[0].webhook, "gpupact-webhook.gpupact-system.svc", &ca, own).await.unwrap();
+    let request = format!(
+        "POST /validate-pods HTTP/1.1\r\nhost: gpupact\r\nconnection: close\r\ncontent-length: {length}\r\n\r\n{body}"
+    );
+    let mut answer = Vec::new();
+    _ = stream.write_all(request.as_bytes()).await;
+    _ = stream.read_to_end(&mut answer).await;
+    String::from_utf8(answer).unwrap()
+}
+
+#[tokio::test]
+async fn only_the_api_servers_certificate_can_hold_share_and_bad_bodies_get_clear_errors() {
+    let fleet = alone(fleet().client_certificate(), 4).await;
+    let site = &fleet["shelf"];
+    let mut pod = gpu_pod("forged", 4);
+    pod["metadata"]["uid"] = json!("forged");
+    let review = json!({"request": {"uid": "1", "namespace": QUOTA, "operation": "CREATE", "object": pod}}).to_string();
+    for caller in
+        [None, Some(fleet.authority.issue("some-pod")), Some(harness::Authority::new("fleet").issue("kube-apiserver"))]
+    {
+        assert_eq!(post(site, caller.as_ref(), review.len(), &review).await, "");
+    }
+
+    let api_server = fleet.authority.issue("kube-apiserver");
+    assert_says(&post(site, Some(&api_server), 2, "{}").await, "400 Bad Request");
+    assert_says(&post(site, Some(&api_server), 8 << 20, "").await, "a review may have at most 7340032 bytes");
+    assert_says(&post(site, Some(&api_server), 100, "{").await, "408 Request Timeout");
+    run(site, 4).await.unwrap();
+}
+
+#[tokio::test]
+async fn the_controller_may_do_no_more_than_it_needs() {
+    let fleet = alone(fleet(), 1).await;
+    let site = &fleet["shelf"];
+    for question in [
+        "delete pods",
+        "create pods",
+        "list secrets -n gpupact-system",
+        "update gpuquotas",
+        "delete gpuledgers",
+        "get secrets",
+    ] {
+        let answer =
+            site.kubectl(&format!("auth can-i {question} --as system:serviceaccount:gpupact-system:gpupact")).await;
+        assert!(answer.text.ends_with("no\n"), "{question}: {}", answer.text);
+    }
+    run(site, 1).await.unwrap();
+    site.wait_for_row(QUOTA, json!({"inUse": "1"})).await;
+    assert!(!site.replicas[0].log().contains("forbidden"), "{}", site.replicas[0].log());
+}

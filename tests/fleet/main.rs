@@ -1,0 +1,65 @@
+//! Tests of the real binary against real API servers, with the RBAC and the webhook configuration
+//! of `deploy/`.
+
+mod admission;
+mod chaos;
+mod counting;
+mod guards;
+mod peers;
+mod recovery;
+mod replicas;
+mod resources;
+mod sharing;
+
+use harness::{Builder, Fleet, Refusal, Site, gpu_pod};
+use serde_json::json;
+
+const QUOTA: &str = "vision";
+const QUOTA_PATH: &str = "gpuquotas/vision";
+const PODS: &str = "/api/v1/namespaces/vision/pods";
+
+/// The borrow timeout is long, so that no test depends on the machine's speed.
+fn fleet() -> Builder {
+    Builder::new(env!("CARGO_BIN_EXE_gpupact")).flag("--borrow-timeout=6s")
+}
+
+/// One site, shelf, with the quota in effect.
+async fn alone(builder: Builder, limit: u64) -> Fleet {
+    let fleet = builder.without_peers().start(&["shelf"]).await;
+    fleet.add_quota(QUOTA, json!({"limit": limit})).await;
+    fleet
+}
+
+/// Sites whose resting shares add up to the limit, once those have arrived. The first is the home.
+async fn sharing(builder: Builder, shares: &[(&str, u64)]) -> Fleet {
+    let (names, amounts): (Vec<&str>, Vec<u64>) = shares.iter().copied().unzip();
+    let fleet = builder.start(&names).await;
+    let sites: Vec<_> = shares.iter().map(|(name, share)| json!({"name": name, "restingShare": share})).collect();
+    fleet.add_quota(QUOTA, json!({"limit": amounts.iter().sum::<u64>(), "sites": sites})).await;
+    fleet.wait_for_shares(QUOTA, &amounts, 0).await;
+    fleet
+}
+
+/// Returns the pod's path.
+async fn run(site: &Site, gpus: u64) -> Result<String, Refusal> {
+    site.create_pod(QUOTA, &gpu_pod("train-", gpus)).await
+}
+
+/// Checks that a create was refused in the documented form, and returns the message.
+#[track_caller]
+fn refused<T: std::fmt::Debug>(result: Result<T, Refusal>, cause: &str) -> String {
+    let Refusal { code, reason, message } = result.expect_err("the pod was admitted");
+    assert_eq!((code, reason.as_str()), (403, "Forbidden"), "{message}");
+    assert!(message.contains("exceeded quota") && message.contains(&format!(" {cause}: ")), "{message}");
+    message
+}
+
+#[track_caller]
+fn assert_says(text: &str, words: &str) {
+    assert!(text.contains(words), "{words:?} is not in: {text}");
+}
+
+#[tokio::test]
+async fn the_story_of_the_demo() {
+    harness::story::play(&fleet().start(&harness::story::SITES).await).await;
+}

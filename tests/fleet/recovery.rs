@@ -1,0 +1,134 @@
+//! The steps of `docs/runbook.md`.
+
+use harness::{LinkState, wait_until};
+use serde_json::{Value, json};
+
+use crate::*;
+
+fn quick() -> harness::Builder {
+    fleet().flag("--reservation-ttl=4s").flag("--checkpoint-interval=1s")
+}
+
+async fn retire(fleet: &Fleet, site: &str) {
+    for other in &fleet.sites {
+        other.kubectl(&format!(r#"patch gpusite {site} --type merge -p {{"spec":{{"retired":true}}}}"#)).await.ok();
+    }
+}
+
+async fn rows_of(site: &Site, name: &str) -> Vec<Value> {
+    site.usage(QUOTA).await["sites"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter(|row| row["name"] == name)
+        .cloned()
+        .collect()
+}
+
+#[tokio::test]
+async fn a_lost_site_is_retired_and_then_a_lost_home_is_replaced_and_their_bills_stay() {
+    let mut fleet = sharing(quick(), &[("shelf", 2), ("desk", 1), ("bench", 3)]).await;
+    fleet["bench"].bind(&run(&fleet["bench"], 1).await.unwrap()).await;
+    wait_until("bench's bill", true, async || fleet["desk"].usage(QUOTA).await["gpuSeconds"].as_i64() >= Some(2)).await;
+
+    fleet.lose("bench");
+    wait_until("the stranded share", "2", async || fleet["desk"].usage(QUOTA).await["stranded"].take()).await;
+    assert_says(&refused(run(&fleet["desk"], 4).await, "ShareStranded"), "2 GPUs idle at bench");
+    retire(&fleet, "bench").await;
+    fleet.wait_for_shares(QUOTA, &[5, 1], 0).await;
+
+    fleet.lose("shelf");
+    let desk = &fleet["desk"];
+    run(desk, 1).await.unwrap();
+    desk.patch(QUOTA_PATH, json!({"spec": {"home": "desk"}})).await;
+    assert_says(&desk.wait_for_reason(QUOTA_PATH, "LimitInEffect", "HomeMoving").await, "if shelf is lost, retire it");
+    // Its memory of the others goes, and only its GpuUsage is left to hold their bills.
+    desk.kill();
+    desk.start().await;
+    retire(&fleet, "shelf").await;
+    fleet.wait_for_shares(QUOTA, &[6], 1).await;
+    run(desk, 5).await.unwrap();
+    let bench = rows_of(desk, "bench").await.remove(0);
+    assert!(bench["retired"] == true && bench["gpuSeconds"].as_i64() >= Some(2), "{bench}");
+}
+
+#[tokio::test]
+async fn a_rebuilt_cluster_takes_its_sites_place_once_its_id_is_set() {
+    let mut fleet = sharing(quick(), &[("shelf", 2), ("desk", 4)]).await;
+    run(&fleet["desk"], 3).await.unwrap();
+    fleet.wait_for_shares(QUOTA, &[2, 4], 3).await;
+    let spec = fleet["desk"].get(QUOTA_PATH).await["spec"].take();
+    fleet.rebuild("desk").await;
+    let desk = &fleet["desk"];
+    desk.create_namespace(QUOTA, json!({"team": QUOTA})).await;
+    desk.create("GpuQuota", QUOTA, spec).await.unwrap();
+
+    let id = desk.cluster_id().await;
+    assert_says(
+        &desk.wait_for_reason(QUOTA_PATH, "Ready", "AnotherCluster").await,
+        &format!("set clusterID: {}", id.as_str().unwrap()),
+    );
+    refused(run(desk, 1).await, "NotEnrolled");
+    fleet.edit_everywhere("gpusites/desk", json!({"clusterID": id})).await;
+    fleet.wait_for_shares(QUOTA, &[2, 4], 0).await;
+    run(desk, 6).await.unwrap();
+}
+
+#[tokio::test]
+async fn after_an_etcd_restore_the_site_starts_a_new_epoch_and_its_new_pods_show_everywhere() {
+    let fleet = sharing(quick(), &[("shelf", 0), ("desk", 100)]).await;
+    let (shelf, desk) = (&fleet["shelf"], &fleet["desk"]);
+    desk.remove_pod(&run(desk, 90).await.unwrap()).await;
+    desk.wait_for_row(QUOTA, json!({"started": "90", "ended": "90"})).await;
+    desk.plane.save_snapshot().await;
+    desk.remove_pod(&run(desk, 10).await.unwrap()).await;
+    run(shelf, 40).await.unwrap();
+    wait_until("desk's starts at shelf", "100", async || shelf.row(QUOTA, "desk").await["started"].take()).await;
+    fleet.wait_for_shares(QUOTA, &[40, 60], 40).await;
+
+    // The controller runs on through the restore, with watches at versions that no longer exist.
+    desk.plane.restore_snapshot().await;
+    wait_until("desk's epochs", 2, async || rows_of(shelf, "desk").await.len()).await;
+    fleet.wait_for_shares(QUOTA, &[40, 60], 40).await;
+    run(desk, 5).await.unwrap();
+    fleet.wait_for_shares(QUOTA, &[40, 60], 45).await;
+    for site in &fleet.sites {
+        let started: Vec<Value> = rows_of(site, "desk").await.iter().map(|row| row["started"].clone()).collect();
+        assert_eq!(started, ["100", "5"]);
+    }
+    refused(run(desk, 56).await, "LimitReached");
+
+    // Restored while cut off, with no controller to remember: deleting the ledgers keeps the cap.
+    fleet.set_links("*", "*", LinkState::Cut);
+    desk.kill();
+    desk.plane.restore_snapshot().await;
+    desk.kubectl("delete gpuledgers --all").await.ok();
+    desk.start().await;
+    refused(run(desk, 100).await, "NotEnrolled");
+    fleet.heal();
+    fleet.wait_for_shares(QUOTA, &[40, 60], 40).await;
+}
+
+#[tokio::test]
+async fn a_ledger_from_a_backup_is_never_spent_and_the_recount_says_whom_it_waits_for() {
+    let fleet = sharing(quick(), &[("shelf", 1), ("desk", 4), ("bench", 1)]).await;
+    let (shelf, desk) = (&fleet["shelf"], &fleet["desk"]);
+    let backup = desk.get("gpuledgers/vision").await["spec"].take();
+    run(desk, 3).await.unwrap();
+    fleet.set_links("bench", "*", LinkState::Cut);
+    desk.kill();
+    desk.delete("gpuledgers/vision").await;
+    desk.create("GpuLedger", QUOTA, backup).await.unwrap();
+    desk.start().await;
+
+    wait_until("the wait", json!(["bench"]), async || shelf.get(QUOTA_PATH).await["status"]["waitingFor"].take()).await;
+    let described = shelf.kubectl("describe gpuquota vision").await.ok();
+    assert_says(&described, "bench is silent: bring it back, or retire it");
+    desk.wait_for_row(QUOTA, json!({"share": "0", "overdraft": "3"})).await;
+    refused(run(desk, 1).await, "Overdraft");
+    run(shelf, 1).await.unwrap();
+
+    fleet.heal();
+    fleet.wait_for_shares(QUOTA, &[1, 4, 1], 4).await;
+    fleet.wait_until_in_effect(QUOTA).await;
+}

@@ -1,0 +1,77 @@
+//! Two replicas at a site.
+
+use std::cell::Cell;
+
+use futures::future::join_all;
+use serde_json::json;
+
+use crate::*;
+
+#[tokio::test]
+async fn both_replicas_admit_and_borrow_though_the_donor_dials_only_one() {
+    let fleet = sharing(fleet().replicas(2).dial_out_only("desk"), &[("shelf", 0), ("desk", 12)]).await;
+    let shelf = &fleet["shelf"];
+    fleet["desk"].replicas[1].kill();
+    for replica in &shelf.replicas {
+        let contact = async || replica.http_get("/metrics").await.unwrap().contains("gpupact_sites_in_contact 1");
+        harness::wait_until("contact with desk", true, contact).await;
+    }
+    let results = join_all((0..30).map(|_| run(shelf, 1))).await;
+    assert_eq!(results.iter().filter(|result| result.is_ok()).count(), 12, "{results:#?}");
+    for replica in &shelf.replicas {
+        assert_says(&replica.http_get("/metrics").await.unwrap(), "gpupact_verdicts_total{");
+    }
+    shelf.wait_for_row(QUOTA, json!({"started": "12", "reserved": "0", "share": "12"})).await;
+}
+
+#[tokio::test]
+async fn a_rolling_restart_under_load_fails_no_create_and_miscounts_nothing() {
+    let fleet = alone(fleet().replicas(2).flag("--shutdown-delay=2s"), 1000).await;
+    let site = &fleet["shelf"];
+    let (rolled, created) = (Cell::new(false), Cell::new(0));
+    let load = join_all((0..3).map(async |_| {
+        while !rolled.get() {
+            let pod = run(site, 1).await.unwrap();
+            created.set(created.get() + 1);
+            site.set_phase(&pod, "Succeeded").await;
+        }
+    }));
+    let roll = async {
+        for replica in &site.replicas {
+            assert!(replica.terminate().await);
+            replica.start().await;
+        }
+        rolled.set(true);
+    };
+    tokio::join!(load, roll);
+    let total = created.get().to_string();
+    site.wait_for_row(QUOTA, json!({"started": total, "ended": total, "reserved": "0"})).await;
+}
+
+#[tokio::test]
+async fn an_accountant_that_wakes_from_a_freeze_does_not_undo_its_successors_count() {
+    let fleet = alone(fleet().replicas(2), 4).await;
+    let site = &fleet["shelf"];
+    let first = site.accountant().await;
+    let other = site.replicas.iter().find(|replica| replica.webhook != first.webhook).unwrap();
+    site.create_namespace("urgent", json!({"team": QUOTA, "gpupact.internal/bypass": ""})).await;
+    first.set_frozen(true).await;
+    harness::wait_until("the next accountant", other.webhook, async || site.accountant().await.webhook).await;
+    site.create_pod("urgent", &gpu_pod("unseen", 3)).await.unwrap();
+    site.wait_for_row(QUOTA, json!({"started": "3"})).await;
+
+    first.set_frozen(false).await;
+    first.wait_for_log("accountant=false").await;
+    other.kill();
+    refused(
+        harness::wait_for("a verdict", async || {
+            Some(run(site, 2).await)
+                .filter(|result| result.as_ref().err().is_none_or(|refusal| refusal.code != 500))
+                .ok_or("none")
+        })
+        .await,
+        "LimitReached",
+    );
+    run(site, 1).await.unwrap();
+    site.wait_for_row(QUOTA, json!({"started": "4", "ended": "0", "reserved": "0"})).await;
+}
