@@ -2,7 +2,7 @@
 OPTIMISED := --config profile.dev.package.gpupact.opt-level=2
 SCRIPTS := .ci/run $(wildcard scripts/*)
 
-.PHONY: help demo test lint generate check-generated simulate chaos tools rust
+.PHONY: help demo test lint generate check-generated simulate chaos mutants fuzz tools rust
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
@@ -34,6 +34,12 @@ simulate: rust ## Run the simulator on SEEDS seeds (100000), or replay SEED with
 
 chaos: rust tools ## Run the chaos test for MINUTES (30)
 	CHAOS_SECONDS=$$((60 * $(or $(MINUTES),30))) cargo test --locked --test fleet -- --nocapture chaos::
+
+mutants: rust ## Check that the simulator catches each safeguard's removal
+	scripts/mutants
+
+fuzz: rust ## Fuzz each decoder for MINUTES (10)
+	scripts/fuzz $(or $(MINUTES),10)
 
 tools: ## Find or install etcd and the Kubernetes binaries
 	@scripts/tools

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 
-use kube::core::DeserializeGuard;
-use kube::{Client, Resource, ResourceExt};
+use kube::{Client, Resource};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
 use tokio::sync::watch;
 
 use crate::api::{GpuQuota, GpuSite, MAX_LIMIT, Quantity};
@@ -118,12 +119,12 @@ fn scope(quota: &GpuQuota) -> Digest {
     Hasher::default().text(&serde_json::to_string(&quota.spec.namespace_selector).unwrap_or_default()).finish()
 }
 
-impl<N: Ord + for<'a> From<&'a str>, K: Resource<DynamicType = ()>> Objects<N, K> {
+impl<N: Ord + for<'a> From<&'a str>, K: Resource<DynamicType = ()> + DeserializeOwned> Objects<N, K> {
     fn new() -> Self {
         Self { by_name: BTreeMap::new(), listed: None }
     }
 
-    fn apply(&mut self, change: Change<DeserializeGuard<K>>) {
+    fn apply(&mut self, change: Change<Value>) {
         match change {
             Change::Listed { began, items } => {
                 let mut before = std::mem::take(&mut self.by_name);
@@ -139,21 +140,23 @@ impl<N: Ord + for<'a> From<&'a str>, K: Resource<DynamicType = ()>> Objects<N, K
         }
     }
 
-    /// An object that cannot be read, as one of a later release might be, leaves the last good copy.
-    fn insert(&mut self, item: DeserializeGuard<K>) {
-        let key = name(&item);
-        match item.0 {
+    /// A status that cannot be read is written anew, and must not hide its spec. A spec that cannot,
+    /// as one of a later release might not, leaves the last good copy.
+    fn insert(&mut self, mut item: Value) {
+        let whole = K::deserialize(&item).ok();
+        item["status"] = Value::Null;
+        match whole.map_or_else(|| K::deserialize(&item), Ok) {
             Ok(mut object) => {
                 object.meta_mut().managed_fields = None;
-                self.by_name.insert(key, Arc::new(object));
+                self.by_name.insert(name(&item), Arc::new(object));
             }
-            Err(invalid) => {
-                tracing::error!(kind = %K::kind(&()), name = invalid.metadata.name, error = invalid.error, "cannot read this object");
+            Err(error) => {
+                tracing::error!(kind = %K::kind(&()), name = %item["metadata"]["name"], %error, "cannot read this object")
             }
         }
     }
 }
 
-fn name<N: for<'a> From<&'a str>, K: Resource>(item: &DeserializeGuard<K>) -> N {
-    item.name_any().as_str().into()
+fn name<N: for<'a> From<&'a str>>(item: &Value) -> N {
+    item["metadata"]["name"].as_str().unwrap_or_default().into()
 }

@@ -12,7 +12,7 @@ use std::time::Duration;
 use backon::{BackoffBuilder, ExponentialBuilder};
 use futures::TryStreamExt;
 use kube::api::{ListParams, WatchEvent, WatchParams};
-use kube::core::{DeserializeGuard, Request};
+use kube::core::Request;
 use kube::{Client, Resource};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -87,9 +87,9 @@ impl Versioned for Labelled {
     }
 }
 
-impl<K: Resource + Clone + DeserializeOwned> Versioned for DeserializeGuard<K> {
+impl Versioned for serde_json::Value {
     fn version(&self) -> &str {
-        self.meta().resource_version.as_deref().unwrap_or_default()
+        self["metadata"]["resourceVersion"].as_str().unwrap_or_default()
     }
 }
 

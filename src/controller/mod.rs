@@ -26,7 +26,7 @@ use crate::net::{BindError, Listener};
 use crate::pki::{CallerCheck, PeerTls, PkiError, SelfSigned, WebhookTls};
 use crate::protocol::{ClusterId, Event, Member};
 use crate::reconciler::Reconciler;
-use crate::webhook::{self, Admitter, Namespaces};
+use crate::webhook::{self, Admitter};
 use crate::{accountant, api};
 
 /// The API server gives up on a create after this long.
@@ -111,10 +111,8 @@ async fn start(options: &Options) -> Result<Running, StartError> {
     let has_peers = peer_tls.is_some();
     let (publish, mut catalog) = watch::channel(Arc::new(Catalog::unread(member.site.clone())));
     let ledgers = Ledgers::new(client.clone(), member, options.settings(), catalog.clone());
-    let namespaces = Namespaces::new(client.clone());
     tokio::spawn(catalog::run(client.clone(), publish, ledgers.config_resync.clone(), has_peers));
     tokio::spawn(ledgers.clone().run());
-    tokio::spawn(namespaces.clone().run());
     _ = catalog.wait_for(|catalog| catalog.is_read()).await;
 
     let identity = format!("{}_{}", gethostname::gethostname().to_string_lossy(), options.webhook_listen);
@@ -136,7 +134,7 @@ async fn start(options: &Options) -> Result<Running, StartError> {
         Reconciler { client: client.clone(), ledgers: ledgers.clone(), events: events.clone(), has_peers }
             .run(leadership),
     );
-    let admitter = Admitter { client, ledgers: ledgers.clone(), namespaces, events, metrics };
+    let admitter = Admitter { client, ledgers: ledgers.clone(), events, metrics };
     let webhook = tokio::spawn(webhook::serve(listener, tls, admitter, drain.clone(), stop.clone()));
     ready.store(true, Ordering::Relaxed);
     tracing::info!("ready");

@@ -299,7 +299,7 @@ pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 
 fn key(text: &str) -> Result<p::RowKey, Malformed> {
     let (rest, epoch) = text.rsplit_once('/').ok_or(Malformed::Invalid("row key"))?;
-    let epoch = epoch.parse().ok().filter(|epoch| *epoch < 1 << 53).ok_or(Malformed::Invalid("epoch"))?;
+    let epoch = epoch.parse().ok().filter(|epoch| *epoch < p::Epoch::END).ok_or(Malformed::Invalid("epoch"))?;
     Ok(p::RowKey { member: member(rest)?, epoch: p::Epoch(epoch) })
 }
 

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use tokio::sync::{Semaphore, watch};
-use tokio_util::task::AbortOnDropHandle;
+use tokio::task::JoinHandle;
 
 use crate::catalog::Catalog;
 use crate::clock;
@@ -32,6 +32,9 @@ const MAX_HANDSHAKES: usize = 512;
 const CONTACT_CHECK: Duration = Duration::from_millis(250);
 /// A complaint that anyone on the network can provoke is logged at most this often.
 const COMPLAINT_INTERVAL: Duration = Duration::from_secs(1);
+
+/// A site, and its addresses.
+type Target = (SiteName, Vec<String>);
 
 pub struct Gossip {
     ledgers: Arc<Ledgers>,
@@ -93,21 +96,26 @@ impl Gossip {
     /// Keeps one dialler for each site that has addresses, and one for the accountant among siblings.
     async fn dial_all(self: &Arc<Self>, mut leadership: watch::Receiver<Leadership>) -> Infallible {
         let mut catalog = self.ledgers.catalog.clone();
-        let mut diallers = BTreeMap::<(SiteName, Vec<String>), AbortOnDropHandle<Infallible>>::new();
+        let wanted = watch::Sender::<Vec<Target>>::default();
+        let mut diallers = BTreeMap::<Target, JoinHandle<()>>::new();
         loop {
             let leader = leadership.borrow_and_update().leader.clone();
-            let targets = self.targets(&catalog.borrow_and_update(), leader);
-            diallers.retain(|target, _| targets.contains(target));
-            for target in targets {
-                let dial =
-                    |(site, addresses): &(SiteName, Vec<String>)| self.clone().dial(site.clone(), addresses.clone());
-                diallers.entry(target).or_insert_with_key(|target| AbortOnDropHandle::new(tokio::spawn(dial(target))));
+            wanted.send_replace(self.targets(&catalog.borrow_and_update(), leader));
+            diallers.retain(|_, dialler| !dialler.is_finished());
+            for target in wanted.borrow().iter() {
+                let dial = || tokio::spawn(self.clone().dial(target.clone(), wanted.subscribe()));
+                diallers.entry(target.clone()).or_insert_with(dial);
             }
-            tokio::select! { () = sync::changed(&mut catalog) => {}, () = sync::changed(&mut leadership) => {} }
+            tokio::select! {
+                () = sync::changed(&mut catalog) => {}
+                () = sync::changed(&mut leadership) => {}
+                // A dialler may have left just as its target came back.
+                () = tokio::time::sleep(Duration::from_secs(1)) => {}
+            }
         }
     }
 
-    fn targets(&self, catalog: &Catalog, leader: Option<String>) -> Vec<(SiteName, Vec<String>)> {
+    fn targets(&self, catalog: &Catalog, leader: Option<String>) -> Vec<Target> {
         let own = &self.ledgers.member.site;
         let peers = catalog
             .sites
@@ -117,18 +125,21 @@ impl Gossip {
         peers.chain(leader.map(|address| (own.clone(), vec![address]))).collect()
     }
 
-    async fn dial(self: Arc<Self>, site: SiteName, addresses: Vec<String>) -> Infallible {
+    /// An open link outlives its target: an accountant that has handed over may still be the only
+    /// way to the sites that dialled it.
+    async fn dial(self: Arc<Self>, target: Target, wanted: watch::Receiver<Vec<Target>>) {
+        let (site, addresses) = &target;
         // Short even at its longest: contact must return soon after the network does.
         let pauses =
             ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_max_delay(Duration::from_secs(1));
         let pauses = pauses.with_jitter().without_max_times();
         let mut backoff = pauses.build();
-        loop {
+        while wanted.borrow().contains(&target) {
             let mut problems = Vec::new();
-            for address in &addresses {
-                match handshake::dial(&self, &site, address).await {
+            for address in addresses {
+                match handshake::dial(&self, site, address).await {
                     Ok(peer) => {
-                        self.ledgers.exchange.set_problem(&site, None);
+                        self.ledgers.exchange.set_problem(site, None);
                         link::run(&self, peer).await;
                         backoff = pauses.build();
                         problems.clear();
@@ -138,7 +149,7 @@ impl Gossip {
                 }
             }
             let problem = problems.join("; ");
-            if !problem.is_empty() && self.ledgers.exchange.set_problem(&site, Some(problem.clone())) {
+            if !problem.is_empty() && self.ledgers.exchange.set_problem(site, Some(problem.clone())) {
                 tracing::warn!(peer = %site, problem, "cannot connect");
             }
             tokio::time::sleep(backoff.next().unwrap_or_default()).await;

@@ -19,8 +19,15 @@ pub(super) fn is_outdated(ledger: &Ledger, heard: &Table) -> bool {
     heard.is_past(&row.key) || lost_row || lost_charter || lost_gift
 }
 
-/// A ledger with no share and no count. `previous` is what was found in its place.
-pub(super) fn begin(member: &Member, replica: ReplicaId, previous: Option<&Ledger>, heard: &Table, now: Now) -> Ledger {
+/// A ledger with no share and no count. `previous` is what was found in its place. There is
+/// none if the epochs are used up, which takes a clock that is centuries ahead.
+pub(super) fn begin(
+    member: &Member,
+    replica: ReplicaId,
+    previous: Option<&Ledger>,
+    heard: &Table,
+    now: Now,
+) -> Option<Ledger> {
     let latest = heard.latest(member).map(|row| row.key.epoch);
     let enrolled = heard.charter().and_then(|charter| charter.roster.entries().get(member)).map(|entry| entry.epoch);
     let after = latest.max(enrolled).map_or(0, |epoch| epoch.0 / RANDOM_PART + 1);
@@ -34,7 +41,7 @@ pub(super) fn begin(member: &Member, replica: ReplicaId, previous: Option<&Ledge
         ledger.reservations = previous.reservations.clone();
         ledger.total_reservations();
     }
-    ledger
+    (epoch < Epoch::END).then_some(ledger)
 }
 
 fn accounts_for(row: &Row, copy: &Row) -> bool {

@@ -30,6 +30,16 @@ pub enum Life {
     Finished(Option<Second>),
 }
 
+impl Life {
+    pub fn is_over(self, now: Second) -> bool {
+        match self {
+            Self::Live => false,
+            Self::Until(end) => end <= now,
+            Self::Finished(_) => true,
+        }
+    }
+}
+
 /// Every pod of one quota: a complete, consistent list and all that its watch has shown since.
 #[derive(Clone, Debug)]
 pub struct Census {
@@ -70,6 +80,7 @@ struct Entry {
     gpus: Gpus,
     live: bool,
     billed_from: Option<Second>,
+    deadline: Option<Second>,
     /// It was in the first census, so an earlier term may have counted its start.
     inherited: bool,
 }
@@ -111,14 +122,16 @@ impl Meter {
         self.watching = true;
         self.advance(now);
         for pod in &census.pods {
-            self.record(pod, first, earliest, last_watched);
+            // Nor is it a new start if it ended before it joined.
+            let inherited = first || (regrouped && pod.life.is_over(now));
+            self.record(pod, inherited, earliest, last_watched, now);
         }
     }
 
     pub fn observe(&mut self, pod: &Pod, now: Second) {
         if self.watching {
             self.advance(now);
-            self.record(pod, false, now - LATE_SIGHTING, now);
+            self.record(pod, false, now - LATE_SIGHTING, now, now);
         }
     }
 
@@ -194,13 +207,13 @@ impl Meter {
     }
 
     /// A pod is billed from `earliest` at most, and to `unknown_end` if it finished without saying when.
-    fn record(&mut self, pod: &Pod, inherited: bool, earliest: Second, unknown_end: Second) {
+    fn record(&mut self, pod: &Pod, inherited: bool, earliest: Second, unknown_end: Second, now: Second) {
         let entry = self.pods.entry(pod.uid.clone()).or_insert_with(|| {
             self.in_use += pod.gpus;
             if !inherited {
                 self.seen_starts += pod.gpus;
             }
-            Entry { gpus: pod.gpus, live: true, billed_from: None, inherited }
+            Entry { gpus: pod.gpus, live: true, billed_from: None, deadline: None, inherited }
         });
         if !entry.live {
             return;
@@ -214,8 +227,8 @@ impl Meter {
         }
         match pod.life {
             Life::Live => {}
-            Life::Until(at) if at <= self.billed_to => self.end(&pod.uid, at),
-            Life::Until(at) => drop(self.deadlines.insert((at, pod.uid.clone()))),
+            Life::Until(at) if at <= now => self.end(&pod.uid, at),
+            Life::Until(at) => self.set_deadline(&pod.uid, Some(at)),
             Life::Finished(at) => self.end(&pod.uid, at.unwrap_or(unknown_end)),
         }
         if inherited {
@@ -229,7 +242,16 @@ impl Meter {
         self.departed.extend(self.pods.remove_entry(uid));
     }
 
+    fn set_deadline(&mut self, uid: &PodUid, at: Option<Second>) {
+        let before = self.pods.get_mut(uid).and_then(|entry| std::mem::replace(&mut entry.deadline, at));
+        if let Some(before) = before {
+            self.deadlines.remove(&(before, uid.clone()));
+        }
+        self.deadlines.extend(at.map(|at| (at, uid.clone())));
+    }
+
     fn end(&mut self, uid: &PodUid, at: Second) {
+        self.set_deadline(uid, None);
         let Some(entry) = self.pods.get_mut(uid).filter(|entry| entry.live) else { return };
         entry.live = false;
         let gpus = entry.gpus;

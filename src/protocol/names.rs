@@ -74,6 +74,11 @@ pub struct Member {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Epoch(pub u64);
 
+impl Epoch {
+    /// Epochs stay below this, so that every JSON reader keeps them exact.
+    pub const END: u64 = 1 << 53;
+}
+
 /// Whose row this is.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RowKey {

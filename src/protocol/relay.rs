@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use super::contact::Heartbeats;
 use super::{
-    Beat, Contact, Digest, Hasher, Instant, LinkId, Member, News, Now, PULSE_INTERVAL, QuotaName, Row, RowKey, Table,
-    bounds,
+    Beat, Charter, Contact, Digest, Hasher, Instant, LinkId, Member, News, Now, PULSE_INTERVAL, QuotaName, Row, RowKey,
+    Table, bounds,
 };
 
 /// How many links get a change at once, besides those to the sites that it concerns.
@@ -180,7 +180,11 @@ impl Relay {
             return News::default();
         }
         let known = self.quotas.entry(quota.clone()).or_default();
-        let mut changed = known.table.merge(&News { rows: Vec::new(), charter: news.charter.clone() });
+        let charter = news.charter.clone().filter(|charter| known.has_room_for(charter));
+        if charter.is_none() && news.charter.is_some() {
+            self.overflow = Some(Overflow::Rows(quota.clone()));
+        }
+        let mut changed = known.table.merge(&News { rows: Vec::new(), charter });
         let mut pushes: Vec<(Item, Vec<Member>)> = Vec::new();
         if let Some(charter) = &changed.charter {
             known.record(Item::Charter, charter.digest());
@@ -225,6 +229,14 @@ impl Known {
         self.summary = Digest(self.summary.0.wrapping_sub(old).wrapping_add(spread(digest)));
     }
 
+    /// A roster over the bound could be stored, but not read back.
+    fn has_room_for(&self, charter: &Charter) -> bool {
+        let Some(ours) = self.table.charter().map(|known| known.roster.entries()) else { return true };
+        let theirs = charter.roster.entries();
+        ours.len() + theirs.len() <= bounds::ROWS
+            || ours.len() + theirs.keys().filter(|member| !ours.contains_key(member)).count() <= bounds::ROWS
+    }
+
     /// As many of `items` as fit one update.
     fn take(&self, items: &mut BTreeSet<Item>) -> News {
         let mut news = News::default();
@@ -239,13 +251,20 @@ impl Known {
                 }
                 Item::Row(key) => {
                     let row = self.table.row(&key).map(Arc::clone);
-                    entries += row.as_ref().map_or(0, |row| 4 + row.given.iter().len() + row.taken.iter().len());
+                    entries += row.as_ref().map_or(0, |row| weight(row));
                     news.rows.extend(row);
                 }
             }
         }
         news
     }
+}
+
+/// A row's size, in entries of at most 170 bytes.
+fn weight(row: &Row) -> usize {
+    let asks = row.gauges.want.as_ref().map_or(0, |want| want.asks.len());
+    let unknown = row.gauges.unknown.as_ref().map_or(0, |fields| fields.len() / 100);
+    10 + row.given.iter().len() + row.taken.iter().len() + row.time.iter().len() + asks + unknown
 }
 
 /// The sites that wait on this change: donors that it asks, and receivers of its new gifts.

@@ -91,7 +91,8 @@ impl Reconciler {
         let is_new = |new: &&Condition| !before.iter().any(|old| old.type_ == new.type_ && old.reason == new.reason);
         for Condition { type_, status, reason, message, .. } in conditions.iter().filter(is_new) {
             tracing::info!(name = object.meta().name, condition = type_, status, reason, "{message}");
-            self.events.record(object, status != "True", reason, message);
+            // An object's first status is often a step on its way, and no cause for a warning.
+            self.events.record(object, status != "True" && !before.is_empty(), reason, message);
         }
     }
 }

@@ -68,7 +68,10 @@ pub(super) fn readiness(snapshot: &Snapshot) -> Result<Finding, Finding> {
     }
     let Some(charter) = snapshot.table.charter() else {
         let home = config.quota.as_ref().map_or(site, |quota| &quota.home);
-        let message = match (config.sites.contains_key(home), snapshot.contact.reaches_site(home) || home == site) {
+        if home == site {
+            return Err(Finding::new("Founding", "This site, its home, is founding it.".to_owned()));
+        }
+        let message = match (config.sites.contains_key(home), snapshot.contact.reaches_site(home)) {
             (false, _) => format!("Its home, {home}, is no site of this fleet. Correct spec.home, or add that site."),
             (true, false) => format!("Its home, {home}, has not been heard."),
             (true, true) => format!("Its home, {home}, has not founded it. Apply the GpuQuota and the GpuSites there."),

@@ -3,12 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use kube::Client;
+use k8s_openapi::api::core::v1::Namespace;
+use kube::{Api, Client, ResourceExt};
 
-use super::Namespaces;
 use super::review::{Answer, Review};
 use crate::api::{Enforcement, GpuQuota};
-use crate::catalog::Catalog;
 use crate::clock;
 use crate::cluster::{self, CallError, Events};
 use crate::ledger::{Ledgers, Refused};
@@ -20,12 +19,10 @@ use crate::view::{self, Explanation};
 const MARGIN: Duration = Duration::from_millis(500);
 /// How long the ledger's write may take once the wait for share is over.
 const WRITE_TIME: Duration = Duration::from_secs(3);
-const NAME_CHECK_TIME: Duration = Duration::from_secs(1);
 
 pub struct Admitter {
     pub client: Client,
     pub ledgers: Arc<Ledgers>,
-    pub namespaces: Arc<Namespaces>,
     pub events: Events,
     pub metrics: Arc<Metrics>,
 }
@@ -42,21 +39,15 @@ impl Admitter {
         let give_up = arrived.mono + allowed.min(borrow + WRITE_TIME);
         let (namespace, metadata) = (&review.namespace, &review.pod.metadata);
 
-        let quotas = match self.quotas_of(namespace, allowed / 2).await {
+        let (quotas, taken) = tokio::join!(self.quotas_of(namespace, allowed / 2), self.is_taken(review, allowed / 4));
+        let quotas = match quotas {
             Ok(quotas) => quotas,
             Err(error) => {
                 let message = format!("cannot tell which GPU quotas apply to namespace {namespace}: {error}");
                 return Answer::Refuse { code: 503, reason: "ServiceUnavailable", message };
             }
         };
-        // Such a create is bound to fail, and would hold share for the whole reservation time. A
-        // generated name is all but never taken, and is not worth the read.
-        let generated = !metadata.generate_name.is_empty() && metadata.name.starts_with(&metadata.generate_name);
-        if !quotas.is_empty()
-            && !generated
-            && let Ok(Some(_)) =
-                cluster::pod_uid(&self.client, namespace, &metadata.name, NAME_CHECK_TIME.min(allowed / 4)).await
-        {
+        if taken && !quotas.is_empty() {
             return Answer::Refuse {
                 code: 409,
                 reason: "AlreadyExists",
@@ -102,18 +93,24 @@ impl Admitter {
         Answer::Allow { warnings: verdicts.into_iter().flatten().map(warning).collect() }
     }
 
-    /// The watch may lag behind a namespace that was labelled a moment ago. So a pod goes unchecked
-    /// only if a live read agrees that no quota selects it.
+    /// By a live read: a watch may lag behind a namespace that was labelled a moment ago.
     async fn quotas_of(&self, namespace: &str, limit: Duration) -> Result<Vec<(QuotaName, Arc<GpuQuota>)>, CallError> {
-        let catalog: Arc<Catalog> = self.ledgers.configure();
-        let select = |labels: &_| {
-            catalog.selecting(labels).map(|(name, quota)| (name.clone(), quota.clone())).collect::<Vec<_>>()
-        };
-        let cached = self.namespaces.cached(namespace).map(|labels| select(&labels)).unwrap_or_default();
-        if cached.is_empty() && !catalog.quotas.is_empty() {
-            return Ok(select(&*self.namespaces.read(namespace, limit).await?));
+        if self.ledgers.catalog.borrow().quotas.is_empty() {
+            return Ok(Vec::new());
         }
-        Ok(cached)
+        let namespaces = Api::<Namespace>::all(self.client.clone());
+        let namespace = cluster::call_within(limit, namespaces.get_metadata(namespace)).await?;
+        let catalog = self.ledgers.configure();
+        Ok(catalog.selecting(namespace.labels()).map(|(name, quota)| (name.clone(), quota.clone())).collect())
+    }
+
+    /// A create under a taken name is bound to fail, and would hold share for the whole reservation
+    /// time. A generated name is all but never taken, and is not worth the read.
+    async fn is_taken(&self, review: &Review, limit: Duration) -> bool {
+        let metadata = &review.pod.metadata;
+        let generated = !metadata.generate_name.is_empty() && metadata.name.starts_with(&metadata.generate_name);
+        !generated
+            && matches!(cluster::pod_uid(&self.client, &review.namespace, &metadata.name, limit).await, Ok(Some(_)))
     }
 
     fn record(

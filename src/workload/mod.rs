@@ -33,8 +33,8 @@ pub struct Metadata {
     pub namespace: String,
     pub uid: String,
     resource_version: String,
-    creation_timestamp: Option<Timestamp>,
-    deletion_timestamp: Option<Timestamp>,
+    creation_timestamp: Time,
+    deletion_timestamp: Time,
     deletion_grace_period_seconds: Option<i64>,
 }
 
@@ -45,6 +45,17 @@ struct Spec {
     init_containers: Vec<Container>,
     overhead: Amounts,
     node_name: String,
+}
+
+/// Kubernetes takes times that jiff does not. One pod with such a time must not fail a whole list.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(from = "Option<String>")]
+struct Time(Option<Second>);
+
+impl From<Option<String>> for Time {
+    fn from(text: Option<String>) -> Self {
+        Self(text.and_then(|text| text.parse().ok()).map(Timestamp::as_second))
+    }
 }
 
 type Amounts = BTreeMap<String, String>;
@@ -77,7 +88,7 @@ struct Status {
 struct Condition {
     r#type: String,
     status: String,
-    last_transition_time: Option<Timestamp>,
+    last_transition_time: Time,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -95,7 +106,7 @@ struct ContainerState {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 struct Terminated {
-    finished_at: Option<Timestamp>,
+    finished_at: Time,
 }
 
 impl Versioned for Pod {
@@ -127,8 +138,9 @@ impl Pod {
             .conditions
             .iter()
             .find(|condition| condition.r#type == "PodScheduled" && condition.status == "True");
-        let time = scheduled.and_then(|condition| condition.last_transition_time).or(self.metadata.creation_timestamp);
-        time.filter(|_| !self.spec.node_name.is_empty()).map(Timestamp::as_second)
+        let time =
+            scheduled.and_then(|condition| condition.last_transition_time.0).or(self.metadata.creation_timestamp.0);
+        time.filter(|_| !self.spec.node_name.is_empty())
     }
 
     fn life(&self) -> Life {
@@ -136,8 +148,8 @@ impl Pod {
         if matches!(status.phase.as_str(), "Succeeded" | "Failed") {
             return Life::Finished(status.finished_at());
         }
-        match (metadata.deletion_timestamp, metadata.deletion_grace_period_seconds) {
-            (Some(deletion), Some(grace)) => Life::Until(deletion.as_second().saturating_add(grace)),
+        match (metadata.deletion_timestamp.0, metadata.deletion_grace_period_seconds) {
+            (Some(deletion), Some(grace)) => Life::Until(deletion.saturating_add(grace)),
             _ => Life::Live,
         }
     }
@@ -171,11 +183,7 @@ impl Status {
     /// and a kubelet that lost track of a container dates it to 1970.
     fn finished_at(&self) -> Option<Second> {
         let ends = |statuses: &[ContainerStatus]| {
-            statuses
-                .iter()
-                .filter_map(|status| status.state.terminated.as_ref()?.finished_at)
-                .max()
-                .map(Timestamp::as_second)
+            statuses.iter().filter_map(|status| status.state.terminated.as_ref()?.finished_at.0).max()
         };
         let last = ends(&self.container_statuses).filter(|second| *second > 0)?;
         Some(ends(&self.init_container_statuses).map_or(last, |sidecar| sidecar.max(last)))
@@ -229,6 +237,7 @@ mod tests {
         let (early, late) = (ended("1970-01-01T00:01:00Z"), ended("1970-01-01T00:02:00Z"));
         assert_eq!(life(json!([early, late]), json!([early])), Life::Finished(Some(120)));
         assert_eq!(life(json!([early]), json!([late])), Life::Finished(Some(120)));
+        assert_eq!(life(json!([ended("9999-12-31T23:59:59Z")]), json!([])), Life::Finished(None));
         assert_eq!(life(json!([]), json!([early])), Life::Finished(None));
         assert_eq!(life(json!([ended("1970-01-01T00:00:00Z")]), json!([])), Life::Finished(None));
     }

@@ -60,7 +60,8 @@ async fn the_quota_applies_from_a_namespaces_first_pod_and_pods_move_with_it() {
     });
     site.kill();
     site.start().await;
-    site.create_namespace("new", json!({"team": QUOTA})).await;
+    site.create_namespace("new", json!({})).await;
+    site.patch("/api/v1/namespaces/new", json!({"metadata": {"labels": {"team": QUOTA}}})).await;
     refused(site.create_pod("new", &gpu_pod("large", 3)).await, "LimitReached");
     site.create_pod("new", &gpu_pod("small", 2)).await.unwrap();
     site.api_proxy().set_rule(|_| Action::Pass);

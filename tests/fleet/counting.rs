@@ -88,7 +88,9 @@ async fn our_count_equals_a_real_resource_quotas_for_random_pods() {
     let agree = async |what: &str| {
         wait_for(what, async || {
             let (ours, theirs) = (site.row(QUOTA, "shelf").await, theirs().await.unwrap());
-            (ours["inUse"] == theirs.to_string() && ours["reserved"] == "0").then_some(theirs).ok_or((ours, theirs))
+            (ours["inUse"].as_str() == Some(&theirs.to_string()) && ours["reserved"] == "0")
+                .then_some(theirs)
+                .ok_or((ours, theirs))
         })
         .await
     };
@@ -198,6 +200,10 @@ async fn gpu_seconds_run_from_binding_to_the_end_across_a_kill() {
 async fn after_a_410_the_count_equals_the_pods_though_one_was_replaced_under_its_name() {
     let fleet = alone(fleet().api_proxy(), 10).await;
     let site = &fleet["shelf"];
+    // A server that starts now has no history from before.
+    site.plane.kill_api_server();
+    site.plane.start_api_server().await;
+    wait_for("the ledger", async || site.dry_run(QUOTA, &gpu_pod("probe", 1)).await).await;
     let deleted = site.create_pod(QUOTA, &gpu_pod("deleted", 1)).await.unwrap();
     let replaced = site.create_pod(QUOTA, &gpu_pod("replaced", 2)).await.unwrap();
     site.wait_for_row(QUOTA, json!({"inUse": "3"})).await;

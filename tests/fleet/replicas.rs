@@ -75,3 +75,32 @@ async fn an_accountant_that_wakes_from_a_freeze_does_not_undo_its_successors_cou
     run(site, 1).await.unwrap();
     site.wait_for_row(QUOTA, json!({"started": "4", "ended": "0", "reserved": "0"})).await;
 }
+
+#[tokio::test]
+async fn a_new_accountant_still_reaches_the_sites_that_dialled_the_one_that_is_stopping() {
+    let builder = fleet().replicas(2).dial_out_only("desk").flag("--shutdown-delay=1h");
+    let fleet = sharing(builder, &[("shelf", 0), ("desk", 3)]).await;
+    let shelf = &fleet["shelf"];
+    let old = shelf.accountant().await;
+    let new = shelf.replicas.iter().find(|replica| replica.webhook != old.webhook).unwrap();
+    let wait_for_desk = async |replica: &harness::Replica| {
+        let contact = async || replica.http_get("/metrics").await.unwrap().contains("gpupact_sites_in_contact 1");
+        harness::wait_until("contact with desk", true, contact).await;
+    };
+    // Desk dials anew while only the old accountant runs.
+    new.kill();
+    fleet["desk"].kill();
+    fleet["desk"].start().await;
+    wait_for_desk(old).await;
+    new.start().await;
+    wait_for_desk(new).await;
+
+    let handover = async {
+        new.wait_for_log("accountant=true").await;
+        // The first may still go to the old replica, which then closes its connection.
+        for _ in 0..3 {
+            run(shelf, 1).await.unwrap();
+        }
+    };
+    tokio::select! { _ = old.terminate() => panic!("it did not wait out its delay"), () = handover => {} }
+}

@@ -65,6 +65,7 @@ async fn a_quota_that_cannot_start_refuses_pods_and_says_why() {
     site.create("GpuSite", "desk", json!({})).await.unwrap();
     site.wait_for_reason("gpusites/desk", "Connected", "Silent").await;
     site.patch(QUOTA_PATH, json!({"spec": {"home": "shelf"}})).await;
+    wait_until("the wait", json!(["desk"]), async || site.get(QUOTA_PATH).await["status"]["waitingFor"].take()).await;
     assert_says(&site.wait_for_reason(QUOTA_PATH, "Ready", "Founding").await, "desk is silent");
     assert_says(&refused(run(site, 1).await, "NotEnrolled"), "more than half of the sites");
 
@@ -77,7 +78,7 @@ async fn a_quota_that_cannot_start_refuses_pods_and_says_why() {
 async fn a_deleted_emptied_or_edited_usage_is_rebuilt_and_never_read_as_free() {
     let fleet = sharing(fleet(), &[("shelf", 2), ("desk", 1)]).await;
     let shelf = &fleet["shelf"];
-    run(shelf, 2).await.unwrap();
+    let first = run(shelf, 2).await.unwrap();
     run(&fleet["desk"], 1).await.unwrap();
     fleet.wait_for_shares(QUOTA, &[2, 1], 3).await;
 
@@ -92,11 +93,33 @@ async fn a_deleted_emptied_or_edited_usage_is_rebuilt_and_never_read_as_free() {
     assert_eq!(run(shelf, 1).await.unwrap_err().code, 403);
     fleet.wait_for_shares(QUOTA, &[2, 1], 3).await;
 
+    // A time that Kubernetes takes and our parser does not, in a quota's status and in a pod's.
+    shelf.kill();
+    let far = json!("9999-12-31T23:59:59Z");
+    shelf
+        .patch(
+            "gpuquotas/vision/status",
+            json!([{"op": "replace", "path": "/status/conditions/0/lastTransitionTime", "value": far}]),
+        )
+        .await;
+    let odd = shelf.create_pod(QUOTA, &gpu_pod("odd", 0)).await.unwrap();
+    shelf
+        .patch(
+            &format!("{odd}/status"),
+            json!({"status": {"conditions": [{"type": "Odd", "status": "True", "lastTransitionTime": far}]}}),
+        )
+        .await;
+    shelf.remove_pod(&first).await;
+    shelf.start().await;
+    fleet.wait_for_shares(QUOTA, &[2, 1], 1).await;
+    refused(run(shelf, 3).await, "LimitReached");
+    run(shelf, 2).await.unwrap();
+
     let epoch = shelf.row(QUOTA, "shelf").await["epoch"].take();
     let edits =
         [0, 1].map(|place| json!({"op": "replace", "path": format!("/status/sites/{place}/started"), "value": "999"}));
     shelf.patch("gpuusages/vision/status", json!(edits)).await;
-    shelf.wait_for_row(QUOTA, json!({"started": "2", "epoch": epoch})).await;
+    shelf.wait_for_row(QUOTA, json!({"started": "4", "epoch": epoch})).await;
     fleet.wait_for_shares(QUOTA, &[2, 1], 3).await;
 }
 

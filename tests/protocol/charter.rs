@@ -183,3 +183,15 @@ fn a_rebuilt_cluster_gets_its_sites_place_only_once_it_is_named() {
     world.assert_healed(gpus(6));
     assert_eq!(world.shares(), [2, 4]);
 }
+
+#[test]
+fn replicas_under_two_site_names_do_not_take_the_ledger_from_each_other() {
+    let mut world = World::new(1, 1, 2, true);
+    world.apply_everywhere(6, 0);
+    world.settle();
+    world.kill(world.running_at(0)[1]);
+    world.clusters[0].member.site = "renamed".into();
+    world.start(0);
+    world.run(60 * SECOND);
+    assert!(world.table(0).rows().len() <= 2, "{} epochs", world.table(0).rows().len());
+}

@@ -122,3 +122,31 @@ fn nothing_stored_grows_with_100_000_pods_and_1000_restarts() {
     // Only the digits of its counters, and a second month.
     assert!(sizes[999] <= sizes[0] + 60, "the ledger grew from {} to {} bytes", sizes[0], sizes[999]);
 }
+
+#[test]
+fn a_clock_that_was_once_ahead_frees_no_deleted_pod_early_and_bills_nothing_twice() {
+    let mut world = World::founded(6, &[6]);
+    let pod = world.create(0, 1).unwrap();
+    for skew_millis in [86_400_000, 0] {
+        world.clusters[0].skew_millis = skew_millis;
+        world.restart(0);
+        world.run(SECOND);
+    }
+    let (end, billed) = (world.second() + 30, world.row(0).time.total());
+    world.change_pod(0, &pod, |pod| pod.life = Life::Until(end));
+    world.run(20 * SECOND);
+    assert_eq!((world.row(0).in_use(), world.row(0).time.total()), (gpus(1), billed));
+}
+
+#[test]
+fn finished_pods_do_not_start_again_when_their_quota_is_applied_again() {
+    let mut world = World::founded(6, &[6]);
+    let pod = world.create(0, 2).unwrap();
+    world.finish_pod(0, &pod);
+    world.run(SECOND);
+    world.configure(0, |config| config.quota = None);
+    world.settle();
+    world.apply_quota(0, 6, 0);
+    world.settle();
+    assert_eq!(world.row(0).pods, PnCounter { up: gpus(2), down: gpus(2) });
+}

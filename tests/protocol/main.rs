@@ -2,6 +2,7 @@
 
 mod charter;
 mod counting;
+mod formats;
 mod lending;
 mod merge;
 mod random;

@@ -52,6 +52,10 @@ impl Accounting {
         }
     }
 
+    pub fn is_leading(&self) -> bool {
+        self.leading
+    }
+
     pub fn is_accountant(&self) -> bool {
         self.term.is_some()
     }

@@ -39,6 +39,9 @@ pub struct Machine {
     store: Store,
     /// The stored ledger's configuration stamp, and when this replica first saw it.
     stamp_seen: Option<(Option<ConfigStamp>, Instant)>,
+    /// When this replica last began an epoch, and the configuration that it last stamped, and when.
+    began_epoch: Option<Instant>,
+    stamped: Option<(Digest, Instant)>,
     admission: Admission,
     accounting: Accounting,
     borrower: Borrower,
@@ -82,6 +85,8 @@ impl Machine {
             table: Table::default(),
             store: Store::default(),
             stamp_seen: None,
+            began_epoch: None,
+            stamped: None,
             admission: Admission::default(),
             accounting: Accounting::default(),
             borrower: Borrower::default(),
@@ -112,12 +117,7 @@ impl Machine {
             Event::LookedUp { uid, ticket, exists } => self.accounting.looked_up(&uid, ticket, exists, now),
             Event::Touched => self.store.fresh = false,
             Event::Loaded(found) => self.loaded(found, now),
-            Event::Stored => {
-                if let Some(Pending::Write(ledger)) = self.store.pending.take() {
-                    self.accounting.stored();
-                    self.adopt(Some(ledger), true, now);
-                }
-            }
+            Event::Stored => self.stored(now),
             Event::Conflict => self.distrust(now.mono),
             Event::Failed => self.distrust(now.mono + RETRY),
         }
@@ -174,6 +174,17 @@ impl Machine {
                 self.adopt(Some(ledger), sound, now);
             }
         }
+    }
+
+    fn stored(&mut self, now: Now) {
+        let Some(Pending::Write(ledger)) = self.store.pending.take() else { return };
+        if !self.store.sound {
+            self.began_epoch = Some(now.mono);
+        } else if self.store.ledger.as_ref().is_some_and(|before| before.config != ledger.config) {
+            self.stamped = ledger.config.map(|stamp| (stamp.digest, now.mono));
+        }
+        self.accounting.stored();
+        self.adopt(Some(ledger), true, now);
     }
 
     fn adopt(&mut self, ledger: Option<Arc<Ledger>>, sound: bool, now: Now) {

@@ -1,5 +1,7 @@
 //! The next write, worked out from the stored ledger and everything else that the machine knows.
 
+use std::time::Duration;
+
 use super::admission::fits_max;
 use super::{Effect, Machine, Refusal, Verdict};
 use crate::protocol::contest::{Contest, Outcome};
@@ -8,6 +10,10 @@ use crate::protocol::time::Alarm;
 use crate::protocol::{
     Charter, Claim, Config, ConfigStamp, Gpus, Ledger, Now, Recount, SiteName, bounds, epoch, home, lending,
 };
+
+/// Replicas that were started with different flags undo each other's epochs and stamps. This slows
+/// them down until the rollout ends.
+const DISPUTE_PAUSE: Duration = Duration::from_secs(1);
 
 impl Machine {
     /// The verdict that a pod would get now, judged from what is known. Nothing is reserved or moved.
@@ -34,10 +40,13 @@ impl Machine {
         if stored.is_none() && config.quota.is_none() && self.table.charter().is_none() {
             return None;
         }
-        let stamp = self.stamp_config(sound.and_then(|ledger| ledger.config))?;
+        if sound.is_none() && !self.may_begin_epoch(stored.as_deref(), alarm) {
+            return None;
+        }
+        let stamp = self.stamp_config(sound.and_then(|ledger| ledger.config), alarm)?;
         let mut next = match sound {
             Some(ledger) => ledger.clone(),
-            None => epoch::begin(&self.member, self.replica, stored.as_deref(), &self.table, alarm.now),
+            None => epoch::begin(&self.member, self.replica, stored.as_deref(), &self.table, alarm.now)?,
         };
         next.config = Some(stamp);
         next.row.gauges.policy = config.quota.as_ref().map(|quota| quota.policy);
@@ -62,11 +71,21 @@ impl Machine {
         (sound != Some(&next)).then_some(next)
     }
 
+    /// While a site is being renamed, replicas of both names run. The ledger goes to the accountant's.
+    fn may_begin_epoch(&self, found: Option<&Ledger>, alarm: &mut Alarm) -> bool {
+        let renamed = found.is_some_and(|ledger| *ledger.row.key.site() != self.member.site);
+        (!renamed || self.accounting.is_leading())
+            && self.began_epoch.is_none_or(|at| alarm.reached(at + DISPUTE_PAUSE))
+    }
+
     /// The stamp to write, or nothing while this replica's configuration may be the older one.
-    fn stamp_config(&mut self, stored: Option<ConfigStamp>) -> Option<ConfigStamp> {
+    fn stamp_config(&mut self, stored: Option<ConfigStamp>, alarm: &mut Alarm) -> Option<ConfigStamp> {
         let configured = self.config.as_ref()?;
         if stored.is_some_and(|stamp| stamp.digest == configured.digest) {
             return stored;
+        }
+        if self.stamped.is_some_and(|(digest, at)| digest == configured.digest && !alarm.reached(at + DISPUTE_PAUSE)) {
+            return None;
         }
         let (_, seen_at) = self.stamp_seen?;
         if configured.as_of <= seen_at {

@@ -62,11 +62,7 @@ impl Cluster {
     }
 
     pub fn live_pods(&self, now: Second) -> impl Iterator<Item = (&PodName, &Pod)> {
-        self.pods.iter().filter(move |(_, pod)| match pod.life {
-            Life::Live => true,
-            Life::Until(end) => end > now,
-            Life::Finished(_) => false,
-        })
+        self.pods.iter().filter(move |(_, pod)| !pod.life.is_over(now))
     }
 }
 
