@@ -1,38 +1,61 @@
-# The simulator runs ten times faster with its own crate optimised, and the rest need not be rebuilt.
-OPTIMISED := --config profile.dev.package.gpupact.opt-level=2
-SCRIPTS := .ci/run $(wildcard scripts/*)
+export PATH := $(if $(KUBEBUILDER_ASSETS),$(KUBEBUILDER_ASSETS):)$(CURDIR)/target/tools/bin:$(PATH)
+ifdef KUBERNETES
+export KUBERNETES
+export KUBEBUILDER_ASSETS := $(CURDIR)/target/tools/$(KUBERNETES)/bin
+export PATH := $(KUBEBUILDER_ASSETS):$(PATH)
+endif
 
-.PHONY: help demo test lint generate check-generated simulate chaos mutants fuzz tools rust
+IMAGE ?= localhost/gpupact:$(shell sed -n 's/^appVersion: //p' deploy/chart/Chart.yaml)
+CONTROL_PLANE := etcd kube-apiserver kubectl
+# The simulator is much faster with its own crate optimised, and the rest need not be rebuilt.
+OPTIMISED := --config profile.dev.package.gpupact.opt-level=2
+
+.PHONY: help demo test test-node lint generate check-generated image simulate chaos mutants fuzz tools rust
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
 
 demo: rust ## Play the story on three real control planes; KEEP=1 leaves them running
-	@scripts/tools etcd kube-apiserver kubectl
+	@scripts/tools $(CONTROL_PLANE)
 	cargo build --locked
 	@cargo run --locked --quiet --bin demo -- $(if $(KEEP),--keep)
 
-test: rust tools ## Run every test
+test: rust tools ## Run every test that needs no root; KUBERNETES=1.30.3 picks a version
 	cargo test --locked
 
-lint: rust ## Check formatting, clippy and shellcheck
-	@command -v shellcheck >/dev/null || { echo "shellcheck is missing: install it with your package manager" >&2; exit 1; }
+test-node: rust ## As root: build the image, and install, upgrade and remove it on a real node
+	@scripts/tools $(CONTROL_PLANE) kube-controller-manager kube-scheduler kube-proxy kubelet helm
+	cargo test --locked --test node --no-run
+	PROFILE=$(or $(PROFILE),dev) scripts/with-node cargo test --locked --offline --test node -- --nocapture --test-threads 1
+
+lint: rust ## Check formatting, clippy, scripts, workflows, the chart and the dependencies' licences
+	@scripts/tools shellcheck actionlint cargo-deny helm
 	cargo fmt --all --check
 	cargo clippy --locked --all-targets -- --deny warnings
-	shellcheck $(SCRIPTS)
+	cargo clippy --locked --test node -- --deny warnings
+	shellcheck .ci/run scripts/*
+	actionlint .github/workflows/*.yaml
+	helm lint --quiet --strict deploy/chart --set site=shelf --kube-version 1.30.0
+	cargo deny --locked check --hide-inclusion-graph bans licenses sources
 
-generate: rust ## Write crds/ from the types
-	cargo run --locked --quiet --example crds -- crds
+generate: rust ## Write the CRDs from the types, and the plain manifests from the chart
+	@scripts/tools helm
+	scripts/generate .
 
-check-generated: rust ## Fail if crds/ is out of date
-	@rm -rf target/crds && mkdir -p target/crds
-	cargo run --locked --quiet --example crds -- target/crds
-	@diff -ru crds target/crds || { echo "crds/ is out of date: run make generate" >&2; exit 1; }
+check-generated: rust ## Fail if those are out of date
+	@scripts/tools helm
+	@rm -rf target/generated && scripts/generate target/generated
+	@for path in crds deploy/chart/crds deploy/manifests.yaml; do \
+	  diff -ru $$path target/generated/$$path || { echo "$$path is out of date: run make generate" >&2; exit 1; }; done
+
+image: rust ## Build IMAGE for this machine's architecture, from a local binary
+	scripts/image $(IMAGE)
 
 simulate: rust ## Run the simulator on SEEDS seeds (100000), or replay SEED with its trace
 	SEEDS=$(or $(SEEDS),100000) cargo test --locked $(OPTIMISED) --test protocol -- --nocapture the_cap_holds_under_random_faults
 
-chaos: rust tools ## Run the chaos test for MINUTES (30)
+chaos: rust ## Run the chaos test for MINUTES (30)
+	@scripts/tools $(CONTROL_PLANE)
 	CHAOS_SECONDS=$$((60 * $(or $(MINUTES),30))) cargo test --locked --test fleet -- --nocapture chaos::
 
 mutants: rust ## Check that the simulator catches each safeguard's removal
@@ -41,8 +64,8 @@ mutants: rust ## Check that the simulator catches each safeguard's removal
 fuzz: rust ## Fuzz each decoder for MINUTES (10)
 	scripts/fuzz $(or $(MINUTES),10)
 
-tools: ## Find or install etcd and the Kubernetes binaries
-	@scripts/tools
+tools: ## Find or install the programs that the tests run
+	@scripts/tools $(CONTROL_PLANE) etcdctl kube-controller-manager helm prometheus promtool
 
 rust:
 	@command -v cargo >/dev/null || { echo "cargo is missing: install Rust 1.95 or later from https://rustup.rs" >&2; exit 1; }

@@ -2,6 +2,10 @@
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    helm.sh/resource-policy: keep
+    kustomize.toolkit.fluxcd.io/prune: disabled
   name: gpuquotas.gpupact.internal
 spec:
   group: gpupact.internal
@@ -109,6 +113,19 @@ spec:
                     maxProperties: 64
                     type: object
                 type: object
+              resources:
+                additionalProperties:
+                  maxLength: 24
+                  minimum: 0.0
+                  pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|k|Ki|[eE][+-]?[0-9])?$
+                  x-kubernetes-int-or-string: true
+                description: >-
+                  GPUs for each unit of a resource, over the built-in table, in which
+                  nvidia.com/gpu, amd.com/gpu, gpu.intel.com/i915, gpu.intel.com/xe and habana.ai/gaudi are 1.
+                  0 removes an entry. The webhook must be sent the resource too; the condition
+                  Enforced says whether it is.
+                maxProperties: 64
+                type: object
               sites:
                 description: >-
                   Settings for single sites. Each site reads its own entry; sites without one
@@ -163,7 +180,7 @@ spec:
             nullable: true
             properties:
               conditions:
-                description: "Ready: this site can hold share and admit pods. LimitInEffect: the share in circulation is this spec's limit."
+                description: "Ready: this site can hold share and admit pods. LimitInEffect: the share in circulation is this spec's limit. Enforced: the webhook is sent the pods that the quota counts."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -226,6 +243,10 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              site:
+                description: This site's name.
+                nullable: true
+                type: string
               waitingFor:
                 description: The sites that the quota waits for. The conditions say why.
                 items:

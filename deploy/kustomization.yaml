@@ -1,12 +1,6 @@
-# Apply crds/ first. docs/install.md says how to name the site and give it peers.
+# Apply crds/ first. As it stands this is a fleet of one, named "main"; examples/overlay joins it to others.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
   - namespace.yaml
-  - rbac.yaml
-  - deployment.yaml
-  - services.yaml
-  - network-policy.yaml
-  - webhook.yaml
-labels:
-  - pairs: {app.kubernetes.io/name: gpupact}
+  - manifests.yaml

@@ -9,6 +9,12 @@ fn main() -> anyhow::Result<()> {
     for crd in gpupact::api::crds() {
         let mut crd = serde_json::to_value(crd)?;
         unwrap_descriptions(&mut crd);
+        // Deleting a CRD deletes its objects, and with them the site's share and its history.
+        crd["metadata"]["annotations"] = serde_json::json!({
+            "argocd.argoproj.io/sync-options": "Prune=false,Delete=false",
+            "helm.sh/resource-policy": "keep",
+            "kustomize.toolkit.fluxcd.io/prune": "disabled",
+        });
         let path =
             dir.join(format!("{}.yaml", crd["spec"]["names"]["plural"].as_str().context("a CRD has no plural")?));
         let yaml = format!("# Generated from src/api by `make generate`.\n{}", serde_saphyr::to_string(&crd)?);

@@ -116,7 +116,8 @@ pub async fn run(client: Client, catalog: watch::Sender<Arc<Catalog>>, resync: R
 }
 
 fn scope(quota: &GpuQuota) -> Digest {
-    Hasher::default().text(&serde_json::to_string(&quota.spec.namespace_selector).unwrap_or_default()).finish()
+    let fields = (&quota.spec.namespace_selector, &quota.spec.resources);
+    Hasher::default().text(&serde_json::to_string(&fields).unwrap_or_default()).finish()
 }
 
 impl<N: Ord + for<'a> From<&'a str>, K: Resource<DynamicType = ()> + DeserializeOwned> Objects<N, K> {

@@ -1,6 +1,6 @@
 //! One GPU quota across many Kubernetes clusters, with no hub.
 //!
-//! The binary is the product. This library exists for its tests, and promises nothing.
+//! The binaries are the product. This library exists for them and their tests, and promises nothing.
 
 #![doc(hidden)]
 #![forbid(unsafe_code)]
@@ -8,6 +8,7 @@
 pub mod api;
 pub mod controller;
 pub mod format;
+pub mod plugin;
 pub mod protocol;
 pub mod view;
 pub mod webhook;

@@ -1,36 +1,178 @@
-//! What `/metrics` shows.
+//! What `/metrics` shows. `docs/monitoring.md` lists it.
+//!
+//! Only the accountant exports `gpupact_site_*` and `gpupact_fleet_*`, so that a sum over all
+//! replicas of all sites counts each site once. Labels are names of quotas and sites, or constants.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
+use tokio::sync::watch;
 
-type Labels = [(&'static str, String); 3];
+use crate::cluster::Leadership;
+use crate::ledger::Ledgers;
+use crate::pki::Expiries;
+use crate::protocol::{Gpus, Row, Snapshot};
+use crate::view;
+
+type Labels = Vec<(&'static str, String)>;
+type Gauges = Family<Labels, Gauge<f64, AtomicU64>>;
+
+const SECONDS: [f64; 12] = [0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0];
 
 pub struct Metrics {
-    registry: Registry,
+    pub expiries: Expiries,
+    site: String,
     verdicts: Family<Labels, Counter>,
-    pub sites_in_contact: Gauge,
+    admission_time: Histogram,
+    borrow_time: Histogram,
+    /// Set once the controller has started.
+    state: OnceLock<(Arc<Ledgers>, watch::Receiver<Leadership>)>,
 }
 
 impl Metrics {
-    pub fn new() -> Self {
-        let (verdicts, sites_in_contact) = (Family::default(), Gauge::default());
-        let mut registry = Registry::with_prefix("gpupact");
-        registry.register("verdicts", "Verdicts of this replica on GPU pods, dry runs aside", verdicts.clone());
-        registry.register("sites_in_contact", "Other sites in contact with this replica", sites_in_contact.clone());
-        Self { registry, verdicts, sites_in_contact }
+    pub fn new(site: String) -> Self {
+        let (admission_time, borrow_time) = (Histogram::new(SECONDS), Histogram::new(SECONDS));
+        Self {
+            expiries: Expiries::default(),
+            site,
+            verdicts: Family::default(),
+            admission_time,
+            borrow_time,
+            state: OnceLock::new(),
+        }
+    }
+
+    pub fn read_from(&self, ledgers: Arc<Ledgers>, leadership: watch::Receiver<Leadership>) {
+        _ = self.state.set((ledgers, leadership));
     }
 
     pub fn count_verdict(&self, quota: &str, verdict: &str, cause: &str) {
-        let labels = [("quota", quota.to_owned()), ("verdict", verdict.to_owned()), ("cause", cause.to_owned())];
+        let labels = vec![("quota", quota.to_owned()), ("verdict", verdict.to_owned()), ("cause", cause.to_owned())];
         self.verdicts.get_or_create(&labels).inc();
     }
 
+    pub fn time_admission(&self, took: Duration) {
+        self.admission_time.observe(took.as_secs_f64());
+    }
+
+    pub fn time_borrowing(&self, took: Duration) {
+        self.borrow_time.observe(took.as_secs_f64());
+    }
+
     pub fn render(&self) -> String {
+        let mut registry =
+            Registry::with_prefix_and_labels("gpupact", [("site".into(), self.site.clone().into())].into_iter());
+        registry.register("verdicts", "Verdicts of this replica on GPU pods, dry runs aside", self.verdicts.clone());
+        registry.register(
+            "admission_duration_seconds",
+            "Time that this replica took to answer for a GPU pod",
+            self.admission_time.clone(),
+        );
+        registry.register(
+            "borrow_duration_seconds",
+            "Time that a pod waited here for share from other sites",
+            self.borrow_time.clone(),
+        );
+        let expiries = self
+            .expiries
+            .all()
+            .into_iter()
+            .map(|(certificate, at)| (vec![("certificate", certificate.to_owned())], at as f64));
+        gauges(
+            &mut registry,
+            "certificate_expiry_timestamp_seconds",
+            "When a certificate that this replica uses ends",
+            expiries,
+        );
+        if let Some((ledgers, leadership)) = self.state.get() {
+            let (leading, reached) = (leadership.borrow().leading, ledgers.contact().reached().count());
+            gauges(
+                &mut registry,
+                "accountant",
+                "Whether this replica counts the site's pods",
+                [(Vec::new(), f64::from(leading))],
+            );
+            gauges(
+                &mut registry,
+                "sites_in_contact",
+                "Other sites that this replica hears",
+                [(Vec::new(), reached as f64)],
+            );
+            if leading {
+                register_peers(&mut registry, ledgers);
+                register_quotas(&mut registry, ledgers);
+            }
+        }
         let mut text = String::new();
         // Writing to a string cannot fail.
-        _ = prometheus_client::encoding::text::encode(&mut text, &self.registry);
+        _ = prometheus_client::encoding::text::encode(&mut text, &registry);
         text
     }
+}
+
+fn register_peers(registry: &mut Registry, ledgers: &Ledgers) {
+    let (catalog, contact) = (ledgers.catalog.borrow().clone(), ledgers.contact());
+    let peers = catalog.sites.iter().filter(|(name, site)| **name != ledgers.member.site && !site.spec.retired);
+    let peers = peers.map(|(name, _)| (vec![("peer", name.to_string())], f64::from(contact.reaches_site(name))));
+    gauges(registry, "site_peer_in_contact", "Whether this site hears another, directly or through others", peers);
+}
+
+fn register_quotas(registry: &mut Registry, ledgers: &Ledgers) {
+    let (mut quotas, mut conditions) = (Vec::new(), Vec::new());
+    for handle in ledgers.all() {
+        let (labels, snapshot) = (vec![("quota", handle.name.to_string())], handle.snapshot());
+        if let Some(report) = view::quota_report(snapshot.as_ref(), handle.problem().as_deref()) {
+            for (condition, finding) in [("Ready", report.ready), ("LimitInEffect", report.limit_in_effect)] {
+                conditions.push((
+                    [labels.clone(), vec![("condition", condition.to_owned())]].concat(),
+                    f64::from(finding.is_ok()),
+                ));
+            }
+        }
+        quotas.extend(snapshot.map(|snapshot| (labels, snapshot)));
+    }
+    gauges(registry, "site_quota_condition", "Whether a condition of the GpuQuota is true at this site", conditions);
+
+    let mut amounts = |name: &str, help: &str, amount: &dyn Fn(&Snapshot) -> Option<Gpus>| {
+        let values = quotas
+            .iter()
+            .filter_map(|(labels, snapshot)| Some((labels.clone(), amount(snapshot)?.milli() as f64 / 1000.0)));
+        gauges(registry, name, help, values);
+    };
+    let own = |amount: fn(&Row) -> Gpus| move |snapshot: &Snapshot| snapshot.counted_row().map(amount);
+    amounts("site_in_use_gpus", "Held by pods at this site", &own(Row::in_use));
+    amounts(
+        "site_reserved_gpus",
+        "Held for pods that this site allowed and has not seen yet",
+        &own(|row| row.gauges.reserved),
+    );
+    amounts("site_share_gpus", "This site's part of the limit", &own(Row::share));
+    amounts("site_overdraft_gpus", "Held by pods at this site beyond its share", &own(Row::overdraft));
+    amounts("fleet_limit_gpus", "The limit, as this site last heard. Do not sum over sites", &|snapshot| {
+        Some(snapshot.table.charter()?.limit)
+    });
+    amounts("fleet_in_use_gpus", "Held at all sites, as this site last heard. Do not sum over sites", &|snapshot| {
+        Some(snapshot.in_use())
+    });
+    amounts("fleet_stranded_gpus", "Idle at sites that this one does not hear. Do not sum over sites", &|snapshot| {
+        Some(view::stranded_share(snapshot))
+    });
+
+    let seconds = Family::<Labels, Counter<f64, AtomicU64>>::default();
+    for (labels, row) in quotas.iter().filter_map(|(labels, snapshot)| Some((labels, snapshot.counted_row()?))) {
+        seconds.get_or_create(labels).inc_by(row.time.total().milli() as f64 / 1000.0);
+    }
+    registry.register("site_gpu_seconds", "Billed at this site in its ledger's present epoch", seconds);
+}
+
+fn gauges(registry: &mut Registry, name: &str, help: &str, values: impl IntoIterator<Item = (Labels, f64)>) {
+    let family = Gauges::default();
+    values.into_iter().for_each(|(labels, value)| _ = family.get_or_create(&labels).set(value));
+    registry.register(name, help, family);
 }

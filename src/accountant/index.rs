@@ -3,15 +3,18 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use crate::api::GpuQuota;
 use crate::catalog::Catalog;
 use crate::cluster::{Change, Labelled};
 use crate::protocol::{Census, Event, Instant, Pod, PodUid, QuotaName};
+use crate::workload::{Holder, Rates};
 
 pub(super) struct Index {
     catalog: Arc<Catalog>,
+    rates: HashMap<QuotaName, Rates>,
     namespaces: HashMap<String, Namespace>,
     /// By namespace. A pod counts for no quota until its namespace has been seen.
-    pods: HashMap<String, HashMap<PodUid, Pod>>,
+    pods: HashMap<String, HashMap<PodUid, Holder>>,
     /// When each list began, while its watch lasts.
     namespaces_listed: Option<Instant>,
     pods_listed: Option<Instant>,
@@ -26,17 +29,24 @@ struct Namespace {
 pub(super) enum Output {
     Nothing,
     Lost,
-    Event(Vec<QuotaName>, Event),
+    Events(Vec<(QuotaName, Event)>),
     Census { regrouped: bool },
 }
 
 impl Index {
     pub fn new(catalog: Arc<Catalog>) -> Self {
-        Self { catalog, namespaces: HashMap::new(), pods: HashMap::new(), namespaces_listed: None, pods_listed: None }
+        Self {
+            rates: rates(&catalog),
+            catalog,
+            namespaces: HashMap::new(),
+            pods: HashMap::new(),
+            namespaces_listed: None,
+            pods_listed: None,
+        }
     }
 
-    pub fn pods_changed(&mut self, change: Change<(String, Pod)>) -> Output {
-        let (namespace, event) = match change {
+    pub fn pods_changed(&mut self, change: Change<(String, Holder)>) -> Output {
+        let (namespace, pod, deleted) = match change {
             Change::Lost => {
                 self.pods_listed = None;
                 return Output::Lost;
@@ -54,17 +64,22 @@ impl Index {
                 if before.as_ref() == Some(&pod) {
                     return Output::Nothing;
                 }
-                (namespace, Event::Pod(pod))
+                (namespace, pod, false)
             }
             Change::Deleted((namespace, pod)) => {
                 if self.pods.get_mut(&namespace).is_some_and(|pods| pods.remove(&pod.uid).is_some() && pods.is_empty())
                 {
                     self.pods.remove(&namespace);
                 }
-                (namespace, Event::PodDeleted(pod.uid))
+                (namespace, pod, true)
             }
         };
-        self.if_complete(Output::Event(self.quotas_of(&namespace).to_vec(), event))
+        let event = |pod: Pod| if deleted { Event::PodDeleted(pod.uid) } else { Event::Pod(pod) };
+        let events = self
+            .quotas_of(&namespace)
+            .iter()
+            .filter_map(|quota| Some((quota.clone(), event(self.count(quota, &pod)?))));
+        self.if_complete(Output::Events(events.collect()))
     }
 
     pub fn namespaces_changed(&mut self, change: Change<Labelled>) -> Output {
@@ -99,16 +114,19 @@ impl Index {
 
     pub fn set_catalog(&mut self, catalog: Arc<Catalog>) -> Output {
         let before = std::mem::replace(&mut self.catalog, catalog);
-        let selectors = |catalog: &Arc<Catalog>| {
-            catalog
+        let unchanged = |(name, quota): (&QuotaName, &Arc<GpuQuota>)| {
+            before
                 .quotas
-                .iter()
-                .map(|(name, quota)| (name.clone(), quota.spec.namespace_selector.clone()))
-                .collect::<Vec<_>>()
+                .get(name)
+                .is_some_and(|old| Arc::ptr_eq(old, quota) || before.scope(name) == self.catalog.scope(name))
         };
-        if before.is_read() && selectors(&before) == selectors(&self.catalog) {
+        if before.is_read()
+            && before.quotas.len() == self.catalog.quotas.len()
+            && self.catalog.quotas.iter().all(unchanged)
+        {
             return Output::Nothing;
         }
+        self.rates = rates(&self.catalog);
         for namespace in self.namespaces.values_mut() {
             namespace.quotas = select(&self.catalog, &namespace.labels);
         }
@@ -120,7 +138,7 @@ impl Index {
         let mut by_quota = HashMap::<&QuotaName, Vec<Pod>>::new();
         for (namespace, pods) in &self.pods {
             for quota in self.quotas_of(namespace) {
-                by_quota.entry(quota).or_default().extend(pods.values().cloned());
+                by_quota.entry(quota).or_default().extend(pods.values().filter_map(|pod| self.count(quota, pod)));
             }
         }
         let began = self.began().unwrap_or_default();
@@ -130,6 +148,10 @@ impl Index {
             scope: self.catalog.scope(quota),
             pods: by_quota.remove(quota).unwrap_or_default(),
         }
+    }
+
+    fn count(&self, quota: &QuotaName, pod: &Holder) -> Option<Pod> {
+        self.rates.get(quota)?.count(pod)
     }
 
     fn began(&self) -> Option<Instant> {
@@ -156,4 +178,8 @@ impl Index {
 
 fn select(catalog: &Catalog, labels: &BTreeMap<String, String>) -> Vec<QuotaName> {
     catalog.selecting(labels).map(|(name, _)| name.clone()).collect()
+}
+
+fn rates(catalog: &Catalog) -> HashMap<QuotaName, Rates> {
+    catalog.quotas.iter().map(|(name, quota)| (name.clone(), Rates::with(&quota.spec.resources))).collect()
 }

@@ -34,7 +34,7 @@ pub async fn run(client: Client, ledgers: Arc<Ledgers>, mut leadership: watch::R
 async fn count(client: &Client, ledgers: &Arc<Ledgers>) -> Infallible {
     let mut catalog = ledgers.catalog.clone();
     let index = Mutex::new(Index::new(ledgers.configure()));
-    let keep = |pod: workload::Pod| pod.counted().map(|counted| (pod.metadata.namespace, counted));
+    let keep = |pod: workload::Pod| pod.holder().map(|holder| (pod.metadata.namespace, holder));
     let pods = follow::<Pod, _, _>(client, &ledgers.pod_resync, keep, |change| {
         update(&index, ledgers, |index| index.pods_changed(change));
     });
@@ -55,7 +55,7 @@ fn update(index: &Mutex<Index>, ledgers: &Arc<Ledgers>, change: impl FnOnce(&mut
     match change(&mut index) {
         Output::Nothing => {}
         Output::Lost => ledgers.broadcast(&Event::WatchLost),
-        Output::Event(quotas, event) => quotas.iter().for_each(|quota| ledgers.get(quota).send(event.clone())),
+        Output::Events(events) => events.into_iter().for_each(|(quota, event)| ledgers.get(&quota).send(event)),
         Output::Census { regrouped } => {
             let mut census = index.census(regrouped);
             ledgers.all().iter().for_each(|handle| handle.send(Event::Census(census(&handle.name))));

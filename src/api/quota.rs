@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -45,6 +47,12 @@ pub struct GpuQuotaSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 512), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub sites: Vec<SitePolicy>,
+    /// GPUs for each unit of a resource, over the built-in table, in which nvidia.com/gpu, amd.com/gpu,
+    /// gpu.intel.com/i915, gpu.intel.com/xe and habana.ai/gaudi are 1. 0 removes an entry. The webhook
+    /// must be sent the resource too; the condition Enforced says whether it is.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(extend("maxProperties" = 64))]
+    pub resources: BTreeMap<String, Quantity>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -79,6 +87,9 @@ pub struct GpuQuotaStatus {
     /// The limit, as the home last said. Absent until the home has been heard.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub effective_limit: Option<String>,
+    /// This site's name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub site: Option<String>,
     /// The site that acts as the home now.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub home: Option<String>,
@@ -89,7 +100,7 @@ pub struct GpuQuotaStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// Ready: this site can hold share and admit pods. LimitInEffect: the share in circulation is
-    /// this spec's limit.
+    /// this spec's limit. Enforced: the webhook is sent the pods that the quota counts.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,

@@ -51,6 +51,18 @@ pub async fn call_within<T>(limit: Duration, request: impl Future<Output = kube:
     Ok(tokio::time::timeout(limit, request).await.map_err(|_| CallError::TimedOut(limit))??)
 }
 
+/// The names of our CRDs that the API server does not serve.
+pub async fn missing_crds(client: &Client) -> Result<Vec<String>, CallError> {
+    let served = match call(client.list_api_group_resources("gpupact.internal/v1alpha1")).await {
+        Err(error) if error.has_code(404) => Vec::new(),
+        result => result?.resources,
+    };
+    let missing = crate::api::crds()
+        .into_iter()
+        .filter(|crd| !served.iter().any(|resource| resource.name == crd.spec.names.plural));
+    Ok(missing.filter_map(|crd| crd.metadata.name).collect())
+}
+
 /// The UID of the pod with this name, by a consistent read.
 pub async fn pod_uid(
     client: &Client,

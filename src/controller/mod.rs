@@ -17,6 +17,7 @@ use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tracing_subscriber::EnvFilter;
 
+use crate::accountant;
 use crate::catalog::{self, Catalog};
 use crate::cluster::{self, CallError, Election, Events, Leadership};
 use crate::gossip::{self, Gossip};
@@ -27,7 +28,6 @@ use crate::pki::{CallerCheck, PeerTls, PkiError, SelfSigned, WebhookTls};
 use crate::protocol::{ClusterId, Event, Member};
 use crate::reconciler::Reconciler;
 use crate::webhook::{self, Admitter};
-use crate::{accountant, api};
 
 /// The API server gives up on a create after this long.
 const CREATE_DEADLINE: Duration = Duration::from_secs(34);
@@ -94,9 +94,17 @@ async fn start(options: &Options) -> Result<Running, StartError> {
             "--reservation-ttl is not above the 34s that a create can take, so a slow one could pass the limit"
         );
     }
-    let peer_tls = options.peer_tls_dir.as_deref().map(|dir| PeerTls::load(dir, &options.site)).transpose()?;
-    let given_identity = options.webhook_tls_dir.as_deref().map(WebhookTls::identity_in).transpose()?;
-    let (metrics, ready) = (Arc::new(Metrics::new()), Arc::new(AtomicBool::new(false)));
+    let (metrics, ready) = (Arc::new(Metrics::new(options.site.to_string())), Arc::new(AtomicBool::new(false)));
+    let peer_tls = options
+        .peer_tls_dir
+        .as_deref()
+        .map(|dir| PeerTls::load(dir, &options.site, metrics.expiries.clone()))
+        .transpose()?;
+    let given_identity = options
+        .webhook_tls_dir
+        .as_deref()
+        .map(|dir| WebhookTls::identity_in(dir, metrics.expiries.clone()))
+        .transpose()?;
     let listener = Listener::bind(options.metrics_listen, "metrics", probes::MAX_CONNECTIONS).await?;
     tokio::spawn(probes::serve(listener, metrics.clone(), ready.clone()));
 
@@ -118,22 +126,25 @@ async fn start(options: &Options) -> Result<Running, StartError> {
     let identity = format!("{}_{}", gethostname::gethostname().to_string_lossy(), options.webhook_listen);
     let (events, send_events) = Events::new(client.clone(), identity.clone());
     let (lead, leadership) = watch::channel(Leadership::default());
+    metrics.read_from(ledgers.clone(), leadership.clone());
     tokio::spawn(send_events);
     if let Some(tls) = peer_tls {
         let listener = Listener::bind(options.peer_listen, "peers", gossip::MAX_CONNECTIONS).await?;
-        tokio::spawn(Gossip::new(ledgers.clone(), tls, metrics.clone()).run(listener, leadership.clone()));
+        tokio::spawn(Gossip::new(ledgers.clone(), tls).run(listener, leadership.clone()));
     }
-    let tls = webhook_tls(options, given_identity, &client, &namespace).await?;
+    let webhook_identity = match given_identity {
+        Some(identity) => identity,
+        None => SelfSigned::new(client.clone(), &namespace, metrics.expiries.clone()).start().await,
+    };
+    let callers = CallerCheck { ca: options.webhook_client_ca.clone(), names: options.webhook_client_name.clone() };
+    let tls = WebhookTls::new(webhook_identity, callers)?;
     let listener = Listener::bind(options.webhook_listen, "the webhook", webhook::MAX_CONNECTIONS).await?;
 
     let [resign, drain, stop] = [(); 3].map(|()| CancellationToken::new());
     let election = Election::new(client.clone(), &namespace, identity, options.sibling_address());
     let election = tokio::spawn(election.run(lead, resign.clone()));
     tokio::spawn(accountant::run(client.clone(), ledgers.clone(), leadership.clone()));
-    tokio::spawn(
-        Reconciler { client: client.clone(), ledgers: ledgers.clone(), events: events.clone(), has_peers }
-            .run(leadership),
-    );
+    tokio::spawn(Reconciler::new(client.clone(), ledgers.clone(), events.clone(), has_peers).run(leadership));
     let admitter = Admitter { client, ledgers: ledgers.clone(), events, metrics };
     let webhook = tokio::spawn(webhook::serve(listener, tls, admitter, drain.clone(), stop.clone()));
     ready.store(true, Ordering::Relaxed);
@@ -156,37 +167,12 @@ impl Running {
     }
 }
 
-async fn webhook_tls(
-    options: &Options,
-    given: Option<watch::Receiver<Arc<rustls::sign::CertifiedKey>>>,
-    client: &Client,
-    namespace: &str,
-) -> Result<WebhookTls, PkiError> {
-    let identity = match given {
-        Some(identity) => identity,
-        None => {
-            let (identity, renew) = SelfSigned::new(client.clone(), namespace).start().await;
-            tokio::spawn(renew);
-            identity
-        }
-    };
-    WebhookTls::new(
-        identity,
-        CallerCheck { ca: options.webhook_client_ca.clone(), names: options.webhook_client_name.clone() },
-    )
-}
-
 /// Waits for the API server, and checks the install. Returns the cluster's ID.
 async fn find_cluster(client: &Client) -> Result<ClusterId, StartError> {
     let check = async || {
-        let served = cluster::call(client.list_api_group_resources("gpupact.internal/v1alpha1")).await;
-        let served = served
-            .map(|list| list.resources)
-            .or_else(|error| if error.has_code(404) { Ok(Vec::new()) } else { Err(error) })?;
-        let missing =
-            api::crds().into_iter().find(|crd| !served.iter().any(|resource| resource.name == crd.spec.names.plural));
+        let missing = cluster::missing_crds(client).await?.into_iter().next();
         let system = cluster::call(Api::<Namespace>::all(client.clone()).get_metadata("kube-system")).await?;
-        Ok::<_, CallError>((missing.and_then(|crd| crd.metadata.name), system.metadata.uid.unwrap_or_default()))
+        Ok::<_, CallError>((missing, system.metadata.uid.unwrap_or_default()))
     };
     // A CRD or a role that was applied a moment ago takes a little while to be served.
     let mut patience = 5;

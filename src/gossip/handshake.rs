@@ -59,10 +59,9 @@ impl Identity {
     pub fn check(&self, catalog: &Catalog) -> Result<(), LinkError> {
         let name = &self.member.site;
         let spec = &catalog.sites.get(name).ok_or_else(|| LinkError::Unlisted(name.clone()))?.spec;
-        let digits = |fingerprint: &str| fingerprint.replace(':', "").to_ascii_lowercase();
         if spec.retired {
             Err(LinkError::Retired(name.clone()))
-        } else if spec.revoked_certificates.iter().any(|revoked| digits(revoked) == digits(&self.fingerprint)) {
+        } else if pki::is_revoked(&self.fingerprint, &spec.revoked_certificates) {
             Err(LinkError::Revoked(self.fingerprint.clone()))
         } else if spec.cluster_id.as_ref().is_some_and(|pinned| pinned != self.member.cluster.as_str()) {
             Err(LinkError::WrongCluster(self.member.clone()))

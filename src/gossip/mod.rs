@@ -18,7 +18,6 @@ use crate::catalog::Catalog;
 use crate::clock;
 use crate::cluster::Leadership;
 use crate::ledger::Ledgers;
-use crate::metrics::Metrics;
 use crate::net::{Accepted, Listener};
 use crate::pki::PeerTls;
 use crate::protocol::{Event, Instant, SiteName, bounds};
@@ -39,7 +38,6 @@ type Target = (SiteName, Vec<String>);
 pub struct Gossip {
     ledgers: Arc<Ledgers>,
     tls: PeerTls,
-    metrics: Arc<Metrics>,
     links_opened: AtomicU64,
     /// Held while contact is worked out and passed on, so that an older one cannot overtake it.
     contact_turn: Mutex<()>,
@@ -47,11 +45,10 @@ pub struct Gossip {
 }
 
 impl Gossip {
-    pub fn new(ledgers: Arc<Ledgers>, tls: PeerTls, metrics: Arc<Metrics>) -> Arc<Self> {
+    pub fn new(ledgers: Arc<Ledgers>, tls: PeerTls) -> Arc<Self> {
         Arc::new(Self {
             ledgers,
             tls,
-            metrics,
             links_opened: AtomicU64::new(0),
             contact_turn: Mutex::default(),
             next_complaint: Mutex::default(),
@@ -160,7 +157,6 @@ impl Gossip {
         let _turn = lock(&self.contact_turn);
         let contact = self.ledgers.exchange.peek(|relay| relay.contact(clock::mono()));
         if contact != *self.ledgers.contact() {
-            self.metrics.sites_in_contact.set(contact.reached().count() as i64);
             self.ledgers.broadcast(&Event::Contact(Arc::new(contact)));
         }
     }

@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex};
 
 pub use exchange::Exchange;
 use kube::Client;
-pub use task::{Handle, Refused};
+pub use task::{Handle, Refused, Reserved};
 use tokio::sync::Notify;
 
 use crate::api::GpuLedger;

@@ -82,6 +82,10 @@ impl Handle {
         state.machine.is_loaded().then(|| state.machine.snapshot())
     }
 
+    pub fn free(&self) -> Gpus {
+        lock(&self.state).machine.free()
+    }
+
     /// Why the ledger cannot be used, if it cannot.
     pub fn problem(&self) -> Option<String> {
         lock(&self.state).problem.as_ref().map(|(problem, _)| problem.clone())

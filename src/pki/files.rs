@@ -22,12 +22,10 @@ pub(super) fn key_pair(dir: &Path) -> Result<KeyPair, PkiError> {
     Ok((chain, key))
 }
 
-pub(super) fn roots(path: &Path) -> Result<Arc<RootCertStore>, PkiError> {
+pub(super) fn roots(certificates: &[CertificateDer<'static>]) -> Result<Arc<RootCertStore>, rustls::Error> {
     let mut roots = RootCertStore::empty();
-    match roots.add_parsable_certificates(certificates(path)?) {
-        (_, 0) => Ok(Arc::new(roots)),
-        _ => Err(PkiError::Pem { path: path.to_owned(), what: "CA certificate" }),
-    }
+    certificates.iter().try_for_each(|certificate| roots.add(certificate.clone()))?;
+    Ok(Arc::new(roots))
 }
 
 /// Loads now, and again whenever one of `paths` changes. A load that fails keeps the last good value.
@@ -57,12 +55,13 @@ pub(super) fn reloading<T: Send + Sync + 'static>(
     Ok(receiver)
 }
 
-fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, PkiError> {
-    let parsed = CertificateDer::pem_slice_iter(&read(path)?).collect::<Result<Vec<_>, _>>();
-    parsed
-        .ok()
-        .filter(|chain| !chain.is_empty())
-        .ok_or_else(|| PkiError::Pem { path: path.to_owned(), what: "certificate" })
+pub(super) fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, PkiError> {
+    parse_certificates(&read(path)?).ok_or_else(|| PkiError::Pem { path: path.to_owned(), what: "certificate" })
+}
+
+/// One or more, or nothing if any is not valid PEM.
+pub fn parse_certificates(pem: &[u8]) -> Option<Vec<CertificateDer<'static>>> {
+    CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>().ok().filter(|all| !all.is_empty())
 }
 
 fn read(path: &Path) -> Result<Vec<u8>, PkiError> {

@@ -1,6 +1,8 @@
 //! Certificates: the peers', and the webhook's.
 
+mod expiry;
 mod files;
+mod issue;
 mod peer;
 mod self_signed;
 mod webhook;
@@ -10,7 +12,10 @@ use std::sync::{Arc, LazyLock};
 
 use rustls::crypto::CryptoProvider;
 
-pub use peer::{PeerTls, fingerprint, has_name};
+pub use expiry::{Expiries, first_expiry};
+pub use files::parse_certificates;
+pub use issue::{DAY, Pair};
+pub use peer::{PeerTls, fingerprint, has_name, is_revoked, verify};
 pub use self_signed::SelfSigned;
 pub use webhook::{CallerCheck, WebhookTls};
 

@@ -5,24 +5,24 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rustls::client::{Resumption, verify_server_name};
-use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::{NoServerSessionStorage, ParsedCertificate, WebPkiClientVerifier};
 use rustls::version::TLS13;
 use rustls::{ClientConfig, ServerConfig};
 use tokio::sync::watch;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use super::{PkiError, files, provider};
+use super::{Expiries, PkiError, files, provider};
 use crate::protocol::SiteName;
 
 #[derive(Clone)]
 pub struct PeerTls(watch::Receiver<(TlsAcceptor, TlsConnector)>);
 
 impl PeerTls {
-    pub fn load(dir: &Path, site: &SiteName) -> Result<Self, PkiError> {
+    pub fn load(dir: &Path, site: &SiteName, expiries: Expiries) -> Result<Self, PkiError> {
         let paths = ["ca.crt", "tls.crt", "tls.key"].map(|file| dir.join(file)).to_vec();
         let (dir, site) = (dir.to_owned(), site.clone());
-        files::reloading(paths, move || configure(&dir, &site)).map(Self)
+        files::reloading(paths, move || configure(&dir, &site, &expiries)).map(Self)
     }
 
     pub fn acceptor(&self) -> TlsAcceptor {
@@ -50,9 +50,24 @@ pub fn fingerprint(certificate: &CertificateDer<'_>) -> String {
     })
 }
 
-fn configure(dir: &Path, site: &SiteName) -> Result<(TlsAcceptor, TlsConnector), PkiError> {
+/// Fingerprints may be written in either case, with or without colons.
+pub fn is_revoked(fingerprint: &str, revoked: &[String]) -> bool {
+    let digits = |fingerprint: &str| fingerprint.replace(':', "").to_ascii_lowercase();
+    revoked.iter().any(|listed| digits(listed) == digits(fingerprint))
+}
+
+/// Checks a chain as a peer that trusts `bundle` would now, its name aside.
+pub fn verify(chain: &[CertificateDer<'static>], bundle: &[CertificateDer<'static>]) -> Result<(), rustls::Error> {
+    let verifier = WebPkiClientVerifier::builder_with_provider(files::roots(bundle)?, provider()).build();
+    let verifier = verifier.map_err(|error| rustls::Error::General(error.to_string()))?;
+    let (leaf, intermediates) = chain.split_first().ok_or(rustls::Error::NoCertificatesPresented)?;
+    verifier.verify_client_cert(leaf, intermediates, UnixTime::now()).map(drop)
+}
+
+fn configure(dir: &Path, site: &SiteName, expiries: &Expiries) -> Result<(TlsAcceptor, TlsConnector), PkiError> {
     let unusable = |problem: &dyn ToString| PkiError::Unusable { dir: dir.to_owned(), problem: problem.to_string() };
-    let roots = files::roots(&dir.join("ca.crt"))?;
+    let bundle = files::certificates(&dir.join("ca.crt"))?;
+    let roots = files::roots(&bundle).map_err(|error| unusable(&error))?;
     let (chain, key) = files::key_pair(dir)?;
     if !chain.first().is_some_and(|leaf| has_name(leaf, site.as_str())) {
         return Err(unusable(&format!("tls.crt does not have this site's name, {site}, as a DNS name")));
@@ -65,9 +80,11 @@ fn configure(dir: &Path, site: &SiteName) -> Result<(TlsAcceptor, TlsConnector),
     let mut server = server.with_single_cert(chain.clone(), key.clone_key()).map_err(|error| unusable(&error))?;
     let client = ClientConfig::builder_with_provider(provider()).with_protocol_versions(&[&TLS13]);
     let client = client.map_err(|error| unusable(&error))?.with_root_certificates(roots);
-    let mut client = client.with_client_auth_cert(chain, key).map_err(|error| unusable(&error))?;
+    let mut client = client.with_client_auth_cert(chain.clone(), key).map_err(|error| unusable(&error))?;
     // A resumed session would outlive its certificate's expiry.
     server.session_storage = Arc::new(NoServerSessionStorage {});
     client.resumption = Resumption::disabled();
+    expiries.record("peer", &chain);
+    expiries.record("peer-ca", &bundle);
     Ok((Arc::new(server).into(), Arc::new(client).into()))
 }

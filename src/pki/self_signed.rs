@@ -4,7 +4,6 @@
 //! hosts that the webhook configuration calls, and keeps that CA in the configuration's bundle.
 
 use std::collections::BTreeSet;
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -13,23 +12,21 @@ use k8s_openapi::api::admissionregistration::v1::{ValidatingWebhookConfiguration
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::{ObjectMeta, PostParams};
 use kube::{Api, Client};
-use rcgen::{
-    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose,
-};
-use rustls::pki_types::PrivatePkcs8KeyDer;
+use rustls::pki_types::PrivateKeyDer;
+use rustls::pki_types::pem::PemObject;
 use rustls::sign::CertifiedKey;
 use tokio::sync::watch;
 
+use super::{DAY, Expiries, Pair, parse_certificates, provider};
 use crate::cluster::{CallError, call};
+use crate::workload::CONFIGURATION;
 
 const SECRET: &str = "gpupact-webhook-ca";
-const CONFIGURATION: &str = "gpupact";
 const CHECK_INTERVAL: Duration = Duration::from_secs(5);
-const DAY: Duration = Duration::from_secs(86_400);
 /// The CA never leaves the cluster, and deleting its Secret replaces it.
-const CA_LIFE: Duration = Duration::from_secs(30 * 365 * 86_400);
-const LEAF_LIFE: Duration = Duration::from_secs(90 * 86_400);
-const RENEW_AFTER: Duration = Duration::from_secs(30 * 86_400);
+const CA_LIFE: Duration = DAY.saturating_mul(30 * 365);
+const LEAF_LIFE: Duration = DAY.saturating_mul(90);
+const RENEW_AFTER: Duration = DAY.saturating_mul(30);
 
 pub struct SelfSigned {
     secrets: Api<Secret>,
@@ -37,6 +34,7 @@ pub struct SelfSigned {
     /// The host that the Service has, for while there is no configuration to name one.
     service_host: String,
     issued: Option<Issued>,
+    expiries: Expiries,
 }
 
 struct Issued {
@@ -57,24 +55,26 @@ pub enum SelfSignedError {
 }
 
 impl SelfSigned {
-    pub fn new(client: Client, namespace: &str) -> Self {
+    pub fn new(client: Client, namespace: &str, expiries: Expiries) -> Self {
         Self {
             secrets: Api::namespaced(client.clone(), namespace),
             configurations: Api::all(client),
             service_host: format!("gpupact-webhook.{namespace}.svc"),
             issued: None,
+            expiries,
         }
     }
 
-    /// Waits for the first certificate. Also returns the task that keeps it current.
-    pub async fn start(mut self) -> (watch::Receiver<Arc<CertifiedKey>>, impl Future<Output = Infallible>) {
+    /// Waits for the first certificate, and keeps it current from then on.
+    pub async fn start(mut self) -> watch::Receiver<Arc<CertifiedKey>> {
         let (sender, receiver) = watch::channel(self.until_current().await);
-        (receiver, async move {
-            loop {
+        tokio::spawn(async move {
+            while !sender.is_closed() {
                 tokio::time::sleep(CHECK_INTERVAL).await;
                 sender.send_replace(self.until_current().await);
             }
-        })
+        });
+        receiver
     }
 
     async fn until_current(&mut self) -> Arc<CertifiedKey> {
@@ -121,6 +121,8 @@ impl SelfSigned {
             _ => Issued { identity: sign(&ca, &ca_key, &hosts)?, ca: ca.clone(), hosts, at: SystemTime::now() },
         };
         let identity = self.issued.insert(issued).identity.clone();
+        self.expiries.record("webhook", &identity.cert);
+        self.expiries.record("webhook-ca", &parse_certificates(ca.as_bytes()).unwrap_or_default());
 
         let mut changed = false;
         for webhook in webhooks {
@@ -146,20 +148,9 @@ fn host(config: &WebhookClientConfig) -> Option<String> {
     config.service.as_ref().map(|service| format!("{}.{}.svc", service.name, service.namespace)).or_else(by_url)
 }
 
-/// Valid from a day ago, as the API server's clock may be behind ours.
-fn params(name: &str, hosts: Vec<String>, life: Duration) -> Result<CertificateParams, rcgen::Error> {
-    let mut params = CertificateParams::new(hosts)?;
-    params.distinguished_name.push(DnType::CommonName, name);
-    (params.not_before, params.not_after) = ((SystemTime::now() - DAY).into(), (SystemTime::now() + life).into());
-    Ok(params)
-}
-
 fn new_ca() -> Result<Secret, rcgen::Error> {
-    let mut params = params("gpupact webhook CA", Vec::new(), CA_LIFE)?;
-    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-    params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-    let key = KeyPair::generate()?;
-    let data = [("tls.crt", params.self_signed(&key)?.pem()), ("tls.key", key.serialize_pem())];
+    let ca = Pair::new_ca("gpupact webhook CA", CA_LIFE)?;
+    let data = [("tls.crt", ca.certificate), ("tls.key", ca.key)];
     Ok(Secret {
         metadata: ObjectMeta { name: Some(SECRET.to_owned()), ..ObjectMeta::default() },
         type_: Some("kubernetes.io/tls".to_owned()),
@@ -169,12 +160,9 @@ fn new_ca() -> Result<Secret, rcgen::Error> {
 }
 
 fn sign(ca: &str, ca_key: &str, hosts: &BTreeSet<String>) -> Result<Arc<CertifiedKey>, SelfSignedError> {
-    let issuer = Issuer::from_ca_cert_pem(ca, KeyPair::from_pem(ca_key)?)?;
-    let mut params = params("gpupact webhook", hosts.iter().cloned().collect(), LEAF_LIFE)?;
-    params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-    params.use_authority_key_identifier_extension = true;
-    let key = KeyPair::generate()?;
-    let chain = vec![params.signed_by(&key, &issuer)?.der().clone()];
-    let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
-    Ok(Arc::new(CertifiedKey::from_der(chain, key, &super::provider())?))
+    let ca = Pair { certificate: ca.to_owned(), key: ca_key.to_owned() };
+    let leaf = ca.issue("gpupact webhook", hosts.iter().cloned().collect(), LEAF_LIFE)?;
+    let key = PrivateKeyDer::from_pem_slice(leaf.key.as_bytes()).map_err(|_| rcgen::Error::CouldNotParseKeyPair)?;
+    let chain = parse_certificates(leaf.certificate.as_bytes()).unwrap_or_default();
+    Ok(Arc::new(CertifiedKey::from_der(chain, key, &provider())?))
 }

@@ -14,7 +14,7 @@ use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
-use super::{PkiError, files, has_name, provider};
+use super::{Expiries, PkiError, files, has_name, provider};
 
 /// Which callers to accept.
 pub struct CallerCheck {
@@ -35,19 +35,25 @@ impl WebhookTls {
     pub fn new(identity: watch::Receiver<Arc<CertifiedKey>>, callers: CallerCheck) -> Result<Self, PkiError> {
         let verifier = files::reloading(callers.ca.iter().cloned().collect(), move || {
             let Some(path) = &callers.ca else { return Ok(WebPkiClientVerifier::no_client_auth()) };
-            let verifier = WebPkiClientVerifier::builder_with_provider(files::roots(path)?, provider()).build();
-            verifier.map_err(|error| PkiError::Unusable { dir: path.clone(), problem: error.to_string() })
+            let unusable =
+                |problem: &dyn ToString| PkiError::Unusable { dir: path.clone(), problem: problem.to_string() };
+            let roots = files::roots(&files::certificates(path)?).map_err(|error| unusable(&error))?;
+            WebPkiClientVerifier::builder_with_provider(roots, provider()).build().map_err(|error| unusable(&error))
         })?;
         Ok(Self { identity, verifier, names: callers.names.into() })
     }
 
-    /// The key pair in `dir`, kept current.
-    pub fn identity_in(dir: &Path) -> Result<watch::Receiver<Arc<CertifiedKey>>, PkiError> {
+    /// The key pair in `dir`, kept current. A `ca.crt` beside it, as cert-manager writes, is read for its expiry.
+    pub fn identity_in(dir: &Path, expiries: Expiries) -> Result<watch::Receiver<Arc<CertifiedKey>>, PkiError> {
         let dir = dir.to_owned();
-        files::reloading(vec![dir.join("tls.crt"), dir.join("tls.key")], move || {
+        files::reloading(["ca.crt", "tls.crt", "tls.key"].map(|file| dir.join(file)).to_vec(), move || {
             let (chain, key) = files::key_pair(&dir)?;
             let identity = CertifiedKey::from_der(chain, key, &provider());
-            identity.map(Arc::new).map_err(|error| PkiError::Unusable { dir: dir.clone(), problem: error.to_string() })
+            let identity =
+                identity.map_err(|error| PkiError::Unusable { dir: dir.clone(), problem: error.to_string() })?;
+            expiries.record("webhook", &identity.cert);
+            expiries.record("webhook-ca", &files::certificates(&dir.join("ca.crt")).unwrap_or_default());
+            Ok(Arc::new(identity))
         })
     }
 

@@ -28,7 +28,7 @@ pub(super) fn begin(
     heard: &Table,
     now: Now,
 ) -> Option<Ledger> {
-    let latest = heard.latest(member).map(|row| row.key.epoch);
+    let latest = heard.latest_epoch(member);
     let enrolled = heard.charter().and_then(|charter| charter.roster.entries().get(member)).map(|entry| entry.epoch);
     let after = latest.max(enrolled).map_or(0, |epoch| epoch.0 / RANDOM_PART + 1);
     let random = Hasher::default().number(replica.0).number(now.mono.0.as_micros() as u64).finish().0;

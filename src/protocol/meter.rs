@@ -109,8 +109,14 @@ impl Meter {
     pub fn take_census(&mut self, census: &Census, counted: Option<Digest>, now: Second) {
         self.advance(now);
         let last_watched = self.billed_to;
-        let listed: BTreeSet<&PodUid> = census.pods.iter().map(|pod| &pod.uid).collect();
-        let vanished: Vec<PodUid> = self.pods.keys().filter(|uid| !listed.contains(uid)).cloned().collect();
+        // A pod whose cost has changed with its quota ends, and starts again at the new cost.
+        let listed: BTreeSet<(&PodUid, Gpus)> = census.pods.iter().map(|pod| (&pod.uid, pod.gpus)).collect();
+        let vanished: Vec<PodUid> = self
+            .pods
+            .iter()
+            .filter(|(uid, entry)| !listed.contains(&(uid, entry.gpus)))
+            .map(|(uid, _)| uid.clone())
+            .collect();
         for uid in &vanished {
             self.remove(uid, now);
         }

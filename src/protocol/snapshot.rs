@@ -19,6 +19,11 @@ impl Snapshot {
         *member == self.member || self.contact.reaches(member)
     }
 
+    /// This site's row, once its pods are counted. Before that, "nothing in use" would be a guess.
+    pub fn counted_row(&self) -> Option<&Row> {
+        self.ledger.as_ref().filter(|ledger| ledger.counted.is_some()).map(|ledger| &ledger.row)
+    }
+
     /// Whether a row is only history. One whose site is said to be gone is not, while it still speaks.
     pub fn is_retired(&self, key: &RowKey) -> bool {
         self.table.is_past(key) || (self.config.dismisses(&key.member) && !self.reaches(&key.member))

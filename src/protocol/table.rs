@@ -68,16 +68,18 @@ impl Table {
         self.rows.values()
     }
 
-    /// The latest epoch of `member` that has a row here.
-    pub fn latest(&self, member: &Member) -> Option<&Arc<Row>> {
+    /// The latest epoch of `member` that has a row here or holds the charter. A holder's row can be
+    /// lost while its charter lives on.
+    pub fn latest_epoch(&self, member: &Member) -> Option<Epoch> {
         let last = RowKey { member: member.clone(), epoch: Epoch(u64::MAX) };
-        let (key, row) = self.rows.range(..=last).next_back()?;
-        (key.member == *member).then_some(row)
+        let row = self.rows.range(..=last).next_back().map(|(key, _)| key);
+        let holder = self.charter.as_ref().map(|charter| &charter.id.holder);
+        row.into_iter().chain(holder).filter(|key| key.member == *member).map(|key| key.epoch).max()
     }
 
     /// Whether the row is retired, or is about to be because its cluster has a later one.
     pub fn is_past(&self, key: &RowKey) -> bool {
-        self.latest(&key.member).is_some_and(|latest| latest.key.epoch > key.epoch)
+        self.latest_epoch(&key.member) > Some(key.epoch)
             || self.charter.as_ref().is_some_and(|charter| charter.roster.is_retired(key))
     }
 

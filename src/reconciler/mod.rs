@@ -21,19 +21,26 @@ use crate::ledger::Ledgers;
 use crate::protocol::QuotaName;
 use crate::sync;
 use crate::view::Finding;
+use crate::workload::Interception;
 
 /// The least time between two rounds of writes.
 const PAUSE: Duration = Duration::from_millis(500);
 const CONCURRENT_WRITES: usize = 4;
 
 pub struct Reconciler {
-    pub client: Client,
-    pub ledgers: Arc<Ledgers>,
-    pub events: Events,
-    pub has_peers: bool,
+    client: Client,
+    ledgers: Arc<Ledgers>,
+    events: Events,
+    has_peers: bool,
+    /// What the webhook is sent. Absent if it has no configuration.
+    interception: watch::Sender<Option<Interception>>,
 }
 
 impl Reconciler {
+    pub fn new(client: Client, ledgers: Arc<Ledgers>, events: Events, has_peers: bool) -> Self {
+        Self { client, ledgers, events, has_peers, interception: watch::Sender::default() }
+    }
+
     pub async fn run(self, mut leadership: watch::Receiver<Leadership>) -> Infallible {
         loop {
             while !leadership.borrow_and_update().leading {
@@ -43,6 +50,7 @@ impl Reconciler {
             tokio::select! {
                 never = usages.watch() => return never,
                 never = self.report_quotas(&usages) => return never,
+                never = self.follow_interception() => return never,
                 never = self.report_sites() => return never,
                 _ = leadership.wait_for(|state| !state.leading) => {}
             }
@@ -50,6 +58,9 @@ impl Reconciler {
     }
 
     async fn report_quotas(&self, usages: &usage::Usages) -> Infallible {
+        while !self.read_interception().await {
+            tokio::time::sleep(PAUSE).await;
+        }
         let mut catalogs = self.ledgers.catalog.clone();
         let mut before: Option<Arc<Catalog>> = None;
         self.ledgers.all().iter().for_each(|handle| self.ledgers.mark_changed(&handle.name));

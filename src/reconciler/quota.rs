@@ -1,20 +1,50 @@
 //! The status of a `GpuQuota`.
 
 use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::time::Duration;
 
+use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration;
 use kube::Api;
 
 use super::{Reconciler, conditions};
 use crate::api::{GpuQuota, GpuQuotaStatus};
-use crate::cluster::{CallError, set_status};
+use crate::cluster::{CallError, call, set_status};
 use crate::ledger::Handle;
 use crate::view;
+use crate::workload::{CONFIGURATION, Interception};
+
+const INTERCEPTION_INTERVAL: Duration = Duration::from_secs(5);
 
 impl Reconciler {
+    /// Keeps `interception` current. RBAC lets us read our own configuration, but not watch them all.
+    pub(super) async fn follow_interception(&self) -> Infallible {
+        loop {
+            tokio::time::sleep(INTERCEPTION_INTERVAL).await;
+            self.read_interception().await;
+        }
+    }
+
+    /// Returns whether it could be read.
+    pub(super) async fn read_interception(&self) -> bool {
+        let read = call(Api::<ValidatingWebhookConfiguration>::all(self.client.clone()).get_opt(CONFIGURATION)).await;
+        let Ok(configuration) =
+            read.inspect_err(|error| tracing::warn!(%error, "cannot read the webhook configuration"))
+        else {
+            return false;
+        };
+        let interception = configuration.as_ref().map(Interception::of);
+        if self.interception.send_replace(interception.clone()) != interception {
+            self.ledgers.all().iter().for_each(|handle| self.ledgers.mark_changed(&handle.name));
+        }
+        true
+    }
+
     pub(super) async fn report_quota(&self, quota: &GpuQuota, handle: &Handle) -> Result<(), CallError> {
         let snapshot = handle.snapshot();
         let Some(report) = view::quota_report(snapshot.as_ref(), handle.problem().as_deref()) else { return Ok(()) };
-        let findings = [("Ready", &report.ready), ("LimitInEffect", &report.limit_in_effect)];
+        let enforced = view::enforced(&quota.spec, self.interception.borrow().as_ref());
+        let findings = [("Ready", &report.ready), ("LimitInEffect", &report.limit_in_effect), ("Enforced", &enforced)];
         let waiting: BTreeSet<_> = findings
             .iter()
             .filter_map(|(_, finding)| finding.as_ref().err())
@@ -24,6 +54,7 @@ impl Reconciler {
         let before = quota.status.clone().unwrap_or_default();
         let status = GpuQuotaStatus {
             effective_limit: charter.map(|charter| charter.limit.to_string()),
+            site: Some(self.ledgers.member.site.to_string()),
             home: charter.map(|charter| charter.id.holder.site().to_string()),
             waiting_for: waiting.into_iter().map(ToString::to_string).collect(),
             observed_generation: quota.metadata.generation,

@@ -58,11 +58,9 @@ impl Usages {
             Some(usage) => Some(usage),
             None => self.read(handle).await?,
         };
-        // Until the pods are counted, "nothing in use" would be a guess.
-        let counted = handle
-            .snapshot()
-            .filter(|snapshot| snapshot.ledger.as_ref().is_some_and(|ledger| ledger.counted.is_some()));
-        let Some(snapshot) = counted else { return Ok(()) };
+        let Some(snapshot) = handle.snapshot().filter(|snapshot| snapshot.counted_row().is_some()) else {
+            return Ok(());
+        };
         let status = view::usage(name, &snapshot);
         let mut usage = match stored {
             Some(usage) => usage,

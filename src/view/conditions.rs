@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::{awaited, gpus, list};
+use crate::api::GpuQuotaSpec;
 use crate::protocol::{Charter, Gpus, Quota, SiteName, Snapshot};
+use crate::workload::{CONFIGURATION, Interception, Rates, resource_name};
 
 /// A condition's reason and message, and the sites that it waits for.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,6 +46,28 @@ pub fn quota_report(snapshot: Option<&Snapshot>, problem: Option<&str>) -> Optio
         (None, finding) => finding.clone(),
     };
     Some(QuotaReport { ready, limit_in_effect })
+}
+
+/// Whether the webhook is sent the pods that the quota names. `interception` is absent if there is
+/// no webhook configuration.
+pub fn enforced(spec: &GpuQuotaSpec, interception: Option<&Interception>) -> Result<Finding, Finding> {
+    let Some(interception) = interception else {
+        let message = format!(
+            "There is no ValidatingWebhookConfiguration named {CONFIGURATION}, so pods are counted but never refused. Install gpupact again."
+        );
+        return Err(Finding::new("NoWebhook", message));
+    };
+    let rates = Rates::with(&spec.resources);
+    let named = spec.resources.keys().map(|written| resource_name(written));
+    let missed: Vec<&str> = named.filter(|resource| rates.counts(resource) && !interception.covers(resource)).collect();
+    if missed.is_empty() {
+        return Ok(Finding::new("Intercepted", "The webhook is sent the pods that the quota counts.".to_owned()));
+    }
+    let message = format!(
+        "Pods that ask only for {} are counted but never refused. Add that to the chart's webhook.resourcePrefixes.",
+        list(missed, ", ")
+    );
+    Err(Finding::new("ResourceNotIntercepted", message))
 }
 
 /// Whether this site can hold share.

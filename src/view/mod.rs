@@ -6,7 +6,7 @@ mod usage;
 
 use std::fmt::Display;
 
-pub use conditions::{Finding, QuotaReport, quota_report};
+pub use conditions::{Finding, QuotaReport, enforced, quota_report};
 pub use refusal::{Cause, Explanation, LEDGER_SLOW, explain, explain_unavailable};
 pub use usage::{recall, usage};
 
@@ -23,6 +23,10 @@ fn own_row(snapshot: &Snapshot) -> Option<&Row> {
 /// The rows of silent sites that had idle share when they were last heard.
 fn stranded(snapshot: &Snapshot) -> impl Iterator<Item = &Row> {
     snapshot.current().filter(|row| !snapshot.reaches(&row.key.member) && row.free().is_positive())
+}
+
+pub fn stranded_share(snapshot: &Snapshot) -> Gpus {
+    stranded(snapshot).map(Row::free).sum()
 }
 
 /// The sites that a due recount waits for, each with the reason in words.
@@ -52,12 +56,12 @@ fn awaited(snapshot: &Snapshot, charter: &Charter) -> Vec<(SiteName, String)> {
 }
 
 /// `1 GPU`, `2 GPUs`
-fn gpus(amount: Gpus) -> String {
+pub fn gpus(amount: Gpus) -> String {
     format!("{amount} GPU{}", if amount == Gpus::whole(1) { "" } else { "s" })
 }
 
 /// `a, b, c, d, e and 195 more`
-fn list(items: impl IntoIterator<Item = impl Display>, separator: &str) -> String {
+pub fn list(items: impl IntoIterator<Item = impl Display>, separator: &str) -> String {
     let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
     match items.split_at_checked(NAMED) {
         Some((named, rest)) if !rest.is_empty() => format!("{} and {} more", named.join(separator), rest.len()),

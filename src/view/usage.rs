@@ -6,7 +6,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
-use super::{own_row, stranded};
+use super::{own_row, stranded_share};
 use crate::api::{GpuUsageStatus, LocalUsage, MonthUsage, SiteUsage, parse_quantity};
 use crate::protocol::{Epoch, GpuTime, Gpus, Hasher, Member, Month, News, PnCounter, QuotaName, Row, RowKey, Snapshot};
 
@@ -27,7 +27,7 @@ pub fn usage(quota: &QuotaName, snapshot: &Snapshot) -> GpuUsageStatus {
     GpuUsageStatus {
         limit: snapshot.table.charter().map(|charter| charter.limit.to_string()),
         in_use: snapshot.in_use().to_string(),
-        stranded: stranded(snapshot).map(Row::free).sum::<Gpus>().to_string(),
+        stranded: stranded_share(snapshot).to_string(),
         overdraft: snapshot.current().map(Row::overdraft).sum::<Gpus>().to_string(),
         gpu_seconds: seconds,
         gpu_hours: format!("{:.2}", seconds as f64 / 3600.0),

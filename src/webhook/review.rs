@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::protocol::PodName;
 use crate::workload::Pod;
 
 /// What the API server waits by default.
@@ -55,6 +56,10 @@ impl Review {
             }
         }
         Ok(review)
+    }
+
+    pub fn pod_name(&self) -> PodName {
+        format!("{}/{}", self.namespace, self.pod.metadata.name).as_str().into()
     }
 
     pub fn respond(&self, answer: Answer) -> Value {

@@ -113,7 +113,7 @@ async fn with_the_controller_down_only_gpu_pods_under_the_webhook_are_refused() 
     let containers = [
         json!({}),
         json!({"resources": {"requests": {"cpu": "1"}}}),
-        json!({"resources": {"limits": {"memory": "1Gi", "nvidia.com/gpu": "0", "nvidia.com/gpumem": "4000"}}}),
+        json!({"resources": {"limits": {"memory": "1Gi", "nvidia.com/gpu": "0", "example.com/nic": "1"}}}),
     ];
     for mut container in containers {
         (container["name"], container["image"]) = (json!("main"), json!("web"));
@@ -147,8 +147,8 @@ async fn warn_lets_a_pod_in_says_so_and_counts_it_as_an_overdraft() {
 
     let events = async || site.kubectl("describe gpuquota vision").await.text;
     wait_until("the event", true, async || events().await.contains("was warned: exceeded quota")).await;
-    let metrics = site.replicas[0].http_get("/metrics").await.unwrap();
-    assert_says(&metrics, r#"gpupact_verdicts_total{quota="vision",verdict="warned",cause="LimitReached"} 1"#);
+    let labels = r#"quota="vision",verdict="warned",cause="LimitReached""#;
+    assert_eq!(site.replicas[0].metric("gpupact_verdicts_total", labels).await, Some(1.0));
 }
 
 #[tokio::test]

@@ -9,9 +9,7 @@ use crate::*;
 
 /// Posts straight to the webhook, and returns whatever comes back.
 async fn post(site: &Site, own: Option<&Credentials>, length: usize, body: &str) -> String {
-    let secret: k8s_openapi::api::core::v1::Secret =
-        serde_json::from_value(site.get("/api/v1/namespaces/gpupact-system/secrets/gpupact-webhook-ca").await).unwrap();
-    let ca = String::from_utf8(secret.data.unwrap()["tls.crt"].0.clone()).unwrap();
+    let ca = site.secret("gpupact-webhook-ca", "tls.crt").await;
     let mut stream = connect(site.replicas[0].webhook, "gpupact-webhook.gpupact-system.svc", &ca, own).await.unwrap();
     let request = format!(
         "POST /validate-pods HTTP/1.1\r\nhost: gpupact\r\nconnection: close\r\ncontent-length: {length}\r\n\r\n{body}"

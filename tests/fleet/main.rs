@@ -2,9 +2,12 @@
 //! of `deploy/`.
 
 mod admission;
+mod certificates;
 mod chaos;
 mod counting;
+mod doctor;
 mod guards;
+mod monitoring;
 mod peers;
 mod recovery;
 mod replicas;
@@ -43,6 +46,18 @@ async fn sharing(builder: Builder, shares: &[(&str, u64)]) -> Fleet {
 /// Returns the pod's path.
 async fn run(site: &Site, gpus: u64) -> Result<String, Refusal> {
     site.create_pod(QUOTA, &gpu_pod("train-", gpus)).await
+}
+
+/// Runs the plugin against a site. `arguments` are split at spaces.
+async fn plugin(fleet: &Fleet, site: &str, arguments: &str) -> harness::Output {
+    let mut command = fleet.sandbox.command(env!("CARGO_BIN_EXE_kubectl-gpupact"));
+    command
+        .current_dir(fleet.dir())
+        .arg("--kubeconfig")
+        .arg(fleet.kubeconfig())
+        .args(["--context", site])
+        .args(arguments.split(' '));
+    fleet.sandbox.run(command).await
 }
 
 /// Checks that a create was refused in the documented form, and returns the message.

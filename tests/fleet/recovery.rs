@@ -11,7 +11,7 @@ fn quick() -> harness::Builder {
 
 async fn retire(fleet: &Fleet, site: &str) {
     for other in &fleet.sites {
-        other.kubectl(&format!(r#"patch gpusite {site} --type merge -p {{"spec":{{"retired":true}}}}"#)).await.ok();
+        plugin(fleet, &other.name, &format!("site retire {site} --yes")).await.ok();
     }
 }
 
@@ -34,6 +34,15 @@ async fn a_lost_site_is_retired_and_then_a_lost_home_is_replaced_and_their_bills
     fleet.lose("bench");
     wait_until("the stranded share", "2", async || fleet["desk"].usage(QUOTA).await["stranded"].take()).await;
     assert_says(&refused(run(&fleet["desk"], 4).await, "ShareStranded"), "2 GPUs idle at bench");
+    let unasked = plugin(&fleet, "desk", "site retire bench").await;
+    assert_eq!(unasked.code, Some(1));
+    for words in
+        ["vision: a share of 3, with 1 in use", "at these homes: shelf", "a recount: desk, shelf", "give --yes"]
+    {
+        assert_says(&unasked.text, words);
+    }
+    assert_says(&plugin(&fleet, "desk", "site retire bench --dry-run -o yaml").await.ok(), "retired: true");
+    assert_eq!(fleet["desk"].get("gpusites/bench").await["spec"]["retired"], Value::Null);
     retire(&fleet, "bench").await;
     fleet.wait_for_shares(QUOTA, &[5, 1], 0).await;
 

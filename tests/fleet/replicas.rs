@@ -13,7 +13,7 @@ async fn both_replicas_admit_and_borrow_though_the_donor_dials_only_one() {
     let shelf = &fleet["shelf"];
     fleet["desk"].replicas[1].kill();
     for replica in &shelf.replicas {
-        let contact = async || replica.http_get("/metrics").await.unwrap().contains("gpupact_sites_in_contact 1");
+        let contact = async || replica.metric("gpupact_sites_in_contact", "").await == Some(1.0);
         harness::wait_until("contact with desk", true, contact).await;
     }
     let results = join_all((0..30).map(|_| run(shelf, 1))).await;
@@ -22,6 +22,9 @@ async fn both_replicas_admit_and_borrow_though_the_donor_dials_only_one() {
         assert_says(&replica.http_get("/metrics").await.unwrap(), "gpupact_verdicts_total{");
     }
     shelf.wait_for_row(QUOTA, json!({"started": "12", "reserved": "0", "share": "12"})).await;
+    let exported =
+        join_all(shelf.replicas.iter().map(|replica| replica.metric("gpupact_site_in_use_gpus", QUOTA))).await;
+    assert_eq!(exported.into_iter().flatten().sum::<f64>(), 12.0, "a sum over replicas counts the site once");
 }
 
 #[tokio::test]
@@ -84,7 +87,7 @@ async fn a_new_accountant_still_reaches_the_sites_that_dialled_the_one_that_is_s
     let old = shelf.accountant().await;
     let new = shelf.replicas.iter().find(|replica| replica.webhook != old.webhook).unwrap();
     let wait_for_desk = async |replica: &harness::Replica| {
-        let contact = async || replica.http_get("/metrics").await.unwrap().contains("gpupact_sites_in_contact 1");
+        let contact = async || replica.metric("gpupact_sites_in_contact", "").await == Some(1.0);
         harness::wait_until("contact with desk", true, contact).await;
     };
     // Desk dials anew while only the old accountant runs.

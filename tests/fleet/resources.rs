@@ -14,6 +14,11 @@ async fn a_mistake_in_a_manifest_is_refused_with_the_name_of_its_field() {
         spec[field] = value;
         spec
     };
+    let too_large = json!({"apiVersion": "gpupact.internal/v1alpha1", "kind": "GpuQuota", "metadata": {"name": "a"}, "spec": quota("limit", json!("2000k"))});
+    wait_until("the policy to be in force", true, async || {
+        site.post("gpuquotas?dryRun=All", &too_large).await.is_err()
+    })
+    .await;
     let mistakes = [
         ("GpuQuota", "a", quota("limit", json!(-1)), "spec.limit"),
         ("GpuQuota", "a", quota("limit", json!("six")), "spec.limit"),
@@ -31,6 +36,27 @@ async fn a_mistake_in_a_manifest_is_refused_with_the_name_of_its_field() {
         ("GpuQuota", &"a".repeat(64), quota("limit", json!(1)), "at most 63"),
         ("GpuSite", "desk", json!({"addresses": ["desk.example.com"]}), "spec.addresses[0]"),
         ("GpuSite", "desk", json!({"revokedCertificates": ["abc"]}), "spec.revokedCertificates[0]"),
+        ("GpuQuota", "a", quota("limit", json!("2000k")), "spec.limit: the most is 1000000"),
+        (
+            "GpuQuota",
+            "a",
+            quota("sites", json!([{"name": "a", "min": 4}, {"name": "b", "min": "2001m"}])),
+            "Lower a min",
+        ),
+        (
+            "GpuQuota",
+            "a",
+            quota("sites", json!([{"name": "desk", "min": 2, "max": "1.5"}])),
+            "the min of desk is above its max",
+        ),
+        (
+            "GpuQuota",
+            "a",
+            quota("sites", json!([{"name": "desk", "restingShare": 2, "max": 1}])),
+            "the restingShare of desk",
+        ),
+        ("GpuQuota", "a", quota("resources", json!({"gpu": 1})), "spec.resources: gpu is no extended resource"),
+        ("GpuSite", "desk", json!({"addresses": ["desk:79460"]}), "spec.addresses: a port is from 1 to 65535"),
         ("GpuSite", "42", json!({}), "may not be a number"),
     ];
     for (kind, name, spec, words) in mistakes {
@@ -42,6 +68,10 @@ async fn a_mistake_in_a_manifest_is_refused_with_the_name_of_its_field() {
         site.create("GpuQuota", name, quota("limit", limit)).await.unwrap();
         wait_until("the limit", read, async || site.usage(name).await["limit"].take()).await;
     }
+
+    let mut exact = quota("sites", ["a", "b", "c"].map(|name| json!({"name": name, "min": "100m"})).into());
+    exact["limit"] = json!("300m");
+    site.create("GpuQuota", "exact", exact).await.unwrap();
 
     // A site that only dials out has nothing to say in its spec.
     site.post(
@@ -167,4 +197,37 @@ async fn the_controller_names_what_keeps_it_from_starting() {
     assert_says(&failure("RUST_LOG", "info").await, "gpuusages.gpupact.internal is not installed");
     fleet.authority.issue("desk").write_to(&site.peer_tls_dir);
     assert_says(&failure("RUST_LOG", "info").await, "does not have this site's name, shelf");
+}
+
+#[tokio::test]
+async fn a_resource_that_a_quota_names_is_understood_or_flagged_and_never_silently_unlimited() {
+    let fleet = fleet().without_peers().start(&["shelf"]).await;
+    let site = &fleet["shelf"];
+    let asking = |resource: &str, units: u64| {
+        let mut pod = gpu_pod("train-", 0);
+        pod["spec"]["containers"][0]["resources"]["limits"] = json!({resource: units});
+        pod
+    };
+    fleet
+        .add_quota(
+            QUOTA,
+            json!({"limit": 3, "resources": {"requests.nvidia.com/gpu": 2, "nvidia.com/gpu.shared": "250m"}}),
+        )
+        .await;
+    site.wait_for_reason(QUOTA_PATH, "Enforced", "Intercepted").await;
+    run(site, 1).await.unwrap();
+    site.create_pod(QUOTA, &asking("nvidia.com/gpu.shared", 3)).await.unwrap();
+    assert_says(
+        &refused(site.create_pod(QUOTA, &asking("nvidia.com/gpu.shared", 2)).await, "LimitReached"),
+        "2.75 of 3",
+    );
+
+    site.create_pod(QUOTA, &asking("example.com/npu", 2)).await.unwrap();
+    site.patch(QUOTA_PATH, json!({"spec": {"resources": {"example.com/npu": 1, "requests.nvidia.com/gpu": null}}}))
+        .await;
+    assert_says(&site.wait_for_reason(QUOTA_PATH, "Enforced", "ResourceNotIntercepted").await, "example.com/npu");
+    site.wait_for_row(QUOTA, json!({"inUse": "3.75", "overdraft": "0.75"})).await;
+
+    site.kubectl("delete validatingwebhookconfiguration gpupact").await.ok();
+    site.wait_for_reason(QUOTA_PATH, "Enforced", "NoWebhook").await;
 }

@@ -149,10 +149,11 @@ async fn the_limit_and_the_home_change_and_the_quota_says_what_it_waits_for() {
     let fleet = sharing(fleet().flag("--reservation-ttl=5s"), &[("shelf", 0), ("desk", 6)]).await;
     let (shelf, desk) = (&fleet["shelf"], &fleet["desk"]);
     let pods = [run(desk, 3).await.unwrap(), run(desk, 2).await.unwrap()];
-    desk.patch(QUOTA_PATH, json!({"spec": {"limit": 2}})).await;
+    let edit = r#"patch gpuquota vision --type merge -p {"spec":{"limit":2}}"#;
+    assert_says(&desk.kubectl(edit).await.ok(), "only the copy at the home, shelf, counts");
     assert_says(&desk.wait_for_reason(QUOTA_PATH, "LimitInEffect", "LimitDiffersAtHome").await, "The limit is 6");
 
-    shelf.patch(QUOTA_PATH, json!({"spec": {"limit": 2}})).await;
+    assert!(!shelf.kubectl(edit).await.ok().contains("only the copy"));
     fleet.wait_for_shares(QUOTA, &[0, 5], 5).await;
     desk.wait_for_reason(QUOTA_PATH, "LimitInEffect", "ExcessOutstanding").await;
     refused(run(desk, 1).await, "LimitReached");

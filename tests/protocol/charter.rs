@@ -195,3 +195,15 @@ fn replicas_under_two_site_names_do_not_take_the_ledger_from_each_other() {
     world.run(60 * SECOND);
     assert!(world.table(0).rows().len() <= 2, "{} epochs", world.table(0).rows().len());
 }
+
+#[test]
+fn a_home_whose_lost_epoch_was_higher_and_left_only_its_charter_takes_over() {
+    let mut world = World::founded(6, &[3, 3]);
+    let mut ledger = Ledger::clone(world.clusters[1].ledger.as_ref().unwrap());
+    let id = &mut ledger.charter.as_mut().unwrap().id;
+    (id.term, id.holder.epoch.0) = (2, id.holder.epoch.0 + 3_600_000_000);
+    world.stop(1);
+    world.clusters[1].ledger = Some(ledger.into());
+    world.start(1);
+    world.assert_healed(gpus(6));
+}

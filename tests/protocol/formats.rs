@@ -102,7 +102,7 @@ fn the_digests_that_sites_compare_are_those_of_version_1() {
 #[test]
 fn an_admission_review_is_read_for_what_its_pod_holds() {
     let review = Review::decode(include_bytes!("../fixtures/review.json")).unwrap();
-    let pod = review.pod.counted().unwrap();
+    let pod = gpupact::workload::Rates::default().count(&review.pod.holder().unwrap()).unwrap();
     assert_eq!((pod.gpus, pod.bound, pod.life), (gpus(1004), Some(1_798_192_805), Life::Finished(Some(1_798_194_600))));
 }
 

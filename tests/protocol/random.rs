@@ -1,7 +1,7 @@
 //! Seeded runs: each seed picks a fleet and a set of faults, strikes with them under load, heals,
 //! and demands that everything converges. The oracle checks the cap at every step.
 //!
-//! `SEEDS=N` runs the first N, and `SEED=N` replays one with its trace.
+//! `SEEDS=N` runs the first N, less those below `FIRST`, and `SEED=N` replays one with its trace.
 
 use std::collections::BTreeMap;
 use std::panic::catch_unwind;
@@ -56,7 +56,8 @@ fn the_cap_holds_under_random_faults_and_the_fleet_heals() {
         return println!("{}", run(seed, true).trace.take().unwrap().join("\n"));
     }
     let seeds = number("SEEDS").unwrap_or(QUICK_BATCH);
-    let (next, first_failure) = (AtomicU64::new(0), AtomicU64::new(seeds));
+    let first = number("FIRST").unwrap_or(0);
+    let (next, first_failure) = (AtomicU64::new(first), AtomicU64::new(seeds));
     let tally = Mutex::new(BTreeMap::<String, u64>::new());
     let work = || {
         while let seed = next.fetch_add(1, Ordering::Relaxed)
@@ -79,7 +80,7 @@ fn the_cap_holds_under_random_faults_and_the_fleet_heals() {
         _ = catch_unwind(|| _ = run(seed, true));
         panic!("seed {seed} fails; its trace is above. Replay it with: make simulate SEED={seed}");
     }
-    println!("{seeds} seeds passed");
+    println!("seeds {first}..{seeds} passed");
     tally.into_inner().unwrap().iter().for_each(|(label, count)| println!("{count:>8}  {label}"));
 }
 

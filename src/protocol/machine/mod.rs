@@ -22,8 +22,8 @@ pub use event::{Effect, Event, Found, Refusal, Request, Verdict};
 use super::lending::Borrower;
 use super::time::Alarm;
 use super::{
-    Config, ConfigStamp, Contact, Digest, Instant, Ledger, Member, News, Now, ReplicaId, Settings, Snapshot, Table,
-    epoch,
+    Config, ConfigStamp, Contact, Digest, Gpus, Instant, Ledger, Member, News, Now, ReplicaId, Settings, Snapshot,
+    Table, epoch,
 };
 
 /// How long to leave the store alone after it failed.
@@ -152,6 +152,11 @@ impl Machine {
     /// Whether the ledger has been read, so that a verdict or a snapshot means something.
     pub fn is_loaded(&self) -> bool {
         self.stamp_seen.is_some() && self.config.is_some()
+    }
+
+    /// The free share in the stored ledger.
+    pub fn free(&self) -> Gpus {
+        self.store.ledger.as_ref().map(|ledger| ledger.row.free()).unwrap_or_default()
     }
 
     pub fn snapshot(&self) -> Snapshot {

@@ -30,12 +30,21 @@ pub fn gpu_pod(name: &str, gpus: u64) -> Value {
 }
 
 impl Api {
-    pub(crate) async fn connect(kubeconfig: &Path) -> Self {
+    pub async fn connect(kubeconfig: &Path) -> Self {
         let kubeconfig = Kubeconfig::read_from(kubeconfig).expect("a kubeconfig");
         let mut config =
             kube::Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await.expect("a context");
         config.default_retry = false;
         Self { client: config.try_into().expect("a client") }
+    }
+
+    /// For any server on loopback that speaks JSON over plain HTTP.
+    pub fn plain(address: std::net::SocketAddr) -> Self {
+        Self {
+            client: kube::Config::new(format!("http://{address}").parse().expect("a URL"))
+                .try_into()
+                .expect("a client"),
+        }
     }
 
     /// A `path` with no leading slash is one of our own resources, such as `gpuusages/vision`.

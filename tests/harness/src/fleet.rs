@@ -32,7 +32,7 @@ pub struct Fleet {
     /// From the site that dials to the one that listens.
     links: BTreeMap<(String, String), Link>,
     builder: Builder,
-    sandbox: Arc<Sandbox>,
+    pub sandbox: Arc<Sandbox>,
 }
 
 impl Builder {
@@ -82,12 +82,17 @@ impl Builder {
         self
     }
 
-    /// Returns once every site is in contact with every other.
-    pub async fn start(self, names: &[&str]) -> Fleet {
-        let (sandbox, authority) = (Arc::new(Sandbox::new()), Authority::new("fleet"));
+    /// Clusters with gpupact installed, but no `GpuSite` and no controller running.
+    pub async fn install(self, names: &[&str]) -> Fleet {
+        let (sandbox, authority) = (Arc::new(Sandbox::default()), Authority::new("fleet"));
         let sites =
             join_all(names.iter().map(|name| Site::install(sandbox.clone(), name, name, &self, &authority))).await;
-        let mut fleet = Fleet { sites, authority, links: BTreeMap::new(), builder: self, sandbox };
+        Fleet { sites, authority, links: BTreeMap::new(), builder: self, sandbox }
+    }
+
+    /// Returns once every site is in contact with every other.
+    pub async fn start(self, names: &[&str]) -> Fleet {
+        let mut fleet = self.install(names).await;
         for name in names {
             fleet.list_sites_at(name).await;
         }

@@ -21,9 +21,9 @@ use std::time::{Duration, Instant};
 pub use api::{Api, Refusal, gpu_pod};
 pub use api_proxy::{Action, ApiProxy};
 pub use fleet::{Builder, Fleet};
-pub use link::LinkState;
+pub use link::{Link, LinkState};
 pub use pki::{Authority, Credentials};
-pub use sandbox::Output;
+pub use sandbox::{Output, Sandbox, tool};
 pub use site::{Replica, Site};
 
 /// How long any condition may take. It is generous, as it only decides when a test gives up.

@@ -14,8 +14,15 @@ pub struct Credentials {
 
 impl Authority {
     pub fn new(name: &str) -> Self {
+        Self::ending(name, 4000)
+    }
+
+    /// A CA that ends as `year` begins.
+    pub fn ending(name: &str, year: i32) -> Self {
+        let end = rcgen::date_time_ymd(year, 1, 1);
         let mut params = CertificateParams::default();
         params.distinguished_name.push(DnType::CommonName, name);
+        params.not_after = end;
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         Self(CertifiedIssuer::self_signed(params, KeyPair::generate().expect("a key")).expect("a CA"))
     }

@@ -28,11 +28,12 @@ pub struct Sandbox {
 #[derive(Clone, Debug)]
 pub struct Output {
     pub success: bool,
+    pub code: Option<i32>,
     pub text: String,
 }
 
-impl Sandbox {
-    pub fn new() -> Self {
+impl Default for Sandbox {
+    fn default() -> Self {
         let dir = tempfile::Builder::new().prefix("gpupact-").tempdir().expect("a temporary directory").keep();
         let spawn = |command: &mut Command| {
             command
@@ -47,7 +48,9 @@ impl Sandbox {
         let reaper = spawn(Command::new("sh").args(["-c", REAPER, "reaper", &anchor.id().to_string()]).arg(&dir));
         Self { dir, anchor, reaper, ports: Mutex::default() }
     }
+}
 
+impl Sandbox {
     pub fn dir(&self) -> &Path {
         &self.dir
     }
@@ -107,6 +110,7 @@ impl Sandbox {
         let output = output.unwrap_or_else(|error| panic!("cannot run {program:?}: {error}"));
         Output {
             success: output.status.success(),
+            code: output.status.code(),
             text: String::from_utf8_lossy(&[output.stderr, output.stdout].concat()).into_owned(),
         }
     }

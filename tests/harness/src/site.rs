@@ -35,7 +35,7 @@ pub struct Site {
 pub struct Replica {
     pub webhook: SocketAddr,
     pub peer: SocketAddr,
-    metrics: SocketAddr,
+    pub metrics: SocketAddr,
     services: [Endpoints; 2],
     command: Box<dyn Fn() -> Command + Send + Sync>,
     log: String,
@@ -166,6 +166,26 @@ impl Site {
         kubectl(&self.sandbox, &self.plane.kubeconfig, arguments).await
     }
 
+    /// Takes peer connections at `address` too, for as long as the result is kept.
+    pub async fn expose(&self, address: SocketAddr) -> Link {
+        Link::new(tokio::net::TcpListener::bind(address).await.expect("a free address"), self.peers.clone())
+    }
+
+    /// A field of a Secret in gpupact's namespace.
+    pub async fn secret(&self, name: &str, field: &str) -> String {
+        let mut secret = self.get(&format!("/api/v1/namespaces/gpupact-system/secrets/{name}")).await;
+        let bytes: k8s_openapi::ByteString =
+            serde_json::from_value(secret["data"][field].take()).expect("such a Secret");
+        String::from_utf8(bytes.0).expect("text")
+    }
+
+    /// Gives the controller the certificates in its Secret, as a kubelet would.
+    pub async fn mount_peer_secret(&self) {
+        let field = async |field: &str| self.secret("gpupact-peer-tls", field).await;
+        let (ca, certificate, key) = (field("ca.crt").await, field("tls.crt").await, field("tls.key").await);
+        crate::Credentials { ca, certificate, key }.write_to(&self.peer_tls_dir);
+    }
+
     pub fn api_proxy(&self) -> &ApiProxy {
         self.api_proxy.as_ref().expect("the fleet was built with an API proxy")
     }
@@ -213,6 +233,13 @@ impl Replica {
         self.set_ready(true);
     }
 
+    /// Starts the process with one more variable, and does not add it to the Services.
+    pub fn start_with(&self, variable: &str, value: impl AsRef<std::ffi::OsStr>) {
+        let mut command = (self.command)();
+        command.env(variable, value);
+        *self.process.lock().expect("the process") = Some(self.sandbox.spawn(command, &self.log));
+    }
+
     /// Runs a second controller like this one, with more flags, until it exits.
     pub async fn run_with(&self, change: impl FnOnce(&mut Command)) -> Output {
         let mut command = (self.command)();
@@ -246,6 +273,13 @@ impl Replica {
 
     pub fn log(&self) -> String {
         std::fs::read_to_string(self.sandbox.dir().join(&self.log)).unwrap_or_default()
+    }
+
+    /// The value of the first sample of a metric whose line has `labels`.
+    pub async fn metric(&self, name: &str, labels: &str) -> Option<f64> {
+        let text = self.http_get("/metrics").await?;
+        let line = text.lines().find(|line| line.starts_with(&format!("{name}{{")) && line.contains(labels))?;
+        line.rsplit(' ').next()?.parse().ok()
     }
 
     pub async fn wait_for_log(&self, words: &str) {

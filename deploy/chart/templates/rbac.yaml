@@ -1,10 +1,12 @@
+{{- $ns := .Release.Namespace }}
+{{- $subjects := printf "[{kind: ServiceAccount, name: gpupact, namespace: %s}]" $ns -}}
 apiVersion: v1
 kind: ServiceAccount
-metadata: {name: gpupact, namespace: gpupact-system}
+{{ include "gpupact.metadata" (list $ns "gpupact") }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
-metadata: {name: gpupact}
+{{ include "gpupact.metadata" (list "" "gpupact") }}
 rules:
   - apiGroups: [""]
     resources: [pods, namespaces]
@@ -24,21 +26,21 @@ rules:
   - apiGroups: [gpupact.internal]
     resources: [gpuusages/status]
     verbs: [update]
-  # To put the webhook's CA into its own configuration.
+  # To read what the webhook is sent, and to put its own CA there.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingwebhookconfigurations]
     resourceNames: [gpupact]
-    verbs: [get, update]
+    verbs: [get{{ if not .Values.webhook.certManager }}, update{{ end }}]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
-metadata: {name: gpupact}
+{{ include "gpupact.metadata" (list "" "gpupact") }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpupact}
-subjects: [{kind: ServiceAccount, name: gpupact, namespace: gpupact-system}]
+subjects: {{ $subjects }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
-metadata: {name: gpupact, namespace: gpupact-system}
+{{ include "gpupact.metadata" (list $ns "gpupact") }}
 rules:
   # RBAC cannot restrict a create by name.
   - apiGroups: [coordination.k8s.io]
@@ -48,6 +50,7 @@ rules:
     resources: [leases]
     resourceNames: [gpupact-accountant]
     verbs: [get, update]
+  {{- if not .Values.webhook.certManager }}
   - apiGroups: [""]
     resources: [secrets]
     verbs: [create]
@@ -55,17 +58,18 @@ rules:
     resources: [secrets]
     resourceNames: [gpupact-webhook-ca]
     verbs: [get]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
-metadata: {name: gpupact, namespace: gpupact-system}
+{{ include "gpupact.metadata" (list $ns "gpupact") }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpupact}
-subjects: [{kind: ServiceAccount, name: gpupact, namespace: gpupact-system}]
+subjects: {{ $subjects }}
 ---
 # Events about cluster-scoped objects are kept in the default namespace.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
-metadata: {name: gpupact-events, namespace: default}
+{{ include "gpupact.metadata" (list "default" "gpupact-events") }}
 rules:
   - apiGroups: [events.k8s.io]
     resources: [events]
@@ -73,6 +77,6 @@ rules:
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
-metadata: {name: gpupact-events, namespace: default}
+{{ include "gpupact.metadata" (list "default" "gpupact-events") }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpupact-events}
-subjects: [{kind: ServiceAccount, name: gpupact, namespace: gpupact-system}]
+subjects: {{ $subjects }}

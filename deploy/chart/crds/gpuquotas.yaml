@@ -1,0 +1,266 @@
+# Generated from src/api by `make generate`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    helm.sh/resource-policy: keep
+    kustomize.toolkit.fluxcd.io/prune: disabled
+  name: gpuquotas.gpupact.internal
+spec:
+  group: gpupact.internal
+  names:
+    kind: GpuQuota
+    plural: gpuquotas
+    singular: gpuquota
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - description: The limit, as the home last said
+      jsonPath: .status.effectiveLimit
+      name: Limit
+      type: string
+    - jsonPath: .status.home
+      name: Home
+      type: string
+    - jsonPath: .spec.enforcement
+      name: Enforcement
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="LimitInEffect")].reason
+      name: Status
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          One team's limit on GPUs, over all sites together. Apply the same GpuQuota at
+          every site.
+        properties:
+          spec:
+            description: The limit, the namespaces under it, and how its GPUs are shared among the sites.
+            properties:
+              enforcement:
+                default: Deny
+                description: >-
+                  Deny refuses a pod that does not fit. Warn lets it in with a warning and counts
+                  it as an overdraft, which is repaid from free share.
+                enum:
+                - Deny
+                - Warn
+                type: string
+              home:
+                description: >-
+                  The GpuSite whose copy of the limit decides. It is needed to change the limit
+                  and to enrol or retire a site, never to admit a pod.
+                maxLength: 63
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                type: string
+              limit:
+                description: "The most GPUs that the quota's pods may hold at once, over all sites; at most 1000000. Only the home's copy counts. Lowering it evicts nothing: share is taken back as pods end."
+                maxLength: 24
+                minimum: 0.0
+                pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|k|Ki|[eE][+-]?[0-9])?$
+                x-kubernetes-int-or-string: true
+              namespaceSelector:
+                description: >-
+                  Selects the namespaces whose pods count. An empty selector selects all. A pod
+                  must pass every quota that selects it.
+                properties:
+                  matchExpressions:
+                    description: Requirements that must all hold.
+                    items:
+                      properties:
+                        key:
+                          description: The label's key.
+                          maxLength: 317
+                          minLength: 1
+                          type: string
+                        operator:
+                          description: In, NotIn, Exists or DoesNotExist.
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                          type: string
+                        values:
+                          description: The values for In and NotIn.
+                          items:
+                            type: string
+                          maxItems: 1024
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                      x-kubernetes-validations:
+                      - message: In and NotIn need values; Exists and DoesNotExist take none
+                        rule: >-
+                          (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) >
+                          0)
+                    maxItems: 64
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    description: Labels that must all be present, with these values.
+                    maxProperties: 64
+                    type: object
+                type: object
+              resources:
+                additionalProperties:
+                  maxLength: 24
+                  minimum: 0.0
+                  pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|k|Ki|[eE][+-]?[0-9])?$
+                  x-kubernetes-int-or-string: true
+                description: >-
+                  GPUs for each unit of a resource, over the built-in table, in which
+                  nvidia.com/gpu, amd.com/gpu, gpu.intel.com/i915, gpu.intel.com/xe and habana.ai/gaudi are 1.
+                  0 removes an entry. The webhook must be sent the resource too; the condition
+                  Enforced says whether it is.
+                maxProperties: 64
+                type: object
+              sites:
+                description: >-
+                  Settings for single sites. Each site reads its own entry; sites without one
+                  take part too.
+                items:
+                  properties:
+                    max:
+                      description: The most that the site's pods may hold. If absent, the limit.
+                      maxLength: 24
+                      minimum: 0.0
+                      nullable: true
+                      pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|k|Ki|[eE][+-]?[0-9])?$
+                      x-kubernetes-int-or-string: true
+                    min:
+                      description: >-
+                        Share that is never lent to a pod elsewhere, so that it is there in a
+                        partition. If absent, 0.
+                      maxLength: 24
+                      minimum: 0.0
+                      nullable: true
+                      pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|k|Ki|[eE][+-]?[0-9])?$
+                      x-kubernetes-int-or-string: true
+                    name:
+                      description: The name of a GpuSite.
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                      type: string
+                    restingShare:
+                      description: >-
+                        The share that rests at the site while it is idle, and is lent on demand. If
+                        absent, the site gets a part of what is left over, by its recent use.
+                      maxLength: 24
+                      minimum: 0.0
+                      nullable: true
+                      pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|k|Ki|[eE][+-]?[0-9])?$
+                      x-kubernetes-int-or-string: true
+                  required:
+                  - name
+                  type: object
+                maxItems: 512
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+            required:
+            - home
+            - limit
+            - namespaceSelector
+            type: object
+          status:
+            description: The quota as this site sees it.
+            nullable: true
+            properties:
+              conditions:
+                description: "Ready: this site can hold share and admit pods. LimitInEffect: the share in circulation is this spec's limit. Enforced: the webhook is sent the pods that the quota counts."
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed. If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              effectiveLimit:
+                description: The limit, as the home last said. Absent until the home has been heard.
+                nullable: true
+                type: string
+              home:
+                description: The site that acts as the home now.
+                nullable: true
+                type: string
+              observedGeneration:
+                description: The generation of the spec that this status is about.
+                format: int64
+                nullable: true
+                type: integer
+              site:
+                description: This site's name.
+                nullable: true
+                type: string
+              waitingFor:
+                description: The sites that the quota waits for. The conditions say why.
+                items:
+                  type: string
+                type: array
+            type: object
+        required:
+        - spec
+        title: GpuQuota
+        type: object
+        x-kubernetes-validations:
+        - message: the name may have at most 63 characters
+          rule: size(self.metadata.name) <= 63
+    served: true
+    storage: true
+    subresources:
+      status: {}

@@ -1,0 +1,152 @@
+# Generated from src/api by `make generate`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    helm.sh/resource-policy: keep
+    kustomize.toolkit.fluxcd.io/prune: disabled
+  name: gpusites.gpupact.internal
+spec:
+  group: gpupact.internal
+  names:
+    kind: GpuSite
+    plural: gpusites
+    singular: gpusite
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.conditions[?(@.type=="Connected")].status
+      name: Connected
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Connected")].reason
+      name: Status
+      type: string
+    - description: How long ago a silent site was last heard
+      jsonPath: .status.lastHeard
+      name: Silent
+      type: date
+    - jsonPath: .spec.addresses[0]
+      name: Address
+      type: string
+    - jsonPath: .status.clusterIDs[0]
+      name: Cluster
+      priority: 1
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          One cluster of the fleet. Apply every GpuSite at every site, its own included,
+          before any GpuQuota.
+        properties:
+          spec:
+            default: {}
+            description: How to reach the site, and whom to believe is that site.
+            properties:
+              addresses:
+                description: >-
+                  Where the site's controller takes peer connections, as host:port, tried in
+                  turn. If there are none, the site only dials out.
+                items:
+                  maxLength: 261
+                  pattern: ^([A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\]):[0-9]{1,5}$
+                  type: string
+                maxItems: 8
+                type: array
+              clusterID:
+                description: "After a rebuild: the cluster with this ID, the UID of its kube-system namespace, is the site, and any other is gone for good. If absent, the first cluster to be enrolled is the site."
+                nullable: true
+                pattern: ^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$
+                type: string
+              retired:
+                description: "The site is gone for good: its share is reclaimed and its connections are refused. Pods that still run there are no longer under the limit."
+                type: boolean
+              revokedCertificates:
+                description: "Certificates that are refused, and whose live connections are closed: \"sha256:\" and the certificate's fingerprint in hexadecimal, with or without colons."
+                items:
+                  pattern: ^sha256:([0-9A-Fa-f]{2}:?){32}$
+                  type: string
+                maxItems: 64
+                type: array
+            type: object
+          status:
+            description: The site as this cluster sees it.
+            nullable: true
+            properties:
+              clusterIDs:
+                description: The clusters that have spoken under this name, those in contact first.
+                items:
+                  type: string
+                type: array
+              conditions:
+                description: "Connected: the site is in contact, directly or through others."
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed. If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              lastHeard:
+                description: >-
+                  When a site that is now silent was last heard. Absent while it is in contact,
+                  so that an idle fleet has nothing to write.
+                format: date-time
+                nullable: true
+                type: string
+            type: object
+        title: GpuSite
+        type: object
+        x-kubernetes-validations:
+        - message: "the name goes in a certificate: it may have at most 63 characters, and its last part may not be a number"
+          rule: size(self.metadata.name) <= 63 && !self.metadata.name.matches('(^|[.])[0-9]+$')
+    served: true
+    storage: true
+    subresources:
+      status: {}

@@ -1,0 +1,208 @@
+# Generated from src/api by `make generate`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    helm.sh/resource-policy: keep
+    kustomize.toolkit.fluxcd.io/prune: disabled
+  name: gpuusages.gpupact.internal
+spec:
+  group: gpupact.internal
+  names:
+    kind: GpuUsage
+    plural: gpuusages
+    singular: gpuusage
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.limit
+      name: Limit
+      type: string
+    - description: GPUs in use at all sites
+      jsonPath: .status.inUse
+      name: In-Use
+      type: string
+    - jsonPath: .status.here.inUse
+      name: Used-Here
+      type: string
+    - jsonPath: .status.here.share
+      name: Share-Here
+      type: string
+    - jsonPath: .status.gpuHours
+      name: GPU-Hours
+      type: string
+    - jsonPath: .status.sitesInContact
+      name: In-Contact
+      type: string
+    - jsonPath: .status.stranded
+      name: Stranded
+      priority: 1
+      type: string
+    - jsonPath: .status.overdraft
+      name: Overdraft
+      priority: 1
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          What one quota's pods hold and have used at every site, as far as this site has
+          heard. The controller writes it.
+        properties:
+          status:
+            description: The merged rows of all sites. Amounts are numbers of GPUs.
+            nullable: true
+            properties:
+              gpuHours:
+                description: The same in hours, to two places.
+                type: string
+              gpuSeconds:
+                description: Over all rows, for all time.
+                format: int64
+                type: integer
+              here:
+                description: This site's part.
+                properties:
+                  free:
+                    description: What it could admit if it were cut off now.
+                    type: string
+                  inUse:
+                    description: Held by pods here.
+                    type: string
+                  name:
+                    description: This site's name.
+                    type: string
+                  share:
+                    description: This site's part of the limit.
+                    type: string
+                required:
+                - free
+                - inUse
+                - name
+                - share
+                type: object
+              inUse:
+                description: Held by pods at all sites, over the current epoch of each.
+                type: string
+              limit:
+                description: The limit, as the home last said. Absent until the home has been heard.
+                nullable: true
+                type: string
+              months:
+                description: The last 25 months (UTC) that saw any use.
+                items:
+                  properties:
+                    gpuSeconds:
+                      description: Over all rows.
+                      format: int64
+                      type: integer
+                    month:
+                      description: Such as 2026-12.
+                      type: string
+                  required:
+                  - gpuSeconds
+                  - month
+                  type: object
+                type: array
+              overdraft:
+                description: Held by pods without share, at all sites.
+                type: string
+              sites:
+                description: "One entry for each row: a site has one for each epoch, which is one life of its ledger."
+                items:
+                  properties:
+                    asOf:
+                      description: GPU-seconds are counted up to here.
+                      format: date-time
+                      type: string
+                    checksum:
+                      description: >-
+                        An entry that does not match this is not read back, so an edit by hand goes no
+                        further.
+                      type: string
+                    clusterID:
+                      description: The UID of its cluster's kube-system namespace.
+                      type: string
+                    ended:
+                      description: GPUs of all pods that have ended.
+                      type: string
+                    epoch:
+                      description: Rises when the site's ledger is lost, restored or retired.
+                      format: int64
+                      type: integer
+                    gpuSeconds:
+                      description: For all time. A pod is billed from its binding to a node until it ends.
+                      format: int64
+                      type: integer
+                    inUse:
+                      description: Started less ended.
+                      type: string
+                    milliGpuSeconds:
+                      additionalProperties:
+                        format: int64
+                        type: integer
+                      description: The same by month (UTC), in thousandths.
+                      type: object
+                    name:
+                      description: The site.
+                      type: string
+                    overdraft:
+                      description: By how much its pods hold more than its share.
+                      type: string
+                    reserved:
+                      description: Held for pods that were allowed and have not appeared yet.
+                      type: string
+                    retired:
+                      description: "The row is history: only its GPU-seconds still count."
+                      type: boolean
+                    share:
+                      description: The site's part of the limit.
+                      type: string
+                    silent:
+                      description: The site is out of contact, so the row may be out of date.
+                      type: boolean
+                    started:
+                      description: GPUs of all pods that have started.
+                      type: string
+                  required:
+                  - asOf
+                  - checksum
+                  - clusterID
+                  - ended
+                  - epoch
+                  - gpuSeconds
+                  - inUse
+                  - name
+                  - overdraft
+                  - reserved
+                  - share
+                  - started
+                  type: object
+                type: array
+              sitesInContact:
+                description: >-
+                  Sites in contact with this one, itself included, out of those that are not
+                  retired.
+                type: string
+              stranded:
+                description: Idle share at silent sites, when they were last heard.
+                type: string
+            required:
+            - gpuHours
+            - gpuSeconds
+            - here
+            - inUse
+            - overdraft
+            - sitesInContact
+            - stranded
+            type: object
+        title: GpuUsage
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}

@@ -1,0 +1,50 @@
+{{- $ns := .Release.Namespace -}}
+apiVersion: v1
+kind: Service
+{{ include "gpupact.metadata" (list $ns "gpupact-webhook") }}
+spec:
+  selector: { {{- include "gpupact.selector" . -}} }
+  ports: [{name: webhook, port: 443, targetPort: webhook}]
+---
+apiVersion: v1
+kind: Service
+{{ include "gpupact.metadata" (list $ns "gpupact-metrics") }}
+spec:
+  clusterIP: None
+  selector: { {{- include "gpupact.selector" . -}} }
+  ports: [{name: metrics, port: 8080, targetPort: metrics}]
+{{- with .Values.peers.service }}
+{{- if ne .type "none" }}
+---
+apiVersion: v1
+kind: Service
+{{ include "gpupact.metadata" (list $ns "gpupact-peer") }}
+  {{- with .annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
+spec:
+  type: {{ .type }}
+  selector: { {{- include "gpupact.selector" . -}} }
+  ports: [{name: peer, port: {{ .port }}, targetPort: peer{{ with .nodePort }}, nodePort: {{ . }}{{ end }}}]
+{{- end }}
+{{- end }}
+{{- with .Values.networkPolicy.apiServerCIDRs }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+{{ include "gpupact.metadata" (list $ns "gpupact") }}
+spec:
+  podSelector:
+    matchLabels: { {{- include "gpupact.selector" . -}} }
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 7946}, {port: 8080}]
+    - ports: [{port: 9443}]
+      from:
+        {{- range . }}
+        - ipBlock: {cidr: {{ quote . }}}
+        {{- end }}
+        # Managed control planes call through an agent there.
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: kube-system}
+{{- end }}

@@ -1,0 +1,78 @@
+# Rules over several fields. Before Kubernetes 1.34, CEL on quantities makes a CRD too costly to install.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+{{ include "gpupact.metadata" (list "" "gpupact-quotas") }}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [gpupact.internal], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [gpuquotas]}
+  # In thousandths, as integers: in floats, 3 x 100m is above 300m.
+  variables:
+    {{- $milli := "int(quantity(string(%s)).asApproximateFloat() * 1000.0 + 0.5)" }}
+    - name: limit
+      expression: {{ printf $milli "object.spec.limit" }}
+    - name: sites
+      expression: object.spec.?sites.orValue([])
+    - name: mins
+      expression: variables.sites.filter(s, has(s.min)).map(s, {{ printf $milli "s.min" }}).sum()
+    {{- range $field := list "min" "restingShare" }}
+    - name: {{ $field }}AboveMax
+      expression: >-
+        variables.sites.filter(s, has(s.{{ $field }}) && has(s.max) &&
+        quantity(string(s.{{ $field }})).isGreaterThan(quantity(string(s.max)))).map(s, string(s.name))
+    {{- end }}
+    - name: oddResources
+      expression: >-
+        object.spec.?resources.orValue({}).filter(name, !name.matches('^[a-z0-9.-]+/[A-Za-z0-9._-]+$')).map(name, string(name))
+  validations:
+    - expression: variables.limit <= 1000000000
+      message: "spec.limit: the most is 1000000. For a quota that only counts, set enforcement to Warn"
+    - expression: variables.mins <= variables.limit
+      message: "spec.sites: the sites' min add up to more than spec.limit. Lower a min, or raise the limit"
+    {{- range $field := list "min" "restingShare" }}
+    - expression: size(variables.{{ $field }}AboveMax) == 0
+      messageExpression: >-
+        'spec.sites: the {{ $field }} of ' + variables.{{ $field }}AboveMax[0] + ' is above its max. Lower the one, or raise the other'
+    {{- end }}
+    - expression: size(variables.oddResources) == 0
+      messageExpression: >-
+        'spec.resources: ' + variables.oddResources[0] + ' is no extended resource. Write it as pods do, such as nvidia.com/gpu'
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+{{ include "gpupact.metadata" (list "" "gpupact-sites") }}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [gpupact.internal], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [gpusites]}
+  validations:
+    - expression: >-
+        object.spec.?addresses.orValue([]).map(a, int(a.substring(a.lastIndexOf(':') + 1))).all(port, port >= 1 && port <= 65535)
+      message: "spec.addresses: a port is from 1 to 65535, as in desk.example.com:7946"
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+{{ include "gpupact.metadata" (list "" "gpupact-warnings") }}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [gpupact.internal], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [gpuquotas]}
+  validations:
+    - expression: >-
+        oldObject == null || oldObject.?status.?site.orValue(object.spec.home) == object.spec.home ||
+        quantity(string(object.spec.limit)).compareTo(quantity(string(oldObject.spec.limit))) == 0
+      messageExpression: >-
+        'spec.limit: only the copy at the home, ' + object.spec.home + ', counts. Change it there too'
+    - expression: >-
+        object.spec.?sites.orValue([]).filter(s, has(s.restingShare)).map(s, {{ printf $milli "s.restingShare" }}).sum()
+        <= {{ printf $milli "object.spec.limit" }}
+      message: "spec.sites: the resting shares add up to more than spec.limit, so each site will get less"
+{{- range $name, $action := dict "gpupact-quotas" "Deny" "gpupact-sites" "Deny" "gpupact-warnings" "Warn" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+{{ include "gpupact.metadata" (list "" $name) }}
+spec:
+  policyName: {{ $name }}
+  validationActions: [{{ $action }}]
+{{- end }}

@@ -1,0 +1,122 @@
+# promtool test rules deploy/monitoring/alerts-test.yaml
+rule_files: [alerts.yaml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'gpupact_accountant{site="shelf", pod="a"}', values: 1 0x20}
+      - {series: 'gpupact_accountant{site="shelf", pod="b"}', values: 0x21}
+      - {series: 'gpupact_accountant{site="desk", pod="a"}', values: 0x21}
+      - {series: 'gpupact_accountant{site="desk", pod="b"}', values: 1x21}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: GpupactNoAccountant, exp_alerts: []}
+      - eval_time: 7m
+        alertname: GpupactNoAccountant
+        exp_alerts:
+          - exp_labels: {severity: critical, site: shelf}
+            exp_annotations:
+              summary: "No replica counts the pods of shelf, so ended pods free no share."
+              runbook: docs/runbook.md#the-controller-is-down
+  - interval: 1m
+    input_series:
+      - {series: 'gpupact_accountant{site="shelf"}', values: 1 1 1 stale}
+      - {series: 'gpupact_accountant{site="desk"}', values: 1x20}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: GpupactDown, exp_alerts: []}
+      - eval_time: 6m
+        alertname: GpupactDown
+        exp_alerts:
+          - exp_labels: {severity: critical, site: shelf}
+            exp_annotations:
+              summary: "No replica of shelf is being scraped. If they are down, every GPU pod is refused."
+              runbook: docs/runbook.md#the-controller-is-down
+  - interval: 1m
+    input_series:
+      - {series: 'gpupact_verdicts_total{site="shelf", quota="vision", verdict="refused", cause="LedgerUnavailable"}', values: 0+1x20}
+      - {series: 'gpupact_verdicts_total{site="desk", quota="vision", verdict="refused", cause="LimitReached"}', values: 0+1x20}
+    alert_rule_test:
+      - {eval_time: 3m, alertname: GpupactLedgerUnavailable, exp_alerts: []}
+      - eval_time: 8m
+        alertname: GpupactLedgerUnavailable
+        exp_alerts:
+          - exp_labels: {severity: critical, site: shelf, quota: vision}
+            exp_annotations:
+              summary: "shelf refuses pods of vision because it cannot store their reservations."
+              runbook: docs/runbook.md#a-ledger-cannot-be-written
+  - interval: 1m
+    input_series:
+      - {series: 'gpupact_site_quota_condition{site="shelf", quota="vision", condition="Ready"}', values: 0x20}
+      - {series: 'gpupact_site_quota_condition{site="desk", quota="vision", condition="Ready"}', values: 1x20}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: GpupactQuotaNotReady, exp_alerts: []}
+      - eval_time: 11m
+        alertname: GpupactQuotaNotReady
+        exp_alerts:
+          - exp_labels: {severity: critical, site: shelf, quota: vision, condition: Ready}
+            exp_annotations:
+              summary: "shelf cannot admit pods of vision."
+              runbook: docs/runbook.md#a-quota-waits
+  - interval: 1m
+    input_series:
+      - {series: 'gpupact_site_quota_condition{site="shelf", quota="vision", condition="LimitInEffect"}', values: 0x70}
+    alert_rule_test:
+      - {eval_time: 59m, alertname: GpupactLimitNotInEffect, exp_alerts: []}
+      - eval_time: 61m
+        alertname: GpupactLimitNotInEffect
+        exp_alerts:
+          - exp_labels: {severity: warning, site: shelf, quota: vision, condition: LimitInEffect}
+            exp_annotations:
+              summary: "The limit of vision is not in effect, as shelf sees it."
+              runbook: docs/runbook.md#a-quota-waits
+  - interval: 1m
+    input_series:
+      - {series: 'gpupact_site_peer_in_contact{site="shelf", peer="desk"}', values: 0x40}
+      - {series: 'gpupact_site_peer_in_contact{site="shelf", peer="bench"}', values: 1x40}
+    alert_rule_test:
+      - {eval_time: 29m, alertname: GpupactPeerSilent, exp_alerts: []}
+      - eval_time: 31m
+        alertname: GpupactPeerSilent
+        exp_alerts:
+          - exp_labels: {severity: warning, site: shelf, peer: desk}
+            exp_annotations:
+              summary: "shelf does not hear desk."
+              runbook: docs/runbook.md#a-site-is-offline
+  - interval: 1m
+    input_series:
+      - {series: 'gpupact_verdicts_total{site="shelf", quota="vision", verdict="refused", cause="ShareStranded"}', values: 0+1x30}
+      - {series: 'gpupact_fleet_stranded_gpus{site="shelf", quota="vision"}', values: 2x30}
+      - {series: 'gpupact_fleet_stranded_gpus{site="desk", quota="vision"}', values: 2x30}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: GpupactShareStranded, exp_alerts: []}
+      - eval_time: 20m
+        alertname: GpupactShareStranded
+        exp_alerts:
+          - exp_labels: {severity: warning, site: shelf, quota: vision}
+            exp_annotations:
+              summary: "shelf refuses pods of vision while share lies idle at silent sites."
+              runbook: docs/runbook.md#a-site-is-offline
+  - interval: 1m
+    input_series:
+      - {series: 'gpupact_site_overdraft_gpus{site="shelf", quota="vision"}', values: 1x40}
+      - {series: 'gpupact_site_overdraft_gpus{site="desk", quota="vision"}', values: 0x40}
+    alert_rule_test:
+      - {eval_time: 29m, alertname: GpupactOverdraft, exp_alerts: []}
+      - eval_time: 31m
+        alertname: GpupactOverdraft
+        exp_alerts:
+          - exp_labels: {severity: warning, site: shelf, quota: vision}
+            exp_annotations:
+              summary: "Pods of vision at shelf hold GPUs without share."
+              runbook: docs/runbook.md#a-site-is-overdrawn
+  - interval: 1m
+    input_series:
+      - {series: 'gpupact_certificate_expiry_timestamp_seconds{site="shelf", certificate="peer"}', values: 864000x70}
+      - {series: 'gpupact_certificate_expiry_timestamp_seconds{site="shelf", certificate="peer-ca"}', values: 8640000x70}
+    alert_rule_test:
+      - {eval_time: 59m, alertname: GpupactCertificateEnding, exp_alerts: []}
+      - eval_time: 61m
+        alertname: GpupactCertificateEnding
+        exp_alerts:
+          - exp_labels: {severity: warning, site: shelf, certificate: peer}
+            exp_annotations:
+              summary: "The peer certificate of shelf ends within three weeks."
+              runbook: docs/runbook.md#a-certificate-is-ending

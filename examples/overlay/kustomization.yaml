@@ -1,0 +1,21 @@
+# The plain manifests as the site "desk", with peers. Copy it, and set the name and the image.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../../deploy
+  - peer-service.yaml
+images:
+  - {name: localhost/gpupact, newName: localhost/gpupact}
+patches:
+  - patch: |-
+      apiVersion: apps/v1
+      kind: Deployment
+      metadata: {name: gpupact, namespace: gpupact-system}
+      spec:
+        template:
+          spec:
+            containers:
+              - name: gpupact
+                env:
+                  - {name: GPUPACT_SITE, value: desk}
+                  - {name: GPUPACT_PEER_TLS_DIR, value: /etc/gpupact/peer}

@@ -1,0 +1,8 @@
+# Only for a site that others dial.
+apiVersion: v1
+kind: Service
+metadata: {name: gpupact-peer, namespace: gpupact-system}
+spec:
+  type: LoadBalancer
+  selector: {app.kubernetes.io/name: gpupact}
+  ports: [{name: peer, port: 7946, targetPort: peer}]

@@ -1,0 +1,28 @@
+//! When the certificates in use end.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use rustls::pki_types::CertificateDer;
+
+use crate::protocol::Second;
+use crate::sync::lock;
+
+#[derive(Clone, Default)]
+pub struct Expiries(Arc<Mutex<BTreeMap<&'static str, Second>>>);
+
+impl Expiries {
+    pub fn all(&self) -> BTreeMap<&'static str, Second> {
+        lock(&self.0).clone()
+    }
+
+    pub(super) fn record(&self, name: &'static str, certificates: &[CertificateDer<'_>]) {
+        lock(&self.0).extend(first_expiry(certificates).map(|at| (name, at)));
+    }
+}
+
+/// When the first of them ends.
+pub fn first_expiry(certificates: &[CertificateDer<'_>]) -> Option<Second> {
+    let parsed = certificates.iter().filter_map(|certificate| x509_parser::parse_x509_certificate(certificate).ok());
+    parsed.map(|(_, certificate)| certificate.validity().not_after.timestamp()).min()
+}

@@ -1,0 +1,126 @@
+//! `doctor`: checks an install end to end. It changes nothing.
+
+mod certificates;
+mod fleet;
+mod install;
+
+use std::fmt::Write;
+
+use clap::Args;
+use kube::api::ListParams;
+use kube::{Api, Client, Resource};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::output::{self, Format};
+use super::{Failure, Target};
+use crate::cluster::{CallError, call};
+
+#[derive(Args)]
+pub(super) struct Arguments {
+    /// Print the checks as data
+    #[arg(long, short, value_name = "FORMAT")]
+    output: Option<Format>,
+}
+
+#[derive(Default, Serialize)]
+struct Report {
+    checks: Vec<Check>,
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: String,
+    result: Outcome,
+    detail: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    fix: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+enum Outcome {
+    Ok,
+    /// Worth knowing, and no failure.
+    Note,
+    Failed,
+    Unknown,
+}
+
+struct Doctor<'a> {
+    client: Client,
+    namespace: &'a str,
+    report: Report,
+}
+
+pub(super) async fn run(arguments: Arguments, target: &Target) -> Result<(), Failure> {
+    let mut doctor =
+        Doctor { client: target.connect().await?, namespace: &target.namespace, report: Report::default() };
+    if doctor.check_crds().await? {
+        let install = doctor.check_install().await;
+        let sites = doctor.list("sites").await.unwrap_or_default();
+        doctor.check_certificates(&install, &sites).await;
+        doctor.check_sites(&install, &sites);
+        let quotas = doctor.list("quotas").await.unwrap_or_default();
+        doctor.check_quotas(&install, &sites, &quotas).await;
+        doctor.check_nodes(&install, &quotas).await;
+    }
+    let report = doctor.report;
+    output::print(&arguments.output.map_or_else(|| Ok(report.to_text()), |format| format.render(&report))?)?;
+    let count = |outcome: Outcome| report.checks.iter().filter(|check| check.result == outcome).count();
+    match (count(Outcome::Failed), count(Outcome::Unknown)) {
+        (0, 0) => Ok(()),
+        (0, unknown) => {
+            Err(Failure::CouldNotTell(format!("{unknown} of {} checks could not be made", report.checks.len())))
+        }
+        (failed, _) => Err(Failure::Refused(format!("{failed} of {} checks failed", report.checks.len()))),
+    }
+}
+
+impl Doctor<'_> {
+    fn pass(&mut self, name: &str, detail: impl Into<String>) {
+        self.add(name, Outcome::Ok, detail.into(), None);
+    }
+
+    fn note(&mut self, name: &str, detail: impl Into<String>, fix: impl Into<String>) {
+        self.add(name, Outcome::Note, detail.into(), Some(fix.into()));
+    }
+
+    fn fail(&mut self, name: &str, detail: impl Into<String>, fix: impl Into<String>) {
+        self.add(name, Outcome::Failed, detail.into(), Some(fix.into()));
+    }
+
+    fn add(&mut self, name: &str, result: Outcome, detail: String, fix: Option<String>) {
+        self.report.checks.push(Check { name: name.to_owned(), result, detail, fix });
+    }
+
+    /// Records a call that failed as a check that could not be made.
+    fn learn<T>(&mut self, name: &str, result: Result<T, CallError>) -> Option<T> {
+        result.inspect_err(|error| self.add(name, Outcome::Unknown, error.to_string(), None)).ok()
+    }
+
+    async fn list<K: Resource<DynamicType = ()> + DeserializeOwned + Clone + std::fmt::Debug>(
+        &mut self,
+        name: &str,
+    ) -> Option<Vec<K>> {
+        let listed = call(Api::<K>::all(self.client.clone()).list(&ListParams::default())).await;
+        self.learn(name, listed).map(|list| list.items)
+    }
+}
+
+impl Report {
+    fn to_text(&self) -> String {
+        let mut text = String::new();
+        for Check { name, result, detail, fix } in &self.checks {
+            let label = match result {
+                Outcome::Ok => "ok",
+                Outcome::Note => "note",
+                Outcome::Failed => "FAIL",
+                Outcome::Unknown => "?",
+            };
+            _ = writeln!(text, "{label:<5} {name}: {detail}");
+            fix.iter().for_each(|fix| _ = writeln!(text, "      fix: {fix}"));
+        }
+        text
+    }
+}

@@ -1,0 +1,107 @@
+//! `kubectl gpupact`. Each command gathers what it has to say, then renders it.
+
+mod authority;
+mod completion;
+mod doctor;
+mod output;
+mod retire;
+mod site;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Args, Parser, Subcommand};
+use kube::Client;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+
+use crate::cluster::CallError;
+
+/// Operate gpupact. Exits with 0 for yes, 1 for no or a failed check, and 2 if it could not tell.
+#[derive(Parser)]
+#[command(name = "kubectl-gpupact", bin_name = "kubectl gpupact", version)]
+struct Cli {
+    #[command(flatten)]
+    target: Target,
+    #[command(subcommand)]
+    command: Command,
+}
+
+/// Which cluster, and where in it gpupact is installed.
+#[derive(Args)]
+#[command(next_help_heading = "Cluster")]
+struct Target {
+    /// The kubeconfig file to use
+    #[arg(long, global = true, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The kubeconfig context to use
+    #[arg(long, global = true, value_name = "NAME")]
+    context: Option<String>,
+    /// Where gpupact is installed
+    #[arg(long, short, global = true, value_name = "NS", default_value = "gpupact-system")]
+    namespace: String,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// The fleet's certificate authority, whose key stays with you
+    #[command(subcommand)]
+    Ca(authority::Command),
+    /// Add a site, renew its certificate, or retire it
+    #[command(subcommand)]
+    Site(site::Command),
+    /// Check this cluster's install end to end, and name the fix for each failure
+    Doctor(doctor::Arguments),
+    /// Print a script that completes kubectl-gpupact in a shell
+    Completion { shell: clap_complete::Shell },
+}
+
+/// Why a command did not succeed.
+#[derive(Debug, thiserror::Error)]
+enum Failure {
+    /// The answer is no.
+    #[error("{0}")]
+    Refused(String),
+    #[error("{0}")]
+    CouldNotTell(String),
+}
+
+impl From<CallError> for Failure {
+    fn from(error: CallError) -> Self {
+        Self::CouldNotTell(error.to_string())
+    }
+}
+
+pub async fn run() -> ExitCode {
+    if completion::answer_kubectl() {
+        return ExitCode::SUCCESS;
+    }
+    let Cli { target, command } = Cli::parse();
+    let outcome = match command {
+        Command::Ca(command) => authority::run(command),
+        Command::Site(command) => site::run(command, &target).await,
+        Command::Doctor(arguments) => doctor::run(arguments, &target).await,
+        Command::Completion { shell } => output::print(&completion::script(shell)),
+    };
+    let Err(failure) = outcome else { return ExitCode::SUCCESS };
+    eprintln!("error: {failure}");
+    ExitCode::from(if matches!(failure, Failure::Refused(_)) { 1 } else { 2 })
+}
+
+impl Target {
+    async fn connect(&self) -> Result<Client, Failure> {
+        let unusable =
+            |error: &dyn std::error::Error| Failure::CouldNotTell(format!("cannot use the kubeconfig: {error}"));
+        let config = if self.kubeconfig.is_none() && self.context.is_none() {
+            kube::Config::infer().await.map_err(|error| unusable(&error))?
+        } else {
+            let file = self
+                .kubeconfig
+                .as_ref()
+                .map_or_else(Kubeconfig::read, Kubeconfig::read_from)
+                .map_err(|error| unusable(&error))?;
+            let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
+            kube::Config::from_custom_kubeconfig(file, &options).await.map_err(|error| unusable(&error))?
+        };
+        Client::try_from(config).map_err(|error| unusable(&error))
+    }
+}

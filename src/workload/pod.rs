@@ -1,0 +1,256 @@
+//! Which devices a pod holds, and for how long, by the rules of ResourceQuota.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::Deserialize;
+
+use crate::api::parse_quantity;
+use crate::cluster::Versioned;
+use crate::protocol::{Life, PodUid, Second};
+
+/// A pod that holds devices of any kind. Each quota decides which of them are GPUs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Holder {
+    pub uid: PodUid,
+    /// Extended resources, with how many units of each.
+    pub devices: Vec<(String, i64)>,
+    pub bound: Option<Second>,
+    pub life: Life,
+}
+
+/// The parts of a pod that matter here. The rest is never parsed.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Pod {
+    pub metadata: Metadata,
+    spec: Spec,
+    status: Status,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Metadata {
+    pub name: String,
+    pub generate_name: String,
+    pub namespace: String,
+    pub uid: String,
+    resource_version: String,
+    creation_timestamp: Time,
+    deletion_timestamp: Time,
+    deletion_grace_period_seconds: Option<i64>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Spec {
+    containers: Vec<Container>,
+    init_containers: Vec<Container>,
+    overhead: Amounts,
+    node_name: String,
+}
+
+/// Kubernetes takes times that jiff does not. One pod with such a time must not fail a whole list.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(from = "Option<String>")]
+struct Time(Option<Second>);
+
+impl From<Option<String>> for Time {
+    fn from(text: Option<String>) -> Self {
+        Self(text.and_then(|text| text.parse().ok()).map(Timestamp::as_second))
+    }
+}
+
+type Amounts = BTreeMap<String, String>;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Container {
+    resources: Resources,
+    restart_policy: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Resources {
+    requests: Amounts,
+    limits: Amounts,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Status {
+    phase: String,
+    conditions: Vec<Condition>,
+    container_statuses: Vec<ContainerStatus>,
+    init_container_statuses: Vec<ContainerStatus>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Condition {
+    r#type: String,
+    status: String,
+    last_transition_time: Time,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct ContainerStatus {
+    state: ContainerState,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct ContainerState {
+    terminated: Option<Terminated>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Terminated {
+    finished_at: Time,
+}
+
+impl Versioned for Pod {
+    fn version(&self) -> &str {
+        &self.metadata.resource_version
+    }
+}
+
+impl Pod {
+    /// Nothing, if it asks for no extended resource.
+    pub fn holder(&self) -> Option<Holder> {
+        let devices: Vec<(String, i64)> = self
+            .spec
+            .requests()
+            .into_iter()
+            .filter(|(_, units)| *units > 0)
+            .map(|(name, units)| (name.to_owned(), units))
+            .collect();
+        let uid = self.metadata.uid.as_str();
+        (!devices.is_empty()).then(|| Holder { uid: uid.into(), devices, bound: self.bound(), life: self.life() })
+    }
+
+    /// A pod that was created with its node has no condition to say when.
+    fn bound(&self) -> Option<Second> {
+        let scheduled = self
+            .status
+            .conditions
+            .iter()
+            .find(|condition| condition.r#type == "PodScheduled" && condition.status == "True");
+        let time =
+            scheduled.and_then(|condition| condition.last_transition_time.0).or(self.metadata.creation_timestamp.0);
+        time.filter(|_| !self.spec.node_name.is_empty())
+    }
+
+    fn life(&self) -> Life {
+        let Self { metadata, status, .. } = self;
+        if matches!(status.phase.as_str(), "Succeeded" | "Failed") {
+            return Life::Finished(status.finished_at());
+        }
+        match (metadata.deletion_timestamp.0, metadata.deletion_grace_period_seconds) {
+            (Some(deletion), Some(grace)) => Life::Until(deletion.saturating_add(grace)),
+            _ => Life::Live,
+        }
+    }
+}
+
+impl Spec {
+    /// For each extended resource, the most that runs at once: the containers with all sidecars, or
+    /// an init container with the sidecars listed before it.
+    fn requests(&self) -> BTreeMap<&str, i64> {
+        let (mut running, mut peak) = (BTreeMap::<&str, i64>::new(), BTreeMap::<&str, i64>::new());
+        let stays = self.init_containers.iter().map(|init| (init, init.restart_policy == "Always"));
+        for (container, stays) in stays.chain(self.containers.iter().map(|container| (container, true))) {
+            for (name, units) in container.requests() {
+                let (running, peak) = (running.entry(name).or_default(), peak.entry(name).or_default());
+                let together = running.saturating_add(units);
+                *peak = together.max(*peak);
+                if stays {
+                    *running = together;
+                }
+            }
+        }
+        for (name, units) in extended(&self.overhead) {
+            let peak = peak.entry(name).or_default();
+            *peak = peak.saturating_add(units);
+        }
+        peak
+    }
+}
+
+impl Container {
+    /// A limit stands in for a request that is not given.
+    fn requests(&self) -> BTreeMap<&str, i64> {
+        extended(&self.resources.limits).chain(extended(&self.resources.requests)).collect()
+    }
+}
+
+impl Status {
+    /// When the last container ended. An init container's end is the pod's only if no other ran,
+    /// and a kubelet that lost track of a container dates it to 1970.
+    fn finished_at(&self) -> Option<Second> {
+        let ends = |statuses: &[ContainerStatus]| {
+            statuses.iter().filter_map(|status| status.state.terminated.as_ref()?.finished_at.0).max()
+        };
+        let last = ends(&self.container_statuses).filter(|second| *second > 0)?;
+        Some(ends(&self.init_container_statuses).map_or(last, |sidecar| sidecar.max(last)))
+    }
+}
+
+/// The API server sends only whole numbers of these. Were one not valid, it must not come free.
+fn extended(amounts: &Amounts) -> impl Iterator<Item = (&str, i64)> {
+    let units = |text: &str| parse_quantity(text).map_or(i64::MAX, |amount| amount.milli().saturating_add(999) / 1000);
+    amounts.iter().filter(|(name, _)| name.contains('/')).map(move |(name, amount)| (name.as_str(), units(amount)))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::protocol::Gpus;
+    use crate::workload::Rates;
+
+    fn pod(value: Value) -> Pod {
+        serde_json::from_value(value).unwrap()
+    }
+
+    fn container(resource: &str, count: &str) -> Value {
+        json!({"resources": {"limits": {resource: count}}})
+    }
+
+    #[test]
+    fn each_resource_peaks_on_its_own_and_overhead_is_added() {
+        let spec = json!({
+            "initContainers": [container("amd.com/gpu", "2")],
+            "containers": [container("nvidia.com/gpu", "1"), container("nvidia.com/gpumem", "4000")],
+            "overhead": {"nvidia.com/gpu": "1"},
+        });
+        assert_eq!(Rates::default().cost(&pod(json!({"spec": spec})).holder().unwrap()), Gpus::whole(4));
+    }
+
+    #[test]
+    fn a_pod_without_gpus_is_not_counted() {
+        assert_eq!(
+            pod(json!({"spec": {"containers": [container("cpu", "4"), container("nvidia.com/gpu", "0")]}})).holder(),
+            None
+        );
+    }
+
+    #[test]
+    fn a_finished_pod_ends_with_its_last_container_if_that_is_known() {
+        let ended = |at: &str| json!({"state": {"terminated": {"finishedAt": at}}});
+        let life = |containers: Value, init: Value| {
+            pod(json!({"status": {"phase": "Failed", "containerStatuses": containers, "initContainerStatuses": init}}))
+                .life()
+        };
+        let (early, late) = (ended("1970-01-01T00:01:00Z"), ended("1970-01-01T00:02:00Z"));
+        assert_eq!(life(json!([early, late]), json!([early])), Life::Finished(Some(120)));
+        assert_eq!(life(json!([early]), json!([late])), Life::Finished(Some(120)));
+        assert_eq!(life(json!([ended("9999-12-31T23:59:59Z")]), json!([])), Life::Finished(None));
+        assert_eq!(life(json!([]), json!([early])), Life::Finished(None));
+        assert_eq!(life(json!([ended("1970-01-01T00:00:00Z")]), json!([])), Life::Finished(None));
+    }
+}

@@ -1,0 +1,237 @@
+//! The image, the chart and the plain manifests on a real node, with real containers and Services.
+//! `make test-node` runs this inside `scripts/with-node`.
+
+use std::cell::Cell;
+use std::path::Path;
+
+use harness::{Api, Builder, Output, Sandbox, gpu_pod, wait_for, wait_until};
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+const REPOSITORY: &str = "localhost/gpupact";
+const RELEASE: &str = "gpupact deploy/chart --namespace gpupact-system --kube-context shelf";
+
+/// A shell at the root of the repository, with the plugin on its PATH.
+struct Operator {
+    sandbox: Sandbox,
+    kubeconfigs: String,
+}
+
+impl Operator {
+    async fn try_run(&self, script: &str) -> Output {
+        println!("$ {script}");
+        let plugin = Path::new(env!("CARGO_BIN_EXE_kubectl-gpupact")).parent().unwrap();
+        let mut shell = self.sandbox.command("bash");
+        shell
+            .args(["-euo", "pipefail", "-c", script])
+            .env("PATH", format!("{}:{}", plugin.display(), variable("PATH")));
+        shell
+            .env("KUBECONFIG", &self.kubeconfigs)
+            .env("REPOSITORY", REPOSITORY)
+            .env("GPUPACT_CA_DIR", self.sandbox.dir().join("ca"));
+        let output = self.sandbox.run(shell).await;
+        print!("{}", output.text);
+        output
+    }
+
+    async fn run(&self, script: &str) -> String {
+        self.try_run(script).await.ok()
+    }
+}
+
+fn variable(name: &str) -> String {
+    std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set: run this test with `make test-node`"))
+}
+
+fn second(time: &Value) -> i64 {
+    time.as_str().unwrap().parse::<Timestamp>().unwrap().as_second()
+}
+
+/// A GPU pod that no node takes, so that it costs the node nothing.
+fn unschedulable(gpus: u64) -> Value {
+    let mut pod = gpu_pod("waiting-", gpus);
+    pod["spec"]["nodeSelector"] = json!({"no": "such-node"});
+    pod
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn gpupact_is_installed_joined_used_upgraded_and_removed() {
+    let (node_address, node_dir) = (variable("NODE_ADDRESS"), variable("NODE_DIR"));
+    let image = format!("{REPOSITORY}:{}", env!("CARGO_PKG_VERSION"));
+    let build = format!(
+        "scripts/image {image} {node_dir}/image.tar && ctr --namespace k8s.io images import {node_dir}/image.tar"
+    );
+    assert!(
+        std::process::Command::new("sh").args(["-c", &build]).current_dir(harness::root()).status().unwrap().success()
+    );
+
+    // Shelf is the node. Desk has a control plane of its own, and its controller runs outside it.
+    let fleet = Builder::new(env!("CARGO_BIN_EXE_gpupact")).install(&["desk"]).await;
+    let shelf = Api::connect(variable("KUBECONFIG").as_ref()).await;
+    let sandbox = Sandbox::default();
+    let own_copy = sandbox.write("kubeconfig", std::fs::read(variable("KUBECONFIG")).unwrap());
+    let operator =
+        Operator { kubeconfigs: format!("{}:{}", own_copy.display(), fleet.kubeconfig().display()), sandbox };
+    operator.run("kubectl config rename-context node shelf").await;
+    operator.run("kubectl create namespace gpupact-system; kubectl label namespace gpupact-system pod-security.kubernetes.io/enforce=restricted").await;
+
+    let _desk_address = fleet["desk"].expose(format!("{node_address}:7946").parse().unwrap()).await;
+    join(&operator, &shelf, &fleet["desk"], &node_address).await;
+    run_a_job(&operator, &shelf, &fleet["desk"]).await;
+    upgrade_under_load(&operator, &shelf).await;
+    take_peers_at_a_node_port(&operator, &shelf, &fleet["desk"], &node_address).await;
+    uninstall(&operator, &shelf).await;
+    install_without_helm(&operator, &shelf).await;
+}
+
+/// By the commands in the docs, less the one that would start desk's pods.
+async fn join(operator: &Operator, shelf: &Api, desk: &harness::Site, node_address: &str) {
+    let docs = include_str!("../../docs/install.md");
+    let block = docs.split_once("runs this block -->\n```sh\n").unwrap().1.split_once("```").unwrap().0;
+    let script: Vec<&str> = block.lines().filter(|line| !line.contains("--kube-context desk")).collect();
+    // The node has no DNS.
+    let alias =
+        format!("--set site=shelf --set hostAliases[0].ip={node_address},hostAliases[0].hostnames[0]=desk.example.com");
+    operator.run(&script.join("\n").replace("--set site=shelf", &alias)).await;
+    desk.mount_peer_secret().await;
+    desk.start().await;
+    shelf.wait_for_reason("gpusites/desk", "Connected", "InContact").await;
+
+    let processes = shelf.get("/api/v1/namespaces/gpupact-system/pods").await["items"].take();
+    assert_eq!(processes.as_array().unwrap().len(), 2);
+    assert!(!operator.try_run("kubectl -n gpupact-system exec deployment/gpupact -- /bin/sh -c true").await.success);
+}
+
+async fn run_a_job(operator: &Operator, shelf: &Api, desk: &Api) {
+    let quota = json!({"limit": 4, "home": "desk", "namespaceSelector": {"matchLabels": {"team": "vision"}}});
+    for site in [shelf, desk] {
+        site.create_namespace("vision", json!({"team": "vision"})).await;
+        site.create("GpuQuota", "vision", quota.clone()).await.unwrap();
+    }
+    shelf.wait_for_reason("gpuquotas/vision", "LimitInEffect", "InEffect").await;
+    wait_for("the webhook and the namespace's account", async || shelf.dry_run("vision", &unschedulable(4)).await)
+        .await;
+    operator.run("kubectl gpupact doctor").await;
+
+    // The node has room for all three at once, and the quota for two.
+    let container = json!({"name": "train", "image": "localhost/busybox:1", "command": ["/busybox", "sleep", "4"], "resources": {"limits": {"nvidia.com/gpu": 2}}});
+    let template = json!({"spec": {"restartPolicy": "Never", "containers": [container]}});
+    let job =
+        json!({"metadata": {"name": "train"}, "spec": {"parallelism": 3, "completions": 3, "template": template}});
+    shelf.post("/apis/batch/v1/namespaces/vision/jobs", &job).await.unwrap();
+    operator.run("kubectl -n vision wait job/train --for condition=Complete --timeout 180s").await;
+    assert!(
+        operator
+            .run("kubectl -n vision get events --field-selector reason=FailedCreate")
+            .await
+            .contains("exceeded quota: vision")
+    );
+
+    let pods = shelf.get("/api/v1/namespaces/vision/pods").await["items"].take();
+    let used = pods.as_array().unwrap().iter().map(|pod| {
+        let scheduled = pod["status"]["conditions"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|condition| condition["type"] == "PodScheduled")
+            .unwrap();
+        2 * (second(&pod["status"]["containerStatuses"][0]["state"]["terminated"]["finishedAt"])
+            - second(&scheduled["lastTransitionTime"]))
+    });
+    let used: i64 = used.sum();
+    wait_until("shelf's ends, at desk", "6", async || desk.row("vision", "shelf").await["ended"].take()).await;
+    let row = desk.row("vision", "shelf").await;
+    println!("billed {} GPU-seconds for {used}", row["gpuSeconds"]);
+    // The kubelet reports an end some time after it, and a checkpoint in between is not taken back.
+    assert!(
+        row["started"] == "6" && used >= 24 && (used..=used + 6 * 10).contains(&row["gpuSeconds"].as_i64().unwrap()),
+        "{row}"
+    );
+    operator.run("kubectl get gpuusage").await;
+}
+
+async fn upgrade_under_load(operator: &Operator, shelf: &Api) {
+    let quota =
+        json!({"load": {"limit": 1000, "home": "shelf", "namespaceSelector": {"matchLabels": {"team": "load"}}}});
+    shelf.create_namespace("load", json!({"team": "load"})).await;
+    operator.run(&format!("helm upgrade {RELEASE} --reuse-values --wait --set-json 'quotas={quota}'")).await;
+    shelf.wait_for_reason("gpuquotas/load", "LimitInEffect", "InEffect").await;
+    wait_for("the namespace's account", async || shelf.dry_run("load", &unschedulable(1)).await).await;
+    let pods = async || operator.run("kubectl -n gpupact-system get pods -o name").await;
+    let old_pods = pods().await;
+
+    let (done, created) = (Cell::new(false), Cell::new(0));
+    let stream = async {
+        while !done.get() {
+            shelf
+                .remove_pod(
+                    &shelf.create_pod("load", &unschedulable(1)).await.expect("a create failed during the upgrade"),
+                )
+                .await;
+            created.set(created.get() + 1);
+        }
+    };
+    let upgrade = async {
+        operator.run(&format!("helm upgrade {RELEASE} --reuse-values --wait --set checkpointInterval=20s")).await;
+        operator
+            .run(&format!("kubectl -n gpupact-system wait --for delete --timeout 90s {}", old_pods.replace('\n', " ")))
+            .await;
+        done.set(true);
+    };
+    tokio::join!(stream, upgrade);
+    println!("{} creates during the upgrade, and none failed", created.get());
+    assert!(pods().await.lines().all(|pod| !old_pods.contains(pod)));
+    wait_until("the load's pods to be counted out", json!(["0", "0"]), async || {
+        let row = shelf.row("load", "shelf").await;
+        json!([row["inUse"], row["reserved"]])
+    })
+    .await;
+
+    // What a GitOps tool does: render, compare with the cluster, and apply.
+    let values = operator.sandbox.dir().join("values.yaml").display().to_string();
+    operator.run(&format!("helm get values gpupact --namespace gpupact-system -o yaml >{values}")).await;
+    let render = format!("helm template {RELEASE} --values {values}");
+    operator.run(&format!("diff <({render}) <({render})")).await;
+    operator.run(&format!("{render} | kubectl diff --server-side --field-manager gitops -f -")).await;
+    operator.run(&format!("{render} | kubectl apply --server-side --field-manager gitops -f - >/dev/null")).await;
+    assert!(
+        operator
+            .run("kubectl get validatingwebhookconfiguration gpupact -o jsonpath={..caBundle} | wc -c")
+            .await
+            .trim()
+            != "0"
+    );
+    assert_eq!(shelf.create_pod("load", &unschedulable(1001)).await.unwrap_err().code, 403);
+}
+
+async fn take_peers_at_a_node_port(operator: &Operator, shelf: &Api, desk: &harness::Site, node_address: &str) {
+    operator
+        .run(&format!(
+            "helm upgrade {RELEASE} --reuse-values --set peers.service.type=NodePort,peers.service.nodePort=30946"
+        ))
+        .await;
+    let dials = || desk.replicas[0].log().matches(" connected peer=shelf").count();
+    let before = dials();
+    operator.run(&format!("kubectl gpupact --context desk site add shelf --peer --address {node_address}:30946")).await;
+    wait_until("desk to dial shelf", true, async || dials() > before).await;
+    shelf.wait_for_reason("gpusites/desk", "Connected", "InContact").await;
+}
+
+async fn uninstall(operator: &Operator, shelf: &Api) {
+    operator.run("helm uninstall gpupact --namespace gpupact-system --wait").await;
+    let left = operator.run("kubectl get validatingwebhookconfigurations,validatingadmissionpolicies -o name").await;
+    assert!(!left.contains("gpupact"), "{left}");
+    let pod = wait_for("a GPU pod above the limit", async || shelf.create_pod("vision", &unschedulable(8)).await).await;
+    shelf.remove_pod(&pod).await;
+    assert!(shelf.usage("vision").await["gpuSeconds"].as_i64() >= Some(24), "the history went with the release");
+}
+
+async fn install_without_helm(operator: &Operator, shelf: &Api) {
+    operator.run("kubectl delete -f crds/ && kubectl apply -f crds/ && kubectl apply -k deploy").await;
+    operator.run("kubectl -n gpupact-system rollout status deployment/gpupact --timeout 120s").await;
+    shelf.create("GpuQuota", "plain", json!({"limit": 2, "home": "main", "namespaceSelector": {}})).await.unwrap();
+    shelf.wait_for_reason("gpuquotas/plain", "LimitInEffect", "InEffect").await;
+    wait_for("a pod", async || shelf.create_pod("load", &unschedulable(2)).await).await;
+    assert_eq!(shelf.create_pod("load", &unschedulable(1)).await.unwrap_err().code, 403);
+    operator.run("kubectl apply -k examples/overlay --dry-run=server").await;
+}
