@@ -179,7 +179,7 @@ spec:
           args: [run]
           env:
             - {name: GPUPACT_SITE, value: "main"}
-            - {name: GPUPACT_POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            - {name: GPUPACT_POD_IP, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: status.podIP}}}
             - {name: GPUPACT_BORROW_TIMEOUT, value: 2s}
             - {name: GPUPACT_RESERVATION_TTL, value: 45s}
             - {name: GPUPACT_CHECKPOINT_INTERVAL, value: 30s}

@@ -173,9 +173,11 @@ async fn upgrade_under_load(operator: &Operator, shelf: &Api) {
     };
     let upgrade = async {
         operator.run(&format!("helm upgrade {RELEASE} --reuse-values --wait --set checkpointInterval=20s")).await;
-        operator
-            .run(&format!("kubectl -n gpupact-system wait --for delete --timeout 90s {}", old_pods.replace('\n', " ")))
-            .await;
+        for pod in old_pods.lines() {
+            let path = pod.replace("pod/", "/api/v1/namespaces/gpupact-system/pods/");
+            wait_until("an old replica", Some(404), async || shelf.try_get(&path).await.err().map(|gone| gone.code))
+                .await;
+        }
         done.set(true);
     };
     tokio::join!(stream, upgrade);

@@ -52,7 +52,7 @@ spec:
           args: [run]
           env:
             - {name: GPUPACT_SITE, value: {{ required "set the value `site` to this site's name, as in --set site=shelf" .Values.site | quote }}}
-            - {name: GPUPACT_POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            - {name: GPUPACT_POD_IP, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: status.podIP}}}
             - {name: GPUPACT_BORROW_TIMEOUT, value: {{ .Values.borrowTimeout }}}
             - {name: GPUPACT_RESERVATION_TTL, value: {{ .Values.reservationTTL }}}
             - {name: GPUPACT_CHECKPOINT_INTERVAL, value: {{ .Values.checkpointInterval }}}
