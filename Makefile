@@ -65,7 +65,7 @@ fuzz: rust ## Fuzz each decoder for MINUTES (10)
 	scripts/fuzz $(or $(MINUTES),10)
 
 tools: ## Find or install the programs that the tests run
-	@scripts/tools $(CONTROL_PLANE) etcdctl kube-controller-manager helm prometheus promtool
+	@scripts/tools $(CONTROL_PLANE) etcdctl kube-controller-manager kube-scheduler helm prometheus promtool
 
 rust:
 	@command -v cargo >/dev/null || { echo "cargo is missing: install Rust 1.95 or later from https://rustup.rs" >&2; exit 1; }

@@ -45,14 +45,42 @@ spec:
           spec:
             description: The limit, the namespaces under it, and how its GPUs are shared among the sites.
             properties:
+              budget:
+                description: A limit on GPU time. If absent, none.
+                nullable: true
+                properties:
+                  gpuHoursPerMonth:
+                    description: >-
+                      GPU-hours for each month (UTC), over all sites. From 80% a new pod gets a
+                      warning, and from 100% it does not fit. Running pods are not stopped, so the budget
+                      can be overrun.
+                    maxLength: 24
+                    minimum: 0.0
+                    pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|k|Ki|[eE][+-]?[0-9])?$
+                    x-kubernetes-int-or-string: true
+                required:
+                - gpuHoursPerMonth
+                type: object
+              deviceClasses:
+                additionalProperties:
+                  maxLength: 24
+                  minimum: 0.0
+                  pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|k|Ki|[eE][+-]?[0-9])?$
+                  x-kubernetes-int-or-string: true
+                description: "The same for each device of a DRA device class. Built in, as 1: gpu.nvidia.com, mig.nvidia.com, vfio.gpu.nvidia.com, gpu.amd.com and gpu.intel.com."
+                maxProperties: 64
+                type: object
               enforcement:
                 default: Deny
                 description: >-
                   Deny refuses a pod that does not fit. Warn lets it in with a warning and counts
-                  it as an overdraft, which is repaid from free share.
+                  it as an overdraft, which is repaid from free share. Queue lets it be created,
+                  and holds it behind the scheduling gate gpupact.internal/quota until it is the
+                  oldest in the fleet and fits.
                 enum:
                 - Deny
                 - Warn
+                - Queue
                 type: string
               home:
                 description: >-
@@ -113,6 +141,54 @@ spec:
                     maxProperties: 64
                     type: object
                 type: object
+              nodeLabelSelector:
+                description: >-
+                  Count only GPUs on the nodes that this selects. Until it is bound, a pod counts
+                  if it asks for such a node or could be placed on one that the site has. If
+                  absent, all nodes.
+                nullable: true
+                properties:
+                  matchExpressions:
+                    description: Requirements that must all hold.
+                    items:
+                      properties:
+                        key:
+                          description: The label's key.
+                          maxLength: 317
+                          minLength: 1
+                          type: string
+                        operator:
+                          description: In, NotIn, Exists or DoesNotExist.
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                          type: string
+                        values:
+                          description: The values for In and NotIn.
+                          items:
+                            type: string
+                          maxItems: 1024
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                      x-kubernetes-validations:
+                      - message: In and NotIn need values; Exists and DoesNotExist take none
+                        rule: >-
+                          (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) >
+                          0)
+                    maxItems: 64
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    description: Labels that must all be present, with these values.
+                    maxProperties: 64
+                    type: object
+                type: object
               resources:
                 additionalProperties:
                   maxLength: 24
@@ -120,10 +196,20 @@ spec:
                   pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|k|Ki|[eE][+-]?[0-9])?$
                   x-kubernetes-int-or-string: true
                 description: >-
-                  GPUs for each unit of a resource, over the built-in table, in which
-                  nvidia.com/gpu, amd.com/gpu, gpu.intel.com/i915, gpu.intel.com/xe and habana.ai/gaudi are 1.
-                  0 removes an entry. The webhook must be sent the resource too; the condition
-                  Enforced says whether it is.
+                  GPUs for each unit of a resource, over the built-in table, in which a whole or
+                  time-sliced device is 1 and a MIG slice of n is n/7. 0 removes an entry. The
+                  webhook must be sent the resource too; the condition Enforced says whether it is.
+                maxProperties: 64
+                type: object
+              runtimeClasses:
+                additionalProperties:
+                  maxLength: 24
+                  minimum: 0.0
+                  pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|k|Ki|[eE][+-]?[0-9])?$
+                  x-kubernetes-int-or-string: true
+                description: >-
+                  The same for a pod that has this runtime class and asks for no GPU resource, as
+                  on a Jetson. None is built in.
                 maxProperties: 64
                 type: object
               sites:
@@ -180,7 +266,7 @@ spec:
             nullable: true
             properties:
               conditions:
-                description: "Ready: this site can hold share and admit pods. LimitInEffect: the share in circulation is this spec's limit. Enforced: the webhook is sent the pods that the quota counts."
+                description: "Ready: this site can hold share and admit pods. LimitInEffect: the share in circulation is this spec's limit. Enforced: the webhook is sent the pods that the quota counts. WithinBudget, if there is a budget: this month's is not spent."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API

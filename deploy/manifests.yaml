@@ -37,6 +37,23 @@ rules:
   - apiGroups: [""]
     resources: [pods, namespaces]
     verbs: [get, list, watch]
+  # To remove its gate. The policy gpupact-controller keeps it to that.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [get, list, watch]
+  # To ask whether the maker of a claim is a scheduler.
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create]
   - apiGroups: [gpupact.internal]
     resources: [gpuquotas, gpusites]
     verbs: [list, watch]
@@ -54,9 +71,25 @@ rules:
     verbs: [update]
   # To read what the webhook is sent, and to put its own CA there.
   - apiGroups: [admissionregistration.k8s.io]
-    resources: [validatingwebhookconfigurations]
+    resources: [validatingwebhookconfigurations, mutatingwebhookconfigurations]
     resourceNames: [gpupact]
     verbs: [get, update]
+---
+# For `kubectl gpupact status`, `explain` and `report`.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpupact-view
+  labels: {app.kubernetes.io/name: gpupact}
+rules:
+  - apiGroups: [gpupact.internal]
+    resources: [gpuquotas, gpusites, gpuusages, gpuledgers]
+    verbs: [get, list, watch]
+  # Tells whether the figures are current.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [gpupact-accountant]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -89,18 +122,6 @@ rules:
     resourceNames: [gpupact-webhook-ca]
     verbs: [get]
 ---
-# Events about cluster-scoped objects are kept in the default namespace.
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  name: gpupact-events
-  namespace: default
-  labels: {app.kubernetes.io/name: gpupact}
-rules:
-  - apiGroups: [events.k8s.io]
-    resources: [events]
-    verbs: [create]
----
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
@@ -108,15 +129,6 @@ metadata:
   namespace: gpupact-system
   labels: {app.kubernetes.io/name: gpupact}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpupact}
-subjects: [{kind: ServiceAccount, name: gpupact, namespace: gpupact-system}]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: gpupact-events
-  namespace: default
-  labels: {app.kubernetes.io/name: gpupact}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpupact-events}
 subjects: [{kind: ServiceAccount, name: gpupact, namespace: gpupact-system}]
 ---
 apiVersion: v1
@@ -204,37 +216,92 @@ spec:
       volumes:
         - {name: peer, secret: {secretName: gpupact-peer-tls, optional: true}}
 ---
-# It has no caBundle, so that applying it again leaves the injected one alone.
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: gpupact
+  labels: {app.kubernetes.io/name: gpupact}
+webhooks:
+  - name: queue.gpupact.internal
+    admissionReviewVersions: [v1]
+    clientConfig:
+      service: {name: gpupact-webhook, namespace: gpupact-system, path: /mutate-pods, port: 443}
+    timeoutSeconds: 10
+    namespaceSelector:
+      matchExpressions:
+        - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system, gpupact-system]}
+        - {key: gpupact.internal/bypass, operator: DoesNotExist}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods], scope: Namespaced}
+    # A pod that gets no gate is judged at once by the webhook above, which is what keeps the cap.
+    failurePolicy: Ignore
+    reinvocationPolicy: IfNeeded
+    sideEffects: None
+    matchConditions:
+      - name: asks-for-gpus
+        expression: >-
+          ((object.spec.containers + object.spec.?initContainers.orValue([])).map(c, c.?resources.?limits.orValue({}))
+          + [object.spec.?overhead.orValue({})]).exists(amounts, amounts.exists(name, name.contains('/') && amounts[name] != '0' &&
+          ["nvidia.com/gpu","amd.com/gpu","gpu.intel.com/i915","gpu.intel.com/xe","habana.ai/gaudi","nvidia.com/mig-","amd.com/spx_","amd.com/dpx_","amd.com/tpx_","amd.com/qpx_","amd.com/cpx_","volcano.sh/vgpu-number","deviceclass.resource.kubernetes.io/gpu.","deviceclass.resource.kubernetes.io/mig.nvidia.com","deviceclass.resource.kubernetes.io/vfio.gpu.nvidia.com"].exists(prefix, name.startsWith(prefix))))
+          || ['gpu-fraction', 'gpu-memory'].exists(name, name in object.metadata.?annotations.orValue({}))
+          || object.spec.?runtimeClassName.orValue('') in ["nvidia"]
+---
+# Neither has a caBundle, so that applying them again leaves the injected one alone.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
 metadata:
   name: gpupact
   labels: {app.kubernetes.io/name: gpupact}
   annotations:
-    # Tells the controller and `doctor` what the condition below lets through. Change both together.
-    gpupact.internal/resource-prefixes: "nvidia.com/gpu,amd.com/gpu,gpu.intel.com/i915,gpu.intel.com/xe,habana.ai/gaudi"
+    # These tell the controller and `doctor` what the conditions below let through. Change both together.
+    gpupact.internal/resource-prefixes: "nvidia.com/gpu,amd.com/gpu,gpu.intel.com/i915,gpu.intel.com/xe,habana.ai/gaudi,nvidia.com/mig-,amd.com/spx_,amd.com/dpx_,amd.com/tpx_,amd.com/qpx_,amd.com/cpx_,volcano.sh/vgpu-number"
+    gpupact.internal/runtime-classes: "nvidia"
+    gpupact.internal/device-class-prefixes: "gpu.,mig.nvidia.com,vfio.gpu.nvidia.com"
 webhooks:
   - name: quota.gpupact.internal
     admissionReviewVersions: [v1]
     clientConfig:
       service: {name: gpupact-webhook, namespace: gpupact-system, path: /validate-pods, port: 443}
-    rules:
-      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods], scope: Namespaced}
-    failurePolicy: Fail
-    sideEffects: NoneOnDryRun
     timeoutSeconds: 10
     namespaceSelector:
       matchExpressions:
         - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system, gpupact-system]}
         - {key: gpupact.internal/bypass, operator: DoesNotExist}
-    # An error here would refuse ordinary pods, so every field that can be absent is guarded.
-    # Limits are enough: the API server refuses a GPU request that has none.
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [pods], scope: Namespaced}
+    failurePolicy: Fail
+    sideEffects: NoneOnDryRun
     matchConditions:
+      - name: is-created-without-a-gate-or-loses-its-last
+        expression: >-
+          size(object.spec.?schedulingGates.orValue([])) == 0 &&
+          (oldObject == null || size(oldObject.spec.?schedulingGates.orValue([])) > 0)
       - name: asks-for-gpus
         expression: >-
           ((object.spec.containers + object.spec.?initContainers.orValue([])).map(c, c.?resources.?limits.orValue({}))
-          + [object.spec.?overhead.orValue({})]).exists(amounts, amounts.exists(name, amounts[name] != '0' &&
-          ["nvidia.com/gpu","amd.com/gpu","gpu.intel.com/i915","gpu.intel.com/xe","habana.ai/gaudi"].exists(prefix, name.startsWith(prefix))))
+          + [object.spec.?overhead.orValue({})]).exists(amounts, amounts.exists(name, name.contains('/') && amounts[name] != '0' &&
+          ["nvidia.com/gpu","amd.com/gpu","gpu.intel.com/i915","gpu.intel.com/xe","habana.ai/gaudi","nvidia.com/mig-","amd.com/spx_","amd.com/dpx_","amd.com/tpx_","amd.com/qpx_","amd.com/cpx_","volcano.sh/vgpu-number","deviceclass.resource.kubernetes.io/gpu.","deviceclass.resource.kubernetes.io/mig.nvidia.com","deviceclass.resource.kubernetes.io/vfio.gpu.nvidia.com"].exists(prefix, name.startsWith(prefix))))
+          || ['gpu-fraction', 'gpu-memory'].exists(name, name in object.metadata.?annotations.orValue({}))
+          || object.spec.?runtimeClassName.orValue('') in ["nvidia"]
+  - name: claims.gpupact.internal
+    admissionReviewVersions: [v1]
+    clientConfig:
+      service: {name: gpupact-webhook, namespace: gpupact-system, path: /validate-claims, port: 443}
+    timeoutSeconds: 10
+    namespaceSelector:
+      matchExpressions:
+        - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system, gpupact-system]}
+        - {key: gpupact.internal/bypass, operator: DoesNotExist}
+    rules:
+      - {apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [CREATE], resources: [resourceclaims], scope: Namespaced}
+    failurePolicy: Fail
+    sideEffects: NoneOnDryRun
+    matchConditions:
+      - name: asks-for-gpus
+        expression: >-
+          object.?spec.?devices.?requests.orValue([]).exists(request,
+          ([request.?exactly.orValue({})] + request.?firstAvailable.orValue([])).exists(option,
+          ["gpu.","mig.nvidia.com","vfio.gpu.nvidia.com"].exists(prefix, option.?deviceClassName.orValue('').startsWith(prefix))))
 ---
 # Rules over several fields. Before Kubernetes 1.34, CEL on quantities makes a CRD too costly to install.
 apiVersion: admissionregistration.k8s.io/v1
@@ -244,8 +311,11 @@ metadata:
   labels: {app.kubernetes.io/name: gpupact}
 spec:
   matchConstraints:
+    namespaceSelector: {}
+    matchPolicy: Equivalent
+    objectSelector: {}
     resourceRules:
-      - {apiGroups: [gpupact.internal], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [gpuquotas]}
+      - {apiGroups: ["gpupact.internal"], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [gpuquotas], scope: "*"}
   # In thousandths, as integers: in floats, 3 x 100m is above 300m.
   variables:
     - name: limit
@@ -287,8 +357,11 @@ metadata:
   labels: {app.kubernetes.io/name: gpupact}
 spec:
   matchConstraints:
+    namespaceSelector: {}
+    matchPolicy: Equivalent
+    objectSelector: {}
     resourceRules:
-      - {apiGroups: [gpupact.internal], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [gpusites]}
+      - {apiGroups: ["gpupact.internal"], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [gpusites], scope: "*"}
   validations:
     - expression: >-
         object.spec.?addresses.orValue([]).map(a, int(a.substring(a.lastIndexOf(':') + 1))).all(port, port >= 1 && port <= 65535)
@@ -301,8 +374,11 @@ metadata:
   labels: {app.kubernetes.io/name: gpupact}
 spec:
   matchConstraints:
+    namespaceSelector: {}
+    matchPolicy: Equivalent
+    objectSelector: {}
     resourceRules:
-      - {apiGroups: [gpupact.internal], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [gpuquotas]}
+      - {apiGroups: ["gpupact.internal"], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [gpuquotas], scope: "*"}
   validations:
     - expression: >-
         oldObject == null || oldObject.?status.?site.orValue(object.spec.home) == object.spec.home ||
@@ -313,6 +389,76 @@ spec:
         object.spec.?sites.orValue([]).filter(s, has(s.restingShare)).map(s, int(quantity(string(s.restingShare)).asApproximateFloat() * 1000.0 + 0.5)).sum()
         <= int(quantity(string(object.spec.limit)).asApproximateFloat() * 1000.0 + 0.5)
       message: "spec.sites: the resting shares add up to more than spec.limit, so each site will get less"
+---
+# KAI reads these when it places a pod, which may be long after the pod was admitted for them.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpupact-fractions
+  labels: {app.kubernetes.io/name: gpupact}
+spec:
+  matchConstraints:
+    namespaceSelector:
+      matchExpressions:
+        - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system, gpupact-system]}
+        - {key: gpupact.internal/bypass, operator: DoesNotExist}
+    matchPolicy: Equivalent
+    objectSelector: {}
+    resourceRules:
+      - {apiGroups: [""], apiVersions: ["*"], operations: [UPDATE], resources: [pods], scope: "*"}
+  validations:
+    - expression: >-
+        size(oldObject.spec.?schedulingGates.orValue([])) > 0 ||
+        ['gpu-fraction', 'gpu-memory', 'gpu-fraction-num-devices'].all(name,
+        object.metadata.?annotations[?name].orValue('-') == oldObject.metadata.?annotations[?name].orValue('-'))
+      reason: Forbidden
+      message: "a pod's gpu-fraction, gpu-memory and gpu-fraction-num-devices annotations are fixed once it is admitted. Create a new pod"
+---
+# RBAC cannot say which fields of a pod the controller may patch.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpupact-controller
+  labels: {app.kubernetes.io/name: gpupact}
+spec:
+  matchConstraints:
+    namespaceSelector: {}
+    matchPolicy: Equivalent
+    objectSelector: {}
+    resourceRules:
+      - {apiGroups: [""], apiVersions: ["*"], operations: [UPDATE], resources: [pods], scope: "*"}
+  matchConditions:
+    - name: is-the-controller
+      expression: request.userInfo.username == 'system:serviceaccount:gpupact-system:gpupact'
+  validations:
+    - expression: >-
+        object.spec.?schedulingGates.orValue([]) ==
+        oldObject.spec.?schedulingGates.orValue([]).filter(gate, gate.name != 'gpupact.internal/quota') &&
+        size(oldObject.spec.?schedulingGates.orValue([])) > 0 &&
+        object.metadata.?labels == oldObject.metadata.?labels && object.metadata.?annotations == oldObject.metadata.?annotations &&
+        object.spec.containers.map(c, c.image) == oldObject.spec.containers.map(c, c.image) &&
+        object.spec.?initContainers.orValue([]).map(c, c.image) == oldObject.spec.?initContainers.orValue([]).map(c, c.image)
+        || object.spec == oldObject.spec && object.metadata == oldObject.metadata
+      reason: Forbidden
+      message: "gpupact may only remove its own scheduling gate"
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpupact-controller
+  labels: {app.kubernetes.io/name: gpupact}
+spec:
+  policyName: gpupact-controller
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpupact-fractions
+  labels: {app.kubernetes.io/name: gpupact}
+spec:
+  policyName: gpupact-fractions
+  validationActions: [Deny]
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

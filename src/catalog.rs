@@ -1,24 +1,27 @@
-//! This site's `GpuQuota`s and `GpuSite`s, kept current for everyone who needs them.
+//! This site's `GpuQuota`s, `GpuSite`s and nodes, kept current for everyone who needs them.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 
-use kube::{Client, Resource};
+use k8s_openapi::api::core::v1::Node;
+use kube::{Client, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::sync::watch;
 
-use crate::api::{GpuQuota, GpuSite, MAX_LIMIT, Quantity};
-use crate::cluster::{Change, Resync, follow};
+use crate::api::{Budget, GpuQuota, GpuSite, MAX_LIMIT, Quantity};
+use crate::cluster::{Change, Labelled, Resync, follow};
 use crate::protocol::{Config, Digest, Gpus, Hasher, Instant, Listing, Policy, Quota, QuotaName, SiteName};
 use crate::sync::lock;
+use crate::workload::Nodes;
 
 #[derive(Clone)]
 pub struct Catalog {
     pub quotas: BTreeMap<QuotaName, Arc<GpuQuota>>,
     pub sites: BTreeMap<SiteName, Arc<GpuSite>>,
-    /// Both lists were begun at this time or later.
+    pub nodes: Arc<Nodes>,
+    /// The lists of quotas and sites were begun at this time or later.
     pub as_of: Instant,
     site: SiteName,
     listings: Arc<BTreeMap<SiteName, Listing>>,
@@ -38,9 +41,22 @@ impl Catalog {
         Self {
             quotas: BTreeMap::new(),
             sites: BTreeMap::new(),
+            nodes: Arc::default(),
             as_of: Instant::default(),
             site,
             listings: Arc::default(),
+        }
+    }
+
+    /// From lists that were made by hand. `sites` is absent for a fleet of one.
+    pub fn of(site: SiteName, quota: GpuQuota, sites: Option<&[GpuSite]>) -> Self {
+        let by_name = |site: &GpuSite| (site.name_any().as_str().into(), Arc::new(site.clone()));
+        let sites: Option<BTreeMap<_, _>> = sites.map(|sites| sites.iter().map(by_name).collect());
+        Self {
+            quotas: [(quota.name_any().as_str().into(), Arc::new(quota))].into(),
+            listings: Arc::new(listings(sites.as_ref(), &site)),
+            sites: sites.unwrap_or_default(),
+            ..Self::unread(site)
         }
     }
 
@@ -55,6 +71,18 @@ impl Catalog {
 
     pub fn config(&self, name: &QuotaName) -> Config {
         Config { quota: self.quotas.get(name).map(|quota| self.read_quota(quota)), sites: self.listings.clone() }
+    }
+
+    /// Whether `config` is sure to be as it was `before`. It is quick, as most changes are of a status.
+    pub fn has_same_config(&self, before: &Self, name: &QuotaName) -> bool {
+        Arc::ptr_eq(&self.listings, &before.listings) && self.has_same_spec(before, name)
+    }
+
+    pub fn has_same_spec(&self, before: &Self, name: &QuotaName) -> bool {
+        match (self.quotas.get(name), before.quotas.get(name)) {
+            (Some(new), Some(old)) => Arc::ptr_eq(new, old) || new.spec == old.spec,
+            (new, old) => new.is_none() && old.is_none(),
+        }
     }
 
     /// Changes exactly when the set of pods that a quota counts may.
@@ -72,7 +100,13 @@ impl Catalog {
             resting: entry.resting_share.as_ref().map(gpus),
         });
         policy.min = policy.capped(policy.min);
-        Quota { limit: gpus(&quota.spec.limit), home: quota.spec.home.as_str().into(), policy, scope: scope(quota) }
+        Quota {
+            limit: gpus(&quota.spec.limit),
+            home: quota.spec.home.as_str().into(),
+            policy,
+            budget: quota.spec.budget.as_ref().map(Budget::time),
+            scope: scope(quota),
+        }
     }
 }
 
@@ -80,29 +114,17 @@ impl Catalog {
 pub async fn run(client: Client, catalog: watch::Sender<Arc<Catalog>>, resync: Resync, has_peers: bool) -> Infallible {
     let site = catalog.borrow().site.clone();
     let state = Mutex::new((Objects::<QuotaName, GpuQuota>::new(), Objects::<SiteName, GpuSite>::new()));
+    let nodes = Mutex::new(None::<Arc<Nodes>>);
     let publish = || {
         let (quotas, sites) = &*lock(&state);
-        let Some(as_of) = quotas.listed.min(sites.listed) else { return };
-        let listing = |(name, site): (&SiteName, &Arc<GpuSite>)| {
-            (
-                name.clone(),
-                Listing { retired: site.spec.retired, cluster: site.spec.cluster_id.as_deref().map(Into::into) },
-            )
-        };
-        let listings = if has_peers {
-            sites.by_name.iter().map(listing).collect()
-        } else {
-            [(site.clone(), Listing::default())].into()
-        };
+        let Some((as_of, nodes)) = quotas.listed.min(sites.listed).zip(lock(&nodes).clone()) else { return };
+        let listings = listings(has_peers.then_some(&sites.by_name), &site);
+        let before = catalog.borrow().listings.clone();
+        let listings = if *before == listings { before } else { Arc::new(listings) };
         let (quotas, sites) = (quotas.by_name.clone(), sites.by_name.clone());
-        catalog.send_replace(Arc::new(Catalog {
-            quotas,
-            sites,
-            as_of,
-            site: site.clone(),
-            listings: Arc::new(listings),
-        }));
+        catalog.send_replace(Arc::new(Catalog { quotas, sites, nodes, as_of, site: site.clone(), listings }));
     };
+    let unprompted = Resync::default();
     tokio::select! {
         never = follow::<GpuQuota, _, _>(&client, &resync, Some, |change| {
             lock(&state).0.apply(change);
@@ -112,11 +134,49 @@ pub async fn run(client: Client, catalog: watch::Sender<Arc<Catalog>>, resync: R
             lock(&state).1.apply(change);
             publish();
         }) => never,
+        never = follow::<Node, _, _>(&client, &unprompted, Some, |change| {
+            if relabel(&mut lock(&nodes), change) {
+                publish();
+            }
+        }) => never,
+    }
+}
+
+fn listings(sites: Option<&BTreeMap<SiteName, Arc<GpuSite>>>, own: &SiteName) -> BTreeMap<SiteName, Listing> {
+    let listing = |(name, site): (&SiteName, &Arc<GpuSite>)| {
+        (name.clone(), Listing { retired: site.spec.retired, cluster: site.spec.cluster_id.as_deref().map(Into::into) })
+    };
+    sites.map_or_else(|| [(own.clone(), Listing::default())].into(), |sites| sites.iter().map(listing).collect())
+}
+
+/// Returns whether any node's labels have changed. Most changes of a node are of its status.
+fn relabel(nodes: &mut Option<Arc<Nodes>>, change: Change<Labelled>) -> bool {
+    match (change, nodes) {
+        (Change::Listed { items, .. }, nodes) => {
+            let listed: Nodes =
+                items.into_iter().map(|node| (node.metadata.name, node.metadata.labels.into())).collect();
+            let differs = nodes.as_deref() != Some(&listed);
+            if differs {
+                *nodes = Some(Arc::new(listed));
+            }
+            differs
+        }
+        (Change::Applied(Labelled { metadata }), Some(nodes)) => {
+            let differs = nodes.get(&metadata.name).is_none_or(|labels| **labels != metadata.labels);
+            if differs {
+                Arc::make_mut(nodes).insert(metadata.name, metadata.labels.into());
+            }
+            differs
+        }
+        (Change::Deleted(node), Some(nodes)) => Arc::make_mut(nodes).remove(&node.metadata.name).is_some(),
+        _ => false,
     }
 }
 
 fn scope(quota: &GpuQuota) -> Digest {
-    let fields = (&quota.spec.namespace_selector, &quota.spec.resources);
+    let spec = &quota.spec;
+    let rates = [&spec.resources, &spec.device_classes, &spec.runtime_classes];
+    let fields = (&spec.namespace_selector, rates, &spec.node_label_selector);
     Hasher::default().text(&serde_json::to_string(&fields).unwrap_or_default()).finish()
 }
 

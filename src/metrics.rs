@@ -17,13 +17,14 @@ use tokio::sync::watch;
 use crate::cluster::Leadership;
 use crate::ledger::Ledgers;
 use crate::pki::Expiries;
-use crate::protocol::{Gpus, Row, Snapshot};
-use crate::view;
+use crate::protocol::{Backlog, GpuTime, Gpus, Month, Row, Snapshot};
+use crate::{clock, view};
 
 type Labels = Vec<(&'static str, String)>;
 type Gauges = Family<Labels, Gauge<f64, AtomicU64>>;
 
 const SECONDS: [f64; 12] = [0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0];
+const QUEUE_SECONDS: [f64; 9] = [1.0, 5.0, 15.0, 60.0, 300.0, 900.0, 3600.0, 14_400.0, 86_400.0];
 
 pub struct Metrics {
     pub expiries: Expiries,
@@ -31,6 +32,7 @@ pub struct Metrics {
     verdicts: Family<Labels, Counter>,
     admission_time: Histogram,
     borrow_time: Histogram,
+    queue_time: Histogram,
     /// Set once the controller has started.
     state: OnceLock<(Arc<Ledgers>, watch::Receiver<Leadership>)>,
 }
@@ -44,6 +46,7 @@ impl Metrics {
             verdicts: Family::default(),
             admission_time,
             borrow_time,
+            queue_time: Histogram::new(QUEUE_SECONDS),
             state: OnceLock::new(),
         }
     }
@@ -65,6 +68,10 @@ impl Metrics {
         self.borrow_time.observe(took.as_secs_f64());
     }
 
+    pub fn time_queueing(&self, took: Duration) {
+        self.queue_time.observe(took.as_secs_f64());
+    }
+
     pub fn render(&self) -> String {
         let mut registry =
             Registry::with_prefix_and_labels("gpupact", [("site".into(), self.site.clone().into())].into_iter());
@@ -78,6 +85,11 @@ impl Metrics {
             "borrow_duration_seconds",
             "Time that a pod waited here for share from other sites",
             self.borrow_time.clone(),
+        );
+        registry.register(
+            "queue_duration_seconds",
+            "Time from a pod's creation until this replica removed its gate",
+            self.queue_time.clone(),
         );
         let expiries = self
             .expiries
@@ -164,9 +176,34 @@ fn register_quotas(registry: &mut Registry, ledgers: &Ledgers) {
         Some(view::stranded_share(snapshot))
     });
 
+    amounts("site_queued_gpus", "Asked for by pods behind the gate at this site", &own(|row| row.gauges.backlog.gpus));
+
+    let now = clock::now();
+    let mut figures = |name: &str, help: &str, figure: &dyn Fn(&Snapshot) -> Option<f64>| {
+        gauges(
+            registry,
+            name,
+            help,
+            quotas.iter().filter_map(|(labels, snapshot)| Some((labels.clone(), figure(snapshot)?))),
+        );
+    };
+    let backlog = |snapshot: &Snapshot| snapshot.counted_row().map(|row| row.gauges.backlog);
+    let in_seconds = |time: GpuTime| time.milli() as f64 / 1000.0;
+    figures("site_queued_pods", "Pods behind the gate at this site", &|snapshot| Some(backlog(snapshot)?.pods.into()));
+    figures("site_queue_oldest_seconds", "How long the oldest of them has waited", &|snapshot| {
+        let Backlog { pods, since_millis, .. } = backlog(snapshot)?;
+        Some(if pods == 0 { 0.0 } else { now.unix_millis.saturating_sub(since_millis).max(0) as f64 / 1000.0 })
+    });
+    figures("fleet_month_gpu_seconds", "Billed at all sites this month. Do not sum over sites", &|snapshot| {
+        Some(in_seconds(snapshot.table.time_in(Month::of(now.second()))))
+    });
+    figures("fleet_budget_gpu_seconds", "The budget for each month. Do not sum over sites", &|snapshot| {
+        snapshot.config.quota.as_ref()?.budget.map(in_seconds)
+    });
+
     let seconds = Family::<Labels, Counter<f64, AtomicU64>>::default();
     for (labels, row) in quotas.iter().filter_map(|(labels, snapshot)| Some((labels, snapshot.counted_row()?))) {
-        seconds.get_or_create(labels).inc_by(row.time.total().milli() as f64 / 1000.0);
+        seconds.get_or_create(labels).inc_by(in_seconds(row.time.total()));
     }
     registry.register("site_gpu_seconds", "Billed at this site in its ledger's present epoch", seconds);
 }

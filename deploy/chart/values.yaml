@@ -40,6 +40,17 @@ webhook:
     - gpu.intel.com/i915
     - gpu.intel.com/xe
     - habana.ai/gaudi
+    - nvidia.com/mig-
+    - amd.com/spx_
+    - amd.com/dpx_
+    - amd.com/tpx_
+    - amd.com/qpx_
+    - amd.com/cpx_
+    - volcano.sh/vgpu-number
+  # Or has one of these runtime classes, or KAI's gpu-fraction or gpu-memory annotation.
+  runtimeClasses: [nvidia]
+  # A ResourceClaim reaches it only if it names a device class that begins with one of these.
+  deviceClassPrefixes: [gpu., mig.nvidia.com, vfio.gpu.nvidia.com]
   # Ignore lets GPU pods in while no replica answers, and so gives up the cap.
   failurePolicy: Fail
   timeoutSeconds: 10
@@ -48,6 +59,10 @@ webhook:
   # The CA, in PEM, of the API server's client certificate, and the names to accept. See docs/security.md.
   clientCA: ""
   clientNames: []
+
+# Groups that may run `kubectl gpupact status`, `explain` and `report`, such as system:authenticated.
+# They are bound to the ClusterRole gpupact-view, which shows every quota's figures.
+viewers: []
 
 networkPolicy:
   # Where the API server's calls come from. If any is given, other pods are kept from the webhook.

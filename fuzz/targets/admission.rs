@@ -4,13 +4,18 @@
 
 use gpupact::protocol::Gpus;
 use gpupact::webhook::review::{Answer, Review, time_allowed};
-use gpupact::workload::{MAX_COST, Rates};
+use gpupact::workload::{Claim, MAX_COST, Nodes, Pod, Rates};
 
 libfuzzer_sys::fuzz_target!(|body: &[u8]| {
     time_allowed(std::str::from_utf8(body).ok());
-    if let Ok(review) = Review::decode(body) {
-        let cost = review.pod.holder().map(|holder| Rates::default().cost(&holder));
-        assert!((Gpus::ZERO..=MAX_COST).contains(&cost.unwrap_or_default()));
-        review.respond(Answer::Allow { warnings: Vec::new() });
+    let (rates, nodes) = (Rates::default(), Nodes::new());
+    let is_a_cost = |gpus: Gpus| (Gpus::ZERO..=MAX_COST).contains(&gpus);
+    if let Ok(review) = Review::<Pod>::decode(body) {
+        assert!(review.object.holder().is_none_or(|holder| is_a_cost(rates.cost(&holder, &nodes))));
+        review.respond(review.object.flaw().or(review.object.group_flaw()).map_or(Answer::ALLOW, Answer::forbidden));
+    }
+    if let Ok(review) = Review::<Claim>::decode(body) {
+        let mut entries = rates.count_claim(&review.object.read(), Gpus::ZERO, &nodes);
+        assert!(entries.all(|entry| is_a_cost(entry.gpus) && is_a_cost(entry.billed)));
     }
 });

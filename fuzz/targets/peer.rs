@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gpupact::format::stored;
-use gpupact::format::wire::{self, Hello};
+use gpupact::format::wire::{Codec, Hello};
 use gpupact::protocol::*;
 use gpupact::view;
 
@@ -17,27 +17,29 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let mut site = Site { machine: Machine::new(member.clone(), ReplicaId(1), settings), stored: None, ticks: 0 };
     site.handle(Event::Leading(true));
     site.handle(Event::Configured { config: config(), as_of: Instant::default() });
+    let (mut reader, mut writer) = (Codec::default(), Codec::default());
     let mut relay = Relay::new(member.clone());
     relay.open(LinkId(0), member);
 
     for (turn, frame) in input.split(|byte| *byte == b'\n').take(8).enumerate() {
         _ = Hello::decode(frame);
-        let Ok(Some(message)) = wire::decode(frame) else { continue };
-        assert!(matches!(wire::decode(&wire::encode(&message)), Ok(Some(_))), "what is accepted must be fit to relay");
+        let Ok(Some(message)) = reader.decode(frame) else { continue };
+        let relayed = Codec::default().decode(&Codec::default().encode(&message));
+        assert!(matches!(relayed, Ok(Some(_))), "what is accepted must be fit to relay");
         let now = site.now();
         let news = relay.receive(LinkId(0), message, now);
         site.handle(Event::Contact(Arc::new(relay.contact(now.mono))));
-        std::iter::from_fn(|| relay.transmit(LinkId(0), now)).for_each(|message| _ = wire::encode(&message));
+        std::iter::from_fn(|| relay.transmit(LinkId(0), now)).for_each(|message| _ = writer.encode(&message));
         let Some((quota, news)) = news else { continue };
         site.handle(Event::Heard(news));
         let (ticket, gpus) = (Ticket(turn as u64), Gpus::whole(2));
         let (uid, name) = (turn.to_string().as_str().into(), turn.to_string().as_str().into());
-        site.handle(Event::Admit(Request { ticket, uid, name, gpus, since_millis: 0, deadline: now.mono + second }));
+        site.handle(Event::Admit(Request { ticket, pod: Entrant { uid, name, gpus }, since_millis: 0, deadline: now.mono + second }));
 
         let snapshot = site.machine.snapshot();
         view::recall(&quota, &view::usage(&quota, &snapshot));
         view::quota_report(Some(&snapshot), None);
-        view::explain(&quota, gpus, Refusal::Short, &snapshot, now.mono);
+        view::explain(&quota, gpus, Refusal::Short, &snapshot, now);
     }
 });
 
@@ -80,7 +82,7 @@ impl Site {
                         scope: Digest(1),
                         pods: Vec::new(),
                     })),
-                    Effect::Answer(..) | Effect::Publish(_) | Effect::LookUp { .. } => None,
+                    Effect::Answer(..) | Effect::Turn(_) | Effect::Publish(_) | Effect::LookUp { .. } => None,
                 });
             }
         }
@@ -89,7 +91,7 @@ impl Site {
 }
 
 fn config() -> Config {
-    let quota = Quota { limit: Gpus::whole(6), home: "shelf".into(), policy: Policy::default(), scope: Digest(1) };
+    let quota = Quota { limit: Gpus::whole(6), home: "shelf".into(), policy: Policy::default(), budget: None, scope: Digest(1) };
     Config {
         quota: Some(quota),
         sites: Arc::new(["shelf", "desk"].map(|site| (site.into(), Listing::default())).into()),

@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Condition, LabelSelector, Quantity};
-use crate::protocol::Gpus;
+use crate::protocol::{GpuTime, Gpus};
 
 /// A larger limit is read as this one.
 pub const MAX_LIMIT: Gpus = Gpus::whole(1_000_000);
@@ -40,19 +40,51 @@ pub struct GpuQuotaSpec {
     /// quota that selects it.
     pub namespace_selector: LabelSelector,
     /// Deny refuses a pod that does not fit. Warn lets it in with a warning and counts it as an
-    /// overdraft, which is repaid from free share.
+    /// overdraft, which is repaid from free share. Queue lets it be created, and holds it behind the
+    /// scheduling gate gpupact.internal/quota until it is the oldest in the fleet and fits.
     #[serde(default)]
     pub enforcement: Enforcement,
     /// Settings for single sites. Each site reads its own entry; sites without one take part too.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 512), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub sites: Vec<SitePolicy>,
-    /// GPUs for each unit of a resource, over the built-in table, in which nvidia.com/gpu, amd.com/gpu,
-    /// gpu.intel.com/i915, gpu.intel.com/xe and habana.ai/gaudi are 1. 0 removes an entry. The webhook
-    /// must be sent the resource too; the condition Enforced says whether it is.
+    /// GPUs for each unit of a resource, over the built-in table, in which a whole or time-sliced
+    /// device is 1 and a MIG slice of n is n/7. 0 removes an entry. The webhook must be sent the
+    /// resource too; the condition Enforced says whether it is.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     #[schemars(extend("maxProperties" = 64))]
     pub resources: BTreeMap<String, Quantity>,
+    /// The same for each device of a DRA device class. Built in, as 1: gpu.nvidia.com, mig.nvidia.com,
+    /// vfio.gpu.nvidia.com, gpu.amd.com and gpu.intel.com.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(extend("maxProperties" = 64))]
+    pub device_classes: BTreeMap<String, Quantity>,
+    /// The same for a pod that has this runtime class and asks for no GPU resource, as on a Jetson.
+    /// None is built in.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(extend("maxProperties" = 64))]
+    pub runtime_classes: BTreeMap<String, Quantity>,
+    /// Count only GPUs on the nodes that this selects. Until it is bound, a pod counts if it asks for
+    /// such a node or could be placed on one that the site has. If absent, all nodes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node_label_selector: Option<LabelSelector>,
+    /// A limit on GPU time. If absent, none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub budget: Option<Budget>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Budget {
+    /// GPU-hours for each month (UTC), over all sites. From 80% a new pod gets a warning, and from
+    /// 100% it does not fit. Running pods are not stopped, so the budget can be overrun.
+    pub gpu_hours_per_month: Quantity,
+}
+
+impl Budget {
+    pub fn time(&self) -> GpuTime {
+        self.gpu_hours_per_month.gpus().unwrap_or_default().during(3600)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -60,6 +92,7 @@ pub enum Enforcement {
     #[default]
     Deny,
     Warn,
+    Queue,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -100,7 +133,8 @@ pub struct GpuQuotaStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// Ready: this site can hold share and admit pods. LimitInEffect: the share in circulation is
-    /// this spec's limit. Enforced: the webhook is sent the pods that the quota counts.
+    /// this spec's limit. Enforced: the webhook is sent the pods that the quota counts. WithinBudget,
+    /// if there is a budget: this month's is not spent.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,

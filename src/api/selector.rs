@@ -44,8 +44,22 @@ pub enum Operator {
 
 impl LabelSelector {
     pub fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
+        self.keys().all(|key| self.accepts(key, labels.get(key)))
+    }
+
+    /// The labels that it looks at.
+    pub fn keys(&self) -> impl Iterator<Item = &String> {
+        self.match_labels.keys().chain(self.match_expressions.iter().map(|requirement| &requirement.key))
+    }
+
+    /// The values that it names for one label.
+    pub fn values(&self, key: &str) -> impl Iterator<Item = &String> {
+        self.match_labels.get(key).into_iter().chain(self.requirements(key).flat_map(|requirement| &requirement.values))
+    }
+
+    /// Whether one label may have this value, or be absent.
+    pub fn accepts(&self, key: &str, value: Option<&String>) -> bool {
         let holds = |requirement: &Requirement| {
-            let value = labels.get(&requirement.key);
             let listed = value.is_some_and(|value| requirement.values.contains(value));
             match requirement.operator {
                 Operator::In => listed,
@@ -54,8 +68,11 @@ impl LabelSelector {
                 Operator::DoesNotExist => value.is_none(),
             }
         };
-        self.match_labels.iter().all(|(key, value)| labels.get(key) == Some(value))
-            && self.match_expressions.iter().all(holds)
+        self.match_labels.get(key).is_none_or(|expected| value == Some(expected)) && self.requirements(key).all(holds)
+    }
+
+    fn requirements(&self, key: &str) -> impl Iterator<Item = &Requirement> {
+        self.match_expressions.iter().filter(move |requirement| requirement.key == key)
     }
 }
 

@@ -21,6 +21,7 @@ use serde::{Deserialize, Serialize};
     printcolumn = r#"{"name": "In-Contact", "type": "string", "jsonPath": ".status.sitesInContact"}"#,
     printcolumn = r#"{"name": "Stranded", "type": "string", "priority": 1, "jsonPath": ".status.stranded"}"#,
     printcolumn = r#"{"name": "Overdraft", "type": "string", "priority": 1, "jsonPath": ".status.overdraft"}"#,
+    printcolumn = r#"{"name": "Queued", "type": "integer", "priority": 1, "jsonPath": ".status.queued"}"#,
     printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
 )]
 pub struct GpuUsageSpec {}
@@ -38,6 +39,9 @@ pub struct GpuUsageStatus {
     pub stranded: String,
     /// Held by pods without share, at all sites.
     pub overdraft: String,
+    /// Pods that wait behind the gate, at all sites.
+    #[serde(default)]
+    pub queued: i64,
     /// Over all rows, for all time.
     pub gpu_seconds: i64,
     /// The same in hours, to two places.
@@ -100,17 +104,52 @@ pub struct SiteUsage {
     pub in_use: String,
     /// Held for pods that were allowed and have not appeared yet.
     pub reserved: String,
+    /// The GPUs that are being billed. If absent, none, and the bill is complete while the site is in contact.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub running: Option<String>,
     /// The site's part of the limit.
     pub share: String,
+    /// The share that it lends to no pod elsewhere. If absent, 0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min: Option<String>,
+    /// The pods that wait there behind the gate, if any do.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub queue: Option<QueueUsage>,
     /// By how much its pods hold more than its share.
     pub overdraft: String,
     /// For all time. A pod is billed from its binding to a node until it ends.
     pub gpu_seconds: i64,
-    /// The same by month (UTC), in thousandths.
+    /// The same for its last 25 months (UTC) with any use, in thousandths.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub milli_gpu_seconds: BTreeMap<String, i64>,
+    /// The sum of the months before those.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub earlier: Option<FoldedUsage>,
     /// GPU-seconds are counted up to here.
     pub as_of: Time,
     /// An entry that does not match this is not read back, so an edit by hand goes no further.
     pub checksum: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct FoldedUsage {
+    /// The last month in the sum.
+    pub through: String,
+    /// Thousandths of a GPU-second.
+    pub milli_gpu_seconds: i64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct QueueUsage {
+    /// How many wait.
+    pub pods: i64,
+    /// What they ask for together.
+    pub gpus: String,
+    /// When the oldest was created.
+    pub since: Time,
+    /// What those at the head of the queue ask for, oldest first. Share is kept for them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub next: Vec<String>,
 }

@@ -29,6 +29,8 @@ const WATCH_SECONDS: u32 = 10;
 const STALL: Duration = Duration::from_secs(WATCH_SECONDS as u64 + 3);
 /// A restore behind a load balancer may break no connection, so list again now and then.
 const RELIST_INTERVAL: Duration = Duration::from_secs(30 * 60);
+/// How long a kind that the cluster does not serve is left alone. An upgrade may bring it.
+const ABSENT_KIND_RETRY: Duration = Duration::from_secs(60);
 
 pub enum Change<T> {
     /// Everything there is. No part of it was read before `began`.
@@ -46,6 +48,11 @@ pub enum Change<T> {
 pub trait Versioned: Clone + DeserializeOwned {
     const METADATA_ONLY: bool = false;
     fn version(&self) -> &str;
+
+    /// Others are dropped from a list page by page, so they cost no memory. The watch still shows them.
+    fn is_worth_listing(&self) -> bool {
+        true
+    }
 }
 
 /// Any object, by its name and labels alone.
@@ -93,15 +100,26 @@ impl Versioned for serde_json::Value {
     }
 }
 
-/// Follows all objects of kind `K`, read as `V`. Those for which `keep` gives nothing are dropped
-/// page by page, so they cost no memory.
+/// Follows all objects of kind `K`, read as `V` and kept as `T`.
 pub async fn follow<K: Resource<DynamicType = ()>, V: Versioned, T>(
     client: &Client,
     resync: &Resync,
     keep: impl Fn(V) -> Option<T>,
+    on: impl FnMut(Change<T>),
+) -> Infallible {
+    follow_path(client, &K::url_path(&(), None), false, resync, keep, on).await
+}
+
+/// If the kind is `optional`, a cluster that does not serve it has none.
+pub async fn follow_path<V: Versioned, T>(
+    client: &Client,
+    path: &str,
+    optional: bool,
+    resync: &Resync,
+    keep: impl Fn(V) -> Option<T>,
     mut on: impl FnMut(Change<T>),
 ) -> Infallible {
-    let request = Request::new(K::url_path(&(), None));
+    let (request, resource) = (Request::new(path), path.rsplit('/').next());
     let pauses =
         ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_max_delay(Duration::from_secs(2));
     let mut backoff = pauses.with_jitter().without_max_times().build();
@@ -109,6 +127,11 @@ pub async fn follow<K: Resource<DynamicType = ()>, V: Versioned, T>(
     loop {
         let began = clock::mono();
         let error = match list(client, &request, &keep).await {
+            Err(error) if optional && error.has_code(404) => {
+                on(Change::Listed { began, items: Vec::new() });
+                _ = tokio::time::timeout(ABSENT_KIND_RETRY, wanted.wait_for(|after| *after >= began)).await;
+                None
+            }
             Err(error) => Some(error),
             Ok((items, version)) => {
                 on(Change::Listed { began, items });
@@ -125,7 +148,7 @@ pub async fn follow<K: Resource<DynamicType = ()>, V: Versioned, T>(
             }
         };
         if let Some(error) = error {
-            tracing::warn!(resource = %K::plural(&()), %error, "lost the list or its watch; listing again");
+            tracing::warn!(resource, %error, "lost the list or its watch; listing again");
             tokio::time::sleep(backoff.next().unwrap_or_default()).await;
         }
     }
@@ -141,7 +164,7 @@ async fn list<V: Versioned, T>(
     loop {
         let get = if V::METADATA_ONLY { request.list_metadata(&params) } else { request.list(&params) };
         let page: Page<V> = call_within(PAGE_TIMEOUT, client.request(get.map_err(kube::Error::BuildRequest)?)).await?;
-        items.extend(page.items.into_iter().flatten().filter_map(&keep));
+        items.extend(page.items.into_iter().flatten().filter(V::is_worth_listing).filter_map(&keep));
         if page.metadata.next_page.is_empty() {
             return Ok((items, page.metadata.resource_version));
         }

@@ -14,7 +14,7 @@ use super::{CallError, call};
 use crate::protocol::Instant;
 use crate::{clock, sync};
 
-const NAME: &str = "gpupact-accountant";
+pub const LEASE: &str = "gpupact-accountant";
 /// Where the holder takes peer connections. Its siblings dial it there.
 const ADDRESS: &str = "gpupact.internal/peer-address";
 const DURATION: Duration = Duration::from_secs(10);
@@ -76,7 +76,7 @@ impl Election {
     }
 
     async fn contend(&mut self) -> Result<Leadership, CallError> {
-        let mut lease = call(self.api.get_opt(NAME)).await?.unwrap_or_default();
+        let mut lease = call(self.api.get_opt(LEASE)).await?.unwrap_or_default();
         if lease.resource_version() != self.unchanged.0 {
             self.unchanged = (lease.resource_version(), clock::mono());
         }
@@ -95,8 +95,8 @@ impl Election {
             Some(address) => lease.annotations_mut().insert(ADDRESS.to_owned(), address.to_string()),
             None => lease.annotations_mut().remove(ADDRESS),
         };
-        if lease.metadata.name.replace(NAME.to_owned()).is_some() {
-            call(self.api.replace(NAME, &PostParams::default(), &lease)).await?;
+        if lease.metadata.name.replace(LEASE.to_owned()).is_some() {
+            call(self.api.replace(LEASE, &PostParams::default(), &lease)).await?;
         } else {
             call(self.api.create(&PostParams::default(), &lease)).await?;
         }
@@ -104,9 +104,9 @@ impl Election {
     }
 
     async fn release(&self) -> Result<(), CallError> {
-        let mut lease = call(self.api.get(NAME)).await?;
+        let mut lease = call(self.api.get(LEASE)).await?;
         if lease.spec.get_or_insert_default().holder_identity.take_if(|holder| *holder == self.identity).is_some() {
-            call(self.api.replace(NAME, &PostParams::default(), &lease)).await?;
+            call(self.api.replace(LEASE, &PostParams::default(), &lease)).await?;
         }
         Ok(())
     }

@@ -7,11 +7,12 @@ mod lease;
 use std::time::Duration;
 
 pub use events::Events;
-pub use follow::{Change, Labelled, Resync, Versioned, follow};
-use k8s_openapi::api::core::v1::Pod;
-use kube::api::{Patch, PatchParams};
-use kube::{Api, Client};
-pub use lease::{Election, Leadership};
+pub use follow::{Change, Labelled, Resync, Versioned, follow, follow_path};
+use hyper::header::{ACCEPT, HeaderValue};
+use kube::api::{GetParams, ObjectMeta, Patch, PatchParams, PostParams};
+use kube::core::Request;
+use kube::{Api, Client, Resource};
+pub use lease::{Election, LEASE, Leadership};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -63,15 +64,41 @@ pub async fn missing_crds(client: &Client) -> Result<Vec<String>, CallError> {
     Ok(missing.filter_map(|crd| crd.metadata.name).collect())
 }
 
-/// The UID of the pod with this name, by a consistent read.
-pub async fn pod_uid(
+/// One object of the collection at `path`, by a consistent read, as any type that can read it.
+pub async fn get<T: DeserializeOwned>(
     client: &Client,
-    namespace: &str,
+    path: &str,
     name: &str,
     limit: Duration,
-) -> Result<Option<String>, CallError> {
-    let pod = call_within(limit, Api::<Pod>::namespaced(client.clone(), namespace).get_metadata_opt(name)).await?;
-    Ok(pod.and_then(|pod| pod.metadata.uid))
+) -> Result<Option<T>, CallError> {
+    let request = Request::new(path).get(name, &GetParams::default()).map_err(kube::Error::BuildRequest)?;
+    match call_within(limit, client.request(request)).await {
+        Err(error) if error.has_code(404) => Ok(None),
+        answer => answer.map(Some),
+    }
+}
+
+/// Replaces an object, or its `subresource`, and asks for only its metadata back.
+pub async fn replace<K: Resource + Serialize + Clone>(
+    api: &Api<K>,
+    name: &str,
+    subresource: Option<&str>,
+    object: &K,
+) -> kube::Result<ObjectMeta> {
+    #[derive(serde::Deserialize)]
+    struct Answer {
+        metadata: ObjectMeta,
+    }
+    let (collection, params) = (Request::new(api.resource_url()), PostParams::default());
+    let body = serde_json::to_vec(object).map_err(kube::Error::SerdeError)?;
+    let request = match subresource {
+        Some(subresource) => collection.replace_subresource(subresource, name, &params, body),
+        None => collection.replace(name, &params, body),
+    };
+    let mut request = request.map_err(kube::Error::BuildRequest)?;
+    let metadata_only = HeaderValue::from_static("application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1");
+    request.headers_mut().insert(ACCEPT, metadata_only);
+    Ok(api.clone().into_client().request::<Answer>(request).await?.metadata)
 }
 
 /// Replaces an object's whole status, whoever wrote the one before.

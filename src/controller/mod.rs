@@ -17,7 +17,7 @@ use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tracing_subscriber::EnvFilter;
 
-use crate::accountant;
+use crate::accountant::Accountant;
 use crate::catalog::{self, Catalog};
 use crate::cluster::{self, CallError, Election, Events, Leadership};
 use crate::gossip::{self, Gossip};
@@ -143,9 +143,17 @@ async fn start(options: &Options) -> Result<Running, StartError> {
     let [resign, drain, stop] = [(); 3].map(|()| CancellationToken::new());
     let election = Election::new(client.clone(), &namespace, identity, options.sibling_address());
     let election = tokio::spawn(election.run(lead, resign.clone()));
-    tokio::spawn(accountant::run(client.clone(), ledgers.clone(), leadership.clone()));
+    tokio::spawn(
+        Accountant {
+            client: client.clone(),
+            ledgers: ledgers.clone(),
+            events: events.clone(),
+            metrics: metrics.clone(),
+        }
+        .run(leadership.clone()),
+    );
     tokio::spawn(Reconciler::new(client.clone(), ledgers.clone(), events.clone(), has_peers).run(leadership));
-    let admitter = Admitter { client, ledgers: ledgers.clone(), events, metrics };
+    let admitter = Admitter::new(client, ledgers.clone(), events, metrics);
     let webhook = tokio::spawn(webhook::serve(listener, tls, admitter, drain.clone(), stop.clone()));
     ready.store(true, Ordering::Relaxed);
     tracing::info!("ready");

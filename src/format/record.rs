@@ -49,6 +49,9 @@ pub struct Row {
     taken: BTreeMap<Key, i64>,
     #[serde(skip_serializing_if = "is_default")]
     gpu_seconds: BTreeMap<String, i64>,
+    /// The last month that is not in `gpu_seconds`, and the sum up to it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    folded: Option<(String, i64)>,
     as_of: i64,
     #[serde(skip_serializing_if = "is_default")]
     reserved: i64,
@@ -60,6 +63,9 @@ pub struct Row {
     recent: (i64, i64),
     #[serde(skip_serializing_if = "is_default")]
     claims: Claims,
+    /// Pods, their GPUs, and since when in milliseconds.
+    #[serde(skip_serializing_if = "is_default")]
+    backlog: (u32, i64, i64),
     #[serde(skip_serializing_if = "Option::is_none")]
     want: Option<Want>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -72,8 +78,11 @@ pub struct Row {
     unknown: Map<String, Value>,
 }
 
-/// Since when, in milliseconds, and how much.
-pub type Claims = Vec<(i64, i64)>;
+pub type Claims = Vec<Claim>;
+
+/// Since when in milliseconds, how much, and whether it waits in a queue.
+#[derive(Serialize, Deserialize, PartialEq)]
+pub struct Claim(i64, i64, #[serde(default, skip_serializing_if = "is_default")] bool);
 
 #[derive(Serialize, Deserialize, Default)]
 #[serde(default)]
@@ -140,6 +149,7 @@ impl Row {
             given: write_moves(row.given.iter()),
             taken: write_moves(row.taken.iter()),
             gpu_seconds: row.time.iter().map(|(month, time)| (month.to_string(), time.milli())).collect(),
+            folded: row.time.folded().map(|(month, time)| (month.to_string(), time.milli())),
             as_of: gauges.as_of,
             reserved: gauges.reserved.milli(),
             running: gauges.running.milli(),
@@ -150,6 +160,7 @@ impl Row {
             }),
             recent: (gauges.recent.score.milli(), gauges.recent.at),
             claims: write_claims(&gauges.claims),
+            backlog: (gauges.backlog.pods, gauges.backlog.gpus.milli(), gauges.backlog.since_millis),
             want: gauges.want.as_ref().map(Want::of),
             echo: gauges.echo.as_ref().map(|p::Echo { charter, roster }| Echo {
                 term: charter.term,
@@ -165,10 +176,12 @@ impl Row {
 
     pub fn read(self) -> Result<p::Row, Malformed> {
         at_most("months", bounds::MONTHS, self.gpu_seconds.len())?;
-        let time = self.gpu_seconds.iter().map(|(month, time)| {
+        let month = |(month, time): (&String, &i64)| -> Result<(p::Month, p::GpuTime), Malformed> {
             let month = month.parse::<p::Month>().map_err(|_| Malformed::Invalid("month"))?;
             Ok((month, p::GpuTime::from_milli(amount(*time)?.milli())))
-        });
+        };
+        let mut time = p::Bill::folded_at(self.folded.as_ref().map(|(last, sum)| month((last, sum))).transpose()?);
+        time.extend(self.gpu_seconds.iter().map(month).collect::<Result<Vec<_>, _>>()?);
         let optional = |milli: Option<i64>| milli.map(amount).transpose();
         let policy = |policy: Policy| -> Result<p::Policy, Malformed> {
             Ok(p::Policy { min: amount(policy.min)?, max: optional(policy.max)?, resting: optional(policy.resting)? })
@@ -183,7 +196,7 @@ impl Row {
             issued: p::PnCounter { up: amount(self.minted)?, down: amount(self.burned)? },
             given: read_moves(&self.given)?,
             taken: read_moves(&self.taken)?,
-            time: time.collect::<Result<_, Malformed>>()?,
+            time,
             gauges: p::Gauges {
                 seq: self.seq,
                 as_of: self.as_of,
@@ -192,6 +205,11 @@ impl Row {
                 policy: self.policy.map(policy).transpose()?,
                 recent: p::RecentUse { score: amount(self.recent.0)?, at: self.recent.1 },
                 claims: read_claims(&self.claims)?,
+                backlog: p::Backlog {
+                    pods: self.backlog.0,
+                    gpus: amount(self.backlog.1)?,
+                    since_millis: self.backlog.2,
+                },
                 want: self.want.map(Want::read).transpose()?,
                 echo: self.echo.map(echo).transpose()?,
                 waited: self.waited,
@@ -282,14 +300,14 @@ pub fn at_most(what: &'static str, most: usize, count: usize) -> Result<(), Malf
 }
 
 pub fn write_claims(claims: &[p::Claim]) -> Claims {
-    claims.iter().map(|claim| (claim.since_millis, claim.gpus.milli())).collect()
+    claims.iter().map(|claim| Claim(claim.since_millis, claim.gpus.milli(), claim.queued)).collect()
 }
 
 pub fn read_claims(claims: &Claims) -> Result<Vec<p::Claim>, Malformed> {
     at_most("claims", bounds::CLAIMS, claims.len())?;
     claims
         .iter()
-        .map(|(since_millis, gpus)| Ok(p::Claim { since_millis: *since_millis, gpus: amount(*gpus)? }))
+        .map(|&Claim(since_millis, gpus, queued)| Ok(p::Claim { since_millis, gpus: amount(gpus)?, queued }))
         .collect()
 }
 

@@ -40,6 +40,8 @@ struct State {
     reservations: BTreeMap<String, Reservation>,
     #[serde(default, skip_serializing_if = "is_default")]
     claims: BTreeMap<u64, record::Claims>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    queue: record::Claims,
     /// The term, and the replica.
     accountant: Option<(u64, u64)>,
     /// The digest, and the number of changes.
@@ -77,6 +79,7 @@ pub fn encode(ledger: &p::Ledger, object_uid: &str) -> GpuLedgerSpec {
         charter: ledger.charter.as_ref().map(record::Charter::of),
         reservations: ledger.reservations.iter().map(|(uid, held)| (uid.to_string(), reservation(held))).collect(),
         claims: ledger.claims.iter().map(|(replica, claims)| (replica.0, record::write_claims(claims))).collect(),
+        queue: record::write_claims(&ledger.queue),
         accountant: ledger.accountant.map(|fence| (fence.term, fence.replica.0)),
         config: ledger.config.map(|stamp| (stamp.digest.0, stamp.changes)),
         counted: ledger.counted.map(|scope| scope.0),
@@ -127,6 +130,7 @@ impl State {
                 .map(|charter| p::Charter { unknown: None, ..charter }),
             reservations: reservations.collect::<Result<_, Malformed>>()?,
             claims: claims.collect::<Result<_, Malformed>>()?,
+            queue: record::read_claims(&self.queue)?,
             accountant: self.accountant.map(|(term, replica)| p::Fence { term, replica: p::ReplicaId(replica) }),
             config: self.config.map(|(digest, changes)| p::ConfigStamp { digest: p::Digest(digest), changes }),
             counted: self.counted.map(p::Digest),

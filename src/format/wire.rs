@@ -1,9 +1,14 @@
-//! What peers say to each other: one JSON object in each frame, a [`Hello`] first.
+//! What peers say to each other: one JSON object in each frame, a [`Hello`] first. A long frame is
+//! deflated, and a heartbeat of the same sites as the one before leaves their names out.
 
 use std::collections::BTreeMap;
+use std::io::{Read, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
+use flate2::Compression;
+use flate2::read::DeflateDecoder;
+use flate2::write::DeflateEncoder;
 use serde::{Deserialize, Serialize};
 
 use super::Malformed;
@@ -15,6 +20,23 @@ pub const VERSION: u32 = 1;
 pub const OLDEST_VERSION: u32 = 1;
 
 pub const MAX_FRAME: usize = 2 * 1024 * 1024;
+
+/// Marks a deflated frame. No JSON begins with it.
+const DEFLATED: u8 = 1;
+/// A shorter frame is not worth deflating.
+const SHORT_FRAME: usize = 768;
+/// Names are sent again after this many heartbeats, so that a dropped frame does no lasting harm.
+const NAMELESS_PULSES: u32 = 120;
+/// The unit of an age in a heartbeat without names.
+const AGE_UNIT: Duration = Duration::from_millis(100);
+
+/// One direction of one link. It remembers the last heartbeat, so frames must pass in order.
+#[derive(Default)]
+pub struct Codec {
+    /// Each site's count, in the order of site, then cluster.
+    counts: Vec<(Member, u64)>,
+    nameless: u32,
+}
 
 /// The first frame in each direction.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,6 +61,9 @@ struct Frame {
     /// For each `site/cluster`, its beat's count and age in milliseconds.
     #[serde(skip_serializing_if = "Option::is_none")]
     pulse: Option<BTreeMap<String, (u64, u32)>>,
+    /// For the sites of the heartbeat before, in its order: how far each count has moved, and each age.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    beats: Option<(Vec<i64>, Vec<u32>)>,
     #[serde(skip_serializing_if = "Option::is_none")]
     summary: Option<BTreeMap<String, u64>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -85,53 +110,106 @@ impl Hello {
     }
 }
 
-pub fn encode(message: &Message) -> Vec<u8> {
-    let mut frame = Frame::default();
-    match message {
-        Message::Pulse(beats) => {
-            let age = |beat: &Beat| u32::try_from(beat.age.as_millis()).unwrap_or(u32::MAX);
-            frame.pulse = Some(beats.iter().map(|beat| (beat.member.to_string(), (beat.count, age(beat)))).collect());
+impl Codec {
+    pub fn encode(&mut self, message: &Message) -> Vec<u8> {
+        let mut frame = Frame::default();
+        match message {
+            Message::Pulse(beats) => self.write_pulse(beats, &mut frame),
+            Message::Summary(quotas) => {
+                frame.summary = Some(quotas.iter().map(|(quota, digest)| (quota.to_string(), digest.0)).collect());
+            }
+            Message::Inventory(quota, digests) => {
+                let digests = digests.iter().map(|digest| digest.0).collect();
+                frame.inventory = Some(Inventory { quota: quota.to_string(), digests });
+            }
+            Message::Update(quota, news) => {
+                let rows = news.rows.iter().map(|row| record::Row::of(row)).collect();
+                let charter = news.charter.as_ref().map(record::Charter::of);
+                frame.update = Some(Update { quota: quota.to_string(), rows, charter });
+            }
         }
-        Message::Summary(quotas) => {
-            frame.summary = Some(quotas.iter().map(|(quota, digest)| (quota.to_string(), digest.0)).collect());
+        let json = to_json(&frame);
+        if json.len() <= SHORT_FRAME {
+            return json;
         }
-        Message::Inventory(quota, digests) => {
-            let digests = digests.iter().map(|digest| digest.0).collect();
-            frame.inventory = Some(Inventory { quota: quota.to_string(), digests });
-        }
-        Message::Update(quota, news) => {
-            let rows = news.rows.iter().map(|row| record::Row::of(row)).collect();
-            let charter = news.charter.as_ref().map(record::Charter::of);
-            frame.update = Some(Update { quota: quota.to_string(), rows, charter });
-        }
+        let mut deflater = DeflateEncoder::new(vec![DEFLATED], Compression::new(2));
+        deflater.write_all(&json).and_then(|()| deflater.finish()).unwrap_or(json)
     }
-    to_json(&frame)
+
+    pub fn decode(&mut self, bytes: &[u8]) -> Result<Option<Message>, Malformed> {
+        // The frame that failed may have been a heartbeat, and the next would be read against the wrong one.
+        self.read(bytes).inspect_err(|_| self.counts.clear())
+    }
+
+    fn read(&mut self, bytes: &[u8]) -> Result<Option<Message>, Malformed> {
+        let frame: Frame = match bytes.split_first() {
+            Some((&DEFLATED, deflated)) => serde_json::from_slice(&inflate(deflated)?)?,
+            _ => serde_json::from_slice(bytes)?,
+        };
+        // Each side's own rows and quotas come on top of what it accepts from others.
+        let (most_rows, most_quotas) = (2 * bounds::ROWS, 2 * bounds::QUOTAS);
+        Ok(Some(if let Some(beats) = frame.pulse {
+            at_most("beats", most_rows, beats.len())?;
+            let beats = beats.iter().map(|(member, (count, age))| {
+                Ok(Beat { member: record::member(member)?, count: *count, age: Duration::from_millis((*age).into()) })
+            });
+            let mut beats: Vec<Beat> = beats.collect::<Result<_, Malformed>>()?;
+            beats.sort_by(|one, other| one.member.cmp(&other.member));
+            self.counts = beats.iter().map(|beat| (beat.member.clone(), beat.count)).collect();
+            Message::Pulse(beats)
+        } else if let Some((steps, ages)) = frame.beats {
+            if steps.len() != self.counts.len() || ages.len() != steps.len() {
+                return Err(Malformed::Invalid("heartbeat: it does not follow the one before"));
+            }
+            let beats = self.counts.iter_mut().zip(steps).zip(ages).map(|(((member, count), step), age)| {
+                *count = count.wrapping_add_signed(step);
+                Beat { member: member.clone(), count: *count, age: AGE_UNIT.saturating_mul(age) }
+            });
+            Message::Pulse(beats.collect())
+        } else if let Some(quotas) = frame.summary {
+            at_most("quotas", most_quotas, quotas.len())?;
+            let quotas = quotas.iter().map(|(quota, digest)| Ok((record::name(quota)?, Digest(*digest))));
+            Message::Summary(quotas.collect::<Result<_, Malformed>>()?)
+        } else if let Some(Inventory { quota, digests }) = frame.inventory {
+            at_most("digests", most_rows, digests.len())?;
+            Message::Inventory(record::name(&quota)?, digests.into_iter().map(Digest).collect())
+        } else if let Some(Update { quota, rows, charter }) = frame.update {
+            at_most("rows", bounds::ROWS, rows.len())?;
+            let rows = rows.into_iter().map(|row| row.read().map(Arc::new)).collect::<Result<_, _>>()?;
+            let charter = charter.map(record::Charter::read).transpose()?;
+            Message::Update(record::name(&quota)?, News { rows, charter })
+        } else {
+            return Ok(None);
+        }))
+    }
+
+    fn write_pulse(&mut self, beats: &[Beat], frame: &mut Frame) {
+        let mut beats: Vec<&Beat> = beats.iter().collect();
+        beats.sort_by_key(|beat| &beat.member);
+        let age = |beat: &Beat, unit: Duration| {
+            u32::try_from(beat.age.as_millis().div_ceil(unit.as_millis())).unwrap_or(u32::MAX)
+        };
+        let same_sites = beats.iter().map(|beat| &beat.member).eq(self.counts.iter().map(|(member, _)| member));
+        // Among a few sites the names cost little.
+        if same_sites && beats.len() > 8 && self.nameless < NAMELESS_PULSES {
+            self.nameless += 1;
+            let steps =
+                beats.iter().zip(&self.counts).map(|(beat, (_, count))| beat.count.wrapping_sub(*count).cast_signed());
+            frame.beats = Some((steps.collect(), beats.iter().map(|beat| age(beat, AGE_UNIT)).collect()));
+        } else {
+            self.nameless = 0;
+            let entry = |beat: &&Beat| (beat.member.to_string(), (beat.count, age(beat, Duration::from_millis(1))));
+            frame.pulse = Some(beats.iter().map(entry).collect());
+        }
+        self.counts = beats.iter().map(|beat| (beat.member.clone(), beat.count)).collect();
+    }
 }
 
-pub fn decode(bytes: &[u8]) -> Result<Option<Message>, Malformed> {
-    let frame: Frame = serde_json::from_slice(bytes)?;
-    // Each side's own rows and quotas come on top of what it accepts from others.
-    let (most_rows, most_quotas) = (2 * bounds::ROWS, 2 * bounds::QUOTAS);
-    Ok(Some(if let Some(beats) = frame.pulse {
-        at_most("beats", most_rows, beats.len())?;
-        let beats = beats.iter().map(|(member, (count, age))| {
-            Ok(Beat { member: record::member(member)?, count: *count, age: Duration::from_millis((*age).into()) })
-        });
-        Message::Pulse(beats.collect::<Result<_, Malformed>>()?)
-    } else if let Some(quotas) = frame.summary {
-        at_most("quotas", most_quotas, quotas.len())?;
-        let quotas = quotas.iter().map(|(quota, digest)| Ok((record::name(quota)?, Digest(*digest))));
-        Message::Summary(quotas.collect::<Result<_, Malformed>>()?)
-    } else if let Some(Inventory { quota, digests }) = frame.inventory {
-        at_most("digests", most_rows, digests.len())?;
-        Message::Inventory(record::name(&quota)?, digests.into_iter().map(Digest).collect())
-    } else if let Some(Update { quota, rows, charter }) = frame.update {
-        at_most("rows", bounds::ROWS, rows.len())?;
-        let rows = rows.into_iter().map(|row| row.read().map(Arc::new)).collect::<Result<_, _>>()?;
-        Message::Update(record::name(&quota)?, News { rows, charter: charter.map(record::Charter::read).transpose()? })
-    } else {
-        return Ok(None);
-    }))
+fn inflate(deflated: &[u8]) -> Result<Vec<u8>, Malformed> {
+    let mut json = Vec::new();
+    let read = DeflateDecoder::new(deflated).take(MAX_FRAME as u64 + 1).read_to_end(&mut json);
+    read.map_err(|_| Malformed::Invalid("deflated frame"))?;
+    at_most("bytes in a frame", MAX_FRAME, json.len()).map(|()| json)
 }
 
 fn to_json(value: &impl Serialize) -> Vec<u8> {

@@ -9,7 +9,7 @@ use futures::{SinkExt, StreamExt};
 
 use super::Gossip;
 use super::handshake::{Frames, Identity, LinkError, Peer};
-use crate::format::wire;
+use crate::format::wire::Codec;
 use crate::protocol::{Event, LinkId, Member, Message, SILENCE};
 use crate::{clock, sync};
 
@@ -42,11 +42,11 @@ pub(super) async fn run(gossip: &Gossip, Peer { frames, identity }: Peer) {
 
 async fn send(link: &Open<'_>, mut sink: SplitSink<Frames, Bytes>) -> Result<Infallible, LinkError> {
     let exchange = &link.gossip.ledgers.exchange;
-    let mut activity = exchange.activity();
+    let (mut activity, mut codec) = (exchange.activity(), Codec::default());
     loop {
         match exchange.peek(|relay| relay.transmit(link.id, clock::now()).ok_or_else(|| relay.due(link.id))) {
             Ok(message) => {
-                tokio::time::timeout(SILENCE, sink.send(wire::encode(&message).into()))
+                tokio::time::timeout(SILENCE, sink.send(codec.encode(&message).into()))
                     .await
                     .map_err(|_| LinkError::Silent)??;
             }
@@ -57,6 +57,7 @@ async fn send(link: &Open<'_>, mut sink: SplitSink<Frames, Bytes>) -> Result<Inf
 
 async fn receive(link: &Open<'_>, peer: &Member, mut stream: SplitStream<Frames>) -> Result<Infallible, LinkError> {
     let (gossip, ledgers) = (link.gossip, &link.gossip.ledgers);
+    let mut codec = Codec::default();
     loop {
         let frame = match tokio::time::timeout(SILENCE, stream.next()).await.map_err(|_| LinkError::Silent)? {
             Some(Err(error)) if error.kind() != std::io::ErrorKind::UnexpectedEof => return Err(error.into()),
@@ -64,7 +65,8 @@ async fn receive(link: &Open<'_>, peer: &Member, mut stream: SplitStream<Frames>
             _ => return Err(LinkError::Closed),
         };
         // The framing is intact, so one bad frame need not cost the link and every quota on it.
-        let decoded = wire::decode(&frame)
+        let decoded = codec
+            .decode(&frame)
             .inspect_err(|error| gossip.complain(&format!("dropped a frame from {}: {error}", peer.site)));
         let Ok(Some(message)) = decoded else { continue };
         let is_pulse = matches!(message, Message::Pulse(_));

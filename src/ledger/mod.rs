@@ -30,6 +30,8 @@ pub struct Ledgers {
     pub catalog: CatalogReceiver,
     pub config_resync: Resync,
     pub pod_resync: Resync,
+    /// Wakes the queue: a turn, or a pod that waits, has changed.
+    pub queue_change: Notify,
     client: Client,
     replica: ReplicaId,
     state: Mutex<State>,
@@ -61,6 +63,7 @@ impl Ledgers {
             catalog,
             config_resync: Resync::default(),
             pod_resync: Resync::default(),
+            queue_change: Notify::new(),
             client,
             replica: ReplicaId(rand::random()),
             state: Mutex::new(state),
@@ -113,13 +116,14 @@ impl Ledgers {
         let before = std::mem::replace(&mut state.catalog, catalog.clone());
         if !Arc::ptr_eq(&before, &catalog) {
             for (name, handle) in &state.handles {
-                let config = catalog.config(name);
-                if catalog.as_of != before.as_of || config != before.config(name) {
-                    handle.send(Event::Configured { config, as_of: catalog.as_of });
+                if catalog.as_of != before.as_of || !catalog.has_same_config(&before, name) {
+                    handle.send(Event::Configured { config: catalog.config(name), as_of: catalog.as_of });
                 }
             }
+            let new: Vec<&QuotaName> =
+                catalog.quotas.keys().filter(|name| !state.handles.contains_key(*name)).collect();
             drop(state);
-            catalog.quotas.keys().for_each(|name| _ = self.get(name));
+            new.into_iter().for_each(|name| _ = self.get(name));
         }
         catalog
     }

@@ -2,11 +2,12 @@
 
 use std::collections::VecDeque;
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry;
 use kube::api::{ObjectMeta, PostParams};
 use kube::{Api, Client, ResourceExt};
 
 use crate::api::GpuLedger;
-use crate::cluster::{CallError, call};
+use crate::cluster::{self, CallError, call};
 use crate::format::stored::{self, Unreadable};
 use crate::protocol::{Found, Ledger, QuotaName};
 
@@ -70,9 +71,11 @@ impl Store {
             }
         };
         let spec = stored::encode(ledger, metadata.uid.as_deref().unwrap_or_default());
-        let object = GpuLedger { metadata: ObjectMeta { managed_fields: None, ..metadata }, spec };
-        let written = swapped(call(self.api.replace(self.name.as_str(), &params, &object)).await)?;
-        self.remember(written.metadata);
+        // An empty entry clears the managed fields, and the API server then stops tracking them.
+        let managed_fields = metadata.managed_fields.as_ref().map(|_| vec![ManagedFieldsEntry::default()]);
+        let object = GpuLedger { metadata: ObjectMeta { managed_fields, ..metadata }, spec };
+        let written = swapped(call(cluster::replace(&self.api, self.name.as_str(), None, &object)).await)?;
+        self.remember(written);
         Ok(())
     }
 
@@ -83,6 +86,6 @@ impl Store {
     }
 }
 
-fn swapped(result: Result<GpuLedger, CallError>) -> Result<GpuLedger, StoreError> {
+fn swapped<T>(result: Result<T, CallError>) -> Result<T, StoreError> {
     result.map_err(|error| if error.has_code(409) || error.has_code(404) { StoreError::Conflict } else { error.into() })
 }

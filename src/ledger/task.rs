@@ -8,11 +8,13 @@ use tokio::sync::{Notify, Semaphore, oneshot};
 
 use super::Ledgers;
 use super::store::{Store, StoreError};
-use crate::cluster::{self, CALL_TIMEOUT};
+use crate::cluster::CALL_TIMEOUT;
 use crate::protocol::{
-    Effect, Event, Gpus, Instant, Machine, PodName, PodUid, QuotaName, Refusal, Request, RowKey, Snapshot, Ticket,
+    Effect, Entrant, Event, GpuTime, Gpus, Instant, Machine, PodName, PodUid, QuotaName, Refusal, Request, RowKey,
+    Snapshot, Ticket, Turn,
 };
 use crate::sync::lock;
+use crate::workload::ObjectName;
 use crate::{clock, view};
 
 /// How long to leave a ledger of a later release alone before looking again.
@@ -28,6 +30,7 @@ pub struct Handle {
 struct State {
     machine: Machine,
     waiters: HashMap<Ticket, oneshot::Sender<Result<(), Refused>>>,
+    turn: Turn,
     /// The version that the watch last showed, if the task has not looked at it yet.
     watched: Option<String>,
     /// Why the last read or write failed, and whether trying again could help.
@@ -66,7 +69,13 @@ impl Handle {
     pub(super) fn new(name: QuotaName, machine: Machine) -> Self {
         Self {
             name,
-            state: Mutex::new(State { machine, waiters: HashMap::new(), watched: None, problem: None }),
+            state: Mutex::new(State {
+                machine,
+                waiters: HashMap::new(),
+                turn: Turn::default(),
+                watched: None,
+                problem: None,
+            }),
             wake: Notify::new(),
         }
     }
@@ -86,6 +95,20 @@ impl Handle {
         lock(&self.state).machine.free()
     }
 
+    pub fn lacks_share_for(&self, pod: &Entrant) -> bool {
+        let machine = &lock(&self.state).machine;
+        pod.gpus > machine.free() && !machine.has_reserved_for(&pod.uid)
+    }
+
+    pub fn turn(&self) -> Turn {
+        lock(&self.state).turn.clone()
+    }
+
+    /// This month's GPU time over all sites, and the budget for it, if there is one.
+    pub fn budget(&self) -> Option<(GpuTime, GpuTime)> {
+        lock(&self.state).machine.budget(clock::now())
+    }
+
     /// Why the ledger cannot be used, if it cannot.
     pub fn problem(&self) -> Option<String> {
         lock(&self.state).problem.as_ref().map(|(problem, _)| problem.clone())
@@ -93,14 +116,24 @@ impl Handle {
 
     /// Succeeds once the reservation is stored. Gives up at `give_up`, whatever the store is doing.
     pub async fn admit(self: &Arc<Self>, request: Request, give_up: Instant) -> Result<Reserved, Refused> {
+        self.reserve(request.ticket, Event::Admit(request), give_up).await
+    }
+
+    /// The same for a party of the line.
+    pub async fn release(self: &Arc<Self>, party: PodUid, give_up: Instant) -> Result<Reserved, Refused> {
+        let ticket = Ticket(rand::random());
+        self.reserve(ticket, Event::Release { party, ticket }, give_up).await
+    }
+
+    async fn reserve(self: &Arc<Self>, ticket: Ticket, event: Event, give_up: Instant) -> Result<Reserved, Refused> {
         let (answer, verdict) = oneshot::channel();
-        let reserved = Reserved { handle: self.clone(), ticket: Some(request.ticket) };
+        let reserved = Reserved { handle: self.clone(), ticket: Some(ticket) };
         {
             let mut state = lock(&self.state);
             state.check_usable()?;
-            state.waiters.insert(request.ticket, answer);
+            state.waiters.insert(ticket, answer);
         }
-        self.send(Event::Admit(request));
+        self.send(event);
         tokio::select! {
             Ok(verdict) = verdict => verdict.map(|()| reserved),
             () = clock::sleep_until(Some(give_up)) => {
@@ -113,7 +146,7 @@ impl Handle {
     pub fn judge(&self, gpus: Gpus) -> Result<(), Refused> {
         let state = lock(&self.state);
         state.check_usable()?;
-        state.machine.judge(gpus, clock::now()).map_err(|refusal| state.refused(refusal))
+        state.machine.snapshot().judge(gpus, clock::now()).map_err(|refusal| state.refused(refusal))
     }
 
     /// What the watch shows: the ledger's version, or that it was deleted.
@@ -184,6 +217,10 @@ fn perform(ledgers: &Arc<Ledgers>, handle: &Arc<Handle>, effect: Effect) -> Opti
                 _ = waiter.send(verdict.map_err(|refusal| state.refused(refusal)));
             }
         }
+        Effect::Turn(turn) => {
+            lock(&handle.state).turn = turn;
+            ledgers.queue_change.notify_one();
+        }
         Effect::Publish(news) => ledgers.exchange.change(|relay| relay.publish(&handle.name, &news)),
         Effect::ReadConfig { after } => ledgers.config_resync.after(after),
         Effect::ListPods { after } => ledgers.pod_resync.after(after),
@@ -216,10 +253,9 @@ async fn report(ledgers: &Ledgers, handle: &Handle, outcome: Result<Event, Store
 /// The machine asks again if no answer comes, so a look-up may fail or be skipped.
 async fn look_up(ledgers: Arc<Ledgers>, handle: Arc<Handle>, uid: PodUid, ticket: Ticket, name: PodName) {
     let Ok(Ok(_turn)) = tokio::time::timeout(CALL_TIMEOUT, LOOK_UPS.acquire()).await else { return };
-    let (namespace, pod) = name.as_str().split_once('/').unwrap_or_default();
-    match cluster::pod_uid(&ledgers.client, namespace, pod, CALL_TIMEOUT).await {
+    match ObjectName::parse(&name).read(&ledgers.client, CALL_TIMEOUT).await {
         Ok(found) => {
-            let exists = found.as_deref() == Some(uid.as_str());
+            let exists = found.is_some_and(|pod| pod.metadata.uid == uid.as_str() && !pod.gates().any());
             tracing::info!(quota = %handle.name, pod = %name, exists, "an allowed pod was not seen within the reservation time");
             handle.send(Event::LookedUp { uid, ticket, exists });
         }

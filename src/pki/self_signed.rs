@@ -8,7 +8,9 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use k8s_openapi::ByteString;
-use k8s_openapi::api::admissionregistration::v1::{ValidatingWebhookConfiguration, WebhookClientConfig};
+use k8s_openapi::api::admissionregistration::v1::{
+    MutatingWebhookConfiguration, ValidatingWebhookConfiguration, WebhookClientConfig,
+};
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::{ObjectMeta, PostParams};
 use kube::{Api, Client};
@@ -30,7 +32,8 @@ const RENEW_AFTER: Duration = DAY.saturating_mul(30);
 
 pub struct SelfSigned {
     secrets: Api<Secret>,
-    configurations: Api<ValidatingWebhookConfiguration>,
+    validating: Api<ValidatingWebhookConfiguration>,
+    mutating: Api<MutatingWebhookConfiguration>,
     /// The host that the Service has, for while there is no configuration to name one.
     service_host: String,
     issued: Option<Issued>,
@@ -58,7 +61,8 @@ impl SelfSigned {
     pub fn new(client: Client, namespace: &str, expiries: Expiries) -> Self {
         Self {
             secrets: Api::namespaced(client.clone(), namespace),
-            configurations: Api::all(client),
+            validating: Api::all(client.clone()),
+            mutating: Api::all(client),
             service_host: format!("gpupact-webhook.{namespace}.svc"),
             issued: None,
             expiries,
@@ -103,13 +107,12 @@ impl SelfSigned {
         };
         let (ca, ca_key) = (field("tls.crt").unwrap_or_default(), field("tls.key").unwrap_or_default());
 
-        let mut configuration = call(self.configurations.get_opt(CONFIGURATION)).await?.unwrap_or_default();
-        let webhooks = configuration.webhooks.get_or_insert_default();
-        let hosts: BTreeSet<String> = webhooks
-            .iter()
-            .filter_map(|webhook| host(&webhook.client_config))
-            .chain([self.service_host.clone()])
-            .collect();
+        let mut validating = call(self.validating.get_opt(CONFIGURATION)).await?.unwrap_or_default();
+        let mut mutating = call(self.mutating.get_opt(CONFIGURATION)).await?.unwrap_or_default();
+        let validators: Vec<_> = validating.webhooks.iter_mut().flatten().map(|hook| &mut hook.client_config).collect();
+        let mutators: Vec<_> = mutating.webhooks.iter_mut().flatten().map(|hook| &mut hook.client_config).collect();
+        let hosts = validators.iter().chain(&mutators).filter_map(|config| host(config));
+        let hosts: BTreeSet<String> = hosts.chain([self.service_host.clone()]).collect();
         let issued = match self.issued.take() {
             Some(issued)
                 if issued.ca == ca
@@ -124,23 +127,32 @@ impl SelfSigned {
         self.expiries.record("webhook", &identity.cert);
         self.expiries.record("webhook-ca", &parse_certificates(ca.as_bytes()).unwrap_or_default());
 
-        let mut changed = false;
-        for webhook in webhooks {
-            let bundle = webhook.client_config.ca_bundle.get_or_insert_default();
-            let before = String::from_utf8_lossy(&bundle.0).into_owned();
-            if !before.contains(&ca) {
-                // A sibling may serve a certificate of the CA before for a few seconds more.
-                let last = before.split_inclusive("-----END CERTIFICATE-----\n").next().unwrap_or_default();
-                bundle.0 = format!("{ca}{last}").into_bytes();
-                changed = true;
-            }
+        // The mutating one first: once a GPU pod can be created at all, it must get its gate.
+        if trust(&ca, mutators) {
+            call(self.mutating.replace(CONFIGURATION, &PostParams::default(), &mutating)).await?;
         }
-        if changed {
-            call(self.configurations.replace(CONFIGURATION, &PostParams::default(), &configuration)).await?;
+        if trust(&ca, validators) {
+            call(self.validating.replace(CONFIGURATION, &PostParams::default(), &validating)).await?;
             tracing::info!("put the webhook's CA into its configuration");
         }
         Ok(identity)
     }
+}
+
+/// Puts `ca` in each bundle. Returns whether any lacked it.
+fn trust(ca: &str, configs: Vec<&mut WebhookClientConfig>) -> bool {
+    let mut changed = false;
+    for config in configs {
+        let bundle = config.ca_bundle.get_or_insert_default();
+        let before = String::from_utf8_lossy(&bundle.0).into_owned();
+        if !before.contains(ca) {
+            // A sibling may serve a certificate of the CA before for a few seconds more.
+            let last = before.split_inclusive("-----END CERTIFICATE-----\n").next().unwrap_or_default();
+            bundle.0 = format!("{ca}{last}").into_bytes();
+            changed = true;
+        }
+    }
+    changed
 }
 
 fn host(config: &WebhookClientConfig) -> Option<String> {

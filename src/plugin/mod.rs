@@ -3,9 +3,14 @@
 mod authority;
 mod completion;
 mod doctor;
+mod explain;
 mod output;
+mod reading;
+mod report;
 mod retire;
 mod site;
+mod status;
+mod ungate;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -43,6 +48,12 @@ struct Target {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Show who holds what where, what waits, and what this site could admit if it were cut off
+    Status(status::Arguments),
+    /// Say whether a pod of so many GPUs would be admitted here now, and if not, why
+    Explain(explain::Arguments),
+    /// Print GPU-hours by month, quota and site
+    Report(report::Arguments),
     /// The fleet's certificate authority, whose key stays with you
     #[command(subcommand)]
     Ca(authority::Command),
@@ -51,6 +62,8 @@ enum Command {
     Site(site::Command),
     /// Check this cluster's install end to end, and name the fix for each failure
     Doctor(doctor::Arguments),
+    /// Take gpupact's scheduling gate off pods, after an uninstall or in a bypassed namespace
+    Ungate(ungate::Arguments),
     /// Print a script that completes kubectl-gpupact in a shell
     Completion { shell: clap_complete::Shell },
 }
@@ -58,6 +71,9 @@ enum Command {
 /// Why a command did not succeed.
 #[derive(Debug, thiserror::Error)]
 enum Failure {
+    /// The answer is no, and has been printed.
+    #[error("no")]
+    No,
     /// The answer is no.
     #[error("{0}")]
     Refused(String),
@@ -77,14 +93,20 @@ pub async fn run() -> ExitCode {
     }
     let Cli { target, command } = Cli::parse();
     let outcome = match command {
+        Command::Status(arguments) => status::run(arguments, &target).await,
+        Command::Explain(arguments) => explain::run(arguments, &target).await,
+        Command::Report(arguments) => report::run(arguments, &target).await,
+        Command::Ungate(arguments) => ungate::run(arguments, &target).await,
         Command::Ca(command) => authority::run(command),
         Command::Site(command) => site::run(command, &target).await,
         Command::Doctor(arguments) => doctor::run(arguments, &target).await,
         Command::Completion { shell } => output::print(&completion::script(shell)),
     };
     let Err(failure) = outcome else { return ExitCode::SUCCESS };
-    eprintln!("error: {failure}");
-    ExitCode::from(if matches!(failure, Failure::Refused(_)) { 1 } else { 2 })
+    if !matches!(failure, Failure::No) {
+        eprintln!("error: {failure}");
+    }
+    ExitCode::from(if matches!(failure, Failure::CouldNotTell(_)) { 2 } else { 1 })
 }
 
 impl Target {

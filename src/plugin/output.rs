@@ -60,12 +60,50 @@ impl Format {
 
 /// A reader that has gone, as `head` does, is no failure.
 pub(super) fn print(text: &str) -> Result<(), Failure> {
+    print_on(text).map(drop)
+}
+
+/// Returns whether anyone still reads.
+pub(super) fn print_on(text: &str) -> Result<bool, Failure> {
     match std::io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
             Err(Failure::CouldNotTell(format!("cannot print: {error}")))
         }
-        _ => Ok(()),
+        outcome => Ok(outcome.is_ok()),
     }
+}
+
+/// The terminal's, or 80 for a pipe.
+pub(super) fn width() -> usize {
+    let terminal = terminal_size::terminal_size_of(std::io::stdout()).filter(|_| !cfg!(test));
+    terminal.map_or(80, |(width, _)| usize::from(width.0).clamp(60, 120))
+}
+
+/// Ends with a newline.
+pub(super) fn wrap(text: &str, indent: &str, width: usize) -> String {
+    textwrap::fill(
+        text,
+        textwrap::Options::new(width)
+            .initial_indent(indent)
+            .subsequent_indent(indent)
+            .break_words(false)
+            .word_splitter(textwrap::WordSplitter::NoHyphenation),
+    ) + "\n"
+}
+
+/// As kubectl prints one. A heading that begins with `>` has its column set to the right.
+pub(super) fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let titles = headings.map(|heading| heading.trim_start_matches('>').to_owned());
+    let rows: Vec<[String; N]> = std::iter::once(titles).chain(rows).collect();
+    let widths: [usize; N] = std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let cells: [String; N] = std::array::from_fn(|column| match (&row[column], widths[column]) {
+            (cell, width) if headings[column].starts_with('>') => format!("{cell:>width$}"),
+            (cell, width) => format!("{cell:width$}"),
+        });
+        format!("{}\n", cells.join("   ").trim_end())
+    };
+    rows.iter().map(line).collect()
 }
 
 /// `2026-12-25`

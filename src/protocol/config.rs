@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{ClusterId, Digest, Gpus, Hasher, Member, SiteName};
+use super::{ClusterId, Digest, GpuTime, Gpus, Hasher, Member, Month, Second, SiteName, Table};
 
 /// The controller's timing flags.
 #[derive(Clone, Copy, Debug)]
@@ -27,6 +27,8 @@ pub struct Quota {
     pub home: SiteName,
     /// This site's entry in `spec.sites`.
     pub policy: Policy,
+    /// For each month, over all sites.
+    pub budget: Option<GpuTime>,
     /// Stands for the fields that decide which pods count.
     pub scope: Digest,
 }
@@ -78,10 +80,17 @@ impl Config {
         self.quota.as_ref().map(|quota| quota.scope).unwrap_or_default()
     }
 
+    /// Whether the fleet has used up this month's budget, as far as `table` shows.
+    pub fn is_budget_spent(&self, table: &Table, now: Second) -> bool {
+        let budget = self.quota.as_ref().and_then(|quota| quota.budget);
+        budget.is_some_and(|budget| table.time_in(Month::of(now)) >= budget)
+    }
+
     pub fn digest(&self) -> Digest {
         let mut hash = Hasher::default();
         if let Some(quota) = &self.quota {
             quota.policy.feed(hash.gpus(quota.limit).text(quota.home.as_str()).number(quota.scope.0));
+            quota.budget.iter().for_each(|budget| _ = hash.signed(budget.milli()));
         }
         for (name, listing) in self.sites.iter() {
             let cluster = listing.cluster.as_ref().map_or("", ClusterId::as_str);

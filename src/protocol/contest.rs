@@ -1,10 +1,11 @@
 //! Which waiting pods get the pool's idle share: the oldest that fit.
 //!
 //! Every site runs this on the same claims in the same order. So of two sites that each need the
-//! other's last GPU, one yields, and they cannot swap for ever.
+//! other's last GPU, one yields, and they cannot swap for ever. A queued pod that does not fit yet
+//! keeps all idle share from younger ones, wherever it lies, so no share has to move until it fits.
 
 use super::pool::Pool;
-use super::{Claim, Gpus, Urgency};
+use super::{Claim, Gpus, Urgency, bounds};
 
 pub(super) struct Contest {
     /// For each of this site's claims, in the order given.
@@ -18,13 +19,26 @@ pub(super) enum Outcome {
     Won,
     /// It would fit but for older claims, which may yet fail.
     Outranked,
-    /// The pool is too small for it.
+    /// It would fit but for older pods in a queue, which will not give up.
+    Behind,
+    /// The pool's idle share is too small for it.
     Hopeless,
 }
 
 impl Contest {
     /// `own` are this site's claims; the others' come from their rows.
     pub fn hold(pool: &Pool<'_>, own: &[Claim]) -> Self {
+        let theirs =
+            pool.others().flat_map(|(index, site)| site.row.gauges.claims.iter().map(move |claim| (index, 0, *claim)));
+        let mut claims: Vec<(usize, usize, Claim)> =
+            own.iter().enumerate().map(|(place, claim)| (0, place, *claim)).chain(theirs).collect();
+        let mut contest =
+            Self { outcomes: vec![Outcome::Hopeless; own.len()], won: vec![Gpus::ZERO; pool.sites.len()] };
+        if claims.is_empty() {
+            return contest;
+        }
+        claims.sort_by_key(|(index, _, claim)| (claim.since_millis, &pool.sites[*index].row.key));
+
         let lendable: Gpus = pool.sites.iter().map(|site| site.lendable()).sum();
         let mut common = lendable.above(pool.sites.iter().map(|site| site.urgent_need()).sum());
         // What only the site's own pods may use: share under its `min`. An overdraft that no want
@@ -38,25 +52,35 @@ impl Contest {
             })
             .collect();
         let most = common + private[0];
+        // How much of `most` the queues have taken so far.
+        let mut queued = Gpus::ZERO;
+        let mut seen = vec![0; pool.sites.len()];
 
-        let theirs =
-            pool.others().flat_map(|(index, site)| site.row.gauges.claims.iter().map(move |claim| (index, 0, *claim)));
-        let mut claims: Vec<(usize, usize, Claim)> =
-            own.iter().enumerate().map(|(place, claim)| (0, place, *claim)).chain(theirs).collect();
-        claims.sort_by_key(|(index, _, claim)| (claim.since_millis, &pool.sites[*index].row.key));
-
-        let mut contest =
-            Self { outcomes: vec![Outcome::Hopeless; own.len()], won: vec![Gpus::ZERO; pool.sites.len()] };
         for (index, place, claim) in claims {
             let borrowed = claim.gpus.above(private[index]);
             let wins = borrowed <= common;
+            if index == 0 {
+                contest.outcomes[place] = match claim.gpus {
+                    _ if wins => Outcome::Won,
+                    gpus if gpus + queued <= most => Outcome::Outranked,
+                    gpus if gpus <= most => Outcome::Behind,
+                    _ => Outcome::Hopeless,
+                };
+            }
+            let before = common + private[0];
             if wins {
                 common -= borrowed;
                 private[index] = private[index].above(claim.gpus);
                 contest.won[index] += claim.gpus;
             }
-            if index == 0 && (wins || claim.gpus <= most) {
-                contest.outcomes[place] = if wins { Outcome::Won } else { Outcome::Outranked };
+            seen[index] += 1;
+            if claim.queued {
+                // A full list may hide more pods as old, so nothing younger goes until it has moved on.
+                if seen[index] == bounds::CLAIMS || (!wins && claim.gpus <= pool.reach(index)) {
+                    common = Gpus::ZERO;
+                    private[index] = private[index].min(Gpus::ZERO);
+                }
+                queued += before.above(common + private[0]);
             }
         }
         contest

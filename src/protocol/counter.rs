@@ -1,5 +1,6 @@
 //! Counters that merge by keeping the larger entry.
 
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::iter::Sum;
 
@@ -43,7 +44,22 @@ impl<K: Ord + Clone, V: Copy + Ord + Default + Sum> GrowOnly<K, V> {
 
     /// Whether merging `other` would change nothing.
     pub fn covers(&self, other: &Self) -> bool {
-        other.iter().all(|(key, value)| value <= self.get(key))
+        other.raised_since(Some(self)).next().is_none()
+    }
+
+    /// The keys whose entries are above those of `earlier`. Both are sorted, so one pass does.
+    pub fn raised_since<'a>(&'a self, earlier: Option<&'a Self>) -> impl Iterator<Item = &'a K> {
+        let mut earlier = earlier.into_iter().flat_map(|counter| &counter.0).peekable();
+        self.0.iter().filter_map(move |(key, value)| {
+            while let Some((old_key, old_value)) = earlier.peek().copied() {
+                match old_key.cmp(key) {
+                    Ordering::Less => _ = earlier.next(),
+                    Ordering::Equal => return earlier.next().filter(|_| value > old_value).map(|_| key),
+                    Ordering::Greater => break,
+                }
+            }
+            Some(key)
+        })
     }
 }
 

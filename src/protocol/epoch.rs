@@ -15,7 +15,9 @@ pub(super) fn is_outdated(ledger: &Ledger, heard: &Table) -> bool {
     let lost_charter = heard.charter().is_some_and(|copy| {
         copy.id.holder == row.key && ledger.charter.as_ref().is_none_or(|stored| stored.terms() < copy.terms())
     });
-    let lost_gift = heard.rows().any(|other| other.taken.get(&row.key) > row.given.get(&other.key));
+    let lost_gift = heard.unsettled(row).into_iter().any(|(from, to)| {
+        *from == row.key && heard.row(to).is_some_and(|other| other.taken.get(from) > row.given.get(to))
+    });
     heard.is_past(&row.key) || lost_row || lost_charter || lost_gift
 }
 

@@ -33,9 +33,13 @@ impl Recount {
         let mut sum = Gpus::ZERO;
         let mut awaited = BTreeMap::new();
         let mut enrolled = BTreeSet::new();
+        // A row that was lost, but that others have dealt with, shows in an unsettled move.
+        let dealt_with = table.unsettled(own).into_iter().flat_map(|(from, to)| [from, to]);
+        let known = table.rows().map(|row| &row.key).chain(dealt_with).chain([&own.key]);
+        let outsiders: BTreeSet<&RowKey> = known.filter(|key| !roster.is_enrolled(key)).collect();
         for key in roster.enrolled() {
             let row = if key == own.key { Some(own) } else { table.row(&key).map(AsRef::as_ref) };
-            sum += row.map_or(Gpus::ZERO, |row| contribution(row, roster));
+            sum += row.map_or(Gpus::ZERO, |row| contribution(row, &outsiders));
             match row.filter(|row| row.gauges.echo.as_ref() == Some(&echo)) {
                 None => drop(awaited.insert(key.site().clone(), Awaited::Echo)),
                 Some(row) if !row.gauges.waited => {
@@ -126,10 +130,8 @@ pub(super) fn govern(ledger: &mut Ledger, table: &Table, config: &Config) {
 
 /// A row's part in the recount's sum. Moves between enrolled rows cancel, so only those with
 /// retired rows count, and these stop for good when the row stores the roster.
-fn contribution(row: &Row, roster: &Roster) -> Gpus {
-    let with_retired = |(key, gpus): (&RowKey, Gpus)| (!roster.is_enrolled(key)).then_some(gpus);
-    row.issued.value() + row.taken.iter().filter_map(with_retired).sum()
-        - row.given.iter().filter_map(with_retired).sum()
+fn contribution(row: &Row, outsiders: &BTreeSet<&RowKey>) -> Gpus {
+    row.issued.value() + outsiders.iter().map(|key| row.taken.get(key) - row.given.get(key)).sum()
 }
 
 /// Whether the roster has room for `key`: it is not retired, and no other cluster keeps its name.

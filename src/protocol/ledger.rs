@@ -12,6 +12,8 @@ pub struct Ledger {
     pub reservations: BTreeMap<PodUid, Reservation>,
     /// Each replica's oldest waiting pods, so that its siblings leave their share alone.
     pub claims: BTreeMap<ReplicaId, Vec<Claim>>,
+    /// The oldest pods behind a gate. The accountant writes it.
+    pub queue: Vec<Claim>,
     pub accountant: Option<Fence>,
     pub config: Option<ConfigStamp>,
     /// The scope under which the pods were last counted. Absent until this epoch has counted them.
@@ -52,6 +54,7 @@ impl Ledger {
             charter: None,
             reservations: BTreeMap::new(),
             claims: BTreeMap::new(),
+            queue: Vec::new(),
             accountant: None,
             config: None,
             counted: None,

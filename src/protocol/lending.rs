@@ -18,7 +18,9 @@ const DRIFT_DELAY: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_millis(500);
 
 pub(super) fn take(own: &mut Row, roster: &Roster, table: &Table) {
-    for donor in table.rows().filter(|donor| !roster.is_retired(&donor.key)) {
+    let moves = table.unsettled(own).into_iter().filter(|(_, to)| **to == own.key);
+    let donors: Vec<RowKey> = moves.map(|(from, _)| from.clone()).collect();
+    for donor in donors.iter().filter(|donor| !roster.is_retired(donor)).filter_map(|donor| table.row(donor)) {
         own.taken.raise(&donor.key, donor.given.get(&own.key));
     }
 }
@@ -56,6 +58,15 @@ pub(super) fn ordinary_gifts(pool: &Pool<'_>, roster: &Roster, contest: &Contest
         }
     }
     gifts.list
+}
+
+/// Whether `other` may have a call on this site's share: it asks for some, or takes any that is freed.
+pub(super) fn calls_on(own: &Row, other: &Row) -> bool {
+    other
+        .gauges
+        .want
+        .as_ref()
+        .is_some_and(|want| want.urgency < Urgency::Pods || asked_of(own, other, want).is_positive())
 }
 
 /// Decides what this site wants, and from whom.

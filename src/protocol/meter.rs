@@ -6,16 +6,21 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::time::Alarm;
-use super::{Digest, GpuTime, Gpus, Instant, Month, PnCounter, PodUid, Row, Second};
+use super::{Digest, GpuTime, Gpus, Instant, Month, Now, PnCounter, PodUid, Row, Second};
 
 /// How far back a pod that turns up in mid-term is billed. It covers a stalled watch.
 const LATE_SIGHTING: i64 = 60;
+/// A wall clock that moves this far against the monotonic one has been set.
+const CLOCK_STEP: i64 = 2;
 
 /// A pod that a quota selects.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pod {
     pub uid: PodUid,
+    /// The share that it holds.
     pub gpus: Gpus,
+    /// What it is billed for. A claim holds its worst case, and is billed for what it was given.
+    pub billed: Gpus,
     /// When it was bound to a node.
     pub bound: Option<Second>,
     pub life: Life,
@@ -28,6 +33,13 @@ pub enum Life {
     Until(Second),
     /// Succeeded or failed, at that time if its status tells.
     Finished(Option<Second>),
+}
+
+impl Pod {
+    /// One that is billed for all that it holds.
+    pub fn live(uid: PodUid, gpus: Gpus, bound: Option<Second>) -> Self {
+        Self { uid, gpus, billed: gpus, bound, life: Life::Live }
+    }
 }
 
 impl Life {
@@ -73,11 +85,16 @@ pub(super) struct Meter {
     inherited_starts: Gpus,
     bill: BTreeMap<Month, GpuTime>,
     billed_to: Second,
+    /// The wall clock less the monotonic one, in milliseconds, when last read.
+    clock_offset: Option<i64>,
+    /// By how much the wall clock has been set in this term, forward less back.
+    stepped: Option<i64>,
 }
 
 #[derive(Debug)]
 struct Entry {
     gpus: Gpus,
+    billed: Gpus,
     live: bool,
     billed_from: Option<Second>,
     deadline: Option<Second>,
@@ -102,6 +119,23 @@ impl Meter {
             inherited_starts: Gpus::ZERO,
             bill: row.time.iter().map(|(month, time)| (*month, time)).collect(),
             billed_to: row.gauges.as_of,
+            clock_offset: None,
+            stepped: None,
+        }
+    }
+
+    /// Moves the meter's own times along with a clock that has been set, so that only time that
+    /// really passes is billed.
+    pub fn keep_time(&mut self, now: Now) {
+        let offset = now.unix_millis.saturating_sub(i64::try_from(now.mono.0.as_millis()).unwrap_or(i64::MAX));
+        let step = self.clock_offset.replace(offset).map_or(0, |before| offset.saturating_sub(before) / 1000);
+        // Until then its times are an earlier term's, by a clock that may have been right.
+        let is_own_time = self.census.is_some() && self.billed_to <= now.second() - step + 1;
+        if step.abs() >= CLOCK_STEP && is_own_time {
+            let starts = self.pods.values_mut().filter_map(|entry| entry.billed_from.as_mut());
+            for time in starts.chain([&mut self.billed_to, &mut self.floor, self.stepped.get_or_insert(0)]) {
+                *time = time.saturating_add(step);
+            }
         }
     }
 
@@ -110,13 +144,10 @@ impl Meter {
         self.advance(now);
         let last_watched = self.billed_to;
         // A pod whose cost has changed with its quota ends, and starts again at the new cost.
-        let listed: BTreeSet<(&PodUid, Gpus)> = census.pods.iter().map(|pod| (&pod.uid, pod.gpus)).collect();
-        let vanished: Vec<PodUid> = self
-            .pods
-            .iter()
-            .filter(|(uid, entry)| !listed.contains(&(uid, entry.gpus)))
-            .map(|(uid, _)| uid.clone())
-            .collect();
+        let listed: BTreeSet<(&PodUid, Gpus, Gpus)> =
+            census.pods.iter().map(|pod| (&pod.uid, pod.gpus, pod.billed)).collect();
+        let is_gone = |(uid, entry): &(&PodUid, &Entry)| !listed.contains(&(uid, entry.gpus, entry.billed));
+        let vanished: Vec<PodUid> = self.pods.iter().filter(is_gone).map(|(uid, _)| uid.clone()).collect();
         for uid in &vanished {
             self.remove(uid, now);
         }
@@ -137,6 +168,9 @@ impl Meter {
     pub fn observe(&mut self, pod: &Pod, now: Second) {
         if self.watching {
             self.advance(now);
+            if self.pods.get(&pod.uid).is_some_and(|entry| (entry.gpus, entry.billed) != (pod.gpus, pod.billed)) {
+                self.remove(&pod.uid, now);
+            }
             self.record(pod, false, now - LATE_SIGHTING, now, now);
         }
     }
@@ -160,7 +194,7 @@ impl Meter {
         {
             self.deadlines.pop_first();
             self.advance(alarm.now.second());
-            self.end(&uid, at);
+            self.end(&uid, if self.stepped > Some(0) { alarm.now.second() } else { at });
         }
     }
 
@@ -206,20 +240,22 @@ impl Meter {
 
     pub fn checkpoint(&mut self, row: &mut Row, now: Second) {
         self.advance(now);
-        for (month, time) in &self.bill {
-            row.time.raise(month, *time);
-        }
-        row.gauges.as_of = row.gauges.as_of.max(self.billed_to);
+        row.time.extend(self.bill.iter().map(|(month, time)| (*month, *time)));
+        row.time.fold();
+        // If the clock was set back, the next accountant's may not have been, and would bill that time again.
+        row.gauges.as_of = self.billed_to - self.stepped.unwrap_or_default().min(0);
     }
 
     /// A pod is billed from `earliest` at most, and to `unknown_end` if it finished without saying when.
     fn record(&mut self, pod: &Pod, inherited: bool, earliest: Second, unknown_end: Second, now: Second) {
+        // One that comes back at another cost has been billed until it left.
+        let earliest = if self.departed.contains_key(&pod.uid) { earliest.max(unknown_end) } else { earliest };
         let entry = self.pods.entry(pod.uid.clone()).or_insert_with(|| {
             self.in_use += pod.gpus;
             if !inherited {
                 self.seen_starts += pod.gpus;
             }
-            Entry { gpus: pod.gpus, live: true, billed_from: None, deadline: None, inherited }
+            Entry { gpus: pod.gpus, billed: pod.billed, live: true, billed_from: None, deadline: None, inherited }
         });
         if !entry.live {
             return;
@@ -227,15 +263,16 @@ impl Meter {
         if let (None, Some(bound)) = (entry.billed_from, pod.bound) {
             let from = bound.max(earliest).max(self.floor).min(self.billed_to);
             entry.billed_from = Some(from);
-            let gpus = entry.gpus;
-            self.running += gpus;
-            self.charge(gpus, from, self.billed_to);
+            self.running += pod.billed;
+            self.charge(pod.billed, from, self.billed_to);
         }
+        // By a clock that has been set forward, every end lies long ago.
+        let believable = |at: Second| if self.stepped > Some(0) { at.max(unknown_end) } else { at };
         match pod.life {
             Life::Live => {}
-            Life::Until(at) if at <= now => self.end(&pod.uid, at),
+            Life::Until(at) if at <= now => self.end(&pod.uid, believable(at)),
             Life::Until(at) => self.set_deadline(&pod.uid, Some(at)),
-            Life::Finished(at) => self.end(&pod.uid, at.unwrap_or(unknown_end)),
+            Life::Finished(at) => self.end(&pod.uid, at.map_or(unknown_end, believable)),
         }
         if inherited {
             self.inherited += self.held_by(&pod.uid).unwrap_or_default();
@@ -260,11 +297,10 @@ impl Meter {
         self.set_deadline(uid, None);
         let Some(entry) = self.pods.get_mut(uid).filter(|entry| entry.live) else { return };
         entry.live = false;
-        let gpus = entry.gpus;
-        self.in_use -= gpus;
-        if let Some(from) = entry.billed_from {
-            self.running -= gpus;
-            self.charge(Gpus::ZERO - gpus, at.max(from), self.billed_to);
+        self.in_use -= entry.gpus;
+        if let (Some(from), billed) = (entry.billed_from, entry.billed) {
+            self.running -= billed;
+            self.charge(Gpus::ZERO - billed, at.max(from), self.billed_to);
         }
     }
 

@@ -3,6 +3,7 @@
 //! [`Machine`] is one replica's part in one quota. [`Relay`] is its part in the gossip. The
 //! controller and the simulator drive these same two.
 
+mod bill;
 pub mod bounds;
 mod charter;
 mod config;
@@ -15,6 +16,7 @@ mod gpus;
 mod home;
 mod ledger;
 mod lending;
+mod line;
 mod machine;
 mod meter;
 mod names;
@@ -25,7 +27,9 @@ mod row;
 mod snapshot;
 mod table;
 mod time;
+mod trickle;
 
+pub use bill::Bill;
 pub use charter::{Charter, CharterId, Enrolment, Roster};
 pub use config::{Config, Listing, Policy, Quota, Settings};
 pub use contact::{Beat, Contact, LinkId, PULSE_INTERVAL, SILENCE};
@@ -34,6 +38,7 @@ pub use digest::{Digest, Hasher};
 pub use gpus::{GpuTime, Gpus};
 pub use home::{Awaited, Recount};
 pub use ledger::{ConfigStamp, Fence, Ledger, Reservation};
+pub use line::{Backlog, Entrant, Line, Party, Turn};
 pub use machine::{Effect, Event, Found, Machine, Refusal, Request, Verdict};
 pub use meter::{Census, Life, Pod};
 pub use names::{ClusterId, Epoch, Member, PodName, PodUid, QuotaName, ReplicaId, RowKey, SiteName, Ticket};

@@ -1,14 +1,28 @@
 //! Identifiers.
 
 use std::borrow::Borrow;
+use std::cmp::Ordering;
 use std::fmt;
 use std::sync::Arc;
 
 macro_rules! name {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
-        #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(Clone, PartialEq, Eq, Hash)]
         pub struct $name(Arc<str>);
+
+        /// Most comparisons are between copies of one name.
+        impl Ord for $name {
+            fn cmp(&self, other: &Self) -> Ordering {
+                if Arc::ptr_eq(&self.0, &other.0) { Ordering::Equal } else { self.0.cmp(&other.0) }
+            }
+        }
+
+        impl PartialOrd for $name {
+            fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+                Some(self.cmp(other))
+            }
+        }
 
         impl $name {
             pub fn as_str(&self) -> &str {
@@ -55,11 +69,11 @@ name! {
     QuotaName
 }
 name! {
-    /// A pod's UID.
+    /// The UID of a pod, or of a ResourceClaim: the protocol does not tell them apart.
     PodUid
 }
 name! {
-    /// `namespace/name`. At most one pod has it at a time.
+    /// `namespace/name`, or `namespace/resourceclaims/name`. At most one pod has it at a time.
     PodName
 }
 

@@ -17,29 +17,35 @@ pub(super) struct Standing<'a> {
 
 impl<'a> Pool<'a> {
     pub fn gather(own: &'a Row, roster: &Roster, table: &'a Table, contact: &Contact) -> Self {
-        let others = table.current().map(AsRef::as_ref).filter(|row| {
+        let others = table.latest().map(AsRef::as_ref).filter(|row| {
             row.key != own.key && !row.is_recalled() && contact.reaches(&row.key.member) && roster.is_enrolled(&row.key)
         });
         let standing = |row: &'a Row| Standing { row, share: row.share(), incoming: Gpus::ZERO };
         let mut pool = Self { sites: std::iter::once(own).chain(others).map(standing).collect() };
 
         // Rows are copies from different moments. Whichever side of a move is ahead tells the truth.
-        let others = table.rows().map(AsRef::as_ref).filter(|row| row.key != own.key && !roster.is_retired(&row.key));
-        for row in std::iter::once(own).chain(others) {
-            for (to, given) in row.given.iter() {
-                if let Some(receiver) = pool.find(to) {
-                    let due = given.above(receiver.row.taken.get(&row.key));
-                    receiver.share += due;
-                    receiver.incoming += due;
-                }
+        let witness = |key: &RowKey| match *key == own.key {
+            true => Some(own),
+            false => table.row(key).map(AsRef::as_ref).filter(|_| !roster.is_retired(key)),
+        };
+        for (from, to) in table.unsettled(own) {
+            if let (Some(donor), Some(receiver)) = (witness(from), pool.find(to)) {
+                let due = receiver.row.due_from(donor);
+                receiver.share += due;
+                receiver.incoming += due;
             }
-            for (from, taken) in row.taken.iter() {
-                if let Some(donor) = pool.find(from) {
-                    donor.share -= taken.above(donor.row.given.get(&row.key));
-                }
+            if let (Some(receiver), Some(donor)) = (witness(to), pool.find(from)) {
+                donor.share -= receiver.taken.get(from).above(donor.row.given.get(to));
             }
         }
         pool
+    }
+
+    /// The most that one site's pods could come to hold, were every pod of the pool to end.
+    pub fn reach(&self, index: usize) -> Gpus {
+        let site = &self.sites[index];
+        let unclaimed: Gpus = self.sites.iter().map(|site| site.share - site.policy().min).sum();
+        site.policy().capped((unclaimed + site.policy().min).max(site.share.min(site.policy().min)))
     }
 
     pub fn own(&self) -> &Standing<'a> {

@@ -1,14 +1,16 @@
 //! What to say on each link. A replica relays every row of every quota.
 //!
-//! A change is pushed at once: to the sites that it concerns, and to a few more. A periodic summary
-//! repairs what was missed, and only rows that differ travel. Links queue names, not messages, so a
-//! slow link costs a bounded amount of memory and sends only the latest copy.
+//! A change is pushed at once to the sites that it concerns and to a few more, and to the rest with
+//! their next heartbeat. In a large fleet, rows that have only billed more take turns at a fixed
+//! rate. A periodic summary repairs what was missed, and only rows that differ travel. Links queue
+//! names, not messages, so a slow link costs a bounded amount of memory and sends only the latest copy.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::contact::Heartbeats;
+use super::trickle::{Sweep, Trickle};
 use super::{
     Beat, Charter, Contact, Digest, Hasher, Instant, LinkId, Member, News, Now, PULSE_INTERVAL, QuotaName, Row, RowKey,
     Table, bounds,
@@ -17,6 +19,10 @@ use super::{
 /// How many links get a change at once, besides those to the sites that it concerns.
 const FAN_OUT: usize = 8;
 const SUMMARY_INTERVAL: Duration = Duration::from_secs(5);
+/// With more rows than this, over all quotas, bills trickle and summaries are rarer.
+const SMALL_FLEET: usize = 256;
+/// What each further row adds to the time between summaries, so that they cost the same at any size.
+const SUMMARY_TIME_PER_ROW: Duration = Duration::from_millis(300);
 /// One update holds about this many counter entries, which keeps it well inside a frame.
 const UPDATE_ENTRIES: usize = 1000;
 
@@ -43,6 +49,9 @@ pub struct Relay {
     quotas: BTreeMap<QuotaName, Known>,
     links: BTreeMap<LinkId, Link>,
     heartbeats: Heartbeats,
+    /// Over all quotas.
+    rows: usize,
+    bills: Trickle,
     /// Rotates the fan-out over the links.
     turn: usize,
     overflow: Option<Overflow>,
@@ -62,9 +71,14 @@ enum Item {
     Row(RowKey),
 }
 
+type Items = BTreeMap<QuotaName, BTreeSet<Item>>;
+
 struct Link {
     peer: Member,
-    unsent: BTreeMap<QuotaName, BTreeSet<Item>>,
+    unsent: Items,
+    /// What goes with the next heartbeat.
+    unhurried: Items,
+    bills: Sweep,
     inventories: BTreeSet<QuotaName>,
     pulse_at: Instant,
     summary_at: Instant,
@@ -73,13 +87,22 @@ struct Link {
 impl Relay {
     pub fn new(own: Member) -> Self {
         let heartbeats = Heartbeats::new(own.clone());
-        Self { own, quotas: BTreeMap::new(), links: BTreeMap::new(), heartbeats, turn: 0, overflow: None }
+        Self {
+            own,
+            quotas: BTreeMap::new(),
+            links: BTreeMap::new(),
+            heartbeats,
+            rows: 0,
+            bills: Trickle::default(),
+            turn: 0,
+            overflow: None,
+        }
     }
 
     pub fn open(&mut self, link: LinkId, peer: Member) {
-        let (pulse_at, summary_at) = Default::default();
-        self.links
-            .insert(link, Link { peer, unsent: BTreeMap::new(), inventories: BTreeSet::new(), pulse_at, summary_at });
+        let (unsent, unhurried, inventories, pulse_at, summary_at) = Default::default();
+        let bills = self.bills.join();
+        self.links.insert(link, Link { peer, unsent, unhurried, bills, inventories, pulse_at, summary_at });
     }
 
     pub fn close(&mut self, link: LinkId) {
@@ -127,10 +150,17 @@ impl Relay {
         let link = self.links.get_mut(&id)?;
         if link.pulse_at <= now.mono {
             link.pulse_at = now.mono + PULSE_INTERVAL;
+            for (quota, items) in std::mem::take(&mut link.unhurried) {
+                link.unsent.entry(quota).or_default().extend(items);
+            }
+            for (quota, key) in self.bills.next_batch(&mut link.bills, id, now.mono) {
+                link.unsent.entry(quota).or_default().insert(Item::Row(key));
+            }
             return Some(Message::Pulse(self.heartbeats.pulse(id, now)));
         }
         if link.summary_at <= now.mono {
-            link.summary_at = now.mono + SUMMARY_INTERVAL;
+            let further_rows = u32::try_from(self.rows.saturating_sub(SMALL_FLEET)).unwrap_or(u32::MAX);
+            link.summary_at = now.mono + SUMMARY_INTERVAL + SUMMARY_TIME_PER_ROW * further_rows;
             return Some(Message::Summary(
                 self.quotas.iter().map(|(quota, known)| (quota.clone(), known.summary)).collect(),
             ));
@@ -185,10 +215,10 @@ impl Relay {
             self.overflow = Some(Overflow::Rows(quota.clone()));
         }
         let mut changed = known.table.merge(&News { rows: Vec::new(), charter });
-        let mut pushes: Vec<(Item, Vec<Member>)> = Vec::new();
+        let mut pushes: Vec<(Item, Option<Vec<Member>>)> = Vec::new();
         if let Some(charter) = &changed.charter {
             known.record(Item::Charter, charter.digest());
-            pushes.push((Item::Charter, Vec::new()));
+            pushes.push((Item::Charter, None));
         }
         for row in &news.rows {
             let before = known.table.row(&row.key).cloned();
@@ -198,26 +228,33 @@ impl Relay {
             }
             for row in known.table.merge(&News { rows: vec![row.clone()], charter: None }).rows {
                 known.record(Item::Row(row.key.clone()), row.digest());
-                pushes.push((Item::Row(row.key.clone()), concerned(&row, before.as_deref())));
+                self.rows += usize::from(before.is_none());
+                let trickles =
+                    self.rows > SMALL_FLEET && before.as_ref().is_some_and(|old| row.only_bills_more_than(old));
+                match from.filter(|_| trickles) {
+                    Some(from) => self.bills.add(quota, &row.key, from),
+                    None => pushes.push((Item::Row(row.key.clone()), concerned(&row, before.as_deref(), &known.table))),
+                }
                 changed.rows.push(row);
             }
         }
         for (item, concerned) in pushes {
-            self.push(quota, &item, &concerned, from);
+            self.push(quota, &item, concerned.as_deref(), from);
         }
         changed
     }
 
-    fn push(&mut self, quota: &QuotaName, item: &Item, concerned: &[Member], from: Option<LinkId>) {
-        let routes: Vec<LinkId> = concerned.iter().filter_map(|member| self.heartbeats.route(member)).collect();
+    /// With no `concerned`, it concerns every site.
+    fn push(&mut self, quota: &QuotaName, item: &Item, concerned: Option<&[Member]>, from: Option<LinkId>) {
+        let routes: Vec<LinkId> =
+            concerned.into_iter().flatten().filter_map(|member| self.heartbeats.route(member)).collect();
         let count = self.links.len();
         self.turn = self.turn.wrapping_add(FAN_OUT);
-        for (place, (id, link)) in self.links.iter_mut().enumerate() {
+        for (place, (id, link)) in self.links.iter_mut().enumerate().filter(|(_, (id, _))| Some(**id) != from) {
             let in_turn = place.wrapping_add(self.turn) % count < FAN_OUT;
-            let needed = link.peer == self.own || concerned.contains(&link.peer) || routes.contains(id);
-            if Some(*id) != from && (in_turn || needed || *item == Item::Charter) {
-                link.unsent.entry(quota.clone()).or_default().insert(item.clone());
-            }
+            let needed = concerned.is_none_or(|members| members.contains(&link.peer)) || routes.contains(id);
+            let items = if in_turn || needed || link.peer == self.own { &mut link.unsent } else { &mut link.unhurried };
+            items.entry(quota.clone()).or_default().insert(item.clone());
         }
     }
 }
@@ -267,9 +304,13 @@ fn weight(row: &Row) -> usize {
     10 + row.given.iter().len() + row.taken.iter().len() + row.time.iter().len() + asks + unknown
 }
 
-/// The sites that wait on this change: donors that it asks, and receivers of its new gifts.
-fn concerned(row: &Row, before: Option<&Row>) -> Vec<Member> {
+/// The sites that wait on this change: donors that it asks, receivers of its new gifts, and those
+/// with pods waiting. Nothing, if it concerns all: a queue that has changed holds every site back.
+fn concerned(row: &Row, before: Option<&Row>, table: &Table) -> Option<Vec<Member>> {
+    let head = |row: &Row| row.gauges.claims.iter().find(|claim| claim.queued).copied();
     let asked = row.gauges.want.iter().flat_map(|want| want.asks.keys());
-    let gifted = row.given.iter().filter(|(to, given)| before.is_none_or(|old| old.given.get(to) < *given));
-    asked.chain(gifted.map(|(to, _)| to)).map(|key| key.member.clone()).collect()
+    let gifted = row.given.raised_since(before.map(|old| &old.given));
+    let waiting = table.rows().filter(|other| !other.gauges.claims.is_empty()).map(|other| &other.key);
+    (head(row) == before.and_then(head))
+        .then(|| asked.chain(gifted).chain(waiting).map(|key| key.member.clone()).collect())
 }

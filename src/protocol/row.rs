@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{CharterId, Digest, GpuTime, Gpus, GrowOnly, Hasher, Month, PnCounter, Policy, RowKey, Second};
+use super::{Backlog, Bill, CharterId, Digest, Gpus, GrowOnly, Hasher, PnCounter, Policy, RowKey, Second};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Row {
@@ -14,7 +14,7 @@ pub struct Row {
     pub issued: PnCounter,
     pub given: GrowOnly<RowKey, Gpus>,
     pub taken: GrowOnly<RowKey, Gpus>,
-    pub time: GrowOnly<Month, GpuTime>,
+    pub time: Bill,
     pub gauges: Gauges,
 }
 
@@ -34,6 +34,7 @@ pub struct Gauges {
     pub recent: RecentUse,
     /// The oldest pods that wait here for share.
     pub claims: Vec<Claim>,
+    pub backlog: Backlog,
     pub want: Option<Want>,
     /// Absent until the site knows a charter and has counted its pods.
     pub echo: Option<Echo>,
@@ -50,6 +51,8 @@ pub struct Gauges {
 pub struct Claim {
     pub since_millis: i64,
     pub gpus: Gpus,
+    /// It waits behind a gate for as long as it takes, so share is kept for it until there is enough.
+    pub queued: bool,
 }
 
 /// A request for share. It names values to reach, so hearing it twice is hearing it once.
@@ -109,7 +112,7 @@ impl Row {
             issued: PnCounter::default(),
             given: GrowOnly::default(),
             taken: GrowOnly::default(),
-            time: GrowOnly::default(),
+            time: Bill::default(),
             gauges: Gauges::default(),
         }
     }
@@ -147,8 +150,8 @@ impl Row {
 
     /// What a `GpuUsage` keeps of this row. Every copy of the row itself outranks its gauges.
     pub fn recalled(&self) -> Self {
-        let Gauges { as_of, reserved, .. } = self.gauges;
-        let gauges = Gauges { as_of, reserved, recalled_share: Some(self.share()), ..Gauges::default() };
+        let Gauges { as_of, reserved, running, .. } = self.gauges;
+        let gauges = Gauges { as_of, reserved, running, recalled_share: Some(self.share()), ..Gauges::default() };
         Self { pods: self.pods, time: self.time.clone(), gauges, ..Self::new(self.key.clone()) }
     }
 
@@ -190,6 +193,23 @@ impl Row {
             && self.time.covers(&other.time)
     }
 
+    /// Whether this differs from an earlier copy in nothing but its GPU time.
+    pub fn only_bills_more_than(&self, earlier: &Self) -> bool {
+        let Gauges { seq, as_of, .. } = earlier.gauges;
+        (self.pods, self.issued, &self.given, &self.taken)
+            == (earlier.pods, earlier.issued, &earlier.given, &earlier.taken)
+            && Gauges { seq, as_of, ..self.gauges.clone() } == earlier.gauges
+    }
+
+    /// Each donor and receiver between which this row shows more moved than an earlier copy did.
+    pub(super) fn moves_since<'a>(
+        &'a self,
+        earlier: Option<&'a Self>,
+    ) -> impl Iterator<Item = (&'a RowKey, &'a RowKey)> {
+        let given = self.given.raised_since(earlier.map(|row| &row.given)).map(|to| (&self.key, to));
+        given.chain(self.taken.raised_since(earlier.map(|row| &row.taken)).map(|from| (from, &self.key)))
+    }
+
     /// Part of the wire format: it covers the fields of version 1, and must never cover more.
     pub fn digest(&self) -> Digest {
         let gauges = &self.gauges;
@@ -204,8 +224,17 @@ impl Row {
         for (month, time) in self.time.iter() {
             hash.signed(month.ordinal()).signed(time.milli());
         }
+        if let Some((month, time)) = self.time.folded() {
+            hash.text("folded").signed(month.ordinal()).signed(time.milli());
+        }
         for claim in &gauges.claims {
             hash.signed(claim.since_millis).gpus(claim.gpus);
+            if claim.queued {
+                hash.text("queued");
+            }
+        }
+        if gauges.backlog != Backlog::default() {
+            hash.number(gauges.backlog.pods.into()).gpus(gauges.backlog.gpus).signed(gauges.backlog.since_millis);
         }
         if let Some(policy) = &gauges.policy {
             policy.feed(&mut hash);

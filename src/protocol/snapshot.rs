@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Config, Contact, Gpus, Ledger, Member, Row, RowKey, Table};
+use super::contest::{Contest, Outcome};
+use super::machine::barred;
+use super::pool::Pool;
+use super::{Claim, Config, Contact, Gpus, Ledger, Member, Now, Refusal, Row, RowKey, Table, Verdict};
 
 #[derive(Clone, Debug)]
 pub struct Snapshot {
@@ -14,6 +17,33 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
+    /// The verdict that a pod would get now, judged from what is known. Nothing is reserved or moved.
+    pub fn judge(&self, gpus: Gpus, now: Now) -> Verdict {
+        let ledger = self.ledger.as_deref().filter(|ledger| ledger.is_enrolled());
+        let Some((ledger, charter)) = ledger.and_then(|ledger| Some((ledger, ledger.charter.as_ref()?))) else {
+            return Err(Refusal::NotEnrolled);
+        };
+        barred(ledger, gpus, self.config.is_budget_spent(&self.table, now.second())).map_or(Ok(()), Err)?;
+        let pool = Pool::gather(&ledger.row, &charter.roster, &self.table, &self.contact);
+        let mut claims = ledger.row.gauges.claims.clone();
+        claims.push(Claim { since_millis: now.unix_millis, gpus, queued: false });
+        match Contest::hold(&pool, &claims).outcomes.last() {
+            Some(Outcome::Won) => Ok(()),
+            Some(Outcome::Behind) => Err(Refusal::Behind),
+            _ => Err(Refusal::Short),
+        }
+    }
+
+    /// The largest pod that could start here once running pods have ended.
+    pub fn reach(&self, now: Now) -> Gpus {
+        let ledger = self.ledger.as_deref().filter(|ledger| ledger.is_enrolled());
+        let ledger = ledger.filter(|_| !self.config.is_budget_spent(&self.table, now.second()));
+        let Some((ledger, charter)) = ledger.and_then(|ledger| Some((ledger, ledger.charter.as_ref()?))) else {
+            return Gpus::ZERO;
+        };
+        Pool::gather(&ledger.row, &charter.roster, &self.table, &self.contact).reach(0).min(charter.limit)
+    }
+
     /// Whether `member` is this site or in contact with it.
     pub fn reaches(&self, member: &Member) -> bool {
         *member == self.member || self.contact.reaches(member)
@@ -31,7 +61,8 @@ impl Snapshot {
 
     /// The current row of each cluster.
     pub fn current(&self) -> impl Iterator<Item = &Row> {
-        self.table.rows().map(AsRef::as_ref).filter(|row| !self.is_retired(&row.key))
+        let is_gone = |member: &Member| self.config.dismisses(member) && !self.reaches(member);
+        self.table.current().map(AsRef::as_ref).filter(move |row| !is_gone(&row.key.member))
     }
 
     /// The value of the PN-counter: the fleet's starts less its ends.

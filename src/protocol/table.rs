@@ -1,14 +1,17 @@
 //! All that a replica has heard of one quota: every row and the charter, merged.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::{Charter, Epoch, GpuTime, Member, Row, RowKey};
+use super::{Charter, Epoch, GpuTime, Member, Month, Row, RowKey};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Table {
     rows: BTreeMap<RowKey, Arc<Row>>,
     charter: Option<Charter>,
+    /// Each donor and receiver whose rows here disagree on what has moved. They are few, however
+    /// many sites have lent to each other.
+    unsettled: BTreeSet<(RowKey, RowKey)>,
 }
 
 /// Some rows of one quota, and perhaps its charter.
@@ -38,7 +41,13 @@ impl Table {
                 }
                 _ => row.clone(),
             };
-            self.rows.insert(row.key.clone(), merged.clone());
+            let before = self.rows.insert(row.key.clone(), merged.clone());
+            for (from, to) in merged.moves_since(before.as_deref()) {
+                let given = self.rows.get(from).map(|donor| donor.given.get(to)).unwrap_or_default();
+                let taken = self.rows.get(to).map(|receiver| receiver.taken.get(from)).unwrap_or_default();
+                let pair = (from.clone(), to.clone());
+                _ = if given == taken { self.unsettled.remove(&pair) } else { self.unsettled.insert(pair) };
+            }
             changed.rows.push(merged);
         }
         if let Some(charter) = &news.charter {
@@ -83,8 +92,30 @@ impl Table {
             || self.charter.as_ref().is_some_and(|charter| charter.roster.is_retired(key))
     }
 
+    /// The rows that are not past.
     pub fn current(&self) -> impl Iterator<Item = &Arc<Row>> {
-        self.rows().filter(|row| !self.is_past(&row.key))
+        self.latest().filter(|row| self.charter.as_ref().is_none_or(|charter| !charter.roster.is_retired(&row.key)))
+    }
+
+    /// The row of each cluster's latest epoch.
+    pub(super) fn latest(&self) -> impl Iterator<Item = &Arc<Row>> {
+        let holder = self.charter.as_ref().map(|charter| &charter.id.holder);
+        let followers = self.rows.keys().skip(1).map(Some).chain([None]);
+        self.rows.values().zip(followers).filter_map(move |(row, next)| {
+            let is_later = |key: &RowKey| key.epoch > row.key.epoch && key.member == row.key.member;
+            (!next.is_some_and(is_later) && !holder.is_some_and(is_later)).then_some(row)
+        })
+    }
+
+    /// Each donor and receiver whose rows may disagree, with `own` in place of the copy here.
+    pub(super) fn unsettled<'a>(&'a self, own: &'a Row) -> BTreeSet<(&'a RowKey, &'a RowKey)> {
+        let copy = self.row(&own.key).map(AsRef::as_ref);
+        let lost = copy.into_iter().flat_map(|copy| copy.moves_since(Some(own)));
+        self.unsettled.iter().map(|(from, to)| (from, to)).chain(own.moves_since(copy)).chain(lost).collect()
+    }
+
+    pub fn time_in(&self, month: Month) -> GpuTime {
+        self.rows().map(|row| row.time.get(month)).sum()
     }
 
     /// Over all rows, for all time.

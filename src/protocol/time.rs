@@ -69,7 +69,8 @@ impl Month {
         i64::from(self.0.year()) * 12 + i64::from(self.0.month())
     }
 
-    fn end(self) -> Option<Second> {
+    /// The first second of the next month.
+    pub fn end(self) -> Option<Second> {
         let next = self.0.last_of_month().tomorrow().ok()?;
         Some(TimeZone::UTC.to_timestamp(next.into()).ok()?.as_second())
     }

@@ -44,7 +44,10 @@ impl Reconciler {
         let snapshot = handle.snapshot();
         let Some(report) = view::quota_report(snapshot.as_ref(), handle.problem().as_deref()) else { return Ok(()) };
         let enforced = view::enforced(&quota.spec, self.interception.borrow().as_ref());
-        let findings = [("Ready", &report.ready), ("LimitInEffect", &report.limit_in_effect), ("Enforced", &enforced)];
+        let budget = handle.budget().map(|(used, budget)| view::within_budget(used, budget));
+        let mut findings =
+            vec![("Ready", &report.ready), ("LimitInEffect", &report.limit_in_effect), ("Enforced", &enforced)];
+        findings.extend(budget.as_ref().map(|budget| ("WithinBudget", budget)));
         let waiting: BTreeSet<_> = findings
             .iter()
             .filter_map(|(_, finding)| finding.as_ref().err())

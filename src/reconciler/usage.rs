@@ -9,7 +9,7 @@ use kube::core::DeserializeGuard;
 use kube::{Api, Client, Resource, ResourceExt};
 
 use crate::api::{GpuUsage, GpuUsageStatus};
-use crate::cluster::{CallError, Change, Labelled, Resync, call, follow};
+use crate::cluster::{self, CallError, Change, Labelled, Resync, call, follow};
 use crate::ledger::{Handle, Ledgers};
 use crate::protocol::{Event, QuotaName};
 use crate::sync::lock;
@@ -70,7 +70,7 @@ impl Usages {
             usage.status = Some(status);
             usage.metadata.managed_fields = None;
             lock(&self.known).remove(name);
-            usage = call(api.replace_status(name.as_str(), &PostParams::default(), &usage)).await?;
+            usage.metadata = call(cluster::replace(&api, name.as_str(), Some("status"), &usage)).await?;
         }
         lock(&self.known).insert(name.clone(), usage);
         Ok(())

@@ -1,11 +1,11 @@
 //! The conditions of a `GpuQuota`. No message holds a figure that changes with time alone.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{awaited, gpus, list};
-use crate::api::GpuQuotaSpec;
+use crate::api::{GpuQuotaSpec, Quantity};
 use crate::protocol::{Charter, Gpus, Quota, SiteName, Snapshot};
-use crate::workload::{CONFIGURATION, Interception, Rates, resource_name};
+use crate::workload::{CONFIGURATION, Interception, resource_name};
 
 /// A condition's reason and message, and the sites that it waits for.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -57,17 +57,28 @@ pub fn enforced(spec: &GpuQuotaSpec, interception: Option<&Interception>) -> Res
         );
         return Err(Finding::new("NoWebhook", message));
     };
-    let rates = Rates::with(&spec.resources);
-    let named = spec.resources.keys().map(|written| resource_name(written));
-    let missed: Vec<&str> = named.filter(|resource| rates.counts(resource) && !interception.covers(resource)).collect();
-    if missed.is_empty() {
-        return Ok(Finding::new("Intercepted", "The webhook is sent the pods that the quota counts.".to_owned()));
+    let missed = |rates: &BTreeMap<String, Quantity>, is_covered: &dyn Fn(&str) -> bool| -> Vec<String> {
+        let counted =
+            rates.iter().filter(|(_, rate)| rate.gpus() != Ok(Gpus::ZERO)).map(|(name, _)| resource_name(name));
+        counted.filter(|name| !is_covered(name)).map(str::to_owned).collect()
+    };
+    let gaps = [
+        (missed(&spec.resources, &|name| interception.covers(name)), "resourcePrefixes"),
+        (missed(&spec.device_classes, &|name| interception.covers_device_class(name)), "deviceClassPrefixes"),
+        (missed(&spec.runtime_classes, &|name| interception.covers_runtime_class(name)), "runtimeClasses"),
+    ];
+    let gaps = gaps.into_iter().filter(|(names, _)| !names.is_empty()).map(|(names, value)| {
+        format!(
+            "What asks only for {} is counted but never refused. Add that to the chart's webhook.{value}.",
+            list(names, ", ")
+        )
+    });
+    match gaps.collect::<Vec<_>>().join(" ") {
+        none if none.is_empty() => {
+            Ok(Finding::new("Intercepted", "The webhook is sent the pods that the quota counts.".to_owned()))
+        }
+        message => Err(Finding::new("ResourceNotIntercepted", message)),
     }
-    let message = format!(
-        "Pods that ask only for {} are counted but never refused. Add that to the chart's webhook.resourcePrefixes.",
-        list(missed, ", ")
-    );
-    Err(Finding::new("ResourceNotIntercepted", message))
 }
 
 /// Whether this site can hold share.

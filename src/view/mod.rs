@@ -1,13 +1,19 @@
 //! One reading of the fleet, put into words and figures: refusals, `GpuUsage` and conditions.
 
+mod budget;
 mod conditions;
+mod queue;
+mod reading;
 mod refusal;
 mod usage;
 
 use std::fmt::Display;
 
+pub use budget::{budget_warning, hours, short_hours, within_budget};
 pub use conditions::{Finding, QuotaReport, enforced, quota_report};
-pub use refusal::{Cause, Explanation, LEDGER_SLOW, explain, explain_unavailable};
+pub use queue::{cannot_fit, place_in_queue};
+pub use reading::snapshot_of;
+pub use refusal::{Cause, Explanation, LEDGER_SLOW, explain, explain_unavailable, span};
 pub use usage::{recall, usage};
 
 use crate::protocol::{Awaited, Charter, Gpus, Recount, Row, SiteName, Snapshot};
@@ -58,6 +64,12 @@ fn awaited(snapshot: &Snapshot, charter: &Charter) -> Vec<(SiteName, String)> {
 /// `1 GPU`, `2 GPUs`
 pub fn gpus(amount: Gpus) -> String {
     format!("{amount} GPU{}", if amount == Gpus::whole(1) { "" } else { "s" })
+}
+
+/// `1 pod`, `2 pods`
+pub fn pods(count: impl Into<i64>) -> String {
+    let count = count.into();
+    format!("{count} pod{}", if count == 1 { "" } else { "s" })
 }
 
 /// `a, b, c, d, e and 195 more`

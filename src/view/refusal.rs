@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::conditions::readiness;
-use super::{awaited, gpus, list, own_row, stranded};
-use crate::protocol::{Charter, Gpus, Instant, QuotaName, Refusal, Row, Snapshot, bounds};
+use super::{awaited, budget, gpus, list, own_row, stranded};
+use crate::protocol::{Charter, Gpus, Instant, Month, Now, QuotaName, Refusal, Row, Snapshot, bounds};
 
 pub const LEDGER_SLOW: &str = "its GpuLedger could not be written in time, as the API server is slow";
 
@@ -15,6 +15,7 @@ pub enum Cause {
     BorrowTimeout,
     SiteMax,
     Overdraft,
+    BudgetSpent,
     NotEnrolled,
     LedgerUnavailable,
 }
@@ -22,11 +23,13 @@ pub enum Cause {
 #[derive(Clone, Debug)]
 pub struct Explanation {
     pub cause: Cause,
+    /// What follows the cause: why, and what would help.
+    pub detail: String,
     /// It begins with `exceeded quota`, as workflow engines retry on exactly those words.
     pub message: String,
 }
 
-pub fn explain(quota: &QuotaName, request: Gpus, refusal: Refusal, snapshot: &Snapshot, now: Instant) -> Explanation {
+pub fn explain(quota: &QuotaName, request: Gpus, refusal: Refusal, snapshot: &Snapshot, now: Now) -> Explanation {
     let site = &snapshot.member.site;
     let own = own_row(snapshot);
     let free = own.map(Row::free).unwrap_or_default();
@@ -43,8 +46,20 @@ pub fn explain(quota: &QuotaName, request: Gpus, refusal: Refusal, snapshot: &Sn
                 format!("pods at {site} may hold {} and hold {}. Run it at another site", gpus(max), own.held());
             (Cause::SiteMax, format!("{detail}, or ask for a higher max"))
         }
+        (Refusal::BudgetSpent, ..) => {
+            let (month, budget) =
+                (Month::of(now.second()), snapshot.config.quota.as_ref().and_then(|quota| quota.budget));
+            let burn = budget::burn(snapshot.table.time_in(month), budget.unwrap_or_default());
+            (Cause::BudgetSpent, format!("{burn}. Try again after {month} (UTC), or ask for a higher budget"))
+        }
+        (Refusal::Behind, ..) => {
+            let queues = snapshot.current().filter(|row| row.gauges.claims.iter().any(|claim| claim.queued));
+            let sites = list(queues.map(|row| row.key.site()), ", ");
+            let detail = format!("the idle share is kept for older pods that are queued at {sites}");
+            (Cause::LimitReached, format!("{detail}. Try again when they have started"))
+        }
         (Refusal::Short | Refusal::TimedOut, Some(charter), Some(own)) => {
-            shortage(request, refusal == Refusal::TimedOut, held, own, charter, snapshot, now)
+            shortage(request, refusal == Refusal::TimedOut, held, own, charter, snapshot, now.mono)
         }
         _ => {
             let why = readiness(snapshot).err().map(|finding| finding.message);
@@ -58,16 +73,14 @@ pub fn explain(quota: &QuotaName, request: Gpus, refusal: Refusal, snapshot: &Sn
     let limit = charter.map_or_else(|| "an unknown limit".to_owned(), |charter| charter.limit.to_string());
     let figures =
         format!("requested: {}, free at {site}: {free}, in use across sites: {held} of {limit}", gpus(request));
-    Explanation { cause, message: format!("exceeded quota: {quota}, {figures}. {cause:?}: {detail}.") }
+    Explanation { cause, message: format!("exceeded quota: {quota}, {figures}. {cause:?}: {detail}."), detail }
 }
 
 pub fn explain_unavailable(quota: &QuotaName, request: Gpus, problem: &str) -> Explanation {
     let cause = Cause::LedgerUnavailable;
-    let advice = "Try again, and tell the cluster's operator if this lasts";
-    Explanation {
-        cause,
-        message: format!("exceeded quota: {quota}, requested: {}. {cause:?}: {problem}. {advice}.", gpus(request)),
-    }
+    let detail = format!("{problem}. Try again, and tell the cluster's operator if this lasts");
+    let message = format!("exceeded quota: {quota}, requested: {}. {cause:?}: {detail}.", gpus(request));
+    Explanation { cause, detail, message }
 }
 
 fn shortage(
@@ -134,7 +147,7 @@ fn advice(fits: Gpus, when: &str) -> String {
 }
 
 /// `45s`, `12m`, `3h`, `9d`
-fn span(duration: Duration) -> String {
+pub fn span(duration: Duration) -> String {
     match duration.as_secs() {
         seconds @ ..120 => format!("{seconds}s"),
         seconds @ ..7200 => format!("{}m", seconds / 60),

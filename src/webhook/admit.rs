@@ -1,114 +1,174 @@
-//! The verdict on one pod: it must pass every quota that selects it, in name order.
+//! The verdict on one pod or claim: it must pass every quota that selects it, in name order.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::Namespace;
-use kube::{Api, Client, ResourceExt};
+use kube::Client;
 
-use super::review::{Answer, Review};
+use super::namespaces::Namespaces;
+use super::review::{Answer, Review, Subject};
 use crate::api::{Enforcement, GpuQuota};
 use crate::clock;
-use crate::cluster::{self, CallError, Events};
+use crate::cluster::{CallError, Events};
 use crate::ledger::{Ledgers, Refused, Reserved};
 use crate::metrics::Metrics;
-use crate::protocol::{Gpus, Instant, Now, QuotaName, Refusal, Request, Ticket};
+use crate::protocol::{Entrant, Gpus, Instant, Now, QuotaName, Refusal, Request, Ticket};
 use crate::view::{self, Explanation};
-use crate::workload::Rates;
+use crate::workload::{Kind, Labels, Nodes, Rates};
 
-/// Kept back from the API server's deadline, so that a refusal reaches it in time.
-const MARGIN: Duration = Duration::from_millis(500);
 /// How long the ledger's write may take once the wait for share is over.
 const WRITE_TIME: Duration = Duration::from_secs(3);
 
 pub struct Admitter {
-    pub client: Client,
-    pub ledgers: Arc<Ledgers>,
-    pub events: Events,
-    pub metrics: Arc<Metrics>,
+    pub(super) client: Client,
+    pub(super) ledgers: Arc<Ledgers>,
+    pub(super) namespaces: Namespaces,
+    events: Events,
+    metrics: Arc<Metrics>,
 }
 
-/// What one quota would charge the pod.
-struct Charge {
+/// What an object costs at a quota's rates.
+type Cost<'a> = &'a (dyn Fn(&Rates, &Nodes) -> Gpus + Sync);
+
+/// What one quota would charge.
+pub(super) struct Charge {
     name: QuotaName,
-    quota: Arc<GpuQuota>,
+    pub quota: Arc<GpuQuota>,
     gpus: Gpus,
 }
 
+/// What the quotas said, up to the first that refused. Dropping it gives the share back.
+struct Outcome {
+    verdicts: Vec<Option<Explanation>>,
+    reservations: Vec<Reserved>,
+}
+
+impl Charge {
+    fn only_warns(&self) -> bool {
+        self.quota.spec.enforcement == Enforcement::Warn
+    }
+}
+
+impl PartialEq for Charge {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name && self.gpus == other.gpus && self.quota.spec == other.quota.spec
+    }
+}
+
 impl Admitter {
-    pub(super) async fn admit(&self, review: &Review, allowed: Duration) -> Answer {
-        let Some(holder) = review.pod.holder().filter(|_| review.operation == "CREATE") else {
-            return Answer::Allow { warnings: Vec::new() };
-        };
-        let (arrived, allowed) = (clock::now(), allowed.saturating_sub(MARGIN));
-        let (namespace, name) = (&review.namespace, &review.pod.metadata.name);
-        let (quotas, taken) = tokio::join!(self.quotas_of(namespace, allowed / 2), self.is_taken(review, allowed / 4));
-        let charges = quotas.map(|quotas| {
-            let charge = |(name, quota): (QuotaName, Arc<GpuQuota>)| Charge {
-                gpus: Rates::with(&quota.spec.resources).cost(&holder),
-                name,
-                quota,
-            };
-            quotas.into_iter().map(charge).filter(|charge| charge.gpus.is_positive()).collect::<Vec<_>>()
+    pub fn new(client: Client, ledgers: Arc<Ledgers>, events: Events, metrics: Arc<Metrics>) -> Self {
+        Self { namespaces: Namespaces::new(client.clone()), client, ledgers, events, metrics }
+    }
+
+    /// `flaw` is why the object's cost cannot be told, if it cannot.
+    pub(super) async fn admit<T: Subject>(
+        &self,
+        review: &Review<T>,
+        cost: Cost<'_>,
+        flaw: Option<String>,
+        allowed: Duration,
+    ) -> Answer {
+        let arrived = clock::now();
+        let answer = self.judge(review, cost, flaw, arrived, allowed).await.unwrap_or_else(|error| {
+            let message = format!("cannot tell which GPU quotas apply to namespace {}: {error}", review.namespace);
+            Answer::Refuse { code: 503, reason: "ServiceUnavailable", message }
         });
-        let answer = match charges {
-            Err(error) => {
-                let message = format!("cannot tell which GPU quotas apply to namespace {namespace}: {error}");
-                Answer::Refuse { code: 503, reason: "ServiceUnavailable", message }
-            }
-            Ok(charges) if taken && !charges.is_empty() => {
-                Answer::Refuse { code: 409, reason: "AlreadyExists", message: format!("pods {name:?} already exists") }
-            }
-            Ok(charges) => self.charge(review, &charges, arrived, allowed).await,
-        };
         self.metrics.time_admission(clock::mono().since(arrived.mono));
         answer
     }
 
-    async fn charge(&self, review: &Review, charges: &[Charge], arrived: Now, allowed: Duration) -> Answer {
+    /// The quotas that select a namespace and charge anything, in name order.
+    pub(super) fn charges(&self, labels: &Labels, cost: Cost<'_>) -> Vec<Charge> {
+        let catalog = self.ledgers.configure();
+        let charges = catalog.selecting(labels).map(|(name, quota)| Charge {
+            gpus: cost(&Rates::of(&quota.spec), &catalog.nodes),
+            name: name.clone(),
+            quota: quota.clone(),
+        });
+        charges.filter(|charge| charge.gpus.is_positive()).collect()
+    }
+
+    async fn judge<T: Subject>(
+        &self,
+        review: &Review<T>,
+        cost: Cost<'_>,
+        flaw: Option<String>,
+        arrived: Now,
+        allowed: Duration,
+    ) -> Result<Answer, CallError> {
+        if self.ledgers.catalog.borrow().quotas.is_empty() {
+            return Ok(Answer::ALLOW);
+        }
+        // A create under a taken name is bound to fail, and would hold share for the whole reservation time.
+        let may_be_taken = review.operation == "CREATE" && !review.object.metadata().has_generated_name();
+        let is_taken =
+            async { may_be_taken && matches!(review.name().read(&self.client, allowed / 4).await, Ok(Some(_))) };
+        // A namespace seldom changes, so its last labels are tried while it is being read.
+        let guess = self.namespaces.guess(&review.namespace).filter(|_| !may_be_taken && flaw.is_none());
+        let guess = guess.map(|labels| self.charges(&labels, cost)).filter(|charges| {
+            charges
+                .iter()
+                .all(|charge| review.operation != "CREATE" || charge.gpus <= self.ledgers.get(&charge.name).free())
+        });
+        let early = async { Some(self.ask(review, guess.as_ref()?, arrived, allowed).await) };
+        let (labels, taken, early) =
+            tokio::join!(self.namespaces.read(&review.namespace, allowed / 2), is_taken, early);
+
+        let charges = self.charges(&*labels?, cost);
+        if taken && !charges.is_empty() {
+            let message = format!("{} {:?} already exists", T::KIND.plural(), review.name().name);
+            return Ok(Answer::Refuse { code: 409, reason: "AlreadyExists", message });
+        }
+        let flaw =
+            flaw.filter(|_| !charges.is_empty()).map(|flaw| format!("cannot tell how many GPUs the pod holds: {flaw}"));
+        if let Some(flaw) = flaw.clone().filter(|_| !charges.iter().all(Charge::only_warns)) {
+            return Ok(Answer::forbidden(flaw));
+        }
+        let outcome = match early.filter(|_| guess.as_ref() == Some(&charges)) {
+            Some(outcome) => outcome,
+            None => self.ask(review, &charges, arrived, allowed).await,
+        };
+        Ok(self.conclude(review, &charges, outcome, flaw))
+    }
+
+    async fn ask<T: Subject>(
+        &self,
+        review: &Review<T>,
+        charges: &[Charge],
+        arrived: Now,
+        allowed: Duration,
+    ) -> Outcome {
         let borrow = self.ledgers.settings.borrow_timeout.min(allowed * 3 / 4);
         let give_up = arrived.mono + allowed.min(borrow + WRITE_TIME);
-        let (mut reservations, mut verdicts) = (Vec::new(), Vec::new());
-        for charge @ Charge { name, quota, gpus } in charges {
+        let mut outcome = Outcome { verdicts: Vec::new(), reservations: Vec::new() };
+        for charge @ Charge { name, gpus, .. } in charges {
+            let uid = review.object.metadata().uid.as_str().into();
             let request = Request {
                 ticket: Ticket(rand::random()),
-                uid: review.pod.metadata.uid.as_str().into(),
-                name: review.pod_name(),
-                gpus: *gpus,
+                pod: Entrant { uid, name: review.name().reserved(), gpus: *gpus },
                 since_millis: arrived.unix_millis,
                 deadline: arrived.mono + borrow,
             };
             let verdict = if review.dry_run {
                 self.ledgers.get(name).judge(*gpus)
             } else {
-                self.reserve(name, request, give_up).await.map(|reserved| reservations.push(reserved))
+                self.reserve(name, request, give_up).await.map(|reserved| outcome.reservations.push(reserved))
             };
-            let explanation = verdict.err().map(|refused| match refused {
-                Refused::Judged(refusal, snapshot) => view::explain(name, *gpus, refusal, &snapshot, clock::mono()),
+            let refused = verdict.is_err() && !charge.only_warns();
+            outcome.verdicts.push(verdict.err().map(|refused| match refused {
+                Refused::Judged(refusal, snapshot) => view::explain(name, *gpus, refusal, &snapshot, clock::now()),
                 Refused::Unavailable(problem) => view::explain_unavailable(name, *gpus, &problem),
-            });
-            match explanation {
-                // Returning drops the reservations made so far, which gives their share back.
-                Some(explanation) if quota.spec.enforcement == Enforcement::Deny => {
-                    self.record(review, charge, Some(&explanation));
-                    return Answer::Refuse { code: 403, reason: "Forbidden", message: explanation.message };
-                }
-                _ => verdicts.push(explanation),
+            }));
+            if refused {
+                break;
             }
         }
-        reservations.into_iter().for_each(Reserved::keep);
-        charges
-            .iter()
-            .zip(&verdicts)
-            .for_each(|(charge, explanation)| self.record(review, charge, explanation.as_ref()));
-        let warning =
-            |explanation: Explanation| format!("{} The pod was let in, as the quota only warns.", explanation.message);
-        Answer::Allow { warnings: verdicts.into_iter().flatten().map(warning).collect() }
+        outcome
     }
 
     async fn reserve(&self, quota: &QuotaName, request: Request, give_up: Instant) -> Result<Reserved, Refused> {
         let ledger = self.ledgers.get(quota);
-        let (began, was_short) = (clock::mono(), request.gpus > ledger.free());
+        let (began, was_short) = (clock::mono(), ledger.lacks_share_for(&request.pod));
         let verdict = ledger.admit(request, give_up).await;
         if was_short && matches!(verdict, Ok(_) | Err(Refused::Judged(Refusal::TimedOut, _))) {
             self.metrics.time_borrowing(clock::mono().since(began));
@@ -116,39 +176,45 @@ impl Admitter {
         verdict
     }
 
-    /// By a live read: a watch may lag behind a namespace that was labelled a moment ago.
-    async fn quotas_of(&self, namespace: &str, limit: Duration) -> Result<Vec<(QuotaName, Arc<GpuQuota>)>, CallError> {
-        if self.ledgers.catalog.borrow().quotas.is_empty() {
-            return Ok(Vec::new());
+    fn conclude<T: Subject>(
+        &self,
+        review: &Review<T>,
+        charges: &[Charge],
+        outcome: Outcome,
+        flaw: Option<String>,
+    ) -> Answer {
+        let verdicts = || charges.iter().zip(outcome.verdicts.iter().map(Option::as_ref));
+        if let Some((charge, Some(refusal))) = verdicts().next_back().filter(|(charge, _)| !charge.only_warns()) {
+            self.record(review, charge, Some(refusal));
+            return Answer::forbidden(refusal.message.clone());
         }
-        let namespaces = Api::<Namespace>::all(self.client.clone());
-        let namespace = cluster::call_within(limit, namespaces.get_metadata(namespace)).await?;
-        let catalog = self.ledgers.configure();
-        Ok(catalog.selecting(namespace.labels()).map(|(name, quota)| (name.clone(), quota.clone())).collect())
+        let mut warnings = Vec::from_iter(flaw);
+        for (charge, refusal) in verdicts() {
+            self.record(review, charge, refusal);
+            let budget = || self.ledgers.get(&charge.name).budget().filter(|_| charge.quota.spec.budget.is_some());
+            warnings.extend(match refusal {
+                Some(refusal) => Some(format!("{} It was let in, as the quota only warns.", refusal.message)),
+                None => budget().and_then(|(used, budget)| view::budget_warning(&charge.name, used, budget)),
+            });
+        }
+        outcome.reservations.into_iter().for_each(Reserved::keep);
+        Answer::Allow { warnings }
     }
 
-    /// A create under a taken name is bound to fail, and would hold share for the whole reservation
-    /// time. A generated name is all but never taken, and is not worth the read.
-    async fn is_taken(&self, review: &Review, limit: Duration) -> bool {
-        let metadata = &review.pod.metadata;
-        let generated = !metadata.generate_name.is_empty() && metadata.name.starts_with(&metadata.generate_name);
-        !generated
-            && matches!(cluster::pod_uid(&self.client, &review.namespace, &metadata.name, limit).await, Ok(Some(_)))
-    }
-
-    fn record(&self, review: &Review, Charge { name, quota, gpus }: &Charge, refusal: Option<&Explanation>) {
+    fn record<T: Subject>(&self, review: &Review<T>, charge: &Charge, refusal: Option<&Explanation>) {
         if review.dry_run {
             return;
         }
-        let pod = review.pod_name();
-        let Some(Explanation { cause, message }) = refusal else {
-            tracing::debug!(quota = %name, %pod, %gpus, "allowed a pod");
+        let (Charge { name, quota, gpus }, object) = (charge, review.name());
+        let pod = format!("{}/{}", object.namespace, object.name);
+        let Some(Explanation { cause, message, .. }) = refusal else {
+            tracing::debug!(quota = %name, pod, %gpus, "allowed a pod");
             return self.metrics.count_verdict(name.as_str(), "allowed", "");
         };
-        let (verdict, cause) =
-            (if quota.spec.enforcement == Enforcement::Deny { "refused" } else { "warned" }, format!("{cause:?}"));
-        tracing::info!(quota = %name, %pod, %gpus, verdict, cause, "a pod did not fit");
+        let (verdict, cause) = (if charge.only_warns() { "warned" } else { "refused" }, format!("{cause:?}"));
+        let kind = if T::KIND == Kind::Pod { "Pod" } else { "ResourceClaim" };
+        tracing::info!(quota = %name, kind, pod, %gpus, verdict, cause, "a pod did not fit");
         self.metrics.count_verdict(name.as_str(), verdict, &cause);
-        self.events.record(&**quota, true, &cause, &format!("Pod {pod} was {verdict}: {message}"));
+        self.events.record(&**quota, true, &cause, &format!("{kind} {pod} was {verdict}: {message}"));
     }
 }

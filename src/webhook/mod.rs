@@ -1,6 +1,9 @@
-//! The validating webhook.
+//! The webhooks: one that admits pods and claims, and one that puts pods behind our gate.
 
 mod admit;
+mod claims;
+mod namespaces;
+mod pods;
 pub mod review;
 mod server;
 

@@ -2,75 +2,130 @@
 
 use std::time::Duration;
 
+use k8s_openapi::ByteString;
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::protocol::PodName;
-use crate::workload::Pod;
+use crate::workload::{Claim, Kind, Metadata, ObjectName, Pod};
 
 /// What the API server waits by default.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Review {
-    /// Of this call, not of the pod.
+#[serde(rename_all = "camelCase", bound = "T: Subject")]
+pub struct Review<T> {
+    /// Of this call, not of the object.
     pub uid: String,
     pub namespace: String,
     pub operation: String,
     #[serde(default)]
     pub dry_run: bool,
-    #[serde(rename = "object")]
-    pub pod: Pod,
+    #[serde(default)]
+    pub user_info: UserInfo,
+    pub object: T,
+    #[serde(default)]
+    pub old_object: Option<T>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct UserInfo {
+    pub username: String,
+    pub groups: Vec<String>,
+}
+
+/// What a review can be about.
+pub trait Subject: DeserializeOwned {
+    const KIND: Kind;
+    fn metadata(&self) -> &Metadata;
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum InvalidReview {
-    #[error("not an AdmissionReview of a pod: {0}")]
+    #[error("not an AdmissionReview of what this path takes: {0}")]
     Json(#[from] serde_json::Error),
-    #[error("the pod's {0} is missing, too long or has characters that Kubernetes does not allow")]
+    #[error("the object's {0} is missing, too long or has characters that Kubernetes does not allow")]
     Field(&'static str),
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Answer {
-    Allow { warnings: Vec<String> },
-    Refuse { code: u16, reason: &'static str, message: String },
+    Allow {
+        warnings: Vec<String>,
+    },
+    /// With a JSON patch.
+    Change(Value),
+    Refuse {
+        code: u16,
+        reason: &'static str,
+        message: String,
+    },
 }
 
-impl Review {
+impl Subject for Pod {
+    const KIND: Kind = Kind::Pod;
+    fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+}
+
+impl Subject for Claim {
+    const KIND: Kind = Kind::Claim;
+    fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+}
+
+impl Answer {
+    pub const ALLOW: Self = Self::Allow { warnings: Vec::new() };
+
+    pub fn forbidden(message: String) -> Self {
+        Self::Refuse { code: 403, reason: "Forbidden", message }
+    }
+}
+
+impl<T: Subject> Review<T> {
+    /// For a validating step, which is given the object's final name and UID.
     pub fn decode(body: &[u8]) -> Result<Self, InvalidReview> {
-        #[derive(Deserialize)]
-        struct Envelope {
-            request: Review,
-        }
-        let review = serde_json::from_slice::<Envelope>(body)?.request;
-        // These go into the ledger and into URLs.
-        let metadata = &review.pod.metadata;
-        for (field, text, longest) in
-            [("namespace", &review.namespace, 63), ("name", &metadata.name, 253), ("UID", &metadata.uid, 64)]
-        {
-            let plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'.');
-            if !plain || text.len() > longest || !text.starts_with(|first: char| first.is_ascii_alphanumeric()) {
-                return Err(InvalidReview::Field(field));
-            }
-        }
-        Ok(review)
+        let review = Self::decode_unnamed(body)?;
+        let metadata = review.object.metadata();
+        check("name", &metadata.name, 253).and(check("UID", &metadata.uid, 64)).map(|()| review)
     }
 
-    pub fn pod_name(&self) -> PodName {
-        format!("{}/{}", self.namespace, self.pod.metadata.name).as_str().into()
+    pub fn decode_unnamed(body: &[u8]) -> Result<Self, InvalidReview> {
+        #[derive(Deserialize)]
+        struct Envelope<R> {
+            request: R,
+        }
+        let review = serde_json::from_slice::<Envelope<Self>>(body)?.request;
+        check("namespace", &review.namespace, 63).map(|()| review)
+    }
+
+    pub fn name(&self) -> ObjectName<'_> {
+        ObjectName { kind: T::KIND, namespace: &self.namespace, name: &self.object.metadata().name }
     }
 
     pub fn respond(&self, answer: Answer) -> Value {
         let response = match answer {
             Answer::Allow { warnings } => json!({"uid": self.uid, "allowed": true, "warnings": warnings}),
+            Answer::Change(patch) => {
+                let patch = ByteString(patch.to_string().into_bytes());
+                json!({"uid": self.uid, "allowed": true, "patchType": "JSONPatch", "patch": patch})
+            }
             Answer::Refuse { code, reason, message } => {
                 json!({"uid": self.uid, "allowed": false, "status": {"code": code, "reason": reason, "message": message}})
             }
         };
         json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})
     }
+}
+
+/// These go into the ledger and into URLs.
+pub(super) fn check(field: &'static str, text: &str, longest: usize) -> Result<(), InvalidReview> {
+    let plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'.');
+    let fits = plain && text.len() <= longest && text.starts_with(|first: char| first.is_ascii_alphanumeric());
+    fits.then_some(()).ok_or(InvalidReview::Field(field))
 }
 
 /// How long the API server will wait, from a query such as `timeout=10s`.
@@ -93,9 +148,9 @@ mod tests {
 
     #[test]
     fn a_name_that_could_not_be_a_pods_is_refused() {
-        assert!(Review::decode(&review("train-1.a")).is_ok());
+        assert!(Review::<Pod>::decode(&review("train-1.a")).is_ok());
         for name in ["", "..", "a/b", "a?watch=1", &"a".repeat(254)] {
-            assert!(matches!(Review::decode(&review(name)), Err(InvalidReview::Field("name"))), "{name}");
+            assert!(matches!(Review::<Pod>::decode(&review(name)), Err(InvalidReview::Field("name"))), "{name}");
         }
     }
 

@@ -17,7 +17,7 @@ use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 use super::Admitter;
-use super::review::{self, Review};
+use super::review::{self, Answer, InvalidReview, Review, Subject};
 use crate::net::{Accepted, HANDSHAKE_TIMEOUT, Listener};
 use crate::pki::WebhookTls;
 
@@ -31,6 +31,10 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(5);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long calls under way may take to finish once the listener is closed.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
+/// Kept back from the API server's deadline, so that a refusal reaches it in time.
+const MARGIN: Duration = Duration::from_millis(500);
+
+type Decoder<T> = fn(&[u8]) -> Result<Review<T>, InvalidReview>;
 
 struct Server {
     admitter: Admitter,
@@ -48,7 +52,11 @@ pub async fn serve(
     stop: CancellationToken,
 ) {
     let server = Arc::new(Server { admitter, body_memory: Semaphore::new(BODY_MEMORY), draining });
-    let router = Router::new().route("/validate-pods", post(validate)).with_state(server);
+    let router = Router::new()
+        .route("/validate-pods", post(validate_pod))
+        .route("/validate-claims", post(validate_claim))
+        .route("/mutate-pods", post(mutate_pod))
+        .with_state(server);
     let graceful = GracefulShutdown::new();
     while let Some(Accepted { stream, from, place }) = stop.run_until_cancelled(listener.accept()).await {
         let (tls, service, watcher) = (tls.clone(), TowerToHyperService::new(router.clone()), graceful.watcher());
@@ -71,10 +79,27 @@ pub async fn serve(
     _ = tokio::time::timeout(DRAIN_TIMEOUT, graceful.shutdown()).await;
 }
 
-async fn validate(State(server): State<Arc<Server>>, request: Request) -> Response {
-    let allowed = review::time_allowed(request.uri().query());
-    let mut response = match tokio::time::timeout(BODY_TIMEOUT, read(&server, request)).await {
-        Ok(Ok(review)) => Json(review.respond(server.admitter.admit(&review, allowed).await)).into_response(),
+async fn validate_pod(State(server): State<Arc<Server>>, request: Request) -> Response {
+    answer(&server, request, Review::decode, Admitter::admit_pod).await
+}
+
+async fn validate_claim(State(server): State<Arc<Server>>, request: Request) -> Response {
+    answer(&server, request, Review::decode, Admitter::admit_claim).await
+}
+
+async fn mutate_pod(State(server): State<Arc<Server>>, request: Request) -> Response {
+    answer(&server, request, Review::decode_unnamed, Admitter::gate).await
+}
+
+async fn answer<T: Subject>(
+    server: &Server,
+    request: Request,
+    decode: Decoder<T>,
+    judge: impl AsyncFnOnce(&Admitter, &Review<T>, Duration) -> Answer,
+) -> Response {
+    let allowed = review::time_allowed(request.uri().query()).saturating_sub(MARGIN);
+    let mut response = match tokio::time::timeout(BODY_TIMEOUT, read(server, request, decode)).await {
+        Ok(Ok(review)) => Json(review.respond(judge(&server.admitter, &review, allowed).await)).into_response(),
         Ok(Err(refusal)) => refusal.into_response(),
         Err(_) => (StatusCode::REQUEST_TIMEOUT, "the body did not arrive in time").into_response(),
     };
@@ -84,11 +109,11 @@ async fn validate(State(server): State<Arc<Server>>, request: Request) -> Respon
     response
 }
 
-async fn read(server: &Server, request: Request) -> Result<Review, (StatusCode, String)> {
+async fn read<T>(server: &Server, request: Request, decode: Decoder<T>) -> Result<Review<T>, (StatusCode, String)> {
     let too_large = || (StatusCode::PAYLOAD_TOO_LARGE, format!("a review may have at most {MAX_BODY} bytes"));
     let declared = request.body().size_hint().exact().unwrap_or(MAX_BODY as u64);
     let size = u32::try_from(declared).ok().filter(|size| *size as usize <= MAX_BODY).ok_or_else(too_large)?;
     let _memory = server.body_memory.acquire_many(size).await;
     let body = axum::body::to_bytes(request.into_body(), MAX_BODY).await.map_err(|_| too_large())?;
-    Review::decode(&body).map_err(|error| (StatusCode::BAD_REQUEST, error.to_string()))
+    decode(&body).map_err(|error| (StatusCode::BAD_REQUEST, error.to_string()))
 }

@@ -2,21 +2,34 @@
 
 use std::collections::BTreeMap;
 
-use jiff::Timestamp;
 use serde::Deserialize;
 
+use super::object::Time;
+use super::placement::{Labels, NodeSelector, Placement};
+use super::{GATE, Gates, Group, Metadata, fraction};
 use crate::api::parse_quantity;
 use crate::cluster::Versioned;
-use crate::protocol::{Life, PodUid, Second};
+use crate::protocol::{Gpus, Life, PodUid, Second};
 
-/// A pod that holds devices of any kind. Each quota decides which of them are GPUs.
+/// A pod that may hold devices of any kind. Each quota decides which of them are GPUs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Holder {
     pub uid: PodUid,
+    pub name: Box<str>,
+    pub created: Second,
     /// Extended resources, with how many units of each.
-    pub devices: Vec<(String, i64)>,
+    pub(super) devices: Box<[(Box<str>, i64)]>,
+    /// What it asks for by annotation.
+    pub fraction: Gpus,
+    pub(super) runtime_class: Option<Box<str>>,
+    pub(super) placement: Placement,
     pub bound: Option<Second>,
     pub life: Life,
+    pub succeeded: bool,
+    pub gates: Gates,
+    pub group: Option<Box<Group>>,
+    /// The claim that the scheduler has made for its extended resources.
+    pub extended_claim: Option<Box<str>>,
 }
 
 /// The parts of a pod that matter here. The rest is never parsed.
@@ -30,35 +43,34 @@ pub struct Pod {
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Metadata {
-    pub name: String,
-    pub generate_name: String,
-    pub namespace: String,
-    pub uid: String,
-    resource_version: String,
-    creation_timestamp: Time,
-    deletion_timestamp: Time,
-    deletion_grace_period_seconds: Option<i64>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
 struct Spec {
     containers: Vec<Container>,
     init_containers: Vec<Container>,
     overhead: Amounts,
     node_name: String,
+    node_selector: Labels,
+    affinity: Affinity,
+    runtime_class_name: Option<String>,
+    scheduling_gates: Vec<Gate>,
 }
 
-/// Kubernetes takes times that jiff does not. One pod with such a time must not fail a whole list.
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
-#[serde(from = "Option<String>")]
-struct Time(Option<Second>);
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Affinity {
+    node_affinity: NodeAffinity,
+}
 
-impl From<Option<String>> for Time {
-    fn from(text: Option<String>) -> Self {
-        Self(text.and_then(|text| text.parse().ok()).map(Timestamp::as_second))
-    }
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct NodeAffinity {
+    #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")]
+    required: Option<NodeSelector>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Gate {
+    name: String,
 }
 
 type Amounts = BTreeMap<String, String>;
@@ -84,6 +96,13 @@ struct Status {
     conditions: Vec<Condition>,
     container_statuses: Vec<ContainerStatus>,
     init_container_statuses: Vec<ContainerStatus>,
+    extended_resource_claim_status: ExtendedClaim,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct ExtendedClaim {
+    resource_claim_name: Option<Box<str>>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -112,24 +131,74 @@ struct Terminated {
     finished_at: Time,
 }
 
+impl Holder {
+    /// Whether a scheduler could be making a claim for its extended resources just now.
+    pub fn awaits_claim(&self) -> bool {
+        self.extended_claim.is_none() && self.bound.is_none() && self.life == Life::Live && !self.gates.any()
+    }
+}
+
 impl Versioned for Pod {
     fn version(&self) -> &str {
         &self.metadata.resource_version
     }
+
+    fn is_worth_listing(&self) -> bool {
+        self.may_hold()
+    }
 }
 
 impl Pod {
-    /// Nothing, if it asks for no extended resource.
+    /// Nothing, if no quota could charge it and it does not wait for us.
     pub fn holder(&self) -> Option<Holder> {
-        let devices: Vec<(String, i64)> = self
-            .spec
-            .requests()
-            .into_iter()
-            .filter(|(_, units)| *units > 0)
-            .map(|(name, units)| (name.to_owned(), units))
-            .collect();
-        let uid = self.metadata.uid.as_str();
-        (!devices.is_empty()).then(|| Holder { uid: uid.into(), devices, bound: self.bound(), life: self.life() })
+        let Self { metadata, spec, status } = self;
+        let requests = spec.requests().into_iter().filter(|(_, units)| *units > 0);
+        self.may_hold().then(|| Holder {
+            uid: metadata.uid.as_str().into(),
+            name: metadata.name.as_str().into(),
+            created: metadata.creation_timestamp.0.unwrap_or_default(),
+            devices: requests.map(|(name, units)| (name.into(), units)).collect(),
+            fraction: fraction::read(&metadata.annotations).0,
+            runtime_class: spec.runtime_class_name.as_deref().map(Into::into),
+            placement: Placement::new(
+                &spec.node_name,
+                &spec.node_selector,
+                spec.affinity.node_affinity.required.as_ref(),
+            ),
+            bound: self.bound(),
+            life: self.life(),
+            succeeded: status.phase == "Succeeded",
+            gates: self.gates(),
+            group: Group::of(metadata).ok().flatten().map(Box::new),
+            extended_claim: status.extended_resource_claim_status.resource_claim_name.clone(),
+        })
+    }
+
+    pub fn gates(&self) -> Gates {
+        let gates = &self.spec.scheduling_gates;
+        Gates { ours: gates.iter().any(|gate| gate.name == GATE), others: gates.iter().any(|gate| gate.name != GATE) }
+    }
+
+    /// Kubernetes lets no such pod have a gate.
+    pub fn names_its_node(&self) -> bool {
+        !self.spec.node_name.is_empty()
+    }
+
+    /// Why its cost cannot be told.
+    pub fn flaw(&self) -> Option<String> {
+        fraction::read(&self.metadata.annotations).1
+    }
+
+    /// Why its group cannot be told.
+    pub fn group_flaw(&self) -> Option<String> {
+        Group::of(&self.metadata).err()
+    }
+
+    fn may_hold(&self) -> bool {
+        self.spec.requests().values().any(|units| *units > 0)
+            || self.spec.runtime_class_name.is_some()
+            || fraction::read(&self.metadata.annotations).0.is_positive()
+            || self.gates().ours
     }
 
     /// A pod that was created with its node has no condition to say when.
@@ -141,7 +210,7 @@ impl Pod {
             .find(|condition| condition.r#type == "PodScheduled" && condition.status == "True");
         let time =
             scheduled.and_then(|condition| condition.last_transition_time.0).or(self.metadata.creation_timestamp.0);
-        time.filter(|_| !self.spec.node_name.is_empty())
+        time.filter(|_| self.names_its_node())
     }
 
     fn life(&self) -> Life {
@@ -210,8 +279,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::protocol::Gpus;
-    use crate::workload::Rates;
+    use crate::workload::{Nodes, Rates};
 
     fn pod(value: Value) -> Pod {
         serde_json::from_value(value).unwrap()
@@ -228,7 +296,7 @@ mod tests {
             "containers": [container("nvidia.com/gpu", "1"), container("nvidia.com/gpumem", "4000")],
             "overhead": {"nvidia.com/gpu": "1"},
         });
-        assert_eq!(Rates::default().cost(&pod(json!({"spec": spec})).holder().unwrap()), Gpus::whole(4));
+        assert_eq!(Rates::default().cost(&pod(json!({"spec": spec})).holder().unwrap(), &Nodes::new()), Gpus::whole(4));
     }
 
     #[test]

@@ -1,58 +1,122 @@
-//! How many GPUs each unit of a resource is, for one quota.
+//! What one quota charges: its own rates over the built-in table, on the nodes that it selects.
 
 use std::collections::BTreeMap;
 
-use super::Holder;
-use crate::api::Quantity;
-use crate::protocol::{self, Gpus};
+use super::placement::Placement;
+use super::{DeviceClaim, Holder, Nodes};
+use crate::api::{GpuQuotaSpec, LabelSelector, Quantity};
+use crate::protocol::{Gpus, Life, Pod};
 
 /// Each unit of these is one whole GPU, unless a quota says otherwise.
 pub const GPU_RESOURCES: [&str; 5] =
     ["nvidia.com/gpu", "amd.com/gpu", "gpu.intel.com/i915", "gpu.intel.com/xe", "habana.ai/gaudi"];
+/// And each device of these classes.
+const GPU_CLASSES: [&str; 5] =
+    ["gpu.nvidia.com", "mig.nvidia.com", "vfio.gpu.nvidia.com", "gpu.amd.com", "gpu.intel.com"];
+/// Into how many parts each of AMD's partition modes cuts a GPU.
+const AMD_PARTITIONS: [(&str, i64); 5] = [("spx", 1), ("dpx", 2), ("tpx", 3), ("qpx", 4), ("cpx", 8)];
+/// A pod can ask for a device class as for a resource, under this prefix.
+pub(super) const CLASS_AS_RESOURCE: &str = "deviceclass.resource.kubernetes.io/";
 
 /// No pod is charged more. It is above any limit, and far below where a counter would saturate.
 pub const MAX_COST: Gpus = Gpus::whole(10_000_000);
+const WHOLE: Gpus = Gpus::whole(1);
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Rates(BTreeMap<String, Gpus>);
-
-impl Default for Rates {
-    fn default() -> Self {
-        Self::with(&BTreeMap::new())
-    }
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Rates {
+    resources: BTreeMap<String, Gpus>,
+    device_classes: BTreeMap<String, Gpus>,
+    runtime_classes: BTreeMap<String, Gpus>,
+    nodes: Option<LabelSelector>,
 }
 
 impl Rates {
-    /// The built-in table under a quota's `resources`.
-    pub fn with(overrides: &BTreeMap<String, Quantity>) -> Self {
-        let built_in = GPU_RESOURCES.map(|resource| (resource.to_owned(), Gpus::whole(1)));
-        let given =
-            overrides.iter().map(|(name, rate)| (resource_name(name).to_owned(), rate.gpus().unwrap_or(MAX_COST)));
-        let mut rates: BTreeMap<String, Gpus> = built_in.into_iter().chain(given).collect();
-        rates.retain(|_, rate| rate.is_positive());
-        Self(rates)
+    pub fn of(spec: &GpuQuotaSpec) -> Self {
+        let read = |rates: &BTreeMap<String, Quantity>, name: fn(&str) -> &str| {
+            rates.iter().map(|(written, rate)| (name(written).to_owned(), rate.gpus().unwrap_or(MAX_COST))).collect()
+        };
+        Self {
+            resources: read(&spec.resources, resource_name),
+            device_classes: read(&spec.device_classes, |name| name),
+            runtime_classes: read(&spec.runtime_classes, |name| name),
+            nodes: spec.node_label_selector.clone().filter(|selector| *selector != LabelSelector::default()),
+        }
     }
 
     pub fn counts(&self, resource: &str) -> bool {
-        self.0.contains_key(resource)
+        self.resource(resource).is_positive()
     }
 
-    pub fn cost(&self, holder: &Holder) -> Gpus {
-        let cost = |(resource, units): &(String, i64)| {
-            Some(Gpus::from_milli(self.0.get(resource)?.milli().saturating_mul(*units)))
+    pub fn selects_nodes(&self) -> bool {
+        self.nodes.is_some()
+    }
+
+    /// What a pod holds once it has no gate.
+    pub fn cost(&self, pod: &Holder, nodes: &Nodes) -> Gpus {
+        let asked = pod.devices.iter().map(|(resource, units)| times(self.resource(resource), *units));
+        let asked = asked.sum::<Gpus>() + pod.fraction;
+        let by_runtime = || {
+            // Slices that this quota leaves to another are still how the pod gets its GPU.
+            let alone = !pod.devices.iter().any(|(resource, _)| Self::default().counts(resource));
+            pod.runtime_class.as_deref().filter(|_| alone).and_then(|class| self.runtime_classes.get(class)).copied()
         };
-        holder.devices.iter().filter_map(cost).sum::<Gpus>().min(MAX_COST)
+        let cost = if asked.is_positive() { asked } else { by_runtime().unwrap_or_default() };
+        if cost.is_positive() && self.covers(&pod.placement, nodes) { cost.min(MAX_COST) } else { Gpus::ZERO }
     }
 
-    /// The pod as the protocol counts it, if it costs anything.
-    pub fn count(&self, holder: &Holder) -> Option<protocol::Pod> {
-        let gpus = self.cost(holder);
-        gpus.is_positive().then(|| protocol::Pod {
-            uid: holder.uid.clone(),
-            gpus,
-            bound: holder.bound,
-            life: holder.life,
-        })
+    /// The pod as the protocol counts it, if it holds anything.
+    pub fn count(&self, pod: &Holder, nodes: &Nodes) -> Option<Pod> {
+        let gpus = Some(self.cost(pod, nodes)).filter(|gpus| gpus.is_positive() && !pod.gates.any())?;
+        Some(Pod { life: pod.life, ..Pod::live(pod.uid.clone(), gpus, pod.bound) })
+    }
+
+    /// What a claim holds: its worst case, as it can be allocated anew without being admitted again.
+    /// `prepaid` is what the pod that it stands for is charged.
+    pub fn claim_cost(&self, claim: &DeviceClaim, prepaid: Gpus, nodes: &Nodes) -> Gpus {
+        let dearest =
+            |options: &Vec<(String, i64)>| options.iter().map(|(class, count)| times(self.class(class), *count)).max();
+        let worst: Gpus = claim.requests.iter().filter_map(dearest).sum();
+        // Only a claim that ends with its pod stays on the node that it was given.
+        let settled = claim.allocation.as_ref().filter(|_| claim.owner.is_some());
+        let covered = match settled {
+            Some(allocation) => self.covers(&allocation.placement, nodes),
+            None => self.covers(&Placement::default(), nodes),
+        };
+        if covered { worst.above(prepaid).min(MAX_COST) } else { Gpus::ZERO }
+    }
+
+    /// The claim as the protocol counts it: one entry that holds share, and one that bills its allocation.
+    pub fn count_claim(&self, claim: &DeviceClaim, prepaid: Gpus, nodes: &Nodes) -> impl Iterator<Item = Pod> + use<> {
+        let gpus = self.claim_cost(claim, prepaid, nodes);
+        let held = Pod { billed: Gpus::ZERO, ..Pod::live(claim.uid.clone(), gpus, None) };
+        let allocation = claim.allocation.as_ref().filter(|allocation| self.covers(&allocation.placement, nodes));
+        let billed = allocation.map(|allocation| Pod {
+            uid: format!("{}/allocation", claim.uid).as_str().into(),
+            gpus: Gpus::ZERO,
+            billed: allocation.classes.iter().map(|class| self.class(class)).sum::<Gpus>().above(prepaid).min(MAX_COST),
+            bound: allocation.since,
+            life: Life::Live,
+        });
+        std::iter::once(held).chain(billed).filter(|entry| (entry.gpus + entry.billed).is_positive())
+    }
+
+    fn covers(&self, placement: &Placement, nodes: &Nodes) -> bool {
+        self.nodes.as_ref().is_none_or(|selector| placement.falls_under(selector, nodes))
+    }
+
+    fn class(&self, name: &str) -> Gpus {
+        self.device_classes.get(name).copied().or(GPU_CLASSES.contains(&name).then_some(WHOLE)).unwrap_or_default()
+    }
+
+    fn resource(&self, name: &str) -> Gpus {
+        if let Some(rate) = self.resources.get(name) {
+            *rate
+        } else if let Some(class) = name.strip_prefix(CLASS_AS_RESOURCE) {
+            self.class(class)
+        } else {
+            // Only the node knows into how many turns a time-sliced device is cut, so each is the whole device.
+            built_in(name.strip_suffix(".shared").unwrap_or(name)).unwrap_or_default()
+        }
     }
 }
 
@@ -61,19 +125,94 @@ pub fn resource_name(written: &str) -> &str {
     written.strip_prefix("requests.").or(written.strip_prefix("limits.")).unwrap_or(written)
 }
 
+/// Never by prefix alone: `nvidia.com/gpumem` counts megabytes.
+fn built_in(name: &str) -> Option<Gpus> {
+    let is_number = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
+    if let Some(profile) = name.strip_prefix("nvidia.com/mig-") {
+        // `1g.10gb`, `1g.10gb.me`, or `1c.2g.20gb` for a part of an instance, which keeps all its memory.
+        let slices = profile.split('.').filter_map(|part| part.strip_suffix('g')).find(|count| is_number(count))?;
+        return Some(Gpus::from_milli(slices.parse::<i64>().ok()?.min(7) * 1000 / 7));
+    }
+    if let Some((mode, memory)) = name.strip_prefix("amd.com/").and_then(|rest| rest.split_once("_nps")) {
+        let (_, parts) = AMD_PARTITIONS.iter().find(|(known, _)| *known == mode && is_number(memory))?;
+        return Some(Gpus::from_milli(1000 / parts));
+    }
+    (GPU_RESOURCES.contains(&name) || name == "volcano.sh/vgpu-number").then_some(WHOLE)
+}
+
+fn times(rate: Gpus, units: i64) -> Gpus {
+    Gpus::from_milli(rate.milli().saturating_mul(units))
+}
+
 #[cfg(test)]
 mod tests {
+    use serde_json::{Value, from_value, json};
+
     use super::*;
-    use crate::protocol::Life;
+    use crate::workload::{self, Claim};
+
+    fn rates(mut spec: Value) -> Rates {
+        (spec["limit"], spec["home"], spec["namespaceSelector"]) = (json!(1), json!("a"), json!({}));
+        Rates::of(&from_value(spec).unwrap())
+    }
+
+    fn cost(rates: &Rates, limits: Value, runtime: Option<&str>) -> i64 {
+        let pod = json!({"spec": {"runtimeClassName": runtime, "containers": [{"resources": {"limits": limits}}]}});
+        rates.cost(&from_value::<workload::Pod>(pod).unwrap().holder().unwrap(), &Nodes::new()).milli()
+    }
+
+    #[test]
+    fn the_built_in_table_knows_parts_and_charges_nothing_by_prefix() {
+        for (name, milli) in [
+            ("nvidia.com/mig-1g.10gb", 142),
+            ("nvidia.com/mig-1g.10gb.me", 142),
+            ("nvidia.com/mig-3g.40gb.shared", 428),
+            ("nvidia.com/mig-1c.2g.20gb", 285),
+            ("nvidia.com/mig-7g.80gb", 1000),
+            ("nvidia.com/gpu.shared", 1000),
+            ("amd.com/cpx_nps4", 125),
+            ("volcano.sh/vgpu-number", 1000),
+            ("deviceclass.resource.kubernetes.io/gpu.nvidia.com", 1000),
+            ("deviceclass.resource.kubernetes.io/compute-domain-daemon.nvidia.com", 0),
+            ("nvidia.com/gpumem", 0),
+            ("nvidia.com/gpucores", 0),
+            ("nvidia.com/mig-", 0),
+            ("volcano.sh/vgpu-memory", 0),
+            ("gpu.intel.com/i915_monitoring", 0),
+        ] {
+            assert_eq!(cost(&Rates::default(), json!({name: "1"}), None), milli, "{name}");
+        }
+    }
 
     #[test]
     fn a_quota_adds_changes_and_removes_rates() {
-        let devices =
-            [("nvidia.com/gpu", 1), ("nvidia.com/gpu.shared", 3), ("amd.com/gpu", 5), ("nvidia.com/gpumem", 4000)];
-        let devices = devices.map(|(resource, units)| (resource.to_owned(), units)).into();
-        let holder = Holder { uid: "a".into(), devices, bound: None, life: Life::Live };
-        let overrides = r#"{"requests.nvidia.com/gpu": 2, "nvidia.com/gpu.shared": "250m", "amd.com/gpu": 0}"#;
-        assert_eq!(Rates::default().cost(&holder), Gpus::whole(6));
-        assert_eq!(Rates::with(&serde_json::from_str(overrides).unwrap()).cost(&holder), Gpus::from_milli(2750));
+        let limits = json!({"nvidia.com/gpu": "1", "nvidia.com/gpu.shared": "3", "amd.com/gpu": "5"});
+        let overrides = json!({"requests.nvidia.com/gpu": 2, "nvidia.com/gpu.shared": "250m", "amd.com/gpu": 0});
+        assert_eq!(cost(&rates(json!({"resources": overrides})), limits, None), 2750);
+    }
+
+    #[test]
+    fn a_runtime_class_is_charged_only_to_a_pod_that_asks_in_no_other_way() {
+        let rates = rates(json!({"runtimeClasses": {"nvidia": 1}, "resources": {"amd.com/gpu": 0}}));
+        let costs = [json!({}), json!({"nvidia.com/gpu": "2"}), json!({"amd.com/gpu": "1"}), json!({"a.com/nic": "1"})];
+        assert_eq!(costs.map(|limits| cost(&rates, limits, Some("nvidia"))), [1000, 2000, 0, 1000]);
+        assert_eq!(cost(&rates, json!({}), Some("gvisor")), 0);
+    }
+
+    #[test]
+    fn a_claim_holds_its_worst_case_and_is_billed_for_its_allocation() {
+        let option = |name, class, count| json!({"name": name, "deviceClassName": class, "count": count});
+        let options =
+            [option("big", "gpu.nvidia.com", 4), option("small", "gpu.amd.com", 2), option("nic", "a.com", 9)];
+        let all = json!({"deviceClassName": "gpu.nvidia.com", "allocationMode": "All"});
+        let requests = json!([{"name": "a", "firstAvailable": options}, {"name": "b", "exactly": all}]);
+        let results = ["a/small", "a/small", "b"].map(|request| json!({"request": request}));
+        let claim = json!({"spec": {"devices": {"requests": requests}}, "status": {"allocation": {"devices": {"results": results}}}});
+        let entries =
+            Rates::default().count_claim(&from_value::<Claim>(claim).unwrap().read(), Gpus::ZERO, &Nodes::new());
+        assert_eq!(
+            entries.map(|entry| (entry.gpus.units(), entry.billed.units())).collect::<Vec<_>>(),
+            [(36, 0), (0, 3)]
+        );
     }
 }

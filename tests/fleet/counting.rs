@@ -59,7 +59,10 @@ async fn a_pod_costs_what_runs_at_once_however_it_is_written() {
     let largest_valid = pod(&[], &["a", "b", "c"].map(|name| container(name, "9223372036854775")));
     assert_says(&refused(site.create_pod(QUOTA, &largest_valid).await, "LimitReached"), "larger than the whole quota");
     let decoded: gpupact::workload::Pod = serde_json::from_value(largest).unwrap();
-    assert_eq!(gpupact::workload::Rates::default().cost(&decoded.holder().unwrap()), gpupact::workload::MAX_COST);
+    assert_eq!(
+        gpupact::workload::Rates::default().cost(&decoded.holder().unwrap(), &Default::default()),
+        gpupact::workload::MAX_COST
+    );
     run(site, 1000).await.unwrap();
 }
 

@@ -43,12 +43,10 @@ async fn doctor_names_the_cause_and_the_fix() {
     assert_says(&do_it("doctor").await, "ok    nodes: nvidia.com/gpu is counted and intercepted");
 
     let offer = async |count: &str| {
-        site.patch("/api/v1/nodes/gpu-node/status", json!({"status": {"capacity": {"nvidia.com/mig-1g.10gb": count}}}))
-            .await
+        site.patch("/api/v1/nodes/gpu-node/status", json!({"status": {"capacity": {"example.com/gpu": count}}})).await
     };
     offer("7").await;
-    expect_failure(&fleet, "nodes", "nvidia.com/mig-1g.10gb, which is not intercepted", "webhook.resourcePrefixes")
-        .await;
+    expect_failure(&fleet, "nodes", "example.com/gpu, which is not intercepted", "webhook.resourcePrefixes").await;
     offer("0").await;
 
     site.create("GpuQuota", "typo", json!({"limit": 1, "home": "shlef", "namespaceSelector": {}})).await.unwrap();

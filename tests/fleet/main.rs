@@ -2,13 +2,17 @@
 //! of `deploy/`.
 
 mod admission;
+mod billing;
 mod certificates;
 mod chaos;
+mod claims;
 mod counting;
+mod devices;
 mod doctor;
 mod guards;
 mod monitoring;
 mod peers;
+mod queue;
 mod recovery;
 mod replicas;
 mod resources;
@@ -76,5 +80,5 @@ fn assert_says(text: &str, words: &str) {
 
 #[tokio::test]
 async fn the_story_of_the_demo() {
-    harness::story::play(&fleet().start(&harness::story::SITES).await).await;
+    harness::story::play(&fleet().flag("--checkpoint-interval=1s").start(&harness::story::SITES).await).await;
 }

@@ -59,7 +59,7 @@ async fn visit(fleet: &Fleet, own: Option<&Credentials>, hello: &Hello) -> Optio
 async fn wait_for_close(mut frames: Frames) {
     let closed = async {
         while let Some(Ok(_)) = frames.next().await {
-            _ = frames.send(wire::encode(&Message::Pulse(Vec::new())).as_slice()).await;
+            _ = frames.send(wire::Codec::default().encode(&Message::Pulse(Vec::new())).as_slice()).await;
         }
     };
     tokio::time::timeout(harness::PATIENCE, closed).await.expect("the link stayed open");

@@ -109,7 +109,7 @@ fn nothing_stored_grows_with_100_000_pods_and_1000_restarts() {
         let batch: Vec<usize> =
             (0..100).map(|_| world.request(0, None, gpus(1), Fate::Lands { after: MS, bound: true })).collect();
         assert!(batch.into_iter().all(|number| world.verdict(number).is_ok()));
-        world.run(50 * MS);
+        world.run(100 * MS);
         world.live_pods(0).iter().for_each(|pod| world.delete_pod(0, pod));
         world.creates.clear();
         world.restart(0);
@@ -119,8 +119,8 @@ fn nothing_stored_grows_with_100_000_pods_and_1000_restarts() {
     world.settle();
     assert_eq!(world.row(0).pods, PnCounter { up: gpus(100_000), down: gpus(100_000) });
     assert_eq!(world.table(0).rows().len(), 2);
-    // Only the digits of its counters, and a second month.
-    assert!(sizes[999] <= sizes[0] + 60, "the ledger grew from {} to {} bytes", sizes[0], sizes[999]);
+    // Only the digits of its counters, and its months.
+    assert!(sizes[999] <= sizes[0] + 80, "the ledger grew from {} to {} bytes", sizes[0], sizes[999]);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use gpupact::api::{GpuLedgerSpec, GpuUsageStatus};
 use gpupact::format::stored::{self, Unreadable};
-use gpupact::format::wire::{self, Hello};
+use gpupact::format::wire::{self, Codec, Hello};
 use gpupact::protocol::*;
 use gpupact::view;
 use gpupact::webhook::review::Review;
@@ -23,10 +23,17 @@ fn ledger() -> GpuLedgerSpec {
 }
 
 fn update() -> News {
-    let Ok(Some(Message::Update(_, news))) = wire::decode(FRAMES.lines().last().unwrap().as_bytes()) else {
+    let Ok(Some(Message::Update(_, news))) = Codec::default().decode(FRAMES.lines().last().unwrap().as_bytes()) else {
         panic!("no update")
     };
     news
+}
+
+fn inflated(frame: &[u8]) -> String {
+    match frame.split_first() {
+        Some((1, deflated)) => std::io::read_to_string(flate2::read::DeflateDecoder::new(deflated)).unwrap(),
+        _ => String::from_utf8(frame.to_vec()).unwrap(),
+    }
 }
 
 fn key(site: &str, epoch: usize) -> RowKey {
@@ -78,8 +85,8 @@ fn version_1_frames_read_and_write_back_the_same() {
     let hello = Hello::decode(greeting.as_bytes()).unwrap();
     assert!(hello.is_compatible() && hello.encode() == greeting.as_bytes());
     for line in lines {
-        let message = wire::decode(line.as_bytes()).unwrap().unwrap();
-        assert_eq!(String::from_utf8(wire::encode(&message)).unwrap(), line);
+        let message = Codec::default().decode(line.as_bytes()).unwrap().unwrap();
+        assert_eq!(inflated(&Codec::default().encode(&message)), line);
     }
 }
 
@@ -101,15 +108,18 @@ fn the_digests_that_sites_compare_are_those_of_version_1() {
 
 #[test]
 fn an_admission_review_is_read_for_what_its_pod_holds() {
-    let review = Review::decode(include_bytes!("../fixtures/review.json")).unwrap();
-    let pod = gpupact::workload::Rates::default().count(&review.pod.holder().unwrap()).unwrap();
+    let review = Review::<gpupact::workload::Pod>::decode(include_bytes!("../fixtures/review.json")).unwrap();
+    let pod = gpupact::workload::Rates::default().count(&review.object.holder().unwrap(), &Default::default()).unwrap();
     assert_eq!((pod.gpus, pod.bound, pod.life), (gpus(1004), Some(1_798_192_805), Life::Finished(Some(1_798_194_600))));
 }
 
 #[test]
 fn a_frame_over_a_bound_is_refused_with_that_bound() {
     let refusal = |row: Value| {
-        wire::decode(json!({"update": {"quota": "a", "rows": [row]}}).to_string().as_bytes()).unwrap_err().to_string()
+        Codec::default()
+            .decode(json!({"update": {"quota": "a", "rows": [row]}}).to_string().as_bytes())
+            .unwrap_err()
+            .to_string()
     };
     let given: Value = (0..=bounds::ROWS).map(|epoch| (key("a", epoch).to_string(), json!(1))).collect();
     assert_eq!(refusal(json!({"key": "a/c/1", "given": given})), "more than 2048 rows");
@@ -173,8 +183,9 @@ fn the_largest_rows_travel_in_frames_that_fit() {
     });
     let mut relay = relay();
     relay.publish(&"vision".into(), &News { rows: rows.map(Arc::new).collect(), charter: None });
-    let frames: Vec<usize> =
-        std::iter::from_fn(|| relay.transmit(LinkId(0), NOW)).map(|message| wire::encode(&message).len()).collect();
+    let frames: Vec<usize> = std::iter::from_fn(|| relay.transmit(LinkId(0), NOW))
+        .map(|message| inflated(&Codec::default().encode(&message)).len())
+        .collect();
     assert!(frames.len() > 4 && frames.iter().all(|size| *size <= wire::MAX_FRAME), "{frames:?}");
 }
 
@@ -194,4 +205,34 @@ fn charters_that_would_merge_to_an_oversized_roster_are_not_both_taken() {
             .is_some()
     };
     assert_eq!([hear(0..2000), hear(2000..2049), hear(1000..2048)], [true, false, true]);
+}
+
+#[test]
+fn version_1_queues_folded_months_nameless_heartbeats_and_deflated_frames_read_back() {
+    let lines: Vec<&str> = include_str!("../fixtures/v1/more-frames.jsonl").lines().collect();
+    let (mut reader, mut writer) = (Codec::default(), Codec::default());
+    let messages: Vec<Message> = lines.iter().map(|line| reader.decode(line.as_bytes()).unwrap().unwrap()).collect();
+    assert_eq!(messages.iter().map(|message| inflated(&writer.encode(message))).collect::<Vec<_>>(), lines);
+    let [_, Message::Pulse(beats), Message::Update(_, news)] = messages.as_slice() else { panic!("{messages:?}") };
+    assert_eq!((beats[8].member.to_string(), beats[8].count, beats[8].age.as_millis()), ("i/c".to_owned(), 1008, 300));
+    let row = &news.rows[0];
+    assert_eq!((row.time.total(), row.gauges.backlog.pods, row.gauges.claims[0].queued), (GpuTime::whole(12), 3, true));
+    assert_eq!(row.digest().0, 9779695198503462627);
+    let deflated = reader.decode(include_bytes!("../fixtures/v1/deflated.bin")).unwrap();
+    assert_eq!(deflated.as_ref(), messages.last());
+}
+
+#[test]
+fn a_heartbeat_after_a_dropped_frame_and_a_frame_that_inflates_past_the_bound_are_refused() {
+    let (mut lines, mut codec) = (include_str!("../fixtures/v1/more-frames.jsonl").lines(), Codec::default());
+    codec.decode(lines.next().unwrap().as_bytes()).unwrap();
+    codec.decode(b"{\"beats\": 1}").unwrap_err();
+    assert!(codec.decode(lines.next().unwrap().as_bytes()).unwrap_err().to_string().contains("does not follow"));
+
+    let mut deflater = flate2::write::DeflateEncoder::new(vec![1], flate2::Compression::fast());
+    std::io::Write::write_all(&mut deflater, &vec![b' '; wire::MAX_FRAME + 1]).unwrap();
+    assert_eq!(
+        codec.decode(&deflater.finish().unwrap()).unwrap_err().to_string(),
+        "more than 2097152 bytes in a frame"
+    );
 }

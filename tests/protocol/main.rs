@@ -1,10 +1,12 @@
 //! Tests of the pure protocol: its merge, scripted scenarios, and seeded random runs.
 
+mod billing;
 mod charter;
 mod counting;
 mod formats;
 mod lending;
 mod merge;
+mod queue;
 mod random;
 mod sim;
 mod traces;

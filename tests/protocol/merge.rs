@@ -102,7 +102,11 @@ fn any_gauges() -> impl Strategy<Value = Gauges> {
         asks,
     });
     let echo = (any_id(), any::<u64>()).prop_map(|(charter, roster)| Echo { charter, roster: Digest(roster) });
-    let claim = (0..9_i64, amount()).prop_map(|(since_millis, gpus)| Claim { since_millis, gpus });
+    let claim = (0..9_i64, amount(), any::<bool>()).prop_map(|(since_millis, gpus, queued)| Claim {
+        since_millis,
+        gpus,
+        queued,
+    });
     let plain = (0..3_u64, 0..2_i64, amount(), amount(), any::<bool>(), maybe(amount()), amount());
     (plain, maybe(policy), maybe(want), maybe(echo), vec(claim, 0..2), unknown()).prop_map(
         |((seq, as_of, reserved, running, waited, recalled_share, score), policy, want, echo, claims, unknown)| {
@@ -114,6 +118,7 @@ fn any_gauges() -> impl Strategy<Value = Gauges> {
                 running,
                 policy,
                 recent,
+                backlog: Backlog { pods: claims.len() as u32, gpus: score, since_millis: as_of },
                 claims,
                 want,
                 echo,
@@ -128,9 +133,13 @@ fn any_gauges() -> impl Strategy<Value = Gauges> {
 fn any_row() -> impl Strategy<Value = Row> {
     let pair = || (amount(), amount()).prop_map(|(up, down)| PnCounter { up, down });
     let moves = || vec((any_key(), amount()), 0..3).prop_map(GrowOnly::from_iter);
-    let time =
-        vec((0..3_i64, 0..3_i64).prop_map(|(month, time)| (Month::of(month * 3_000_000), GpuTime::whole(time))), 0..3);
-    (any_key(), pair(), pair(), moves(), moves(), time.prop_map(GrowOnly::from_iter), any_gauges()).prop_map(
+    let billed = || (0..3_i64, 0..3_i64).prop_map(|(month, time)| (Month::of(month * 3_000_000), GpuTime::whole(time)));
+    let time = (maybe(billed()), vec(billed(), 0..3)).prop_map(|(folded, months)| {
+        let mut bill = Bill::folded_at(folded);
+        bill.extend(months);
+        bill
+    });
+    (any_key(), pair(), pair(), moves(), moves(), time, any_gauges()).prop_map(
         |(key, pods, issued, given, taken, time, gauges)| Row { key, pods, issued, given, taken, time, gauges },
     )
 }
@@ -192,6 +201,6 @@ proptest! {
     #[test]
     fn a_table_crosses_the_wire_unchanged_with_fields_of_later_releases(a in any_table()) {
         let update = Message::Update("vision".into(), a.everything());
-        prop_assert_eq!(wire::decode(&wire::encode(&update)).unwrap(), Some(update));
+        prop_assert_eq!(wire::Codec::default().decode(&wire::Codec::default().encode(&update)).unwrap(), Some(update));
     }
 }

@@ -125,11 +125,15 @@ fn run(seed: u64, trace: bool) -> World {
     // Pods that are never deleted leave their whole history, so the bill can be checked.
     let audited = gentle && world.chance(0.5);
     let (load, violence) = (world.between(100, 600) * MS, world.between(400, 3000) * MS);
-    let mut backups = BTreeMap::new();
+    let (mut backups, queueing) = (BTreeMap::new(), world.pick(&[0.0, 0.1, 0.4]).unwrap());
     while world.now < STORM {
         let pause = if world.chance(0.3) { world.between(0, 10 * MS) } else { world.between(0, load) };
         world.run(pause);
-        churn(&mut world, limit, audited);
+        if world.chance(queueing) {
+            churn_queue(&mut world, limit)
+        } else {
+            churn(&mut world, limit, audited)
+        }
         if world.chance((load as f64 / violence as f64 / 2.0).min(1.0))
             && let Some(fault) = world.pick(&faults)
         {
@@ -171,6 +175,25 @@ fn churn(world: &mut World, limit: i64, audited: bool) {
             };
             let name = world.chance(0.15).then_some("popular");
             world.request(at, name, size, fate);
+        }
+    }
+}
+
+fn churn_queue(world: &mut World, limit: i64) {
+    let at = world.pick(&world.existing()).unwrap();
+    let gated: Vec<Entrant> = world.clusters[at].gated.iter().flat_map(|party| party.pods.clone()).collect();
+    match (world.between(0, 9), world.pick(&gated)) {
+        (0, Some(pod)) => _ = world.dequeue(at, &pod.uid),
+        // Someone removes a gate by hand.
+        (1, Some(pod)) => _ = world.admit(at, pod, Fate::Ungates { after: MS }),
+        (2..=4, _) => {
+            let size = world.between(2, 4) as usize;
+            world.enqueue(at, &vec![gpus(1); size]);
+        }
+        _ => {
+            let most = world.pick(&[1, 1, 2, limit as u64 + 1]).unwrap();
+            let size = gpus(world.between(1, most) as i64);
+            world.enqueue(at, &[size]);
         }
     }
 }
@@ -316,6 +339,9 @@ fn heal(world: &mut World, audited: bool) -> i64 {
     world.release();
     for at in world.existing() {
         world.start(at);
+    }
+    drain_queues(world, gpus(limit));
+    for at in world.existing() {
         for pod in world.live_pods(at) {
             if audited || world.held() > gpus(limit) {
                 world.finish_pod(at, &pod);
@@ -324,6 +350,36 @@ fn heal(world: &mut World, audited: bool) -> i64 {
     }
     world.assert_healed(gpus(limit));
     limit
+}
+
+/// While running pods end, every party that can fit must start. Only those above the limit are left.
+fn drain_queues(world: &mut World, limit: Gpus) {
+    let policy = |world: &World, at: usize| world.clusters[at].config.quota.as_ref().unwrap().policy;
+    let fits = |world: &World, at: usize, party: &Party| {
+        let kept_elsewhere =
+            world.existing().into_iter().filter(|other| *other != at).map(|other| policy(world, other).min);
+        party.gpus() <= policy(world, at).capped(limit.above(kept_elsewhere.sum()))
+    };
+    let waits = |world: &World| {
+        world.existing().into_iter().any(|at| world.clusters[at].gated.iter().any(|party| fits(world, at, party)))
+    };
+    let (began, had_queues) = (world.now, world.clusters.iter().any(|cluster| !cluster.gated.is_empty()));
+    while waits(world) {
+        assert!(world.now < began + 120 * SECOND, "a queued pod that fits never started");
+        for at in world.existing() {
+            world.live_pods(at).iter().for_each(|pod| world.finish_pod(at, pod));
+        }
+        world.run(200 * MS);
+    }
+    for at in world.existing() {
+        let parties = world.clusters[at].gated.clone().into_iter();
+        parties
+            .flat_map(|party| party.pods)
+            .filter(|pod| pod.gpus <= limit)
+            .for_each(|pod| _ = world.dequeue(at, &pod.uid));
+    }
+    // A gate's removal may still be under way.
+    world.run(if had_queues { 100 * MS } else { 0 });
 }
 
 /// Promise 4: every start is recorded once, and GPU time is right to within 2 s a pod.

@@ -43,6 +43,10 @@ spec:
       name: Overdraft
       priority: 1
       type: string
+    - jsonPath: .status.queued
+      name: Queued
+      priority: 1
+      type: integer
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -111,6 +115,11 @@ spec:
               overdraft:
                 description: Held by pods without share, at all sites.
                 type: string
+              queued:
+                default: 0
+                description: Pods that wait behind the gate, at all sites.
+                format: int64
+                type: integer
               sites:
                 description: "One entry for each row: a site has one for each epoch, which is one life of its ledger."
                 items:
@@ -127,6 +136,21 @@ spec:
                     clusterID:
                       description: The UID of its cluster's kube-system namespace.
                       type: string
+                    earlier:
+                      description: The sum of the months before those.
+                      nullable: true
+                      properties:
+                        milliGpuSeconds:
+                          description: Thousandths of a GPU-second.
+                          format: int64
+                          type: integer
+                        through:
+                          description: The last month in the sum.
+                          type: string
+                      required:
+                      - milliGpuSeconds
+                      - through
+                      type: object
                     ended:
                       description: GPUs of all pods that have ended.
                       type: string
@@ -145,20 +169,57 @@ spec:
                       additionalProperties:
                         format: int64
                         type: integer
-                      description: The same by month (UTC), in thousandths.
+                      description: The same for its last 25 months (UTC) with any use, in thousandths.
                       type: object
+                    min:
+                      description: The share that it lends to no pod elsewhere. If absent, 0.
+                      nullable: true
+                      type: string
                     name:
                       description: The site.
                       type: string
                     overdraft:
                       description: By how much its pods hold more than its share.
                       type: string
+                    queue:
+                      description: The pods that wait there behind the gate, if any do.
+                      nullable: true
+                      properties:
+                        gpus:
+                          description: What they ask for together.
+                          type: string
+                        next:
+                          description: >-
+                            What those at the head of the queue ask for, oldest first. Share is kept for
+                            them.
+                          items:
+                            type: string
+                          type: array
+                        pods:
+                          description: How many wait.
+                          format: int64
+                          type: integer
+                        since:
+                          description: When the oldest was created.
+                          format: date-time
+                          type: string
+                      required:
+                      - gpus
+                      - pods
+                      - since
+                      type: object
                     reserved:
                       description: Held for pods that were allowed and have not appeared yet.
                       type: string
                     retired:
                       description: "The row is history: only its GPU-seconds still count."
                       type: boolean
+                    running:
+                      description: >-
+                        The GPUs that are being billed. If absent, none, and the bill is complete while
+                        the site is in contact.
+                      nullable: true
+                      type: string
                     share:
                       description: The site's part of the limit.
                       type: string

@@ -11,6 +11,23 @@ rules:
   - apiGroups: [""]
     resources: [pods, namespaces]
     verbs: [get, list, watch]
+  # To remove its gate. The policy gpupact-controller keeps it to that.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [get, list, watch]
+  # To ask whether the maker of a claim is a scheduler.
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create]
   - apiGroups: [gpupact.internal]
     resources: [gpuquotas, gpusites]
     verbs: [list, watch]
@@ -28,7 +45,7 @@ rules:
     verbs: [update]
   # To read what the webhook is sent, and to put its own CA there.
   - apiGroups: [admissionregistration.k8s.io]
-    resources: [validatingwebhookconfigurations]
+    resources: [validatingwebhookconfigurations, mutatingwebhookconfigurations]
     resourceNames: [gpupact]
     verbs: [get{{ if not .Values.webhook.certManager }}, update{{ end }}]
 ---
@@ -66,17 +83,27 @@ kind: RoleBinding
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpupact}
 subjects: {{ $subjects }}
 ---
-# Events about cluster-scoped objects are kept in the default namespace.
+# For `kubectl gpupact status`, `explain` and `report`.
 apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-{{ include "gpupact.metadata" (list "default" "gpupact-events") }}
+kind: ClusterRole
+{{ include "gpupact.metadata" (list "" "gpupact-view") }}
 rules:
-  - apiGroups: [events.k8s.io]
-    resources: [events]
-    verbs: [create]
+  - apiGroups: [gpupact.internal]
+    resources: [gpuquotas, gpusites, gpuusages, gpuledgers]
+    verbs: [get, list, watch]
+  # Tells whether the figures are current.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [gpupact-accountant]
+    verbs: [get]
+{{- with .Values.viewers }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-{{ include "gpupact.metadata" (list "default" "gpupact-events") }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpupact-events}
-subjects: {{ $subjects }}
+kind: ClusterRoleBinding
+{{ include "gpupact.metadata" (list "" "gpupact-view") }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpupact-view}
+subjects:
+  {{- range . }}
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: {{ quote . }}}
+  {{- end }}
+{{- end }}

@@ -4,8 +4,8 @@ kind: ValidatingAdmissionPolicy
 {{ include "gpupact.metadata" (list "" "gpupact-quotas") }}
 spec:
   matchConstraints:
-    resourceRules:
-      - {apiGroups: [gpupact.internal], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [gpuquotas]}
+    namespaceSelector: {}
+    {{- include "gpupact.constraints" (list "gpupact.internal" "gpuquotas" "[CREATE, UPDATE]") | nindent 4 }}
   # In thousandths, as integers: in floats, 3 x 100m is above 300m.
   variables:
     {{- $milli := "int(quantity(string(%s)).asApproximateFloat() * 1000.0 + 0.5)" }}
@@ -43,8 +43,8 @@ kind: ValidatingAdmissionPolicy
 {{ include "gpupact.metadata" (list "" "gpupact-sites") }}
 spec:
   matchConstraints:
-    resourceRules:
-      - {apiGroups: [gpupact.internal], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [gpusites]}
+    namespaceSelector: {}
+    {{- include "gpupact.constraints" (list "gpupact.internal" "gpusites" "[CREATE, UPDATE]") | nindent 4 }}
   validations:
     - expression: >-
         object.spec.?addresses.orValue([]).map(a, int(a.substring(a.lastIndexOf(':') + 1))).all(port, port >= 1 && port <= 65535)
@@ -55,8 +55,8 @@ kind: ValidatingAdmissionPolicy
 {{ include "gpupact.metadata" (list "" "gpupact-warnings") }}
 spec:
   matchConstraints:
-    resourceRules:
-      - {apiGroups: [gpupact.internal], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [gpuquotas]}
+    namespaceSelector: {}
+    {{- include "gpupact.constraints" (list "gpupact.internal" "gpuquotas" "[CREATE, UPDATE]") | nindent 4 }}
   validations:
     - expression: >-
         oldObject == null || oldObject.?status.?site.orValue(object.spec.home) == object.spec.home ||
@@ -67,7 +67,46 @@ spec:
         object.spec.?sites.orValue([]).filter(s, has(s.restingShare)).map(s, {{ printf $milli "s.restingShare" }}).sum()
         <= {{ printf $milli "object.spec.limit" }}
       message: "spec.sites: the resting shares add up to more than spec.limit, so each site will get less"
-{{- range $name, $action := dict "gpupact-quotas" "Deny" "gpupact-sites" "Deny" "gpupact-warnings" "Warn" }}
+---
+# KAI reads these when it places a pod, which may be long after the pod was admitted for them.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+{{ include "gpupact.metadata" (list "" "gpupact-fractions") }}
+spec:
+  matchConstraints:
+    {{- include "gpupact.namespaces" . | nindent 4 }}
+    {{- include "gpupact.constraints" (list "" "pods" "[UPDATE]") | nindent 4 }}
+  validations:
+    - expression: >-
+        size(oldObject.spec.?schedulingGates.orValue([])) > 0 ||
+        ['gpu-fraction', 'gpu-memory', 'gpu-fraction-num-devices'].all(name,
+        object.metadata.?annotations[?name].orValue('-') == oldObject.metadata.?annotations[?name].orValue('-'))
+      reason: Forbidden
+      message: "a pod's gpu-fraction, gpu-memory and gpu-fraction-num-devices annotations are fixed once it is admitted. Create a new pod"
+---
+# RBAC cannot say which fields of a pod the controller may patch.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+{{ include "gpupact.metadata" (list "" "gpupact-controller") }}
+spec:
+  matchConstraints:
+    namespaceSelector: {}
+    {{- include "gpupact.constraints" (list "" "pods" "[UPDATE]") | nindent 4 }}
+  matchConditions:
+    - name: is-the-controller
+      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:gpupact'
+  validations:
+    - expression: >-
+        object.spec.?schedulingGates.orValue([]) ==
+        oldObject.spec.?schedulingGates.orValue([]).filter(gate, gate.name != 'gpupact.internal/quota') &&
+        size(oldObject.spec.?schedulingGates.orValue([])) > 0 &&
+        object.metadata.?labels == oldObject.metadata.?labels && object.metadata.?annotations == oldObject.metadata.?annotations &&
+        object.spec.containers.map(c, c.image) == oldObject.spec.containers.map(c, c.image) &&
+        object.spec.?initContainers.orValue([]).map(c, c.image) == oldObject.spec.?initContainers.orValue([]).map(c, c.image)
+        || object.spec == oldObject.spec && object.metadata == oldObject.metadata
+      reason: Forbidden
+      message: "gpupact may only remove its own scheduling gate"
+{{- range $name, $action := dict "gpupact-fractions" "Deny" "gpupact-controller" "Deny" "gpupact-quotas" "Deny" "gpupact-sites" "Deny" "gpupact-warnings" "Warn" }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -1,37 +1,67 @@
 {{- $ns := .Release.Namespace }}
 {{- with .Values.webhook -}}
-# It has no caBundle, so that applying it again leaves the injected one alone.
+# Neither has a caBundle, so that applying them again leaves the injected one alone.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
 {{ include "gpupact.metadata" (list "" "gpupact") }}
   annotations:
-    # Tells the controller and `doctor` what the condition below lets through. Change both together.
+    # These tell the controller and `doctor` what the conditions below let through. Change both together.
     gpupact.internal/resource-prefixes: {{ join "," .resourcePrefixes | quote }}
+    gpupact.internal/runtime-classes: {{ join "," .runtimeClasses | quote }}
+    gpupact.internal/device-class-prefixes: {{ join "," .deviceClassPrefixes | quote }}
     {{- if .certManager }}
     cert-manager.io/inject-ca-from: {{ $ns }}/gpupact-webhook
     {{- end }}
 webhooks:
   - name: quota.gpupact.internal
-    admissionReviewVersions: [v1]
-    clientConfig:
-      service: {name: gpupact-webhook, namespace: {{ $ns }}, path: /validate-pods, port: 443}
+    {{- include "gpupact.webhook" (list $ "/validate-pods") | nindent 4 }}
     rules:
-      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods], scope: Namespaced}
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [pods], scope: Namespaced}
     failurePolicy: {{ .failurePolicy }}
     sideEffects: NoneOnDryRun
-    timeoutSeconds: {{ .timeoutSeconds }}
-    namespaceSelector:
-      matchExpressions:
-        - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system, {{ $ns }}]}
-        - {key: gpupact.internal/bypass, operator: DoesNotExist}
-    # An error here would refuse ordinary pods, so every field that can be absent is guarded.
-    # Limits are enough: the API server refuses a GPU request that has none.
+    matchConditions:
+      - name: is-created-without-a-gate-or-loses-its-last
+        expression: >-
+          size(object.spec.?schedulingGates.orValue([])) == 0 &&
+          (oldObject == null || size(oldObject.spec.?schedulingGates.orValue([])) > 0)
+      - name: asks-for-gpus
+        expression: >-
+          {{- include "gpupact.asksForGpus" . | nindent 10 }}
+  {{- if .deviceClassPrefixes }}
+  - name: claims.gpupact.internal
+    {{- include "gpupact.webhook" (list $ "/validate-claims") | nindent 4 }}
+    rules:
+      - {apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [CREATE], resources: [resourceclaims], scope: Namespaced}
+    failurePolicy: {{ .failurePolicy }}
+    sideEffects: NoneOnDryRun
     matchConditions:
       - name: asks-for-gpus
         expression: >-
-          ((object.spec.containers + object.spec.?initContainers.orValue([])).map(c, c.?resources.?limits.orValue({}))
-          + [object.spec.?overhead.orValue({})]).exists(amounts, amounts.exists(name, amounts[name] != '0' &&
-          {{ toJson .resourcePrefixes }}.exists(prefix, name.startsWith(prefix))))
+          object.?spec.?devices.?requests.orValue([]).exists(request,
+          ([request.?exactly.orValue({})] + request.?firstAvailable.orValue([])).exists(option,
+          {{ toJson .deviceClassPrefixes }}.exists(prefix, option.?deviceClassName.orValue('').startsWith(prefix))))
+  {{- end }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+{{ include "gpupact.metadata" (list "" "gpupact") }}
+  {{- if .certManager }}
+  annotations:
+    cert-manager.io/inject-ca-from: {{ $ns }}/gpupact-webhook
+  {{- end }}
+webhooks:
+  - name: queue.gpupact.internal
+    {{- include "gpupact.webhook" (list $ "/mutate-pods") | nindent 4 }}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods], scope: Namespaced}
+    # A pod that gets no gate is judged at once by the webhook above, which is what keeps the cap.
+    failurePolicy: Ignore
+    reinvocationPolicy: IfNeeded
+    sideEffects: None
+    matchConditions:
+      - name: asks-for-gpus
+        expression: >-
+          {{- include "gpupact.asksForGpus" . | nindent 10 }}
 {{- if .certManager }}
 ---
 apiVersion: cert-manager.io/v1

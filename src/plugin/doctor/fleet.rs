@@ -127,8 +127,7 @@ impl Doctor<'_> {
         let (Some(nodes), Some(interception)) = (self.list::<Node>("nodes").await, &install.interception) else {
             return;
         };
-        let rates: Vec<Rates> =
-            quotas.iter().map(|quota| Rates::with(&quota.spec.resources)).chain([Rates::default()]).collect();
+        let rates: Vec<Rates> = quotas.iter().map(|quota| Rates::of(&quota.spec)).chain([Rates::default()]).collect();
         let is_counted = |resource: &str| rates.iter().any(|rates| rates.counts(resource));
         let has_any = |resource: &str, words: &[&str]| words.iter().any(|word| resource.contains(word));
         let capacities = nodes.iter().filter_map(|node| node.status.as_ref()?.capacity.as_ref()).flatten();

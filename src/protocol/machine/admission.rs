@@ -1,29 +1,52 @@
-//! The pods that wait at this replica for a verdict.
+//! The pods that wait at this replica: for a verdict, or at the accountant behind a gate.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Effect, Refusal, Request};
 use crate::protocol::contest::{Contest, Outcome};
 use crate::protocol::pool::Pool;
 use crate::protocol::time::Alarm;
-use crate::protocol::{Claim, Gpus, Instant, Ledger, PodName, ReplicaId, Reservation, Ticket, bounds};
+use crate::protocol::{
+    Claim, Entrant, Gpus, Instant, Ledger, Line, Party, PodName, PodUid, ReplicaId, Reservation, Ticket, Turn, bounds,
+};
+
+/// What the reservations hold for each name.
+type Charges = BTreeMap<PodName, Gpus>;
 
 #[derive(Default)]
 pub(super) struct Admission {
     /// Oldest first.
     requests: Vec<Request>,
+    pub line: Arc<Line>,
+    /// Parties of the line for which reservations have been asked.
+    releases: BTreeMap<PodUid, Ticket>,
+    turn: Turn,
     /// Calls whose reservation, if it ever lands, is to be dropped; and until when it might.
     withdrawn: BTreeMap<Ticket, Instant>,
     /// Siblings' claims as last seen, and since when they have stood unchanged.
     siblings: BTreeMap<ReplicaId, (Vec<Claim>, Instant)>,
 }
 
-/// The site's waiting pods, oldest first: each with its request's place if it waits at this replica.
-pub(super) struct Queue {
-    claims: Vec<Claim>,
-    places: Vec<Option<usize>>,
-    outcomes: Vec<Outcome>,
+/// What holds for every pod of the site in one round.
+pub(super) struct Rules {
+    pub replica: ReplicaId,
+    /// Whether this replica speaks for the site's queue.
+    pub is_accountant: bool,
+    pub reach: Gpus,
+    pub budget_spent: bool,
+}
+
+/// The site's waiting pods, oldest first.
+pub(super) struct Ranking(Vec<(Claim, Place, Outcome)>);
+
+#[derive(Clone, Copy)]
+enum Place {
+    Request(usize),
+    Party(usize),
+    /// It waits at another replica.
+    Sibling,
 }
 
 impl Admission {
@@ -36,8 +59,13 @@ impl Admission {
         }
     }
 
+    pub fn release(&mut self, party: PodUid, ticket: Ticket, effects: &mut Vec<Effect>) {
+        effects.extend(self.releases.insert(party, ticket).map(|earlier| Effect::Answer(earlier, Err(Refusal::Busy))));
+    }
+
     pub fn withdraw(&mut self, ticket: Ticket, until: Instant) {
         self.requests.retain(|request| request.ticket != ticket);
+        self.releases.retain(|_, asked| *asked != ticket);
         self.withdrawn.insert(ticket, until);
         // Forgetting one only leaves its reservation to expire.
         if self.withdrawn.len() > bounds::RESERVATIONS {
@@ -45,12 +73,18 @@ impl Admission {
         }
     }
 
-    /// Allows the requests whose reservations are in `stored`.
+    pub fn is_empty(&self) -> bool {
+        self.requests.is_empty() && self.line.backlog.pods == 0
+    }
+
+    /// Allows the requests and releases whose reservations are in `stored`.
     pub fn allow_reserved(&mut self, stored: &Ledger, effects: &mut Vec<Effect>) {
-        let reserved = |request: &mut Request| {
-            stored.reservations.get(&request.uid).is_some_and(|held| held.ticket == request.ticket)
-        };
-        effects.extend(self.requests.extract_if(.., reserved).map(|request| Effect::Answer(request.ticket, Ok(()))));
+        let holds =
+            |uid: &PodUid, ticket: Ticket| stored.reservations.get(uid).is_some_and(|held| held.ticket == ticket);
+        let requests = self.requests.extract_if(.., |request| holds(&request.pod.uid, request.ticket));
+        let releases = self.releases.extract_if(.., |party, ticket| holds(party, *ticket));
+        let tickets = requests.map(|request| request.ticket).chain(releases.map(|(_, ticket)| ticket));
+        effects.extend(tickets.map(|ticket| Effect::Answer(ticket, Ok(()))));
     }
 
     /// Drops withdrawn reservations, and the claims of siblings that have died.
@@ -71,75 +105,125 @@ impl Admission {
     pub fn refuse_all(&mut self, imminent: bool, alarm: &mut Alarm, effects: &mut Vec<Effect>) {
         let refused = self.requests.extract_if(.., |request| !imminent || alarm.reached(request.deadline));
         effects.extend(refused.map(|request| Effect::Answer(request.ticket, Err(Refusal::NotEnrolled))));
+        self.announce(Turn::default(), effects);
     }
 
     /// Ranks the site's waiting pods against the fleet's.
-    pub fn rank(&self, ledger: &Ledger, pool: &Pool<'_>) -> Queue {
-        let charges = if self.requests.is_empty() { BTreeMap::new() } else { ledger.charges() };
-        let own = self.requests.iter().enumerate().filter_map(|(place, request)| {
-            let gpus = cost(request, &charges);
-            fits_max(ledger, gpus).then_some((Claim { since_millis: request.since_millis, gpus }, Some(place)))
-        });
-        let mut queue: Vec<(Claim, Option<usize>)> =
-            own.chain(ledger.claims.values().flatten().map(|claim| (*claim, None))).collect();
-        queue.sort_by_key(|(claim, _)| claim.since_millis);
-        let (claims, places): (Vec<Claim>, _) = queue.into_iter().unzip();
-        Queue { outcomes: Contest::hold(pool, &claims).outcomes, claims, places }
+    pub fn rank(&self, ledger: &Ledger, pool: &Pool<'_>, rules: &Rules) -> Ranking {
+        let charges = if self.is_empty() { Charges::new() } else { ledger.charges() };
+        let mut waiting = if rules.is_accountant {
+            self.head_of_line(ledger, &charges, rules.reach)
+        } else {
+            ledger.queue.iter().map(|claim| (*claim, Place::Sibling)).collect()
+        };
+        waiting.extend(self.requests.iter().enumerate().filter_map(|(place, request)| {
+            let claim = Claim { since_millis: request.since_millis, gpus: cost(&request.pod, &charges), queued: false };
+            barred(ledger, claim.gpus, rules.budget_spent).is_none().then_some((claim, Place::Request(place)))
+        }));
+        waiting.extend(ledger.claims.values().flatten().map(|claim| (*claim, Place::Sibling)));
+        waiting.sort_by_key(|(claim, _)| claim.since_millis);
+        let claims: Vec<Claim> = waiting.iter().map(|(claim, _)| *claim).collect();
+        let outcomes = Contest::hold(pool, &claims).outcomes;
+        Ranking(waiting.into_iter().zip(outcomes).map(|((claim, place), outcome)| (claim, place, outcome)).collect())
     }
 
-    /// Reserves for the requests that may go, refuses those that never will, and records the rest
-    /// as this replica's claims. Returns all claims of the site that still wait.
+    /// Reserves for those that may go, refuses the requests that never will, and records the rest
+    /// as claims. Returns all claims of the site that still wait.
     pub fn decide(
         &mut self,
         ledger: &mut Ledger,
-        queue: &Queue,
-        replica: ReplicaId,
+        ranking: &Ranking,
+        rules: &Rules,
         alarm: &mut Alarm,
         effects: &mut Vec<Effect>,
     ) -> Vec<Claim> {
         let mut charges = ledger.charges();
-        // A request that `rank` left out is over the site's `max`.
-        let mut refusals = vec![Some(Refusal::SiteMax); self.requests.len()];
-        let mut waiting = Vec::new();
-        let mut own_claims = Vec::new();
+        // This stands for the requests that `rank` left out.
+        let bar = |request: &Request| barred(ledger, cost(&request.pod, &charges), rules.budget_spent);
+        let mut refusals: Vec<Option<Refusal>> = self.requests.iter().map(bar).collect();
+        let mut turn = Turn { ready: Vec::new(), reach: rules.reach };
+        let (mut waiting, mut own_claims) = (Vec::new(), Vec::new());
         let mut kept_for_older = Gpus::ZERO;
-        for ((claim, place), outcome) in queue.claims.iter().zip(&queue.places).zip(&queue.outcomes) {
-            if let Some(place) = *place {
-                let request = &self.requests[place];
-                let gpus = cost(request, &charges);
-                let free = ledger.row.free();
-                // At its deadline a pod takes what is here, so share never lies idle while all lose.
-                let last_chance = alarm.reached(request.deadline);
-                let its_turn = *outcome == Outcome::Won && gpus + kept_for_older <= free;
-                let goes = !gpus.is_positive() || its_turn || (last_chance && gpus <= free);
-                refusals[place] = if !fits_max(ledger, gpus) {
-                    Some(Refusal::SiteMax)
-                } else if ledger.reservations.len() >= bounds::RESERVATIONS {
-                    Some(Refusal::Busy)
-                } else if goes {
-                    reserve(ledger, request, gpus, &mut charges);
-                    None
-                } else if *outcome == Outcome::Hopeless && gpus > free {
-                    Some(Refusal::Short)
-                } else {
-                    last_chance.then_some(Refusal::TimedOut)
-                };
-                if goes || refusals[place].is_some() {
-                    continue;
+        for &(claim, place, outcome) in &ranking.0 {
+            let free = ledger.row.free();
+            let has_turn =
+                |gpus: Gpus| !gpus.is_positive() || (outcome == Outcome::Won && gpus + kept_for_older <= free);
+            match place {
+                Place::Request(place) => {
+                    let request = &self.requests[place];
+                    let gpus = cost(&request.pod, &charges);
+                    // At its deadline a pod takes what is here, so share never lies idle while all lose.
+                    let last_chance = alarm.reached(request.deadline);
+                    let goes = has_turn(gpus) || (last_chance && gpus <= free && outcome != Outcome::Behind);
+                    refusals[place] = barred(ledger, gpus, rules.budget_spent).or(match outcome {
+                        _ if !has_room(ledger, std::slice::from_ref(&request.pod)) => Some(Refusal::Busy),
+                        _ if goes => None,
+                        Outcome::Behind => Some(Refusal::Behind),
+                        Outcome::Hopeless if gpus > free => Some(Refusal::Short),
+                        _ => last_chance.then_some(Refusal::TimedOut),
+                    });
+                    if goes && refusals[place].is_none() {
+                        reserve(ledger, &request.pod, request.ticket, &mut charges);
+                    }
+                    if goes || refusals[place].is_some() {
+                        continue;
+                    }
+                    own_claims.push(claim);
                 }
-                own_claims.push(*claim);
+                Place::Party(place) => {
+                    let party = &self.line.parties[place];
+                    let gpus = party_cost(party, &charges);
+                    let may_go = has_turn(gpus) && fits_max(ledger, gpus) && has_room(ledger, &party.pods);
+                    if let Some(id) = party.id().filter(|_| may_go) {
+                        turn.ready.push(id.clone());
+                        if let Some(ticket) = self.releases.get(id) {
+                            party.pods.iter().for_each(|pod| reserve(ledger, pod, *ticket, &mut charges));
+                            continue;
+                        }
+                    }
+                }
+                Place::Sibling => {}
             }
-            if *outcome == Outcome::Won {
+            if outcome == Outcome::Won {
                 kept_for_older += claim.gpus;
             }
-            waiting.push(*claim);
+            waiting.extend(Some(claim).filter(|claim| !claim.queued));
         }
         self.refuse(refusals, effects);
+        self.announce(turn, effects);
         own_claims.truncate(bounds::CLAIMS);
         if !own_claims.is_empty() {
-            ledger.claims.insert(replica, own_claims);
+            ledger.claims.insert(rules.replica, own_claims);
         }
+        if rules.is_accountant {
+            // Those behind move up in the same write, or a younger pod elsewhere would slip in between.
+            let head = self.head_of_line(ledger, &charges, rules.reach).into_iter().map(|(claim, _)| claim);
+            ledger.queue = head.filter(|claim| claim.gpus.is_positive()).collect();
+        }
+        waiting.splice(..0, ledger.queue.iter().copied());
+        waiting.sort_by_key(|claim| claim.since_millis);
         waiting
+    }
+
+    /// The oldest parties that could fit. One that must wait for room under the site's `max` keeps
+    /// its place here, and holds no share back from other sites.
+    fn head_of_line(&self, ledger: &Ledger, charges: &Charges, reach: Gpus) -> Vec<(Claim, Place)> {
+        let (mut head, mut asked, mut claims) = (Vec::new(), Gpus::ZERO, 0);
+        for (place, party) in self.line.parties.iter().enumerate() {
+            let gpus = party_cost(party, charges);
+            if gpus.is_positive() {
+                if party.gpus() > reach || claims == bounds::CLAIMS {
+                    continue;
+                }
+                asked += gpus;
+                if !fits_max(ledger, asked) {
+                    continue;
+                }
+                claims += 1;
+            }
+            head.push((Claim { since_millis: party.since_millis, gpus, queued: true }, Place::Party(place)));
+        }
+        head
     }
 
     fn refuse(&mut self, refusals: Vec<Option<Refusal>>, effects: &mut Vec<Effect>) {
@@ -150,31 +234,56 @@ impl Admission {
             refusal.is_none()
         });
     }
+
+    /// A release of a party whose turn has passed is refused, and the party waits on.
+    fn announce(&mut self, turn: Turn, effects: &mut Vec<Effect>) {
+        let late = self.releases.extract_if(.., |party, _| !turn.ready.contains(party));
+        effects.extend(late.map(|(_, ticket)| Effect::Answer(ticket, Err(Refusal::Behind))));
+        if turn != self.turn {
+            self.turn = turn.clone();
+            effects.push(Effect::Turn(turn));
+        }
+    }
 }
 
-pub(super) fn fits_max(ledger: &Ledger, gpus: Gpus) -> bool {
+/// Why a pod cannot go, whatever share there is.
+pub(in crate::protocol) fn barred(ledger: &Ledger, gpus: Gpus, budget_spent: bool) -> Option<Refusal> {
+    if budget_spent && gpus.is_positive() {
+        Some(Refusal::BudgetSpent)
+    } else {
+        (!fits_max(ledger, gpus)).then_some(Refusal::SiteMax)
+    }
+}
+
+fn fits_max(ledger: &Ledger, gpus: Gpus) -> bool {
     let max = ledger.row.gauges.policy.and_then(|policy| policy.max);
     !gpus.is_positive() || max.is_none_or(|max| ledger.row.held() + gpus <= max)
 }
 
-/// What a request adds to the charge that its name already carries.
-fn cost(request: &Request, charges: &BTreeMap<PodName, Gpus>) -> Gpus {
-    request.gpus.above(charges.get(&request.name).copied().unwrap_or_default())
+fn has_room(ledger: &Ledger, pods: &[Entrant]) -> bool {
+    let new = pods.iter().filter(|pod| !ledger.reservations.contains_key(&pod.uid)).count();
+    ledger.reservations.len() + new <= bounds::RESERVATIONS
 }
 
-fn reserve(ledger: &mut Ledger, request: &Request, cost: Gpus, charges: &mut BTreeMap<PodName, Gpus>) {
-    let earlier = ledger.reservations.get(&request.uid).map(|held| held.gpus);
-    let reservation = Reservation {
-        name: request.name.clone(),
-        gpus: request.gpus,
-        ticket: request.ticket,
-        renewed: earlier.is_some(),
-        behind: None,
-    };
-    ledger.reservations.insert(request.uid.clone(), reservation);
-    *charges.entry(request.name.clone()).or_default() += cost;
+/// What a pod adds to the charge that its name already carries.
+fn cost(pod: &Entrant, charges: &Charges) -> Gpus {
+    pod.gpus.above(charges.get(&pod.name).copied().unwrap_or_default())
+}
+
+fn party_cost(party: &Party, charges: &Charges) -> Gpus {
+    party.pods.iter().map(|pod| cost(pod, charges)).sum()
+}
+
+fn reserve(ledger: &mut Ledger, pod: &Entrant, ticket: Ticket, charges: &mut Charges) {
+    let cost = cost(pod, charges);
+    let earlier = ledger.reservations.get(&pod.uid);
+    let changed = earlier.is_some_and(|held| held.name != pod.name || held.gpus > pod.gpus || held.behind.is_some());
+    let reservation =
+        Reservation { name: pod.name.clone(), gpus: pod.gpus, ticket, renewed: earlier.is_some(), behind: None };
+    ledger.reservations.insert(pod.uid.clone(), reservation);
+    *charges.entry(pod.name.clone()).or_default() += cost;
     ledger.row.gauges.reserved += cost;
-    if earlier.is_some() {
+    if changed {
         // The API server retried under another generated name, which frees the first.
         *charges = ledger.charges();
         ledger.total_reservations();

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::protocol::{Census, Config, Contact, Gpus, Instant, Ledger, News, Pod, PodName, PodUid, Ticket};
+use crate::protocol::{
+    Census, Config, Contact, Entrant, Instant, Ledger, Line, News, Pod, PodName, PodUid, Ticket, Turn,
+};
 
 #[derive(Clone, Debug)]
 pub enum Event {
@@ -19,6 +21,13 @@ pub enum Event {
 
     /// A pod asks to be created. One `Effect::Answer` follows, unless it is withdrawn first.
     Admit(Request),
+    /// The pods that wait behind a gate. Only the accountant is told.
+    Line(Arc<Line>),
+    /// Reserve for a party of the line whose turn it is. It is answered like `Admit`.
+    Release {
+        party: PodUid,
+        ticket: Ticket,
+    },
     /// No allow for this call has left the process, and none will. Its share can go back.
     Withdraw(Ticket),
 
@@ -57,6 +66,8 @@ pub enum Effect {
     /// Store this, if the store still holds what the last `Read` or `Write` saw.
     Write(Arc<Ledger>),
     Answer(Ticket, Verdict),
+    /// The line stands otherwise than before.
+    Turn(Turn),
     /// Tell the fleet.
     Publish(News),
     /// Send a configuration whose `as_of` is later than this.
@@ -67,7 +78,7 @@ pub enum Effect {
     ListPods {
         after: Instant,
     },
-    /// Read this pod consistently, and say whether it has this UID.
+    /// Read this pod consistently, and say whether it has this UID and no gate.
     LookUp {
         uid: PodUid,
         ticket: Ticket,
@@ -86,9 +97,7 @@ pub enum Found {
 #[derive(Clone, Debug)]
 pub struct Request {
     pub ticket: Ticket,
-    pub uid: PodUid,
-    pub name: PodName,
-    pub gpus: Gpus,
+    pub pod: Entrant,
     /// When it arrived, by the wall clock. The oldest pod wins.
     pub since_millis: i64,
     /// It waits for share until then.
@@ -104,6 +113,9 @@ pub enum Refusal {
     SiteMax,
     /// The sites in contact do not have enough.
     Short,
+    /// They have enough, but it is kept for older pods in a queue.
+    Behind,
+    BudgetSpent,
     /// They had enough, but it did not arrive in time.
     TimedOut,
     /// Too many requests or reservations are pending.

@@ -17,17 +17,20 @@ use std::time::Duration;
 
 use accounting::Accounting;
 use admission::Admission;
+pub(super) use admission::barred;
 pub use event::{Effect, Event, Found, Refusal, Request, Verdict};
 
 use super::lending::Borrower;
 use super::time::Alarm;
 use super::{
-    Config, ConfigStamp, Contact, Digest, Gpus, Instant, Ledger, Member, News, Now, ReplicaId, Settings, Snapshot,
-    Table, epoch,
+    Config, ConfigStamp, Contact, Digest, GpuTime, Gpus, Instant, Ledger, Member, Month, News, Now, PodUid, ReplicaId,
+    Settings, Snapshot, Table, epoch, lending,
 };
 
 /// How long to leave the store alone after it failed.
 const RETRY: Duration = Duration::from_millis(200);
+/// How long news that asks nothing of this site may wait. In a large fleet, most news is such.
+const NEWS_DELAY: Duration = Duration::from_millis(250);
 
 pub struct Machine {
     member: Member,
@@ -47,6 +50,12 @@ pub struct Machine {
     borrower: Borrower,
     effects: Vec<Effect>,
     wake_at: Option<Instant>,
+    /// Whether an event has come that should not wait for `wake_at`.
+    stirred: bool,
+    /// Whether the last plan left the site with nothing to ask, and nothing asked of it.
+    at_ease: bool,
+    /// Since when a change has been waiting to ride on another's write.
+    lingering_since: Option<Instant>,
 }
 
 struct Configured {
@@ -92,18 +101,25 @@ impl Machine {
             borrower: Borrower::default(),
             effects: Vec::new(),
             wake_at: None,
+            stirred: true,
+            at_ease: false,
+            lingering_since: None,
         }
     }
 
     pub fn handle(&mut self, event: Event, now: Now) {
+        self.accounting.with_meter(|meter| meter.keep_time(now));
+        self.stirred |= !matches!(event, Event::Heard(_));
         match event {
             Event::Configured { config, as_of } => {
                 self.config = Some(Configured { digest: config.digest(), config, as_of });
             }
             Event::Contact(contact) => self.contact = contact,
-            Event::Heard(news) => drop(self.table.merge(&news)),
+            Event::Heard(news) => self.hear(&news, now),
             Event::Recalled(news) => self.publish(&news),
             Event::Admit(request) => self.admission.enqueue(request, &mut self.effects),
+            Event::Line(line) => self.admission.line = line,
+            Event::Release { party, ticket } => self.admission.release(party, ticket, &mut self.effects),
             Event::Withdraw(ticket) => self.admission.withdraw(ticket, now.mono + self.settings.reservation_ttl),
             Event::Leading(leading) => self.accounting.set_leading(leading),
             Event::Census(census) => {
@@ -125,6 +141,10 @@ impl Machine {
 
     /// What to do now. At most one `Read` or `Write` is under way at a time.
     pub fn poll(&mut self, now: Now) -> Vec<Effect> {
+        if !std::mem::take(&mut self.stirred) && self.wake_at.is_none_or(|at| at > now.mono) {
+            return Vec::new();
+        }
+        self.accounting.with_meter(|meter| meter.keep_time(now));
         let mut alarm = Alarm::new(now);
         if self.store.pending.is_none() && alarm.reached(self.store.retry_at) {
             let store = &self.store;
@@ -159,6 +179,16 @@ impl Machine {
         self.store.ledger.as_ref().map(|ledger| ledger.row.free()).unwrap_or_default()
     }
 
+    pub fn has_reserved_for(&self, uid: &PodUid) -> bool {
+        self.store.ledger.as_ref().is_some_and(|ledger| ledger.reservations.contains_key(uid))
+    }
+
+    /// This month's GPU time over all sites, and the budget for it, if there is one.
+    pub fn budget(&self, now: Now) -> Option<(GpuTime, GpuTime)> {
+        let budget = self.config.as_ref()?.config.quota.as_ref()?.budget?;
+        Some((self.table.time_in(Month::of(now.second())), budget))
+    }
+
     pub fn snapshot(&self) -> Snapshot {
         Snapshot {
             member: self.member.clone(),
@@ -166,6 +196,28 @@ impl Machine {
             contact: self.contact.clone(),
             table: self.table.clone(),
             ledger: self.store.ledger.clone().filter(|_| self.store.sound),
+        }
+    }
+
+    fn hear(&mut self, news: &News, now: Now) {
+        let changed = self.table.merge(news);
+        let can_wait = |ledger: &Arc<Ledger>| {
+            let (own, roster) = (&ledger.row, ledger.charter.as_ref().map(|charter| &charter.roster));
+            changed.rows.iter().all(|row| {
+                let is_settled = own.taken.get(&row.key) >= row.given.get(&own.key)
+                    && own.given.get(&row.key) >= row.taken.get(&own.key);
+                let is_enrolled = roster.is_some_and(|roster| roster.is_enrolled(&row.key));
+                row.key.member != self.member && is_settled && is_enrolled && !lending::calls_on(own, row)
+            })
+        };
+        if changed.is_empty() {
+            return;
+        }
+        if self.at_ease && changed.charter.is_none() && self.store.ledger.as_ref().is_some_and(can_wait) {
+            let due = now.mono + NEWS_DELAY;
+            self.wake_at = Some(self.wake_at.map_or(due, |at| at.min(due)));
+        } else {
+            self.stirred = true;
         }
     }
 

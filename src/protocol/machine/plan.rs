@@ -2,38 +2,27 @@
 
 use std::time::Duration;
 
-use super::admission::fits_max;
-use super::{Effect, Machine, Refusal, Verdict};
-use crate::protocol::contest::{Contest, Outcome};
+use super::admission::Rules;
+use super::{Effect, Machine};
+use crate::protocol::contest::Contest;
 use crate::protocol::pool::Pool;
 use crate::protocol::time::Alarm;
 use crate::protocol::{
-    Charter, Claim, Config, ConfigStamp, Gpus, Ledger, Now, Recount, SiteName, bounds, epoch, home, lending,
+    Charter, Config, ConfigStamp, Gpus, Ledger, Month, Recount, Row, SiteName, bounds, epoch, home, lending,
 };
 
+/// How long a change that frees and takes no share waits for a write to ride on. Under load, each
+/// pod then costs one write and not two.
+const LINGER: Duration = Duration::from_millis(50);
 /// Replicas that were started with different flags undo each other's epochs and stamps. This slows
 /// them down until the rollout ends.
 const DISPUTE_PAUSE: Duration = Duration::from_secs(1);
 
 impl Machine {
-    /// The verdict that a pod would get now, judged from what is known. Nothing is reserved or moved.
-    pub fn judge(&self, gpus: Gpus, now: Now) -> Verdict {
-        let ledger = self.store.ledger.as_deref().filter(|ledger| self.store.sound && ledger.is_enrolled());
-        let Some((ledger, charter)) = ledger.and_then(|ledger| Some((ledger, ledger.charter.as_ref()?))) else {
-            return Err(Refusal::NotEnrolled);
-        };
-        if !fits_max(ledger, gpus) {
-            return Err(Refusal::SiteMax);
-        }
-        let pool = Pool::gather(&ledger.row, &charter.roster, &self.table, &self.contact);
-        let mut claims = ledger.row.gauges.claims.clone();
-        claims.push(Claim { since_millis: now.unix_millis, gpus });
-        let wins = Contest::hold(&pool, &claims).outcomes.last() == Some(&Outcome::Won);
-        if wins { Ok(()) } else { Err(Refusal::Short) }
-    }
-
     /// The ledger as it should be, if that differs from the stored one.
     pub(super) fn plan(&mut self, alarm: &mut Alarm) -> Option<Ledger> {
+        self.at_ease = false;
+        let lingering_since = self.lingering_since.take();
         let stored = self.store.ledger.clone();
         let sound = stored.as_deref().filter(|_| self.store.sound);
         let config = self.config.as_ref()?.config.clone();
@@ -62,8 +51,18 @@ impl Machine {
         home::claim(&mut next, &self.table, &config);
         home::govern(&mut next, &self.table, &config);
         next.row.gauges.echo = next.counted.and(next.charter.as_ref().map(Charter::echo));
+        if self.accounting.is_accountant() {
+            next.row.gauges.backlog = self.admission.line.backlog;
+        }
         self.share_out(&mut next, sound, &config, alarm);
 
+        if sound.is_some_and(|stored| can_linger(stored, &next)) {
+            let since = lingering_since.unwrap_or(alarm.now.mono);
+            if !alarm.reached(since + LINGER) {
+                self.lingering_since = Some(since);
+                return None;
+            }
+        }
         self.accounting.checkpoint(&mut next, sound, &self.settings, alarm);
         if sound.map(|ledger| &ledger.row) != Some(&next.row) {
             next.row.gauges.seq = next.row.gauges.seq.saturating_add(1);
@@ -104,22 +103,42 @@ impl Machine {
         else {
             let imminent = !counted || self.is_being_enrolled(next, config);
             self.admission.refuse_all(imminent, alarm, &mut self.effects);
+            next.queue.clear();
             next.row.gauges.claims.clear();
             next.row.gauges.want = None;
             return;
         };
         let (roster, table, contact) = (&charter.roster, &self.table, &*self.contact);
 
-        for (to, gpus) in lending::urgent_gifts(&Pool::gather(&next.row, roster, table, contact), roster) {
-            next.row.give(&to, gpus);
+        let budget_spent = config.is_budget_spent(table, alarm.now.second());
+        if let Some(next_month) = (budget_spent).then(|| Month::of(alarm.now.second()).end()).flatten() {
+            alarm.reached_second(next_month);
         }
-        let queue = self.admission.rank(next, &Pool::gather(&next.row, roster, table, contact));
-        let waiting = self.admission.decide(next, &queue, self.replica, alarm, &mut self.effects);
-        next.row.gauges.claims = next.claims.values().flatten().copied().collect();
-        next.row.gauges.claims.sort();
+
+        // The pool is gathered again only when this site's part in it has changed.
+        let before = next.row.clone();
+        let mut pool = Pool::gather(&before, roster, table, contact);
+        let urgent = lending::urgent_gifts(&pool, roster);
+        let after_gifts;
+        if !urgent.is_empty() {
+            urgent.into_iter().for_each(|(to, gpus)| next.row.give(&to, gpus));
+            after_gifts = next.row.clone();
+            pool = Pool::gather(&after_gifts, roster, table, contact);
+        }
+        let rules = Rules {
+            replica: self.replica,
+            is_accountant: self.accounting.is_accountant(),
+            reach: if budget_spent { Gpus::ZERO } else { pool.reach(0).min(charter.limit) },
+            budget_spent,
+        };
+        let ranking = self.admission.rank(next, &pool, &rules);
+        let waiting = self.admission.decide(next, &ranking, &rules, alarm, &mut self.effects);
+        next.row.gauges.claims = next.queue.iter().chain(next.claims.values().flatten()).copied().collect();
+        next.row.gauges.claims.sort_by_key(|claim| claim.since_millis);
         next.row.gauges.claims.truncate(bounds::CLAIMS);
 
-        let pool = Pool::gather(&next.row, roster, table, contact);
+        let decided = next.row.clone();
+        pool.sites[0].row = &decided;
         let contest = Contest::hold(&pool, &waiting);
         let gifts = lending::ordinary_gifts(&pool, roster, &contest);
         // Replicas may see different peers. So that they do not overwrite each other for ever, the
@@ -133,6 +152,8 @@ impl Machine {
         for (to, gpus) in gifts {
             next.row.give(&to, gpus);
         }
+        let is_called_on = pool.others().any(|(_, site)| lending::calls_on(&next.row, site.row));
+        self.at_ease = charter.counted && next.row.gauges.want.is_none() && self.admission.is_empty() && !is_called_on;
     }
 
     /// An overdraft, and at the holder the excess over a lowered limit.
@@ -155,4 +176,24 @@ impl Machine {
         let majority = config.sites.keys().filter(|site| reaches(site)).count() * 2 > config.sites.len();
         config.admits(&self.member) && home.is_some_and(reaches) && majority
     }
+}
+
+/// Whether `next` only counts pods that had reservations, bills them, or resizes the backlog.
+fn can_linger(stored: &Ledger, next: &Ledger) -> bool {
+    let (old, new) = (&stored.row.gauges, &next.row.gauges);
+    let has_changed =
+        next.reservations.len() < stored.reservations.len() || (new.running, new.backlog) != (old.running, old.backlog);
+    let reserves = next.reservations.iter().any(|(uid, held)| stored.reservations.get(uid) != Some(held));
+    if !has_changed || reserves || next.row.held() != stored.row.held() {
+        return false;
+    }
+    let mut rest = Ledger {
+        row: Row { pods: stored.row.pods, ..next.row.clone() },
+        reservations: stored.reservations.clone(),
+        ..next.clone()
+    };
+    let gauges = &mut rest.row.gauges;
+    (gauges.reserved, gauges.running, gauges.recent, gauges.backlog) =
+        (old.reserved, old.running, old.recent, old.backlog);
+    rest == *stored
 }

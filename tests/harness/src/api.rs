@@ -130,8 +130,27 @@ impl Api {
 
     /// As the scheduler does.
     pub async fn bind(&self, pod: &str) {
-        let binding = json!({"metadata": {"name": pod.rsplit('/').next()}, "target": {"name": "gpu-node"}});
+        self.bind_to(pod, "gpu-node").await;
+    }
+
+    pub async fn bind_to(&self, pod: &str, node: &str) {
+        let binding = json!({"metadata": {"name": pod.rsplit('/').next()}, "target": {"name": node}});
         self.post(&format!("{pod}/binding"), &binding).await.expect("a binding");
+    }
+
+    /// A node that a real scheduler will use, with no kubelet behind it.
+    pub async fn add_node(&self, name: &str, labels: Value, gpus: u64) {
+        let capacity = json!({"cpu": "64", "memory": "256Gi", "pods": "1000", "nvidia.com/gpu": gpus.to_string()});
+        let status = json!({"capacity": capacity, "conditions": [{"type": "Ready", "status": "True"}]});
+        let node = json!({"metadata": {"name": name, "labels": labels}, "status": status});
+        self.post("/api/v1/nodes", &node).await.expect("a new node");
+        self.patch(&format!("/api/v1/nodes/{name}"), json!({"spec": {"taints": null}})).await;
+    }
+
+    /// The objects of a collection.
+    pub async fn list(&self, path: &str) -> Vec<Value> {
+        let mut list = self.try_get(path).await.unwrap_or_else(|error| panic!("cannot list {path}: {error:?}"));
+        list["items"].as_array_mut().map(std::mem::take).unwrap_or_default()
     }
 
     /// As the kubelet does.

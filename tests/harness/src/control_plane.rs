@@ -28,6 +28,7 @@ pub struct ControlPlane {
     etcd: Mutex<Option<Child>>,
     api_server: Mutex<Option<Child>>,
     controller_manager: Mutex<Option<Child>>,
+    scheduler: Mutex<Option<Child>>,
 }
 
 impl ControlPlane {
@@ -57,6 +58,7 @@ impl ControlPlane {
             etcd: Mutex::default(),
             api_server: Mutex::default(),
             controller_manager: Mutex::default(),
+            scheduler: Mutex::default(),
         };
         plane.start_etcd();
         plane.start_api_server().await;
@@ -108,10 +110,32 @@ impl ControlPlane {
 
     /// Runs the named controllers of the real kube-controller-manager.
     pub fn start_controllers(&self, controllers: &str) {
-        let mut command = self.sandbox.command(tool("kube-controller-manager"));
-        command.arg("--kubeconfig").arg(&self.kubeconfig);
-        command.args(["--leader-elect=false", "--secure-port=0", &format!("--controllers={controllers}")]);
-        self.keep(&self.controller_manager, command, "kube-controller-manager");
+        self.start_client(
+            &self.controller_manager,
+            "kube-controller-manager",
+            &[format!("--controllers={controllers}")],
+        );
+    }
+
+    pub fn start_scheduler(&self) {
+        self.start_client(&self.scheduler, "kube-scheduler", &[]);
+    }
+
+    /// It gets the API server's feature gates.
+    fn start_client(&self, place: &Mutex<Option<Child>>, program: &str, flags: &[String]) {
+        let mut command = self.sandbox.command(tool(program));
+        command.arg("--kubeconfig").arg(&self.kubeconfig).args(["--leader-elect=false", "--secure-port=0"]).args(flags);
+        command.args(self.flags.iter().filter(|flag| flag.starts_with("--feature-gates")));
+        self.keep(place, command, program);
+    }
+
+    /// A kubeconfig for a service account in `default`, which is made with no rights.
+    pub async fn account(&self, name: &str) -> PathBuf {
+        let accounts = "/api/v1/namespaces/default/serviceaccounts";
+        self.admin.post(accounts, &json!({"metadata": {"name": name}})).await.expect("a new account");
+        let token = self.admin.post(&format!("{accounts}/{name}/token"), &json!({"spec": {}})).await.expect("a token");
+        let config = kubeconfig(&[(&self.name, self.cluster(), token["status"]["token"].as_str().unwrap_or_default())]);
+        self.sandbox.write(&format!("{}/{name}.kubeconfig", self.name), config)
     }
 
     pub async fn save_snapshot(&self) {
@@ -135,7 +159,7 @@ impl ControlPlane {
 
     /// Ends the cluster for good.
     pub fn stop(&self) {
-        for process in [&self.controller_manager, &self.api_server, &self.etcd] {
+        for process in [&self.scheduler, &self.controller_manager, &self.api_server, &self.etcd] {
             kill(&mut process.lock().expect("a process"));
         }
     }
@@ -166,6 +190,13 @@ impl Drop for ControlPlane {
     fn drop(&mut self) {
         self.stop();
     }
+}
+
+/// The minor version of the API server that the fleets run: 34 for 1.34.3.
+pub fn kubernetes_minor() -> u32 {
+    let output = Command::new(tool("kube-apiserver")).arg("--version").output().expect("the API server's version");
+    let minor = String::from_utf8_lossy(&output.stdout).split('.').nth(1).and_then(|minor| minor.parse().ok());
+    minor.expect("a version such as v1.34.3")
 }
 
 /// A kubeconfig with a context for each name, cluster and token. The first is the current one.

@@ -10,14 +10,15 @@ use serde_json::{Value, json};
 
 use crate::control_plane::kubeconfig;
 use crate::link::Link;
-use crate::sandbox::{Output, Sandbox};
-use crate::{Authority, LinkState, Site, site, wait_until};
+use crate::sandbox::{Output, Sandbox, tool};
+use crate::{Authority, LinkState, Site, wait_until};
 
 #[derive(Clone)]
 pub struct Builder {
     pub(crate) binary: PathBuf,
     pub(crate) replicas: usize,
     pub(crate) flags: Vec<String>,
+    pub(crate) server_flags: Vec<String>,
     pub(crate) peers: bool,
     pub(crate) api_proxy: bool,
     pub(crate) client_certificate: bool,
@@ -38,11 +39,12 @@ pub struct Fleet {
 impl Builder {
     /// `binary` is the controller.
     pub fn new(binary: impl Into<PathBuf>) -> Self {
-        let (flags, dial_out_only) = Default::default();
+        let (flags, server_flags, dial_out_only) = Default::default();
         Self {
             binary: binary.into(),
             replicas: 1,
             flags,
+            server_flags,
             peers: true,
             api_proxy: false,
             client_certificate: false,
@@ -58,6 +60,12 @@ impl Builder {
     pub fn flag(mut self, flag: &str) -> Self {
         self.flags.retain(|earlier| earlier.split('=').next() != flag.split('=').next());
         self.flags.push(flag.to_owned());
+        self
+    }
+
+    /// A flag for every API server.
+    pub fn server_flag(mut self, flag: &str) -> Self {
+        self.server_flags.push(flag.to_owned());
         self
     }
 
@@ -125,9 +133,12 @@ impl Fleet {
         self.sandbox.write("kubeconfig", kubeconfig(&contexts))
     }
 
-    /// With that kubeconfig. `arguments` are split at spaces.
+    /// With that kubeconfig, and the plugin that lies beside the controller. `arguments` are split at spaces.
     pub async fn kubectl(&self, arguments: &str) -> Output {
-        site::kubectl(&self.sandbox, &self.kubeconfig(), arguments).await
+        let mut command = self.sandbox.command(tool("kubectl"));
+        command.env("KUBECONFIG", self.kubeconfig()).envs(self.builder.binary.parent().map(|dir| ("PATH", dir)));
+        command.args(arguments.split(' '));
+        self.sandbox.run(command).await
     }
 
     /// Sets the links between two sites. `*` stands for every site.

@@ -20,6 +20,7 @@ use std::time::{Duration, Instant};
 
 pub use api::{Api, Refusal, gpu_pod};
 pub use api_proxy::{Action, ApiProxy};
+pub use control_plane::kubernetes_minor;
 pub use fleet::{Builder, Fleet};
 pub use link::{Link, LinkState};
 pub use pki::{Authority, Credentials};

@@ -16,7 +16,6 @@ use crate::link::{Endpoints, Link};
 use crate::sandbox::{Output, Sandbox, kill, tool};
 use crate::{Api, ApiProxy, Authority, gpu_pod, wait_for, wait_until};
 
-const WEBHOOK_CONFIGURATION: &str = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations/gpupact";
 const LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/gpupact-system/leases/gpupact-accountant";
 
 /// Dereferences to its API server, as an administrator.
@@ -59,7 +58,7 @@ impl Site {
         builder: &Builder,
         authority: &Authority,
     ) -> Self {
-        let (mut flags, mut server_flags) = (builder.flags.clone(), Vec::new());
+        let (mut flags, mut server_flags) = (builder.flags.clone(), builder.server_flags.clone());
         if builder.client_certificate {
             let (controller, server) = client_certificate_flags(&sandbox, id, authority);
             flags.extend(controller);
@@ -71,16 +70,15 @@ impl Site {
         kubectl("apply -k deploy").await;
         let (webhooks, peers) = (Endpoints::default(), Endpoints::default());
         let service = Link::new(sandbox.listen(), webhooks.clone());
-        let installed = plane.admin.get(WEBHOOK_CONFIGURATION).await;
-        let path = installed["webhooks"][0]["clientConfig"]["service"]["path"].as_str().expect("a path");
-        let by_url = json!({"url": format!("https://{}{path}", service.address)});
-        plane
-            .admin
-            .patch(
-                WEBHOOK_CONFIGURATION,
-                json!([{"op": "replace", "path": "/webhooks/0/clientConfig", "value": by_url}]),
-            )
-            .await;
+        for kind in ["validating", "mutating"] {
+            let configuration = format!("/apis/admissionregistration.k8s.io/v1/{kind}webhookconfigurations/gpupact");
+            let mut webhooks = plane.admin.get(&configuration).await["webhooks"].take();
+            for webhook in webhooks.as_array_mut().expect("webhooks") {
+                let path = webhook["clientConfig"]["service"]["path"].as_str().expect("a path");
+                webhook["clientConfig"] = json!({"url": format!("https://{}{path}", service.address)});
+            }
+            plane.admin.patch(&configuration, json!({"webhooks": webhooks})).await;
+        }
         wait_for("the CRDs", async || plane.admin.try_get("gpusites").await).await;
 
         let token = kubectl("create token gpupact --namespace gpupact-system --duration 720h").await;
@@ -247,6 +245,13 @@ impl Replica {
         self.sandbox.run(command).await
     }
 
+    /// A figure of the process in KiB, such as `VmRSS` or its peak `VmHWM`.
+    pub fn memory(&self, figure: &str) -> Option<u64> {
+        let id = self.process.lock().expect("the process").as_ref()?.id();
+        let status = std::fs::read_to_string(format!("/proc/{id}/status")).ok()?;
+        status.lines().find(|line| line.starts_with(figure))?.split_whitespace().nth(1)?.parse().ok()
+    }
+
     pub fn is_running(&self) -> bool {
         self.process.lock().expect("the process").as_mut().is_some_and(|child| matches!(child.try_wait(), Ok(None)))
     }
@@ -322,7 +327,7 @@ impl Drop for Replica {
     }
 }
 
-pub(crate) async fn kubectl(sandbox: &Sandbox, kubeconfig: &PathBuf, arguments: &str) -> Output {
+async fn kubectl(sandbox: &Sandbox, kubeconfig: &PathBuf, arguments: &str) -> Output {
     let mut command = sandbox.command(tool("kubectl"));
     command.env("KUBECONFIG", kubeconfig).args(arguments.split(' '));
     sandbox.run(command).await
@@ -336,7 +341,8 @@ fn client_certificate_flags(sandbox: &Sandbox, id: &str, authority: &Authority) 
     let users = json!({"apiVersion": "v1", "kind": "Config", "users": [{"name": "*", "user": user}]});
     let users = sandbox.write(&format!("{id}/caller/kubeconfig"), users.to_string());
     let plugin = json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "WebhookAdmissionConfiguration", "kubeConfigFile": users});
-    let plugins = json!([{"name": "ValidatingAdmissionWebhook", "configuration": plugin}]);
+    let plugins = ["ValidatingAdmissionWebhook", "MutatingAdmissionWebhook"]
+        .map(|name| json!({"name": name, "configuration": plugin}));
     let admission =
         json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "AdmissionConfiguration", "plugins": plugins});
     let admission = sandbox.write(&format!("{id}/caller/admission.json"), admission.to_string());

@@ -22,6 +22,8 @@ pub struct Cluster {
     /// What `GpuUsage` holds.
     pub usage: News,
     pub pods: BTreeMap<PodName, Pod>,
+    /// Pods behind the gate, oldest first.
+    pub gated: Vec<Party>,
     /// The process in each replica's place, if one runs.
     pub slots: Vec<Option<usize>>,
     /// How far the wall clock of the next process to start is off.
@@ -45,6 +47,8 @@ pub struct Create {
 pub enum Fate {
     /// Stores the pod after this long, bound to a node or not.
     Lands { after: Time, bound: bool },
+    /// Stores the removal of its gate after this long, if it is still there.
+    Ungates { after: Time },
     /// Another admission step refuses it.
     Fails,
     /// Another of our quotas refuses it.
@@ -80,6 +84,7 @@ impl World {
             version: 0,
             usage: News::default(),
             pods: BTreeMap::new(),
+            gated: Vec::new(),
             slots: vec![None; replicas],
             skew_millis: 0,
         });
@@ -94,20 +99,22 @@ impl World {
 
     /// Begins a create, and returns its place in `creates`.
     pub fn request(&mut self, at: usize, name: Option<&str>, gpus: Gpus, fate: Fate) -> usize {
-        let number = self.creates.len();
-        let uid = PodUid::from(format!("p{number}").as_str());
-        let name = PodName::from(name.unwrap_or(uid.as_str()));
+        let uid = PodUid::from(format!("p{}", self.creates.len()).as_str());
+        self.admit(at, Entrant { name: name.unwrap_or(uid.as_str()).into(), uid, gpus }, fate)
+    }
+
+    pub fn admit(&mut self, at: usize, pod: Entrant, fate: Fate) -> usize {
+        let (number, Entrant { uid, name, gpus }) = (self.creates.len(), pod.clone());
         note!(self, "{} is asked for {uid} ({name}): {gpus} GPUs, {fate:?}", self.clusters[at].member);
         let (began, answer) = (self.now, None);
-        self.creates.push(Create { cluster: at, name: name.clone(), uid: uid.clone(), gpus, began, fate, answer });
+        self.creates.push(Create { cluster: at, name, uid, gpus, began, fate, answer });
         let replicas = self.running_at(at);
         let Some(id) = self.pick(&replicas) else { return number };
         let ticket = Ticket(number as u64);
         self.with_replica(id, move |world| {
             let now = world.clock(id);
             let deadline = now.mono + Duration::from_micros(BORROW_TIMEOUT);
-            world
-                .handle(id, Event::Admit(Request { ticket, uid, name, gpus, since_millis: now.unix_millis, deadline }));
+            world.handle(id, Event::Admit(Request { ticket, pod, since_millis: now.unix_millis, deadline }));
             world.later(id, BORROW_TIMEOUT + 1000 * MS, move |world| {
                 if world.creates[number].answer.is_none() {
                     world.handle(id, Event::Withdraw(ticket));
@@ -126,6 +133,13 @@ impl World {
             _ if verdict.is_err() => {}
             Fate::Fails => {}
             Fate::Withdrawn => self.later(id, MS, move |world| world.handle(id, Event::Withdraw(ticket))),
+            Fate::Ungates { after } => self.after(after, move |world| {
+                let Create { cluster, ref name, ref uid, gpus, began, .. } = world.creates[number];
+                let (name, uid) = (name.clone(), uid.clone());
+                if world.now <= began + CREATE_DEADLINE && world.dequeue(cluster, &uid) {
+                    world.land(cluster, name, uid, gpus, true);
+                }
+            }),
             Fate::Lands { after, bound } => self.after(after, move |world| {
                 let create = &world.creates[number];
                 if world.now <= create.began + CREATE_DEADLINE {
@@ -138,7 +152,7 @@ impl World {
     /// Stores a pod, unless its name is taken.
     pub fn land(&mut self, at: usize, name: PodName, uid: PodUid, gpus: Gpus, bound: bool) {
         if self.clusters[at].exists && !self.clusters[at].pods.contains_key(&name) {
-            let pod = Pod { uid, gpus, bound: bound.then(|| self.second()), life: Life::Live };
+            let pod = Pod::live(uid, gpus, bound.then(|| self.second()));
             self.clusters[at].pods.insert(name.clone(), pod);
             self.change_pod(at, &name, |_| {});
         }

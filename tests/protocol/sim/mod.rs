@@ -5,6 +5,7 @@ mod cluster;
 mod network;
 mod operator;
 mod oracle;
+mod queue;
 mod replica;
 
 use std::collections::BTreeMap;
@@ -159,7 +160,10 @@ impl World {
     fn tick(&mut self) {
         self.connect();
         for id in self.running() {
-            self.with_replica(id, move |world| world.tend_links(id));
+            self.with_replica(id, move |world| {
+                world.tend_links(id);
+                world.usher(id);
+            });
         }
         self.after(SECOND, World::tick);
     }

@@ -36,7 +36,7 @@ impl World {
         let home = self.clusters[home].member.site.clone();
         self.configure(at, |config| {
             let policy = config.quota.as_ref().map(|quota| quota.policy).unwrap_or_default();
-            config.quota = Some(Quota { limit: gpus(limit), home, policy, scope: Digest(1) });
+            config.quota = Some(Quota { limit: gpus(limit), home, policy, budget: None, scope: Digest(1) });
         });
     }
 
@@ -85,6 +85,18 @@ impl World {
         self.start(at);
     }
 
+    /// Moves the wall clock of the processes that run now.
+    pub fn set_clocks(&mut self, at: usize, by_millis: i64) {
+        note!(self, "{} sets its clocks by {by_millis} ms", self.clusters[at].member);
+        self.running_at(at).into_iter().for_each(|id| self.replicas[id].skew_millis += by_millis);
+    }
+
+    /// Lets time pass at once. No process may be running.
+    pub fn skip(&mut self, span: super::Time) {
+        assert!(self.running().is_empty());
+        self.now += span;
+    }
+
     pub fn delete_ledger(&mut self, at: usize) {
         note!(self, "{} loses its ledger", self.clusters[at].member);
         self.oracle.lost_ledger(at);
@@ -115,6 +127,7 @@ impl World {
         let cluster = &mut self.clusters[at];
         (cluster.exists, cluster.ledger) = (false, None);
         cluster.pods.clear();
+        cluster.gated.clear();
     }
 
     /// A new, empty cluster with the same name and manifests.

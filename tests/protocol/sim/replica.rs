@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use gpupact::protocol::*;
 
+use super::queue::{RELEASES, Usher};
 use super::{MS, SECOND, START_MILLIS, Time, World, note, settings};
 
 pub struct Replica {
     pub cluster: usize,
     started: Time,
-    skew_millis: i64,
+    pub skew_millis: i64,
     frozen_until: Time,
     /// Absent once it has died.
     pub process: Option<Box<Process>>,
@@ -25,10 +26,12 @@ pub struct Process {
     watched_version: u64,
     calling: bool,
     wake_at: Option<Time>,
-    config: (u64, Config),
+    pub config: (u64, Config),
     config_as_of: Instant,
     config_read_began: Option<Instant>,
-    leading: bool,
+    pub leading: bool,
+    pub line: Arc<Line>,
+    pub usher: Usher,
     /// When the current pod list began. Events of any other list's watch are dropped.
     list_began: Option<Instant>,
     /// When the watch delivers its last queued event. Absent while there is no watch.
@@ -60,6 +63,8 @@ impl World {
                 config_as_of: Instant::default(),
                 config_read_began: None,
                 leading: false,
+                line: Arc::default(),
+                usher: Usher::default(),
                 list_began: None,
                 watch_tail: None,
             };
@@ -200,6 +205,11 @@ impl World {
         match effect {
             Effect::Read => self.read(id),
             Effect::Write(ledger) => self.write(id, ledger),
+            Effect::Answer(ticket, verdict) if ticket.0 >= RELEASES => self.released(id, ticket, verdict),
+            Effect::Turn(turn) => {
+                self.process_mut(id).usher.turn = turn;
+                self.later(id, 1, move |world| world.usher(id));
+            }
             Effect::Answer(ticket, verdict) => self.answered(id, ticket, verdict),
             Effect::Publish(news) => {
                 self.process_mut(id).relay.publish(&quota_name(), &news);

@@ -51,8 +51,8 @@ async fn take_commands(fleet: &Fleet) {
     heading("The fleet is yours. In another terminal:");
     println!("  export KUBECONFIG={}", fleet.kubeconfig().display());
     println!(
-        "  export PATH=\"$PATH:{}\"   # if you have no kubectl",
-        harness::root().join("target/tools/bin").display()
+        "  export PATH=\"$PATH:{0}/target/debug:{0}/target/tools/bin\"   # the plugin, and kubectl if you have none",
+        harness::root().display()
     );
     println!("  kubectl --context desk get gpuusage");
     println!("The logs are in {}. Here you can type:\n  {COMMANDS}", fleet.dir().display());

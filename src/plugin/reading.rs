@@ -1,0 +1,128 @@
+//! What the commands that only read go by. The chart's role `gpupact-view` is enough for it.
+
+use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1::Lease;
+use kube::api::ListParams;
+use kube::{Api, Client, ResourceExt};
+
+use super::{Failure, site};
+use crate::api::{GpuQuota, GpuSite, GpuUsage, GpuUsageStatus, parse_quantity};
+use crate::cluster::{LEASE, call};
+use crate::protocol::{Gpus, Second};
+use crate::view;
+
+/// An accountant renews its Lease every few seconds.
+const STALE_AFTER: Second = 30;
+
+pub(super) struct Reading {
+    /// By name. A quota that was deleted still has its usage, and a new one may have none yet.
+    pub usages: Vec<(String, GpuUsageStatus)>,
+    pub quotas: Vec<GpuQuota>,
+    pub sites: Vec<GpuSite>,
+    /// When the controller last showed that it runs, if that can be read.
+    pub alive_at: Option<Second>,
+    pub now: Second,
+}
+
+impl Reading {
+    /// Of one quota, or of all.
+    pub async fn take(client: &Client, namespace: &str, only: Option<&str>) -> Result<Self, Failure> {
+        let all = ListParams::default();
+        let (usages, quotas) = (Api::<GpuUsage>::all(client.clone()), Api::<GpuQuota>::all(client.clone()));
+        let (sites, leases) =
+            (Api::<GpuSite>::all(client.clone()), Api::<Lease>::namespaced(client.clone(), namespace));
+        let named = only.map_or_else(ListParams::default, |name| all.clone().fields(&format!("metadata.name={name}")));
+        let (usages, quotas, sites, lease) = tokio::join!(
+            call(usages.list(&named)),
+            call(quotas.list(&all)),
+            call(sites.list(&all)),
+            call(leases.get(LEASE))
+        );
+        let unreadable = |error: crate::cluster::CallError| match error.has_code(403) {
+            true => Failure::CouldNotTell(format!("{error}. Ask to be bound to the ClusterRole gpupact-view")),
+            false => site::missing_crds(error),
+        };
+        let usages =
+            usages.map_err(unreadable)?.into_iter().filter_map(|usage| Some((usage.name_any(), usage.status?)));
+        let mut reading = Self {
+            usages: usages.collect(),
+            quotas: quotas.map_err(unreadable)?.items,
+            sites: sites.map_err(unreadable)?.items,
+            alive_at: lease.ok().and_then(|lease| Some(lease.spec?.renew_time?.0.as_second())),
+            now: Timestamp::now().as_second(),
+        };
+        if let Some(name) = only {
+            if reading.usages.is_empty() && reading.quota(name).is_none() {
+                let known = Some(view::list(reading.quotas.iter().map(ResourceExt::name_any), ", "));
+                let known = known.filter(|names| !names.is_empty()).unwrap_or_else(|| "none".to_owned());
+                return Err(Failure::CouldNotTell(format!(
+                    "there is no GpuQuota named {name} here; there are: {known}"
+                )));
+            }
+            reading.quotas.retain(|quota| quota.name_any() == name);
+        }
+        Ok(reading)
+    }
+
+    pub fn quota(&self, name: &str) -> Option<&GpuQuota> {
+        self.quotas.iter().find(|quota| quota.metadata.name.as_deref() == Some(name))
+    }
+
+    /// When a silent site was last heard.
+    pub fn last_heard(&self, name: &str) -> Option<Second> {
+        let site = self.sites.iter().find(|site| site.metadata.name.as_deref() == Some(name))?;
+        Some(site.status.as_ref()?.last_heard.as_ref()?.0.as_second())
+    }
+
+    /// Why the figures may be out of date, if they may.
+    pub fn staleness(&self) -> Option<String> {
+        let age = Some(self.since(self.alive_at?)).filter(|age| age.as_secs() > STALE_AFTER.unsigned_abs())?;
+        Some(format!("no controller has reported here for {}, by this machine's clock", view::span(age)))
+    }
+
+    pub fn since(&self, second: Second) -> std::time::Duration {
+        std::time::Duration::from_secs(self.now.saturating_sub(second).max(0).unsigned_abs())
+    }
+}
+
+/// An amount that the controller wrote.
+pub(super) fn amount(text: &str) -> Gpus {
+    parse_quantity(text).unwrap_or_default()
+}
+
+#[cfg(test)]
+pub(super) mod examples {
+    use serde_json::{Value, from_value, json};
+
+    use super::Reading;
+
+    /// 2026-12-25T10:00:00Z
+    pub const NOW: i64 = 1_798_192_800;
+
+    pub fn row(name: &str, in_use: &str, share: &str, more: Value) -> Value {
+        let mut row = json!({
+            "name": name, "clusterID": "c", "epoch": 1, "started": in_use, "ended": "0", "inUse": in_use, "reserved": "0",
+            "share": share, "overdraft": "0", "gpuSeconds": 0, "asOf": "2026-12-25T09:59:40Z", "checksum": "",
+        });
+        row.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+        row
+    }
+
+    /// The quota vision, seen from shelf. Desk was last heard 12 minutes ago.
+    pub fn reading(limit: &str, spec: Value, rows: Vec<Value>) -> Reading {
+        let mut quota = json!({"limit": limit, "home": "shelf", "namespaceSelector": {}});
+        quota.as_object_mut().unwrap().extend(spec.as_object().unwrap().clone());
+        let usage = json!({
+            "limit": limit, "inUse": "", "stranded": "", "overdraft": "", "gpuSeconds": 0, "gpuHours": "", "sitesInContact": "",
+            "here": {"name": "shelf", "inUse": "", "share": "", "free": ""}, "sites": rows,
+        });
+        let desk = json!({"metadata": {"name": "desk"}, "spec": {}, "status": {"lastHeard": "2026-12-25T09:48:00Z"}});
+        Reading {
+            usages: vec![("vision".to_owned(), from_value(usage).unwrap())],
+            quotas: vec![from_value(json!({"metadata": {"name": "vision"}, "spec": quota})).unwrap()],
+            sites: vec![from_value(desk).unwrap()],
+            alive_at: Some(NOW - 1),
+            now: NOW,
+        }
+    }
+}

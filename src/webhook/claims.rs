@@ -1,0 +1,57 @@
+//! A ResourceClaim is admitted at its creation, on its worst case.
+
+use std::time::Duration;
+
+use k8s_openapi::api::authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec};
+use kube::Api;
+use kube::api::PostParams;
+
+use super::Admitter;
+use super::review::{self, Answer, Review};
+use crate::cluster::call_within;
+use crate::protocol::Gpus;
+use crate::workload::{Claim, DeviceClaim, Holder, Nodes, ObjectName, Rates};
+
+impl Admitter {
+    pub(super) async fn admit_claim(&self, review: &Review<Claim>, allowed: Duration) -> Answer {
+        if review.operation != "CREATE" {
+            return Answer::ALLOW;
+        }
+        let (claim, began) = (review.object.read(), tokio::time::Instant::now());
+        let pod = self.pod_behind(&claim, review, allowed / 4).await;
+        let cost = |rates: &Rates, nodes: &Nodes| {
+            rates.claim_cost(&claim, pod.as_ref().map_or(Gpus::ZERO, |pod| rates.cost(pod, nodes)), nodes)
+        };
+        self.admit(review, &cost, None, allowed.saturating_sub(began.elapsed())).await
+    }
+
+    /// The pod that has already paid, if a scheduler is making this claim for its extended resources.
+    /// Anyone can write the annotation and the owner, so it also takes the right to bind that pod.
+    async fn pod_behind(&self, claim: &DeviceClaim, review: &Review<Claim>, limit: Duration) -> Option<Holder> {
+        let (name, uid) = claim.owner.as_ref().filter(|_| claim.says_extended)?;
+        review::check("owner", name, 253).ok()?;
+        let binding = ResourceAttributes {
+            verb: Some("create".to_owned()),
+            resource: Some("pods".to_owned()),
+            subresource: Some("binding".to_owned()),
+            namespace: Some(review.namespace.clone()),
+            name: Some(name.clone()),
+            ..ResourceAttributes::default()
+        };
+        let spec = SubjectAccessReviewSpec {
+            user: Some(review.user_info.username.clone()),
+            groups: Some(review.user_info.groups.clone()),
+            resource_attributes: Some(binding),
+            ..SubjectAccessReviewSpec::default()
+        };
+        let (question, params) =
+            (SubjectAccessReview { spec, ..SubjectAccessReview::default() }, PostParams::default());
+        let reviews = Api::<SubjectAccessReview>::all(self.client.clone());
+        let (access, pod) = tokio::join!(
+            call_within(limit, reviews.create(&params, &question)),
+            ObjectName::pod(&review.namespace, name).read(&self.client, limit)
+        );
+        let may_bind = access.ok()?.status?.allowed;
+        pod.ok()??.holder().filter(|pod| may_bind && pod.uid == *uid && pod.awaits_claim())
+    }
+}

@@ -1,0 +1,164 @@
+//! Which devices a ResourceClaim may be given, and which it has been.
+
+use serde::Deserialize;
+
+use super::Metadata;
+use super::placement::{Labels, NodeSelector, Placement};
+use crate::cluster::Versioned;
+use crate::protocol::{PodUid, Second};
+
+/// What ResourceQuota charges for `allocationMode: All`: the most that a claim can be given.
+const ALL: i64 = 32;
+
+/// A claim for devices of any kind. Each quota decides which of them are GPUs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeviceClaim {
+    pub uid: PodUid,
+    pub name: String,
+    pub created: Second,
+    /// For each request, its options: a device class and a count.
+    pub(super) requests: Vec<Vec<(String, i64)>>,
+    pub(super) allocation: Option<Allocation>,
+    /// The name and UID of the pod that it was made for.
+    pub owner: Option<(String, PodUid)>,
+    /// It says that it only stands for its owner's extended resources. Anyone can write that.
+    pub says_extended: bool,
+    /// A pod other than its owner uses it.
+    pub shared: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Allocation {
+    /// The class of each device.
+    pub classes: Vec<String>,
+    pub placement: Placement,
+    pub since: Option<Second>,
+}
+
+/// The parts of a `resource.k8s.io/v1` ResourceClaim that matter here.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Claim {
+    pub metadata: Metadata,
+    spec: Devices<Requests>,
+    status: Status,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Devices<T: Default> {
+    devices: T,
+    node_selector: Option<NodeSelector>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Requests {
+    requests: Vec<Request>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Request {
+    name: String,
+    exactly: Option<Choice>,
+    first_available: Vec<Choice>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Choice {
+    name: String,
+    device_class_name: String,
+    allocation_mode: Option<String>,
+    count: Option<i64>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Status {
+    allocation: Option<Devices<Results>>,
+    reserved_for: Vec<Consumer>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Results {
+    results: Vec<Given>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Given {
+    /// `request`, or `request/option`.
+    request: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Consumer {
+    uid: String,
+}
+
+impl Versioned for Claim {
+    fn version(&self) -> &str {
+        &self.metadata.resource_version
+    }
+}
+
+impl Claim {
+    /// Of a claim in a namespace, or of all.
+    pub fn path(namespace: Option<&str>) -> String {
+        let namespace = namespace.map(|name| format!("namespaces/{name}/")).unwrap_or_default();
+        format!("/apis/resource.k8s.io/v1/{namespace}resourceclaims")
+    }
+
+    pub fn read(&self) -> DeviceClaim {
+        let Self { metadata, spec, status } = self;
+        let owner = metadata.controller().filter(|owner| owner.kind == "Pod");
+        let options = |request: &Request| request.choices().map(Choice::worst_case).collect();
+        DeviceClaim {
+            uid: metadata.uid.as_str().into(),
+            name: metadata.name.clone(),
+            created: metadata.creation_timestamp.0.unwrap_or_default(),
+            requests: spec.devices.requests.iter().map(options).collect(),
+            allocation: status.allocation.as_ref().map(|allocation| Allocation {
+                classes: allocation.devices.results.iter().filter_map(|given| self.class_of(&given.request)).collect(),
+                placement: Placement::new("", &Labels::new(), allocation.node_selector.as_ref()),
+                since: metadata.status_written(),
+            }),
+            owner: owner.map(|owner| (owner.name.clone(), owner.uid.as_str().into())),
+            says_extended: metadata.annotations.extended_resource_claim.as_deref() == Some("true"),
+            shared: status.reserved_for.iter().any(|consumer| owner.is_none_or(|owner| owner.uid != consumer.uid)),
+        }
+    }
+
+    fn class_of(&self, path: &str) -> Option<String> {
+        let (name, option) = path.split_once('/').unwrap_or((path, ""));
+        let request = self.spec.devices.requests.iter().find(|request| request.name == name)?;
+        Some(request.choices().find(|choice| choice.name == option)?.device_class_name.clone())
+    }
+}
+
+impl DeviceClaim {
+    /// Dates an allocation whose status does not: as it was `before`, else `now`.
+    pub fn date_allocation(&mut self, before: Option<&Self>, now: Second) {
+        if let Some(allocation) = &mut self.allocation {
+            let known = before.and_then(|before| before.allocation.as_ref()?.since);
+            allocation.since = known.or(allocation.since).or(Some(now));
+        }
+    }
+}
+
+impl Request {
+    fn choices(&self) -> impl Iterator<Item = &Choice> {
+        self.exactly.iter().chain(&self.first_available)
+    }
+}
+
+impl Choice {
+    fn worst_case(&self) -> (String, i64) {
+        let exact = self.allocation_mode.as_deref().is_none_or(|mode| mode == "ExactCount");
+        (self.device_class_name.clone(), if exact { self.count.unwrap_or(1).max(0) } else { ALL })
+    }
+}

@@ -1,0 +1,58 @@
+//! The names under which pods and claims are reserved for.
+
+use std::time::Duration;
+
+use kube::Client;
+
+use super::{Claim, Pod};
+use crate::cluster::{self, CallError};
+use crate::protocol::PodName;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Pod,
+    Claim,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct ObjectName<'a> {
+    pub kind: Kind,
+    pub namespace: &'a str,
+    pub name: &'a str,
+}
+
+impl Kind {
+    pub fn plural(self) -> &'static str {
+        match self {
+            Self::Pod => "pods",
+            Self::Claim => "resourceclaims",
+        }
+    }
+}
+
+impl<'a> ObjectName<'a> {
+    pub fn pod(namespace: &'a str, name: &'a str) -> Self {
+        Self { kind: Kind::Pod, namespace, name }
+    }
+
+    pub fn parse(reserved: &'a PodName) -> Self {
+        let (namespace, name) = reserved.as_str().split_once('/').unwrap_or_default();
+        let claim = name.strip_prefix("resourceclaims/").map(|name| Self { kind: Kind::Claim, namespace, name });
+        claim.unwrap_or(Self::pod(namespace, name))
+    }
+
+    pub fn reserved(self) -> PodName {
+        let Self { kind, namespace, name } = self;
+        let infix = if kind == Kind::Claim { "resourceclaims/" } else { "" };
+        format!("{namespace}/{infix}{name}").as_str().into()
+    }
+
+    /// By a consistent read. A claim reads as a pod that has metadata and nothing else.
+    pub async fn read(self, client: &Client, limit: Duration) -> Result<Option<Pod>, CallError> {
+        let path = match self.kind {
+            Kind::Pod => format!("/api/v1/namespaces/{}/pods", self.namespace),
+            Kind::Claim => Claim::path(Some(self.namespace)),
+        };
+        cluster::get(client, &path, self.name, limit).await
+    }
+}

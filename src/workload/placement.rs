@@ -1,0 +1,151 @@
+//! Where a pod runs or may come to run, for a quota that counts only some nodes.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::Deserialize;
+
+use crate::api::LabelSelector;
+
+pub type Labels = BTreeMap<String, String>;
+/// The site's nodes, by name.
+pub type Nodes = BTreeMap<String, Arc<Labels>>;
+
+/// Taints, and what a node has free, are left out: they can change after the pod is admitted.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Placement {
+    node: Option<Box<str>>,
+    /// Any one of these will do. None means any node.
+    terms: Box<[Term]>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub(super) struct NodeSelector {
+    node_selector_terms: Vec<Term>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Term {
+    match_expressions: Vec<Requirement>,
+    /// The only field is the node's name.
+    match_fields: Vec<Requirement>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default)]
+struct Requirement {
+    key: String,
+    operator: String,
+    values: Vec<String>,
+}
+
+impl Placement {
+    pub(super) fn new(node: &str, labels: &Labels, affinity: Option<&NodeSelector>) -> Self {
+        let mut terms = affinity.map(|affinity| affinity.node_selector_terms.clone()).unwrap_or_default();
+        if terms.is_empty() && !labels.is_empty() {
+            terms.push(Term::default());
+        }
+        for term in &mut terms {
+            term.match_expressions.extend(labels.iter().map(|(key, value)| Requirement {
+                key: key.clone(),
+                operator: "In".to_owned(),
+                values: vec![value.clone()],
+            }));
+        }
+        Self { node: (!node.is_empty()).then(|| node.into()), terms: terms.into() }
+    }
+
+    /// Whether it is on a node that `selector` selects or, with no known node yet, may come to be.
+    pub(super) fn falls_under(&self, selector: &LabelSelector, nodes: &Nodes) -> bool {
+        if let Some(labels) = self.node.as_deref().and_then(|name| nodes.get(name)) {
+            return selector.matches(labels);
+        }
+        let could_go_to = |(name, labels): (&String, &Arc<Labels>)| {
+            selector.matches(labels)
+                && (self.terms.is_empty() || self.terms.iter().any(|term| term.admits(name, labels)))
+        };
+        self.terms.iter().any(|term| term.asks_for(selector)) || nodes.iter().any(could_go_to)
+    }
+}
+
+impl Term {
+    fn admits(&self, name: &String, labels: &Labels) -> bool {
+        self.match_expressions.iter().all(|requirement| requirement.holds(labels.get(&requirement.key)))
+            && self.match_fields.iter().all(|requirement| requirement.holds(Some(name)))
+    }
+
+    /// Whether it names a label that `selector` looks for, and rules out none. An autoscaler may
+    /// then bring such a node, though the site has none yet.
+    fn asks_for(&self, selector: &LabelSelector) -> bool {
+        let mut named = false;
+        for key in selector.keys() {
+            let requirements = || self.match_expressions.iter().filter(|requirement| requirement.key == *key);
+            let suits_both = |value: Option<&String>| {
+                selector.accepts(key, value) && requirements().all(|requirement| requirement.holds(value))
+            };
+            let listed = requirements().flat_map(|requirement| &requirement.values).chain(selector.values(key));
+            let another = "\0".to_owned();
+            if !listed.chain([&another]).map(Some).chain([None]).any(suits_both) {
+                return false;
+            }
+            named |= requirements().any(|requirement| requirement.operator == "In");
+        }
+        named
+    }
+}
+
+impl Requirement {
+    fn holds(&self, value: Option<&String>) -> bool {
+        let numbers = || Some((value?.parse::<i64>().ok()?, self.values.first()?.parse::<i64>().ok()?));
+        match self.operator.as_str() {
+            "In" => value.is_some_and(|value| self.values.contains(value)),
+            "NotIn" => value.is_none_or(|value| !self.values.contains(value)),
+            "Exists" => value.is_some(),
+            "DoesNotExist" => value.is_none(),
+            "Gt" => numbers().is_some_and(|(value, bound)| value > bound),
+            "Lt" => numbers().is_some_and(|(value, bound)| value < bound),
+            // One of a later Kubernetes: the pod may land anywhere.
+            _ => true,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+
+    fn counts(node: &str, labels: Value, expression: Option<(&str, &str, &[&str])>, site: &[&str]) -> bool {
+        let affinity: Option<NodeSelector> = expression.map(|(key, operator, values)| {
+            let requirement = json!({"key": key, "operator": operator, "values": values});
+            from_value(json!({"nodeSelectorTerms": [{"matchExpressions": [requirement]}]})).unwrap()
+        });
+        let node_of = |model: &&str| (model.to_string(), from_value(json!({"model": model, "memory": "80"})).unwrap());
+        let selector = from_value(json!({"matchLabels": {"model": "h100"}})).unwrap();
+        Placement::new(node, &from_value(labels).unwrap(), affinity.as_ref())
+            .falls_under(&selector, &site.iter().map(node_of).collect())
+    }
+
+    #[test]
+    fn an_unbound_pod_counts_if_it_asks_for_such_a_node_or_could_get_one() {
+        let both = ["h100", "orin"];
+        assert!(counts("", json!({}), None, &both) && !counts("", json!({}), None, &["orin"]));
+        assert!(counts("", json!({"model": "h100"}), None, &[]) && !counts("", json!({"model": "orin"}), None, &both));
+        assert!(counts("", json!({}), Some(("model", "In", &both)), &["orin"]));
+        assert!(!counts("", json!({"model": "orin"}), Some(("model", "In", &both)), &both));
+        assert!(!counts("", json!({}), Some(("model", "NotIn", &["h100"])), &both));
+        assert!(!counts("", json!({}), Some(("model", "Exists", &[])), &["orin"]));
+        assert!(counts("", json!({}), Some(("memory", "Gt", &["40"])), &both));
+        assert!(!counts("", json!({}), Some(("memory", "Lt", &["40"])), &both));
+    }
+
+    #[test]
+    fn a_bound_pod_counts_by_its_node() {
+        assert!(counts("h100", json!({}), None, &["h100", "orin"]));
+        assert!(!counts("orin", json!({"model": "h100"}), None, &["h100", "orin"]));
+        assert!(counts("not-seen-yet", json!({}), None, &["h100"]));
+    }
+}
