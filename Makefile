@@ -10,7 +10,7 @@ CONTROL_PLANE := etcd kube-apiserver kubectl
 # The simulator is much faster with its own crate optimised, and the rest need not be rebuilt.
 OPTIMISED := --config profile.dev.package.gpupact.opt-level=2
 
-.PHONY: help demo test test-node lint generate check-generated image simulate chaos mutants fuzz tools rust
+.PHONY: help demo test test-node lint generate check-generated image simulate chaos mutants fuzz bench tools rust
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
@@ -63,6 +63,10 @@ mutants: rust ## Check that the simulator catches each safeguard's removal
 
 fuzz: rust ## Fuzz each decoder for MINUTES (10)
 	scripts/fuzz $(or $(MINUTES),10)
+
+bench: rust ## Measure speed, size and needless refusals; ONLY picks sections, and TRACE names the trace
+	@scripts/tools $(CONTROL_PLANE)
+	cargo bench --locked --bench bench -- $(ONLY)
 
 tools: ## Find or install the programs that the tests run
 	@scripts/tools $(CONTROL_PLANE) etcdctl kube-controller-manager kube-scheduler helm prometheus promtool

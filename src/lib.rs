@@ -10,6 +10,7 @@ pub mod controller;
 pub mod format;
 pub mod plugin;
 pub mod protocol;
+pub mod replay;
 pub mod view;
 pub mod webhook;
 pub mod workload;

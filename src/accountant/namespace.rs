@@ -9,6 +9,7 @@ use crate::workload::{DeviceClaim, Holder, Nodes, Rates};
 /// which no user can write. A claim that says it is such a one has this long to be named. Until
 /// then, one that a user made is held by its reservation.
 const TIME_TO_BE_NAMED: Second = 15;
+const MAX_PREPAID: Gpus = Gpus::from_milli(i64::MAX);
 
 #[derive(Default)]
 pub(super) struct Contents {
@@ -104,8 +105,9 @@ impl Contents {
             if claim.shared && pod.is_none_or(|pod| matches!(pod.life, Life::Finished(_))) {
                 return None;
             }
-            let believed = pod.filter(|pod| stand_in.doubted_until.is_some() && pod.awaits_claim());
-            stand_in.named_by.as_ref().or(believed).map(|pod| rates.cost(pod, nodes))
+            // Counting any part of it would end a reservation that may be for the whole.
+            let in_doubt = stand_in.doubted_until.is_some() && pod.is_some_and(Holder::awaits_claim);
+            if in_doubt { Some(MAX_PREPAID) } else { stand_in.named_by.as_ref().map(|pod| rates.cost(pod, nodes)) }
         });
         rates.count_claim(claim, prepaid.unwrap_or_default(), nodes)
     }

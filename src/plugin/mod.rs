@@ -8,6 +8,7 @@ mod output;
 mod reading;
 mod report;
 mod retire;
+mod simulate;
 mod site;
 mod status;
 mod ungate;
@@ -54,6 +55,8 @@ enum Command {
     Explain(explain::Arguments),
     /// Print GPU-hours by month, quota and site
     Report(report::Arguments),
+    /// Replay a history of pods under a limit, to choose one before you enforce it
+    Simulate(simulate::Arguments),
     /// The fleet's certificate authority, whose key stays with you
     #[command(subcommand)]
     Ca(authority::Command),
@@ -96,6 +99,7 @@ pub async fn run() -> ExitCode {
         Command::Status(arguments) => status::run(arguments, &target).await,
         Command::Explain(arguments) => explain::run(arguments, &target).await,
         Command::Report(arguments) => report::run(arguments, &target).await,
+        Command::Simulate(arguments) => simulate::run(&arguments),
         Command::Ungate(arguments) => ungate::run(arguments, &target).await,
         Command::Ca(command) => authority::run(command),
         Command::Site(command) => site::run(command, &target).await,

@@ -1,6 +1,7 @@
 //! While this replica is the accountant, writes what people read: each `GpuUsage`, and the status of
 //! each `GpuQuota` and `GpuSite`. It writes only what has changed, and at a bounded rate.
 
+mod gating;
 mod quota;
 mod site;
 mod usage;
@@ -51,6 +52,7 @@ impl Reconciler {
                 never = usages.watch() => return never,
                 never = self.report_quotas(&usages) => return never,
                 never = self.follow_interception() => return never,
+                never = self.switch_gating() => return never,
                 never = self.report_sites() => return never,
                 _ = leadership.wait_for(|state| !state.leading) => {}
             }

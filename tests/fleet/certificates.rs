@@ -4,8 +4,8 @@ use harness::{Authority, LinkState, wait_for, wait_until};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
-use crate::peers::connect;
 use crate::*;
+use harness::connect_tls as connect;
 
 #[tokio::test]
 async fn a_swapped_key_pair_serves_new_connections_and_a_broken_one_does_not() {

@@ -81,7 +81,10 @@ async fn doctor_names_the_cause_and_the_fix() {
 
     // Without its right to update, the controller cannot repair the webhook's bundle.
     let role = "/apis/rbac.authorization.k8s.io/v1/clusterroles/gpupact";
-    site.patch(role, json!([{"op": "replace", "path": "/rules/6/verbs", "value": ["get"]}])).await;
+    let rules = site.get(role).await["rules"].take();
+    let rule = rules.as_array().unwrap().iter().position(|rule| rule["apiGroups"][0] == "admissionregistration.k8s.io");
+    site.patch(role, json!([{"op": "replace", "path": format!("/rules/{}/verbs", rule.unwrap()), "value": ["get"]}]))
+        .await;
     let question =
         "auth can-i update validatingwebhookconfigurations/gpupact --as system:serviceaccount:gpupact-system:gpupact";
     harness::wait_until("the right to go", false, async || site.kubectl(question).await.success).await;

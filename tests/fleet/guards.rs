@@ -4,8 +4,8 @@ use harness::{Credentials, gpu_pod};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::peers::connect;
 use crate::*;
+use harness::connect_tls as connect;
 
 /// Posts straight to the webhook, and returns whatever comes back.
 async fn post(site: &Site, own: Option<&Credentials>, length: usize, body: &str) -> String {

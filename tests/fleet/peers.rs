@@ -1,14 +1,9 @@
 //! Who may connect as a peer, and what a bad one can do.
 
-use std::net::SocketAddr;
-use std::sync::Arc;
-
 use futures::{SinkExt, StreamExt};
 use gpupact::format::wire::{self, Hello};
 use gpupact::protocol::{Member, Message};
-use harness::{Authority, Credentials, wait_for};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use harness::{Authority, Credentials, connect_tls, wait_for};
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
@@ -19,28 +14,6 @@ use crate::*;
 
 type Frames = Framed<TlsStream<TcpStream>, LengthDelimitedCodec>;
 
-/// A TLS connection to `name`, trusting `ca`.
-#[expect(deprecated, reason = "the product uses ring too")]
-pub async fn connect(
-    address: SocketAddr,
-    name: &str,
-    ca: &str,
-    own: Option<&Credentials>,
-) -> std::io::Result<TlsStream<TcpStream>> {
-    let mut roots = rustls::RootCertStore::empty();
-    roots.add_parsable_certificates(CertificateDer::pem_slice_iter(ca.as_bytes()).map(Result::unwrap));
-    let config = rustls::ClientConfig::builder().with_root_certificates(roots);
-    let config = match own {
-        None => config.with_no_client_auth(),
-        Some(own) => {
-            let chain = vec![CertificateDer::from_pem_slice(own.certificate.as_bytes()).unwrap()];
-            config.with_client_auth_cert(chain, PrivateKeyDer::from_pem_slice(own.key.as_bytes()).unwrap()).unwrap()
-        }
-    };
-    let stream = TcpStream::connect(address).await?;
-    tokio_rustls::TlsConnector::from(Arc::new(config)).connect(name.to_owned().try_into().unwrap(), stream).await
-}
-
 fn hello(site: &str) -> Hello {
     Hello::new(Member { site: site.into(), cluster: "impostor".into() })
 }
@@ -48,7 +21,7 @@ fn hello(site: &str) -> Hello {
 /// Dials shelf and greets it. Returns the connection if shelf sends anything at all.
 async fn visit(fleet: &Fleet, own: Option<&Credentials>, hello: &Hello) -> Option<Frames> {
     let stream =
-        connect(fleet["shelf"].replicas[0].peer, "shelf", &fleet.authority.issue("any").ca, own).await.unwrap();
+        connect_tls(fleet["shelf"].replicas[0].peer, "shelf", &fleet.authority.issue("any").ca, own).await.unwrap();
     let mut frames = Framed::new(stream, LengthDelimitedCodec::new());
     frames.send(hello.encode().as_slice()).await.ok()?;
     frames.next().await?.ok()?;

@@ -8,5 +8,6 @@ mod lending;
 mod merge;
 mod queue;
 mod random;
+mod replay;
 mod sim;
 mod traces;

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use futures::{AsyncBufReadExt, Stream, StreamExt};
 use hyper::{Method, Request};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde_json::{Value, json};
@@ -161,6 +162,29 @@ impl Api {
     /// With no grace, as there is no kubelet to confirm the end.
     pub async fn remove_pod(&self, pod: &str) {
         self.delete(&format!("{pod}?gracePeriodSeconds=0")).await;
+    }
+
+    /// An object as it is now, and then after each change.
+    pub async fn watch(&self, path: &str) -> impl Stream<Item = Value> + use<> {
+        let (collection, name) = path.rsplit_once('/').expect("an object's path");
+        let uri = format!("{collection}?watch=true&resourceVersion=0&fieldSelector=metadata.name%3D{name}");
+        let lines = self.client.request_stream(Request::get(uri).body(Vec::new()).expect("a request")).await;
+        let events = lines.expect("a watch").lines().map(|line| serde_json::from_str::<Value>(&line.ok()?).ok());
+        events.map(|event| event.unwrap_or_default()["object"].take())
+    }
+
+    /// Has both webhook configurations call this address, at the paths that they have.
+    pub async fn point_webhooks_at(&self, address: std::net::SocketAddr) {
+        for kind in ["validating", "mutating"] {
+            let configuration = format!("/apis/admissionregistration.k8s.io/v1/{kind}webhookconfigurations/gpupact");
+            let mut webhooks = self.get(&configuration).await["webhooks"].take();
+            for config in webhooks.as_array_mut().expect("webhooks").iter_mut().map(|hook| &mut hook["clientConfig"]) {
+                let before = config["service"]["path"].as_str().or(config["url"].as_str()).expect("a path");
+                let url = format!("https://{address}/{}", before.rsplit('/').next().unwrap_or_default());
+                *config = json!({"url": url, "caBundle": config["caBundle"]});
+            }
+            self.patch(&configuration, json!({"webhooks": webhooks})).await;
+        }
     }
 
     /// The status of a quota's `GpuUsage`.

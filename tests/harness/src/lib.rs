@@ -13,6 +13,7 @@ mod pki;
 mod sandbox;
 mod site;
 pub mod story;
+mod tls;
 
 use std::fmt::Debug;
 use std::path::{Path, PathBuf};
@@ -26,6 +27,7 @@ pub use link::{Link, LinkState};
 pub use pki::{Authority, Credentials};
 pub use sandbox::{Output, Sandbox, tool};
 pub use site::{Replica, Site};
+pub use tls::connect_tls;
 
 /// How long any condition may take. It is generous, as it only decides when a test gives up.
 pub const PATIENCE: Duration = Duration::from_secs(90);

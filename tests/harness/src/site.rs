@@ -70,15 +70,7 @@ impl Site {
         kubectl("apply -k deploy").await;
         let (webhooks, peers) = (Endpoints::default(), Endpoints::default());
         let service = Link::new(sandbox.listen(), webhooks.clone());
-        for kind in ["validating", "mutating"] {
-            let configuration = format!("/apis/admissionregistration.k8s.io/v1/{kind}webhookconfigurations/gpupact");
-            let mut webhooks = plane.admin.get(&configuration).await["webhooks"].take();
-            for webhook in webhooks.as_array_mut().expect("webhooks") {
-                let path = webhook["clientConfig"]["service"]["path"].as_str().expect("a path");
-                webhook["clientConfig"] = json!({"url": format!("https://{}{path}", service.address)});
-            }
-            plane.admin.patch(&configuration, json!({"webhooks": webhooks})).await;
-        }
+        plane.admin.point_webhooks_at(service.address).await;
         wait_for("the CRDs", async || plane.admin.try_get("gpusites").await).await;
 
         let token = kubectl("create token gpupact --namespace gpupact-system --duration 720h").await;

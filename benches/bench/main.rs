@@ -1,0 +1,54 @@
+//! `make bench`: each figure beside its baseline, taken in turns in one run. `docs/performance.md`
+//! says how to read them.
+
+mod admission;
+mod load;
+mod phantoms;
+mod plot;
+mod queue;
+mod refusals;
+mod scale;
+mod traffic;
+
+use std::fmt::Display;
+
+const SECTIONS: [&str; 9] = ["admission", "borrow", "idle", "queue", "sites", "quotas", "pods", "traffic", "refusals"];
+
+/// One line of the results.
+fn report(what: &str, figure: impl Display, baseline: impl Display) {
+    println!("{what:<62} {:<26} {baseline}", figure.to_string());
+}
+
+/// The same for two times in milliseconds.
+fn report_times(what: &str, ours: f64, baseline: f64, name: &str) {
+    report(what, format!("{ours:.2} ms = {:.2}x", ours / baseline), format!("{name}: {baseline:.2} ms"));
+}
+
+fn median(mut figures: Vec<f64>) -> f64 {
+    figures.sort_by(f64::total_cmp);
+    figures[figures.len() / 2]
+}
+
+fn fleet() -> harness::Builder {
+    harness::Builder::new(env!("CARGO_BIN_EXE_gpupact"))
+}
+
+#[tokio::main]
+async fn main() {
+    let asked: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with("--")).collect();
+    assert!(asked.iter().all(|name| SECTIONS.contains(&name.as_str())), "the sections are {SECTIONS:?}");
+    for section in SECTIONS.into_iter().filter(|name| asked.is_empty() || asked.iter().any(|asked| asked == name)) {
+        println!("\n# {section}");
+        match section {
+            "admission" => admission::against_resource_quota().await,
+            "borrow" => admission::borrowing().await,
+            "idle" => admission::idle_writes().await,
+            "queue" => queue::run().await,
+            "sites" => scale::sites().await,
+            "quotas" => scale::quotas().await,
+            "pods" => scale::pods().await,
+            "traffic" => traffic::run(),
+            _ => refusals::run(),
+        }
+    }
+}

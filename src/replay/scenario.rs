@@ -1,0 +1,120 @@
+//! What is replayed: pods at sites, and outages.
+
+use std::ops::RangeInclusive;
+
+use rand::distr::Distribution;
+use rand::distr::weighted::WeightedIndex;
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+
+use crate::protocol::{Gpus, SiteName};
+
+/// Milliseconds since 1970, or since a trace began.
+pub type Millis = i64;
+
+/// How long a random outage lasts: from 10 minutes to 6 hours, all equally likely.
+const SPELL: RangeInclusive<Millis> = 600_000..=21_600_000;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Job {
+    pub start: Millis,
+    pub end: Millis,
+    pub gpus: Gpus,
+    /// Its place among the scenario's sites.
+    pub site: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Outage {
+    pub site: usize,
+    pub from: Millis,
+    pub to: Millis,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Scenario {
+    /// Each site's name and `min`. The first is the home.
+    pub sites: Vec<(SiteName, Gpus)>,
+    pub jobs: Vec<Job>,
+    pub outages: Vec<Outage>,
+}
+
+/// How pods that name no site are dealt out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Spread {
+    /// Every site is as likely
+    Uniform,
+    /// A few busy sites and many quiet ones: the nth gets 1/n of what the first does
+    Skewed,
+}
+
+/// In the order in which things of one moment happen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Happening {
+    Cut(usize),
+    Healed(usize),
+    End(usize),
+    Start(usize),
+    /// Of a pod that lasts no time.
+    PromptEnd(usize),
+}
+
+impl Scenario {
+    /// Deals `jobs` out over sites named `site-1` and so on.
+    pub fn dealt(mut jobs: Vec<Job>, sites: usize, spread: Spread, seed: u64) -> Self {
+        let weight = |rank: usize| if spread == Spread::Skewed { 1.0 / rank as f64 } else { 1.0 };
+        if let Ok(choice) = WeightedIndex::new((1..=sites).map(weight)) {
+            let mut rng = StdRng::seed_from_u64(seed);
+            jobs.iter_mut().for_each(|job| job.site = choice.sample(&mut rng));
+        }
+        let sites = (1..=sites).map(|number| (format!("site-{number}").as_str().into(), Gpus::ZERO)).collect();
+        Self { sites, jobs, outages: Vec::new() }
+    }
+
+    /// Cuts each site off for about `part` of the time, below 1, in random spells.
+    pub fn add_random_outages(&mut self, part: f64, seed: u64) {
+        let (span, mut rng) = (self.span(), StdRng::seed_from_u64(!seed));
+        let mean_gap = (SPELL.start() + SPELL.end()) as f64 / 2.0 * (1.0 - part) / part;
+        for site in (0..self.sites.len()).filter(|_| part > 0.0) {
+            let mut to = *span.start();
+            while let from = to.saturating_add((-mean_gap * (1.0 - rng.random::<f64>()).ln()) as Millis)
+                && from < *span.end()
+            {
+                to = from + rng.random_range(SPELL);
+                self.outages.push(Outage { site, from, to });
+            }
+        }
+    }
+
+    /// From the first start to the last end.
+    pub fn span(&self) -> RangeInclusive<Millis> {
+        let first = self.jobs.iter().map(|job| job.start).min().unwrap_or_default();
+        first..=self.jobs.iter().map(|job| job.end).max().unwrap_or(first)
+    }
+
+    /// The most that the pods would hold at once with no limit.
+    pub fn peak(&self) -> Gpus {
+        let held = self.timeline().into_iter().scan(Gpus::ZERO, |held, (_, happening)| {
+            match happening {
+                Happening::Start(job) => *held += self.jobs[job].gpus,
+                Happening::End(job) | Happening::PromptEnd(job) => *held -= self.jobs[job].gpus,
+                Happening::Cut(_) | Happening::Healed(_) => {}
+            }
+            Some(*held)
+        });
+        held.max().unwrap_or_default()
+    }
+
+    pub(super) fn timeline(&self) -> Vec<(Millis, Happening)> {
+        let jobs = self.jobs.iter().enumerate().flat_map(|(place, job)| {
+            let end = if job.end > job.start { Happening::End(place) } else { Happening::PromptEnd(place) };
+            [(job.start, Happening::Start(place)), (job.end, end)]
+        });
+        let outages = (self.outages.iter()).flat_map(|outage| {
+            [(outage.from, Happening::Cut(outage.site)), (outage.to, Happening::Healed(outage.site))]
+        });
+        let mut timeline: Vec<_> = jobs.chain(outages).collect();
+        timeline.sort_unstable();
+        timeline
+    }
+}

@@ -1,0 +1,152 @@
+//! Long histories through the real machines: the bill, and `kubectl gpupact simulate`.
+//!
+//! `TRACE=file.csv` bills that trace in place of a made-up one.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use gpupact::protocol::*;
+use gpupact::replay::trace::{Hints, Trace};
+use gpupact::replay::{Fleet, Job, Millis, Scenario, Spread};
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+
+const SITES: usize = 10;
+const MINUTE: Millis = 60_000;
+/// 2027-12-31T00:00:00Z: the trace runs over a new year and a leap day.
+const START: Millis = 1_830_211_200_000;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Step {
+    Link(usize, bool),
+    Controller(usize, bool),
+    Start(usize),
+    End(usize),
+}
+
+fn jobs() -> Vec<Job> {
+    if let Ok(path) = std::env::var("TRACE") {
+        return Trace::read(&std::fs::read(path).unwrap(), Hints::default()).unwrap().jobs;
+    }
+    let mut rng = SmallRng::seed_from_u64(1);
+    let job = |_| {
+        let start = rng.random_range(0..2 * 86_400) * 1000;
+        let (end, gpus) = (start + rng.random_range(0..9000) * 1000, Gpus::from_milli(rng.random_range(1..4000)));
+        Job { start, end, gpus, site: 0 }
+    };
+    (0..200).map(job).collect()
+}
+
+/// Each site is cut off a tenth of the time, and its controller is killed about daily for up to 10 minutes.
+fn steps(scenario: &mut Scenario) -> Vec<(Millis, Step)> {
+    scenario.add_random_outages(0.1, 1);
+    let (mut rng, mut steps) = (SmallRng::seed_from_u64(2), Vec::new());
+    for site in 0..SITES {
+        let mut time = 0;
+        while time < *scenario.span().end() {
+            let killed = time + rng.random_range(60..2 * 86_400) * 1000;
+            time = killed + rng.random_range(1..600) * 1000;
+            steps.extend([(killed, Step::Controller(site, false)), (time, Step::Controller(site, true))]);
+        }
+    }
+    for outage in &scenario.outages {
+        steps.extend([(outage.from, Step::Link(outage.site, false)), (outage.to, Step::Link(outage.site, true))]);
+    }
+    for (place, job) in scenario.jobs.iter().enumerate() {
+        steps.extend([(job.start, Step::Start(place)), (job.end, Step::End(place))]);
+    }
+    steps.sort();
+    steps
+}
+
+/// Returns what every site reports, and what the documented loss comes to. If pods `vanish`, each is
+/// deleted as it ends; otherwise one that ends unwatched stays until the controller is back.
+fn bill(mut scenario: Scenario, vanish: bool) -> (GpuTime, GpuTime) {
+    let listings = Arc::new(scenario.sites.iter().map(|(name, _)| (name.clone(), Listing::default())).collect());
+    let quota = Quota {
+        limit: Gpus::whole(10_000),
+        home: "site-1".into(),
+        policy: Policy::default(),
+        budget: None,
+        scope: Digest(1),
+    };
+    let config = Config { quota: Some(quota), sites: listings };
+    let sites =
+        scenario.sites.iter().map(|(name, _)| (Member { site: name.clone(), cluster: "c".into() }, config.clone()));
+    let [borrow_timeout, reservation_ttl, checkpoint_interval] = [2, 45, 30].map(Duration::from_secs);
+    let settings = Settings { borrow_timeout, reservation_ttl, checkpoint_interval };
+    let mut fleet = Fleet::new(sites.collect(), Vec::new(), settings, START - 2 * MINUTE);
+
+    let (mut lost, mut down, mut finished) = (GpuTime::ZERO, [false; SITES], vec![Vec::new(); SITES]);
+    let uid = |place: usize| PodUid::from(place.to_string().as_str());
+    for (time, step) in steps(&mut scenario) {
+        fleet.advance_to(START + time);
+        fleet.take_signals();
+        match step {
+            Step::Link(site, up) => fleet.set_cut_off([site], !up),
+            Step::Controller(site, up) => {
+                down[site] = !up;
+                if up {
+                    fleet.start(site)
+                } else {
+                    fleet.stop(site)
+                }
+                finished[site].drain(..).for_each(|pod| fleet.delete(site, &pod));
+            }
+            Step::Start(place) => fleet.land(scenario.jobs[place].site, &uid(place), scenario.jobs[place].gpus, true),
+            Step::End(place) => match scenario.jobs[place] {
+                Job { site, .. } if down[site] && !vanish => {
+                    fleet.finish(site, &uid(place));
+                    finished[site].push(uid(place));
+                }
+                Job { start, gpus, site, .. } => {
+                    let checkpoint = fleet.ledger(site).unwrap().row.gauges.as_of.max((START + start) / 1000);
+                    lost += if down[site] { gpus.during((START + time) / 1000 - checkpoint) } else { GpuTime::ZERO };
+                    fleet.delete(site, &uid(place));
+                }
+            },
+        }
+    }
+    fleet.advance_to(fleet.now() + MINUTE);
+    let reported: Vec<GpuTime> = (0..SITES).map(|site| fleet.snapshot(site).unwrap().table.time()).collect();
+    assert!(reported.iter().all(|time| *time == reported[0]), "{reported:?}");
+    (reported[0], lost)
+}
+
+#[test]
+fn every_site_reports_the_whole_bill_less_only_what_vanished_unwatched() {
+    let scenario = Scenario::dealt(jobs(), SITES, Spread::Uniform, 1);
+    let used: GpuTime = scenario.jobs.iter().map(|job| job.gpus.during((job.end - job.start) / 1000)).sum();
+    let (kept, (reported, lost)) = std::thread::scope(|scope| {
+        let kept = scope.spawn(|| bill(scenario.clone(), false));
+        let vanished = bill(scenario.clone(), true);
+        (kept.join().unwrap(), vanished)
+    });
+    println!(
+        "used {used} GPU-seconds; reported {} if ended pods stay, and {reported} if they vanish, which loses {lost}",
+        kept.0
+    );
+    assert_eq!((kept.0, reported + lost), (used, used));
+    assert!(lost.is_positive());
+}
+
+#[test]
+fn simulate_compares_the_policies_on_a_trace_with_a_named_outage() {
+    let simulate = |arguments: &str| {
+        let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_kubectl-gpupact"));
+        let output =
+            command.env_clear().args(["simulate", "examples/trace.csv"]).args(arguments.split(' ')).output().unwrap();
+        (output.status.code(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+    };
+    let outage = "--outage bench=2026-12-14T13:00..2026-12-14T16:00";
+    let [(_, plain), (_, with_min)] = ["", " --min bench=2"].map(|min| simulate(&format!("--limit 6 {outage}{min}")));
+    insta::assert_snapshot!(plain + &with_min);
+    for (arguments, words) in [
+        ("--min attic=1", "there is no site attic"),
+        ("--limit 2 --min 1", "add up to 3"),
+        ("--outage desk=1", "FROM..TO"),
+    ] {
+        let (code, text) = simulate(arguments);
+        assert!(code == Some(2) && text.contains(words), "{text}");
+    }
+}
