@@ -18,6 +18,9 @@ use crate::workload::{Kind, Labels, Nodes, Rates};
 
 /// How long the ledger's write may take once the wait for share is over.
 const WRITE_TIME: Duration = Duration::from_secs(3);
+/// A pod whose name may be taken is reserved for, until that is known, only out of so many times its
+/// cost in free share. Another pod is then unlikely to miss it.
+const AMPLE: i64 = 16;
 
 pub struct Admitter {
     pub(super) client: Client,
@@ -103,13 +106,14 @@ impl Admitter {
         let may_be_taken = review.operation == "CREATE" && !review.object.metadata().has_generated_name();
         let is_taken =
             async { may_be_taken && matches!(review.name().read(&self.client, allowed / 4).await, Ok(Some(_))) };
-        // A namespace seldom changes, so its last labels are tried while it is being read.
-        let guess = self.namespaces.guess(&review.namespace).filter(|_| !may_be_taken && flaw.is_none());
-        let guess = guess.map(|labels| self.charges(&labels, cost)).filter(|charges| {
-            charges
-                .iter()
-                .all(|charge| review.operation != "CREATE" || charge.gpus <= self.ledgers.get(&charge.name).free())
-        });
+        // A namespace seldom changes and a name is seldom taken, so the write need not wait for those reads.
+        let margin = if may_be_taken { AMPLE } else { 1 };
+        let is_at_hand = |charge: &Charge| {
+            review.operation != "CREATE"
+                || charge.gpus.milli() * margin <= self.ledgers.get(&charge.name).free().milli()
+        };
+        let guess = self.namespaces.guess(&review.namespace).filter(|_| flaw.is_none());
+        let guess = guess.map(|labels| self.charges(&labels, cost)).filter(|charges| charges.iter().all(is_at_hand));
         let early = async { Some(self.ask(review, guess.as_ref()?, arrived, allowed).await) };
         let (labels, taken, early) =
             tokio::join!(self.namespaces.read(&review.namespace, allowed / 2), is_taken, early);

@@ -4,6 +4,8 @@ use futures::{SinkExt, StreamExt};
 use gpupact::format::wire::{self, Hello};
 use gpupact::protocol::{Member, Message};
 use harness::{Authority, Credentials, connect_tls, wait_for};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;

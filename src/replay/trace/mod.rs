@@ -115,6 +115,10 @@ impl Trace {
         let site = match columns.site.map(cell).transpose()?.map(str::to_lowercase) {
             None => 0,
             Some(name) if name.is_empty() => return Err("it names no site".to_owned()),
+            // A stray mark would otherwise make one site into two.
+            Some(name) if !is_site(&name) => {
+                return Err(format!("{name:?} is no site's name: use a to z, digits and dashes"));
+            }
             Some(name) => self.sites.iter().position(|known| *known == name).unwrap_or_else(|| {
                 self.sites.push(name);
                 self.sites.len() - 1
@@ -182,6 +186,11 @@ impl Columns {
     }
 }
 
+fn is_site(name: &str) -> bool {
+    name.ends_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._ ".contains(c))
+}
+
 fn amount(text: &str) -> Result<Gpus, String> {
     let gpus = parse_quantity(&plain_number(text)?).ok().filter(|gpus| *gpus <= MAX_COST);
     gpus.ok_or_else(|| format!("{text:?} is not a number of GPUs, such as 2 or 0.5"))
@@ -247,6 +256,7 @@ mod tests {
         assert!(
             read("start,created,end,gpus\n1,1,2,1").unwrap_err().contains("\"start\" and \"created\" mean the same")
         );
+        assert!(read("start,end,gpus,site\n1,2,1,desk.").unwrap_err().contains("\"desk.\" is no site's name"));
         assert!(read("a,b\n1,2").unwrap_err().contains("no row names the columns"));
     }
 }
