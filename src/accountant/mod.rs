@@ -43,7 +43,6 @@ impl Accountant {
                 _ = leadership.wait_for(|state| !state.leading) => {}
             }
             self.ledgers.broadcast(&Event::Leading(false));
-            self.ledgers.broadcast(&Event::Line(Arc::default()));
         }
     }
 

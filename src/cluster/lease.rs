@@ -26,6 +26,8 @@ pub struct Leadership {
     pub leading: bool,
     /// The holder's peer address, if it is another replica.
     pub leader: Option<String>,
+    /// The API server did not serve the last call.
+    pub stranded: bool,
 }
 
 pub struct Election {
@@ -58,7 +60,8 @@ impl Election {
                     if !error.has_code(409) {
                         tracing::warn!(%error, "cannot read or renew the Lease");
                     }
-                    Leadership { leading: was.leading && clock::mono() < held_until, ..was.clone() }
+                    let stranded = !matches!(&error, CallError::Refused(status) if status.code < 500);
+                    Leadership { leading: was.leading && clock::mono() < held_until, stranded, ..was.clone() }
                 }
             };
             if leadership.leading != was.leading {
@@ -83,7 +86,11 @@ impl Election {
         let spec = lease.spec.get_or_insert_default();
         let ours = spec.holder_identity.as_ref() == Some(&self.identity);
         if !ours && spec.holder_identity.is_some() && clock::mono().since(self.unchanged.1) < DURATION {
-            return Ok(Leadership { leading: false, leader: lease.annotations().get(ADDRESS).cloned() });
+            return Ok(Leadership {
+                leading: false,
+                leader: lease.annotations().get(ADDRESS).cloned(),
+                stranded: false,
+            });
         }
         spec.renew_time = Some(MicroTime(jiff::Timestamp::now()));
         spec.lease_duration_seconds = Some(DURATION.as_secs() as i32);
@@ -100,7 +107,7 @@ impl Election {
         } else {
             call(self.api.create(&PostParams::default(), &lease)).await?;
         }
-        Ok(Leadership { leading: true, leader: None })
+        Ok(Leadership { leading: true, leader: None, stranded: false })
     }
 
     async fn release(&self) -> Result<(), CallError> {

@@ -96,7 +96,8 @@ impl Gossip {
         let wanted = watch::Sender::<Vec<Target>>::default();
         let mut diallers = BTreeMap::<Target, JoinHandle<()>>::new();
         loop {
-            let leader = leadership.borrow_and_update().leader.clone();
+            let Leadership { leader, stranded, .. } = leadership.borrow_and_update().clone();
+            self.ledgers.exchange.peek(|relay| relay.set_muted(stranded));
             wanted.send_replace(self.targets(&catalog.borrow_and_update(), leader));
             diallers.retain(|_, dialler| !dialler.is_finished());
             for target in wanted.borrow().iter() {

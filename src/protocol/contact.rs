@@ -48,6 +48,8 @@ impl Contact {
 pub(super) struct Heartbeats {
     own: Member,
     count: u64,
+    /// It relays the others' beats, and has none of its own.
+    pub muted: bool,
     others: BTreeMap<Member, Heard>,
 }
 
@@ -69,7 +71,7 @@ struct Route {
 
 impl Heartbeats {
     pub fn new(own: Member) -> Self {
-        Self { own, count: 0, others: BTreeMap::new() }
+        Self { own, count: 0, muted: false, others: BTreeMap::new() }
     }
 
     /// Returns whether a site came into contact.
@@ -117,7 +119,7 @@ impl Heartbeats {
             count: heard.count,
             age: now.mono.since(heard.at),
         };
-        std::iter::once(own).chain(relayed.map(beat)).collect()
+        (!self.muted).then_some(own).into_iter().chain(relayed.map(beat)).collect()
     }
 
     /// The link that brings a site's freshest beats.

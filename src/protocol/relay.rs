@@ -110,6 +110,12 @@ impl Relay {
         self.heartbeats.close(link);
     }
 
+    /// A site that cannot reach its own store can neither lend nor withdraw its claims, so to the
+    /// others it must be silent.
+    pub fn set_muted(&mut self, muted: bool) {
+        self.heartbeats.muted = muted;
+    }
+
     /// Spreads what this site has stored.
     pub fn publish(&mut self, quota: &QuotaName, news: &News) {
         self.absorb(quota, news, None);

@@ -70,19 +70,13 @@ impl Rates {
         Some(Pod { life: pod.life, ..Pod::live(pod.uid.clone(), gpus, pod.bound) })
     }
 
-    /// What a claim holds: its worst case, as it can be allocated anew without being admitted again.
+    /// What a claim holds: its worst case, on any node, as it can be allocated anew without being admitted again.
     /// `prepaid` is what the pod that it stands for is charged.
     pub fn claim_cost(&self, claim: &DeviceClaim, prepaid: Gpus, nodes: &Nodes) -> Gpus {
         let dearest =
             |options: &Vec<(String, i64)>| options.iter().map(|(class, count)| times(self.class(class), *count)).max();
         let worst: Gpus = claim.requests.iter().filter_map(dearest).sum();
-        // Only a claim that ends with its pod stays on the node that it was given.
-        let settled = claim.allocation.as_ref().filter(|_| claim.owner.is_some());
-        let covered = match settled {
-            Some(allocation) => self.covers(&allocation.placement, nodes),
-            None => self.covers(&Placement::default(), nodes),
-        };
-        if covered { worst.above(prepaid).min(MAX_COST) } else { Gpus::ZERO }
+        if self.covers(&Placement::default(), nodes) { worst.above(prepaid).min(MAX_COST) } else { Gpus::ZERO }
     }
 
     /// The claim as the protocol counts it: one entry that holds share, and one that bills its allocation.

@@ -46,6 +46,11 @@ async fn slices_fractions_and_runtime_classes_are_charged_for_what_they_hold() {
     holds(site, "1").await;
     clear(site).await;
 
+    let mut unlimited = asking(json!({}));
+    unlimited["spec"]["containers"][0]["resources"]["requests"] =
+        json!({"deviceclass.resource.kubernetes.io/gpu.nvidia.com": "2"});
+    refused(site.create_pod(QUOTA, &unlimited).await, "LimitReached");
+
     site.post("/apis/node.k8s.io/v1/runtimeclasses", &json!({"metadata": {"name": "nvidia"}, "handler": "nvidia"}))
         .await
         .unwrap();

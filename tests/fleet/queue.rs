@@ -274,3 +274,34 @@ async fn pods_under_several_quotas_do_not_deadlock_and_a_full_team_does_not_bloc
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_replacement_passes_a_waiting_group_and_a_site_without_its_api_server_holds_no_one_back() {
+    let fleet = queueing(&["shelf", "desk"], 3, None).await;
+    let (shelf, desk) = (&fleet["shelf"], &fleet["desk"]);
+    let member = async |site: &Site, group: &str, limits: Value| {
+        let mut pod = gpu_pod("member-", 0);
+        pod["spec"]["containers"][0]["resources"]["limits"] = limits;
+        pod["metadata"]["labels"] = json!({"gpupact.internal/group": group});
+        pod["metadata"]["annotations"] = json!({"gpupact.internal/group-size": "2"});
+        site.create_pod(QUOTA, &pod).await.unwrap()
+    };
+    let gpus = |count: u64| json!({"nvidia.com/gpu": count});
+    member(shelf, "a", json!({"rdma/hca": 1})).await;
+    let failing = member(shelf, "a", gpus(1)).await;
+    is_told(shelf, &failing, "WaitingForGroup").await;
+    starts(shelf, &member(shelf, "a", gpus(1)).await).await;
+    member(desk, "b", gpus(1)).await;
+    is_told(desk, &member(desk, "b", gpus(2)).await, "Queued").await;
+
+    let younger = run(shelf, 1).await.unwrap();
+    is_told(shelf, &younger, "Queued").await;
+    shelf.set_phase(&failing, "Failed").await;
+    let replacement = member(shelf, "a", gpus(1)).await;
+    starts(shelf, &replacement).await;
+    assert!(is_gated(&shelf.get(&younger).await));
+
+    desk.plane.kill_api_server();
+    shelf.remove_pod(&replacement).await;
+    starts(shelf, &younger).await;
+}

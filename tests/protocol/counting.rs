@@ -150,3 +150,18 @@ fn finished_pods_do_not_start_again_when_their_quota_is_applied_again() {
     world.settle();
     assert_eq!(world.row(0).pods, PnCounter { up: gpus(2), down: gpus(2) });
 }
+
+#[test]
+fn no_pod_rides_on_a_reservation_that_came_back_from_a_backup() {
+    let mut world = World::founded(2, &[0, 2]);
+    let first = world.request(1, Some("a"), gpus(2), Fate::Fails);
+    assert_eq!(world.verdict(first), Ok(()));
+    let backup = world.clusters[1].ledger.clone();
+    world.settle();
+    world.create(0, 2).unwrap();
+    world.restore(1, backup, true);
+    world.run(SECOND);
+    assert!(world.row(1).overdraft().is_positive() && world.clusters[1].ledger.as_ref().unwrap().is_enrolled());
+    let second = world.request(1, Some("a"), gpus(2), UNBOUND);
+    assert_eq!(world.verdict(second), Err(Refusal::Short));
+}

@@ -31,16 +31,16 @@ namespaceSelector:
 
 {{/*
 CEL: whether a pod may hold GPUs. An error here would refuse ordinary pods, so every field that can be
-absent is guarded. Limits are enough: the API server refuses a GPU request that has none.
+absent is guarded. Only a device class can be requested with no limit, but that is enough to need both.
 */}}
 {{- define "gpupact.asksForGpus" -}}
 {{- $prefixes := .resourcePrefixes }}
 {{- range .deviceClassPrefixes }}
 {{- $prefixes = append $prefixes (print "deviceclass.resource.kubernetes.io/" .) }}
 {{- end -}}
-((object.spec.containers + object.spec.?initContainers.orValue([])).map(c, c.?resources.?limits.orValue({}))
-+ [object.spec.?overhead.orValue({})]).exists(amounts, amounts.exists(name, name.contains('/') && amounts[name] != '0' &&
-{{ toJson $prefixes }}.exists(prefix, name.startsWith(prefix))))
+(object.spec.containers + object.spec.?initContainers.orValue([])).exists(c,
+[c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({}), object.spec.?overhead.orValue({})].exists(amounts, amounts.exists(name, name.contains('/') && amounts[name] != '0' &&
+{{ toJson $prefixes }}.exists(prefix, name.startsWith(prefix)))))
 || ['gpu-fraction', 'gpu-memory'].exists(name, name in object.metadata.?annotations.orValue({}))
 {{- with .runtimeClasses }}
 || object.spec.?runtimeClassName.orValue('') in {{ toJson . }}

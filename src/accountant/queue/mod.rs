@@ -11,7 +11,6 @@ mod release;
 use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
@@ -29,8 +28,9 @@ use crate::sync::lock;
 /// How much of its line a machine is shown: those that it can claim for, and those being let go.
 const SHOWN: usize = bounds::CLAIMS + CONCURRENT_RELEASES;
 const CONCURRENT_RELEASES: usize = 32;
-/// How long a party whose gate could not be removed stands aside.
-const REST: Duration = Duration::from_secs(15);
+/// A pod whose gate could not be removed stands aside for twice the reservation time, as the attempt
+/// may have left a reservation. That doubles with each failure, so many times at most.
+const REST_DOUBLINGS: u32 = 4;
 /// A round is followed by a pause of so many times its length, so a long queue takes a bounded part of a core.
 const PAUSE_FACTOR: u32 = 10;
 
@@ -40,9 +40,14 @@ struct Queue {
     lines: HashMap<QuotaName, Arc<Line>>,
     leaving: HashSet<PodUid>,
     released: HashSet<PodUid>,
-    /// Until when, and why.
-    resting: HashMap<PodUid, (Instant, String)>,
+    resting: HashMap<PodUid, Rest>,
     notices: Notices,
+}
+
+struct Rest {
+    until: Instant,
+    failures: u32,
+    problem: String,
 }
 
 pub(super) async fn run(accountant: &Accountant, index: &Mutex<Index>) -> Infallible {
@@ -58,14 +63,20 @@ pub(super) async fn run(accountant: &Accountant, index: &Mutex<Index>) -> Infall
                 let (leaving, waiting) = queue.round(&accountant.ledgers, parties, room);
                 releases.extend(leaving.into_iter().map(|party| release(accountant, party)));
                 let next_notice = queue.notices.send(accountant, &waiting);
-                wake_at = queue.resting.values().map(|(until, _)| *until).chain(next_notice).min();
+                wake_at = queue
+                    .resting
+                    .values()
+                    .map(|rest| rest.until)
+                    .filter(|until| *until > began)
+                    .chain(next_notice)
+                    .min();
             }
             (is_due, pause_until) = (false, clock::mono() + clock::mono().since(began) * PAUSE_FACTOR);
         }
         tokio::select! {
             () = accountant.ledgers.queue_change.notified() => {}
             () = clock::sleep_until(if is_due { Some(pause_until) } else { wake_at }) => {}
-            Some(outcomes) = releases.next() => queue.take_note(outcomes),
+            Some(outcomes) = releases.next() => queue.take_note(outcomes, &accountant.ledgers),
         }
         is_due = true;
     }
@@ -79,7 +90,11 @@ impl Queue {
         parties: Vec<Waiting>,
         room: usize,
     ) -> (Vec<Waiting>, Vec<(Waiting, Why)>) {
-        self.resting.retain(|_, (until, _)| *until > clock::mono());
+        if !self.resting.is_empty() {
+            let present: HashSet<&PodUid> =
+                parties.iter().flat_map(|party| &party.members).map(|member| &member.uid).collect();
+            self.resting.retain(|uid, _| present.contains(uid));
+        }
         let mut quotas = HashMap::<QuotaName, Standing>::new();
         let (mut leaving, mut waiting) = (Vec::new(), Vec::new());
         for party in parties {
@@ -97,12 +112,13 @@ impl Queue {
                 None => {}
             }
         }
-        let lines: HashMap<_, _> =
-            quotas.into_iter().map(|(quota, standing)| (quota, Arc::new(standing.line))).collect();
-        for quota in self.lines.keys().chain(lines.keys()).filter(|quota| self.lines.get(*quota) != lines.get(*quota)) {
-            ledgers.get(quota).send(Event::Line(lines.get(quota).cloned().unwrap_or_default()));
+        // An empty line is sent too: until a machine has one, it keeps the last accountant's.
+        for handle in ledgers.all() {
+            let line = Arc::new(quotas.remove(&handle.name).map(|standing| standing.line).unwrap_or_default());
+            if self.lines.insert(handle.name.clone(), line.clone()).as_ref() != Some(&line) {
+                handle.send(Event::Line(line));
+            }
         }
-        self.lines = lines;
         (leaving, waiting)
     }
 
@@ -111,8 +127,9 @@ impl Queue {
         if let Some(size) = party.lacks_members_of {
             return Some(Why::Incomplete { size });
         }
-        if let Some((_, problem)) = party.members.iter().find_map(|member| self.resting.get(&member.uid)) {
-            return Some(Why::Stuck(problem.clone()));
+        let mut rests = party.members.iter().filter_map(|member| self.resting.get(&member.uid));
+        if let Some(rest) = rests.find(|rest| rest.until > clock::mono()) {
+            return Some(Why::Stuck(rest.problem.clone()));
         }
         let charges = || party.charges.iter().map(|(quota, costs)| (quota, costs, costs.iter().copied().sum::<Gpus>()));
         for (quota, _, gpus) in charges() {
@@ -135,13 +152,18 @@ impl Queue {
         None
     }
 
-    fn take_note(&mut self, outcomes: Vec<(PodUid, Outcome)>) {
+    fn take_note(&mut self, outcomes: Vec<(PodUid, Outcome)>, ledgers: &Ledgers) {
         for (uid, outcome) in outcomes {
             self.leaving.remove(&uid);
             match outcome {
                 Outcome::Released | Outcome::Gone => _ = self.released.insert(uid),
                 Outcome::NotYet => {}
-                Outcome::Failed(problem) => _ = self.resting.insert(uid, (clock::mono() + REST, problem)),
+                Outcome::Failed(problem) => {
+                    let failures = self.resting.get(&uid).map_or(0, |rest| rest.failures) + 1;
+                    let until =
+                        clock::mono() + ledgers.settings.reservation_ttl * (1 << failures.min(1 + REST_DOUBLINGS));
+                    self.resting.insert(uid, Rest { until, failures, problem });
+                }
             }
         }
     }

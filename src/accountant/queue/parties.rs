@@ -6,10 +6,12 @@ use std::sync::Arc;
 use crate::accountant::index::Index;
 use crate::api::Enforcement;
 use crate::protocol::{Entrant, Gpus, Life, Party, PodUid, QuotaName, Second};
-use crate::workload::{Holder, ObjectName};
+use crate::workload::{Holder, ObjectName, Rates};
 
 pub(super) struct Waiting {
     pub namespace: Arc<str>,
+    /// Its place in the queue.
+    pub since: Second,
     /// Oldest first.
     pub members: Vec<Member>,
     /// What each quota that can say no charges each member. The smallest quota comes first, so a
@@ -35,7 +37,7 @@ impl Waiting {
     }
 
     pub fn since_millis(&self) -> i64 {
-        self.members[0].created.saturating_mul(1000)
+        self.since.saturating_mul(1000)
     }
 
     pub fn party(&self, costs: &[Gpus]) -> Party {
@@ -69,8 +71,8 @@ pub(super) fn gather(index: &Index, released: &mut HashSet<PodUid>) -> Option<Ve
         let queues = quotas.iter().any(|(quota, _)| mode(quota) == Some(Enforcement::Queue));
 
         let namespace: Arc<str> = name.into();
-        let mut add = |pods: &[&Numbered], lacks_members_of: Option<usize>| {
-            let costs = |rates: &crate::workload::Rates| -> Vec<Gpus> {
+        let mut add = |pods: &[&Numbered], since: Second, lacks_members_of: Option<usize>| {
+            let costs = |rates: &Rates| -> Vec<Gpus> {
                 // The removal of a gate that is not the last admits nothing.
                 let cost =
                     |pod: &Holder| if pod.gates.others { Gpus::ZERO } else { rates.cost(pod, &index.catalog.nodes) };
@@ -81,19 +83,22 @@ pub(super) fn gather(index: &Index, released: &mut HashSet<PodUid>) -> Option<Ve
             let member =
                 |(pod, _): &&Numbered| Member { uid: pod.uid.clone(), name: pod.name.clone(), created: pod.created };
             let members = pods.iter().map(member).collect();
-            let waiting = Waiting { namespace: namespace.clone(), members, charges, lacks_members_of };
-            parties.push(((pods[0].0.created, pods[0].1), waiting));
+            let waiting = Waiting { namespace: namespace.clone(), since, members, charges, lacks_members_of };
+            parties.push(((since, pods[0].1), waiting));
         };
         let mut groups = HashMap::<&str, Vec<&Numbered>>::new();
         // While another gate stands, ours stays too, so that the pod queues when that one is lifted.
         for numbered in gated.into_iter().filter(|(pod, _)| pod.life == Life::Live && !(pod.gates.others && queues)) {
             match numbered.0.group.as_deref().filter(|_| queues) {
                 Some(group) => groups.entry(&group.name).or_default().push(numbered),
-                None => add(&[numbered], None),
+                None => add(&[numbered], numbered.0.created, None),
             }
         }
         let mut started = HashMap::<&str, Vec<&Holder>>::new();
-        let has_started = |pod: &&Holder| !groups.is_empty() && (!pod.gates.any() || released.contains(&pod.uid));
+        let is_charged =
+            |pod: &Holder| quotas.iter().any(|(_, rates)| rates.cost(pod, &index.catalog.nodes).is_positive());
+        let has_started =
+            |pod: &&Holder| !groups.is_empty() && is_charged(pod) && (!pod.gates.any() || released.contains(&pod.uid));
         for pod in contents.pods.values().map(|(pod, _)| pod).filter(has_started) {
             pod.group.iter().for_each(|group| started.entry(&group.name).or_default().push(pod));
         }
@@ -108,8 +113,9 @@ pub(super) fn gather(index: &Index, released: &mut HashSet<PodUid>) -> Option<Ve
 }
 
 /// Cuts a group's waiting pods into parties of its size. Pods that fill a gap in a party that is
-/// already under way, as a replacement for a failed one does, wait for no others.
-fn split(pods: &[&Numbered], started: &[&Holder], add: &mut impl FnMut(&[&Numbered], Option<usize>)) {
+/// already under way, as a replacement for a failed one does, wait for no others. They have that
+/// party's age: behind a group that waits for its share, they would wait for ever.
+fn split(pods: &[&Numbered], started: &[&Holder], add: &mut impl FnMut(&[&Numbered], Second, Option<usize>)) {
     let Some(group) = pods.first().and_then(|(pod, _)| pod.group.as_deref()) else { return };
     let belongs = |pod: &&&Holder| {
         let same_owner = group.owner.is_some() && pod.group.as_ref().is_some_and(|other| other.owner == group.owner);
@@ -117,10 +123,10 @@ fn split(pods: &[&Numbered], started: &[&Holder], add: &mut impl FnMut(&[&Number
     };
     let gap = (group.size - started.iter().filter(belongs).count() % group.size) % group.size;
     let (fillers, rest) = pods.split_at(gap.min(pods.len()));
-    if !fillers.is_empty() {
-        add(fillers, None);
+    if let Some(since) = started.iter().filter(belongs).map(|pod| pod.created).min().filter(|_| !fillers.is_empty()) {
+        add(fillers, since, None);
     }
     for party in rest.chunks(group.size) {
-        add(party, (party.len() < group.size).then_some(group.size));
+        add(party, party[0].0.created, (party.len() < group.size).then_some(group.size));
     }
 }

@@ -20,6 +20,8 @@ pub(super) struct Admission {
     /// Oldest first.
     requests: Vec<Request>,
     pub line: Arc<Line>,
+    /// Until a new accountant has listed its pods, the stored queue stands, and so share stays kept for it.
+    pub knows_line: bool,
     /// Parties of the line for which reservations have been asked.
     releases: BTreeMap<PodUid, Ticket>,
     turn: Turn,
@@ -32,8 +34,7 @@ pub(super) struct Admission {
 /// What holds for every pod of the site in one round.
 pub(super) struct Rules {
     pub replica: ReplicaId,
-    /// Whether this replica speaks for the site's queue.
-    pub is_accountant: bool,
+    pub speaks_for_queue: bool,
     pub reach: Gpus,
     pub budget_spent: bool,
 }
@@ -110,8 +111,8 @@ impl Admission {
 
     /// Ranks the site's waiting pods against the fleet's.
     pub fn rank(&self, ledger: &Ledger, pool: &Pool<'_>, rules: &Rules) -> Ranking {
-        let charges = if self.is_empty() { Charges::new() } else { ledger.charges() };
-        let mut waiting = if rules.is_accountant {
+        let charges = if self.is_empty() { Charges::new() } else { prepaid(ledger) };
+        let mut waiting = if rules.speaks_for_queue {
             self.head_of_line(ledger, &charges, rules.reach)
         } else {
             ledger.queue.iter().map(|claim| (*claim, Place::Sibling)).collect()
@@ -137,7 +138,7 @@ impl Admission {
         alarm: &mut Alarm,
         effects: &mut Vec<Effect>,
     ) -> Vec<Claim> {
-        let mut charges = ledger.charges();
+        let mut charges = prepaid(ledger);
         // This stands for the requests that `rank` left out.
         let bar = |request: &Request| barred(ledger, cost(&request.pod, &charges), rules.budget_spent);
         let mut refusals: Vec<Option<Refusal>> = self.requests.iter().map(bar).collect();
@@ -195,7 +196,7 @@ impl Admission {
         if !own_claims.is_empty() {
             ledger.claims.insert(rules.replica, own_claims);
         }
-        if rules.is_accountant {
+        if rules.speaks_for_queue {
             // Those behind move up in the same write, or a younger pod elsewhere would slip in between.
             let head = self.head_of_line(ledger, &charges, rules.reach).into_iter().map(|(claim, _)| claim);
             ledger.queue = head.filter(|claim| claim.gpus.is_positive()).collect();
@@ -263,6 +264,12 @@ fn fits_max(ledger: &Ledger, gpus: Gpus) -> bool {
 fn has_room(ledger: &Ledger, pods: &[Entrant]) -> bool {
     let new = pods.iter().filter(|pod| !ledger.reservations.contains_key(&pod.uid)).count();
     ledger.reservations.len() + new <= bounds::RESERVATIONS
+}
+
+/// A reservation that a new epoch has inherited has no share behind it, so while the site is
+/// overdrawn no pod may ride on one.
+fn prepaid(ledger: &Ledger) -> Charges {
+    if ledger.row.overdraft().is_positive() { Charges::new() } else { ledger.charges() }
 }
 
 /// What a pod adds to the charge that its name already carries.

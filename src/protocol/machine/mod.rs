@@ -118,10 +118,15 @@ impl Machine {
             Event::Heard(news) => self.hear(&news, now),
             Event::Recalled(news) => self.publish(&news),
             Event::Admit(request) => self.admission.enqueue(request, &mut self.effects),
-            Event::Line(line) => self.admission.line = line,
+            Event::Line(line) => (self.admission.line, self.admission.knows_line) = (line, true),
             Event::Release { party, ticket } => self.admission.release(party, ticket, &mut self.effects),
             Event::Withdraw(ticket) => self.admission.withdraw(ticket, now.mono + self.settings.reservation_ttl),
-            Event::Leading(leading) => self.accounting.set_leading(leading),
+            Event::Leading(leading) => {
+                self.accounting.set_leading(leading);
+                if !leading {
+                    (self.admission.line, self.admission.knows_line) = (Arc::default(), false);
+                }
+            }
             Event::Census(census) => {
                 let counted = self.store.ledger.as_ref().and_then(|ledger| ledger.counted);
                 self.accounting.take_census(&census, counted, now);

@@ -51,7 +51,7 @@ impl Machine {
         home::claim(&mut next, &self.table, &config);
         home::govern(&mut next, &self.table, &config);
         next.row.gauges.echo = next.counted.and(next.charter.as_ref().map(Charter::echo));
-        if self.accounting.is_accountant() {
+        if self.speaks_for_queue() {
             next.row.gauges.backlog = self.admission.line.backlog;
         }
         self.share_out(&mut next, sound, &config, alarm);
@@ -68,6 +68,10 @@ impl Machine {
             next.row.gauges.seq = next.row.gauges.seq.saturating_add(1);
         }
         (sound != Some(&next)).then_some(next)
+    }
+
+    fn speaks_for_queue(&self) -> bool {
+        self.accounting.is_accountant() && self.admission.knows_line
     }
 
     /// While a site is being renamed, replicas of both names run. The ledger goes to the accountant's.
@@ -127,7 +131,7 @@ impl Machine {
         }
         let rules = Rules {
             replica: self.replica,
-            is_accountant: self.accounting.is_accountant(),
+            speaks_for_queue: self.speaks_for_queue(),
             reach: if budget_spent { Gpus::ZERO } else { pool.reach(0).min(charter.limit) },
             budget_spent,
         };

@@ -58,16 +58,18 @@ impl World {
     /// Tells the machine of the line, and asks it to release those whose turn it is.
     pub(super) fn usher(&mut self, id: usize) {
         let (process, now) = (self.process(id), self.now);
+        if !process.leading {
+            return;
+        }
         let gated = &self.clusters[self.replicas[id].cluster].gated;
-        let parties = if process.leading && process.config.1.quota.is_some() { gated.clone() } else { Vec::new() };
+        let parties = if process.config.1.quota.is_some() { gated.clone() } else { Vec::new() };
         let backlog = Backlog {
             pods: parties.iter().map(|party| party.pods.len() as u32).sum(),
             gpus: parties.iter().map(Party::gpus).sum(),
             since_millis: parties.first().map_or(0, |party| party.since_millis),
         };
         let line = Arc::new(Line { parties, backlog });
-        if line != self.process(id).line {
-            self.process_mut(id).line = line.clone();
+        if self.process_mut(id).line.replace(line.clone()).as_ref() != Some(&line) {
             self.handle(id, Event::Line(line.clone()));
         }
         for party in &line.parties {

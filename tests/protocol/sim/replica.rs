@@ -30,7 +30,7 @@ pub struct Process {
     config_as_of: Instant,
     config_read_began: Option<Instant>,
     pub leading: bool,
-    pub line: Arc<Line>,
+    pub line: Option<Arc<Line>>,
     pub usher: Usher,
     /// When the current pod list began. Events of any other list's watch are dropped.
     list_began: Option<Instant>,
@@ -63,7 +63,7 @@ impl World {
                 config_as_of: Instant::default(),
                 config_read_began: None,
                 leading: false,
-                line: Arc::default(),
+                line: None,
                 usher: Usher::default(),
                 list_began: None,
                 watch_tail: None,
@@ -108,7 +108,7 @@ impl World {
                 let process = world.process_mut(id);
                 if process.leading == leading {
                     if !leading {
-                        (process.list_began, process.watch_tail) = (None, None);
+                        (process.list_began, process.watch_tail, process.line) = (None, None, None);
                     }
                     world.handle(id, Event::Leading(leading));
                 }
