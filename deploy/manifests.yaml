@@ -240,9 +240,9 @@ webhooks:
     matchConditions:
       - name: asks-for-gpus
         expression: >-
-          ((object.spec.containers + object.spec.?initContainers.orValue([])).map(c, c.?resources.?limits.orValue({}))
-          + [object.spec.?overhead.orValue({})]).exists(amounts, amounts.exists(name, name.contains('/') && amounts[name] != '0' &&
-          ["nvidia.com/gpu","amd.com/gpu","gpu.intel.com/i915","gpu.intel.com/xe","habana.ai/gaudi","nvidia.com/mig-","amd.com/spx_","amd.com/dpx_","amd.com/tpx_","amd.com/qpx_","amd.com/cpx_","volcano.sh/vgpu-number","deviceclass.resource.kubernetes.io/gpu.","deviceclass.resource.kubernetes.io/mig.nvidia.com","deviceclass.resource.kubernetes.io/vfio.gpu.nvidia.com"].exists(prefix, name.startsWith(prefix))))
+          (object.spec.containers + object.spec.?initContainers.orValue([])).exists(c,
+          [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({}), object.spec.?overhead.orValue({})].exists(amounts, amounts.exists(name, name.contains('/') && amounts[name] != '0' &&
+          ["nvidia.com/gpu","amd.com/gpu","gpu.intel.com/i915","gpu.intel.com/xe","habana.ai/gaudi","nvidia.com/mig-","amd.com/spx_","amd.com/dpx_","amd.com/tpx_","amd.com/qpx_","amd.com/cpx_","volcano.sh/vgpu-number","deviceclass.resource.kubernetes.io/gpu.","deviceclass.resource.kubernetes.io/mig.nvidia.com","deviceclass.resource.kubernetes.io/vfio.gpu.nvidia.com"].exists(prefix, name.startsWith(prefix)))))
           || ['gpu-fraction', 'gpu-memory'].exists(name, name in object.metadata.?annotations.orValue({}))
           || object.spec.?runtimeClassName.orValue('') in ["nvidia"]
 ---
@@ -278,9 +278,9 @@ webhooks:
           (oldObject == null || size(oldObject.spec.?schedulingGates.orValue([])) > 0)
       - name: asks-for-gpus
         expression: >-
-          ((object.spec.containers + object.spec.?initContainers.orValue([])).map(c, c.?resources.?limits.orValue({}))
-          + [object.spec.?overhead.orValue({})]).exists(amounts, amounts.exists(name, name.contains('/') && amounts[name] != '0' &&
-          ["nvidia.com/gpu","amd.com/gpu","gpu.intel.com/i915","gpu.intel.com/xe","habana.ai/gaudi","nvidia.com/mig-","amd.com/spx_","amd.com/dpx_","amd.com/tpx_","amd.com/qpx_","amd.com/cpx_","volcano.sh/vgpu-number","deviceclass.resource.kubernetes.io/gpu.","deviceclass.resource.kubernetes.io/mig.nvidia.com","deviceclass.resource.kubernetes.io/vfio.gpu.nvidia.com"].exists(prefix, name.startsWith(prefix))))
+          (object.spec.containers + object.spec.?initContainers.orValue([])).exists(c,
+          [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({}), object.spec.?overhead.orValue({})].exists(amounts, amounts.exists(name, name.contains('/') && amounts[name] != '0' &&
+          ["nvidia.com/gpu","amd.com/gpu","gpu.intel.com/i915","gpu.intel.com/xe","habana.ai/gaudi","nvidia.com/mig-","amd.com/spx_","amd.com/dpx_","amd.com/tpx_","amd.com/qpx_","amd.com/cpx_","volcano.sh/vgpu-number","deviceclass.resource.kubernetes.io/gpu.","deviceclass.resource.kubernetes.io/mig.nvidia.com","deviceclass.resource.kubernetes.io/vfio.gpu.nvidia.com"].exists(prefix, name.startsWith(prefix)))))
           || ['gpu-fraction', 'gpu-memory'].exists(name, name in object.metadata.?annotations.orValue({}))
           || object.spec.?runtimeClassName.orValue('') in ["nvidia"]
   - name: claims.gpupact.internal

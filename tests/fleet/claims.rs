@@ -114,10 +114,14 @@ async fn the_schedulers_claim_for_a_pod_is_free_and_a_users_copy_of_it_is_not() 
     refused(user.post(CLAIMS, &forged("too-many", 1)).await, "LimitReached");
     holds(site, "3").await;
 
+    // The scheduler would take that for a leftover of its own. The quota is full when it makes one.
+    site.delete(&format!("{CLAIMS}/early")).await;
+    holds(site, "1").await;
+    site.post(CLAIMS, &claim("filler", exactly(CLASS, 2))).await.unwrap();
     site.plane.start_scheduler();
     wait_until("the pod's node", "node", async || site.get(&path).await["spec"]["nodeName"].take()).await;
     assert_eq!(site.list(CLAIMS).await.len(), 2);
-    site.delete(&format!("{CLAIMS}/early")).await;
+    site.delete(&format!("{CLAIMS}/filler")).await;
     site.wait_for_row(QUOTA, json!({"inUse": "1", "reserved": "0", "running": "1"})).await;
 
     site.post(CLAIMS, &forged("late", 1)).await.unwrap();

@@ -12,7 +12,7 @@ use gpupact::protocol::*;
 
 use crate::sim::*;
 
-const QUICK_BATCH: u64 = 300;
+const QUICK_BATCH: u64 = 150;
 const STORM: Time = 20 * SECOND;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

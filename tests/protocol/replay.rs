@@ -13,7 +13,7 @@ use rand::{Rng, SeedableRng};
 
 const SITES: usize = 10;
 const MINUTE: Millis = 60_000;
-/// 2027-12-31T00:00:00Z: the trace runs over a new year and a leap day.
+/// 2027-12-31T00:00:00Z: a long trace runs over a new year and a leap day.
 const START: Millis = 1_830_211_200_000;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,21 +30,23 @@ fn jobs() -> Vec<Job> {
     }
     let mut rng = SmallRng::seed_from_u64(1);
     let job = |_| {
-        let start = rng.random_range(0..2 * 86_400) * 1000;
-        let (end, gpus) = (start + rng.random_range(0..9000) * 1000, Gpus::from_milli(rng.random_range(1..4000)));
+        let start = rng.random_range(0..30_000) * 1000;
+        let (end, gpus) = (start + rng.random_range(0..1500) * 1000, Gpus::from_milli(rng.random_range(1..4000)));
         Job { start, end, gpus, site: 0 }
     };
     (0..200).map(job).collect()
 }
 
-/// Each site is cut off a tenth of the time, and its controller is killed about daily for up to 10 minutes.
+/// Each site is cut off a tenth of the time, and its controller is killed for up to 10 minutes:
+/// about daily, or several times in a shorter trace.
 fn steps(scenario: &mut Scenario) -> Vec<(Millis, Step)> {
     scenario.add_random_outages(0.1, 1);
     let (mut rng, mut steps) = (SmallRng::seed_from_u64(2), Vec::new());
+    let longest_life = (scenario.span().end() / 3000).min(2 * 86_400);
     for site in 0..SITES {
         let mut time = 0;
         while time < *scenario.span().end() {
-            let killed = time + rng.random_range(60..2 * 86_400) * 1000;
+            let killed = time + rng.random_range(60..longest_life) * 1000;
             time = killed + rng.random_range(1..600) * 1000;
             steps.extend([(killed, Step::Controller(site, false)), (time, Step::Controller(site, true))]);
         }

@@ -19,7 +19,6 @@ pub async fn play(fleet: &Fleet) {
     heading("Shelf runs 3 GPUs, and desk 1.");
     succeed(fleet, &create("shelf", 3)).await;
     succeed(fleet, &create("desk", 1)).await;
-    schedule(fleet).await;
     waiting("every site to hear of them", fleet.wait_for_shares("vision", &[4, 2, 0], 4)).await;
     succeed(fleet, "--context shelf get gpuusage").await;
 
@@ -47,7 +46,6 @@ pub async fn play(fleet: &Fleet) {
     fleet.heal();
     waiting("the sites to reconnect", wait_for_contact(fleet, "3/3")).await;
     succeed(fleet, &create("shelf", 2)).await;
-    schedule(fleet).await;
     waiting("every site to hear of it", fleet.wait_for_shares("vision", &[5, 1, 0], 6)).await;
 
     heading("Shares are 5, 1 and 0, and every site reads 6 of 6.");
@@ -63,16 +61,6 @@ pub async fn play(fleet: &Fleet) {
         .await;
     assert!(succeed(fleet, "gpupact status --context bench").await.contains("vision: 6 of 6 GPUs in use"));
     assert_eq!(succeed(fleet, "gpupact report --context bench").await.matches(" vision ").count(), 3);
-}
-
-/// These clusters have no nodes and no scheduler, and a pod is billed only once it is bound.
-async fn schedule(fleet: &Fleet) {
-    for site in &fleet.sites {
-        let pods = "/api/v1/namespaces/vision/pods";
-        for pod in site.list(&format!("{pods}?fieldSelector=spec.nodeName%3D")).await {
-            site.bind(&format!("{pods}/{}", pod["metadata"]["name"].as_str().unwrap_or_default())).await;
-        }
-    }
 }
 
 pub fn heading(text: &str) {
