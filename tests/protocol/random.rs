@@ -378,8 +378,15 @@ fn drain_queues(world: &mut World, limit: Gpus) {
             .filter(|pod| pod.gpus <= limit)
             .for_each(|pod| _ = world.dequeue(at, &pod.uid));
     }
-    // A gate's removal may still be under way.
-    world.run(if had_queues { 100 * MS } else { 0 });
+    if had_queues {
+        // Until a site has the new limit, it may still let a larger pod go under the old one.
+        let has_limit = |cluster: &Cluster| {
+            let charter = cluster.ledger.as_ref().and_then(|ledger| ledger.charter.as_ref());
+            !cluster.exists || charter.is_some_and(|charter| charter.limit == limit)
+        };
+        world.run_until(60 * SECOND, |world| world.clusters.iter().all(has_limit));
+        world.run(200 * MS);
+    }
 }
 
 /// Promise 4: every start is recorded once, and GPU time is right to within 2 s a pod.
