@@ -180,9 +180,8 @@ struct Standing {
 impl Standing {
     fn count(&mut self, party: &Waiting, costs: &[Gpus]) {
         let backlog = &mut self.line.backlog;
-        if backlog.pods == 0 {
-            backlog.since_millis = party.since_millis();
-        }
+        let created = party.members[0].created.saturating_mul(1000);
+        backlog.since_millis = if backlog.pods == 0 { created } else { created.min(backlog.since_millis) };
         backlog.pods = backlog.pods.saturating_add(costs.len() as u32);
         backlog.gpus += costs.iter().copied().sum();
     }

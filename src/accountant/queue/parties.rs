@@ -10,7 +10,7 @@ use crate::workload::{Holder, ObjectName, Rates};
 
 pub(super) struct Waiting {
     pub namespace: Arc<str>,
-    /// Its place in the queue.
+    /// Its place in the queue: when its oldest pod was created, or 0 to go first.
     pub since: Second,
     /// Oldest first.
     pub members: Vec<Member>,
@@ -113,8 +113,8 @@ pub(super) fn gather(index: &Index, released: &mut HashSet<PodUid>) -> Option<Ve
 }
 
 /// Cuts a group's waiting pods into parties of its size. Pods that fill a gap in a party that is
-/// already under way, as a replacement for a failed one does, wait for no others. They have that
-/// party's age: behind a group that waits for its share, they would wait for ever.
+/// already under way, as a replacement for a failed one does, wait for no others. They go before
+/// all: behind a group that waits for their party's share, they would wait for ever.
 fn split(pods: &[&Numbered], started: &[&Holder], add: &mut impl FnMut(&[&Numbered], Second, Option<usize>)) {
     let Some(group) = pods.first().and_then(|(pod, _)| pod.group.as_deref()) else { return };
     let belongs = |pod: &&&Holder| {
@@ -123,8 +123,8 @@ fn split(pods: &[&Numbered], started: &[&Holder], add: &mut impl FnMut(&[&Number
     };
     let gap = (group.size - started.iter().filter(belongs).count() % group.size) % group.size;
     let (fillers, rest) = pods.split_at(gap.min(pods.len()));
-    if let Some(since) = started.iter().filter(belongs).map(|pod| pod.created).min().filter(|_| !fillers.is_empty()) {
-        add(fillers, since, None);
+    if !fillers.is_empty() {
+        add(fillers, 0, None);
     }
     for party in rest.chunks(group.size) {
         add(party, party[0].0.created, (party.len() < group.size).then_some(group.size));
