@@ -16,6 +16,9 @@ pub async fn run() {
     let (fleet, idle) = tokio::join!(ample(fleet()), ample(fleet()));
     for fleet in [&fleet, &idle] {
         fleet.add_quota(QUEUED, json!({"limit": 1, "enforcement": "Queue"})).await;
+        for site in &fleet.sites {
+            wait_until("gating", true, async || site.dry_run(QUEUED, &gpu_pod("probe-", 2)).await.is_ok()).await;
+        }
     }
     let (pod, mut times) = (gpu_pod("train-", 1), Vec::new());
     let mut running = (&fleet["shelf"], fleet["shelf"].create_pod(QUEUED, &pod).await.expect("a pod"));

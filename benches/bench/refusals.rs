@@ -1,7 +1,7 @@
 //! Needless refusals on a trace, against models of a hub and a fixed split.
 //!
-//! `TRACE` names the CSV file, `SEEDS` the seeds, and `PLOT` an SVG file to draw. The policy was tuned
-//! on seeds below 100, so figures are reported on others.
+//! `TRACE` names the CSV file, `SEEDS` the seeds, and `PLOT` an SVG file to draw. Seeds below 100 are for
+//! tuning the policy, and figures are reported on others.
 
 use std::sync::Mutex;
 
@@ -30,7 +30,7 @@ pub fn run() {
     };
     let bytes = std::fs::read(&path).unwrap_or_else(|error| panic!("cannot read {path}: {error}"));
     let trace = Trace::read(&bytes, Hints::default()).unwrap_or_else(|error| panic!("cannot read {path}: {error}"));
-    let seeds = std::env::var("SEEDS").unwrap_or_else(|_| "101,102".to_owned());
+    let seeds = std::env::var("SEEDS").unwrap_or_else(|_| "101".to_owned());
     let seeds: Vec<u64> = seeds.split(',').map(|seed| seed.parse().expect("SEEDS such as 101,102")).collect();
 
     let mut cases = Vec::new();

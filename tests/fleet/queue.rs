@@ -18,7 +18,15 @@ async fn queueing(names: &[&str], limit: u64, controllers: Option<&str>) -> Flee
         site.add_node("node", json!({}), 64).await;
     }
     fleet.add_quota(QUOTA, json!({"limit": limit, "enforcement": "Queue"})).await;
+    for site in &fleet.sites {
+        wait_for_gating(site).await;
+    }
     fleet
+}
+
+/// The controller switches the mutating webhook on when it sees the first quota that queues.
+async fn wait_for_gating(site: &Site) {
+    wait_for("pods to get their gate", async || site.dry_run(QUOTA, &gpu_pod("probe-", 1000)).await).await;
 }
 
 fn path(pod: &Value) -> String {
@@ -230,6 +238,7 @@ async fn a_gate_holds_no_share_its_removal_is_judged_and_no_pod_is_stranded() {
     .await
     .unwrap();
     site.wait_for_reason(QUOTA_PATH, "Ready", "Enrolled").await;
+    wait_for_gating(site).await;
     let left = run(site, 1).await.unwrap();
     site.kill();
     assert_eq!(plugin(&fleet, "shelf", "ungate").await.code, Some(1));
