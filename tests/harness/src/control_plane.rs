@@ -36,7 +36,7 @@ impl ControlPlane {
     pub async fn start(sandbox: Arc<Sandbox>, name: &str, flags: Vec<String>) -> Self {
         let dir = sandbox.dir().join(name);
         let token = format!("{:032x}", rand::random::<u128>());
-        let accounts = rcgen::KeyPair::generate().expect("a key");
+        let accounts = crate::pki::new_key();
         sandbox.write(&format!("{name}/tokens.csv"), format!("{token},admin,admin,system:masters\n"));
         sandbox.write(&format!("{name}/accounts.key"), accounts.serialize_pem());
         sandbox.write(&format!("{name}/accounts.pub"), accounts.public_key_pem());

@@ -24,7 +24,7 @@ impl Authority {
         params.distinguished_name.push(DnType::CommonName, name);
         params.not_after = end;
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().expect("a key")).expect("a CA"))
+        Self(CertifiedIssuer::self_signed(params, new_key()).expect("a CA"))
     }
 
     /// For client and server use under `name`, which is a DNS name or an IP address.
@@ -32,7 +32,7 @@ impl Authority {
         let mut params = CertificateParams::new([name.to_owned()]).expect("a valid name");
         params.distinguished_name.push(DnType::CommonName, name);
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
-        let key = KeyPair::generate().expect("a key");
+        let key = new_key();
         let certificate = params.signed_by(&key, &self.0).expect("a certificate").pem();
         Credentials { ca: self.0.pem(), certificate, key: key.serialize_pem() }
     }
@@ -46,4 +46,9 @@ impl Credentials {
             std::fs::write(dir.join(file), pem).expect("a certificate file");
         }
     }
+}
+
+/// P-256 is much quicker than rcgen's default.
+pub(crate) fn new_key() -> KeyPair {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).expect("a key")
 }
