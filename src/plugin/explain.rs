@@ -5,8 +5,8 @@ use kube::{Api, ResourceExt};
 use serde::Serialize;
 
 use super::output::{self, Format, wrap};
-use super::reading::Reading;
-use super::{Failure, Target, site};
+use super::reading::{Reading, quota_name};
+use super::{Failure, Target};
 use crate::api::{Enforcement, GpuLedger, parse_quantity};
 use crate::catalog::Catalog;
 use crate::cluster::call;
@@ -17,7 +17,7 @@ use crate::{clock, view};
 #[derive(Args)]
 pub(super) struct Arguments {
     /// The quota's name
-    #[arg(value_parser = site::name)]
+    #[arg(value_parser = quota_name)]
     quota: String,
     /// How many GPUs the pod asks for: 2, 0.5 or 500m
     #[arg(long, value_name = "N", value_parser = positive, allow_negative_numbers = true)]

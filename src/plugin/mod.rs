@@ -131,3 +131,15 @@ impl Target {
         Client::try_from(config).map_err(|error| unusable(&error))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_quota_may_be_named_by_a_number_and_a_site_may_not() {
+        let parses = |line: &str| Cli::try_parse_from(["gpupact"].into_iter().chain(line.split(' '))).is_ok();
+        assert!(["status 4711", "report team.1", "explain 007 --gpus 1"].into_iter().all(parses));
+        assert!(!parses("status Vision") && !parses("site add 4711"));
+    }
+}

@@ -6,9 +6,10 @@ use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 
 use super::{Failure, site};
-use crate::api::{GpuQuota, GpuSite, GpuUsage, GpuUsageStatus, parse_quantity};
+use crate::api::{GpuQuota, GpuSite, GpuUsage, GpuUsageStatus, SiteUsage, parse_quantity};
 use crate::cluster::{LEASE, call};
-use crate::protocol::{Gpus, Second};
+use crate::format::is_name;
+use crate::protocol::{GpuTime, Gpus, Month, Second};
 use crate::view;
 
 /// An accountant renews its Lease every few seconds.
@@ -83,6 +84,18 @@ impl Reading {
     pub fn since(&self, second: Second) -> std::time::Duration {
         std::time::Duration::from_secs(self.now.saturating_sub(second).max(0).unsigned_abs())
     }
+}
+
+/// Unlike a site's, it may be a number.
+pub(super) fn quota_name(text: &str) -> Result<String, &'static str> {
+    is_name(text)
+        .then(|| text.to_owned())
+        .ok_or("a quota's name has up to 63 lower-case letters, digits, dashes and dots")
+}
+
+/// One row's GPU time in a month.
+pub(super) fn billed(row: &SiteUsage, month: Month) -> GpuTime {
+    GpuTime::from_milli(row.milli_gpu_seconds.get(&month.to_string()).copied().unwrap_or_default())
 }
 
 /// An amount that the controller wrote.

@@ -8,8 +8,8 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::output::{self, Format, table};
-use super::reading::Reading;
-use super::{Failure, Target, site};
+use super::reading::{Reading, billed, quota_name};
+use super::{Failure, Target};
 use crate::api::SiteUsage;
 use crate::protocol::{GpuTime, Month, SILENCE, Second};
 use crate::view::hours;
@@ -17,7 +17,7 @@ use crate::view::hours;
 #[derive(Args)]
 pub(super) struct Arguments {
     /// Only this quota
-    #[arg(value_parser = site::name)]
+    #[arg(value_parser = quota_name)]
     quota: Option<String>,
     /// A month in UTC, such as 2026-12, or `all` [default: this month]
     #[arg(long, value_name = "MONTH", value_parser = months)]
@@ -83,8 +83,7 @@ fn lines(reading: &Reading, months: Months) -> Result<Vec<Line>, Failure> {
             }
         };
         for (month, (site, rows)) in wanted.iter().flat_map(|month| sites.iter().map(move |site| (*month, site))) {
-            let billed = rows.iter().filter_map(|row| row.milli_gpu_seconds.get(&month.to_string()));
-            let time: GpuTime = billed.map(|milli| GpuTime::from_milli(*milli)).sum();
+            let time: GpuTime = rows.iter().map(|row| billed(row, month)).sum();
             let until = complete_until(rows, reading).min(month.end().unwrap_or(Second::MAX));
             lines.push(Line {
                 month: month.to_string(),

@@ -26,6 +26,11 @@ fn own_row(snapshot: &Snapshot) -> Option<&Row> {
     snapshot.ledger.as_ref().map(|ledger| &ledger.row)
 }
 
+/// What pods and reservations hold at all sites.
+fn held(snapshot: &Snapshot) -> Gpus {
+    snapshot.current().map(Row::held).sum()
+}
+
 /// The rows of silent sites that had idle share when they were last heard.
 fn stranded(snapshot: &Snapshot) -> impl Iterator<Item = &Row> {
     snapshot.current().filter(|row| !snapshot.reaches(&row.key.member) && row.free().is_positive())

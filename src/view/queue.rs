@@ -1,7 +1,7 @@
 //! Why a pod waits behind the gate, and where it stands.
 
 use super::conditions::readiness;
-use super::{explain, gpus, list, own_row, pods};
+use super::{explain, gpus, held, list, own_row, pods};
 use crate::protocol::{Gpus, Now, QuotaName, Refusal, Row, Snapshot};
 
 /// `ahead` pods at this site are older. `since_millis` is when this one was created.
@@ -12,7 +12,7 @@ pub fn place_in_queue(quota: &QuotaName, request: Gpus, ahead: u32, since_millis
     let others = snapshot.current().filter(|row| row.key.site() != site && snapshot.reaches(&row.key.member));
     let elsewhere = list(others.filter(has_older).map(|row| row.key.site()), ", ");
     let elsewhere = if elsewhere.is_empty() { elsewhere } else { format!(", and older pods wait at {elsewhere}") };
-    let (held, limit) = (snapshot.current().map(Row::held).sum::<Gpus>(), limit(snapshot));
+    let (held, limit) = (held(snapshot), limit(snapshot));
     let place = if ahead == 0 { "is first".to_owned() } else { format!("has {} ahead of it", pods(ahead)) };
     format!(
         "Waiting for {} of quota {quota}, which has {held} of {limit} in use across sites. It {place} at {site}{elsewhere}.",

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::conditions::readiness;
-use super::{awaited, budget, gpus, list, own_row, stranded};
+use super::{awaited, budget, gpus, held, list, own_row, stranded};
 use crate::protocol::{Charter, Gpus, Instant, Month, Now, QuotaName, Refusal, Row, Snapshot, bounds};
 
 pub const LEDGER_SLOW: &str = "its GpuLedger could not be written in time, as the API server is slow";
@@ -34,7 +34,7 @@ pub fn explain(quota: &QuotaName, request: Gpus, refusal: Refusal, snapshot: &Sn
     let own = own_row(snapshot);
     let free = own.map(Row::free).unwrap_or_default();
     let charter = snapshot.table.charter();
-    let held: Gpus = snapshot.current().map(Row::held).sum();
+    let held = held(snapshot);
     let (cause, detail) = match (refusal, charter, own) {
         (Refusal::Busy, ..) => (
             Cause::LedgerUnavailable,

@@ -11,8 +11,8 @@ use kube::ResourceExt;
 use serde::{Serialize, Serializer};
 
 use super::output::{self, Format};
-use super::reading::{Reading, amount};
-use super::{Failure, Target, site};
+use super::reading::{Reading, amount, billed, quota_name};
+use super::{Failure, Target};
 use crate::api::{Budget, Enforcement, GpuUsageStatus, SiteUsage};
 use crate::protocol::{GpuTime, Gpus, Month};
 use crate::view;
@@ -22,7 +22,7 @@ const WATCH_INTERVAL: Duration = Duration::from_secs(2);
 #[derive(Args)]
 pub(super) struct Arguments {
     /// Only this quota
-    #[arg(value_parser = site::name)]
+    #[arg(value_parser = quota_name)]
     quota: Option<String>,
     /// Give every site a line, however many there are
     #[arg(long)]
@@ -211,8 +211,7 @@ impl Site {
 impl Burn {
     fn of(budget: &Budget, usage: &GpuUsageStatus, reading: &Reading) -> Self {
         let (month, budget) = (Month::of(reading.now), budget.time());
-        let billed = usage.sites.iter().filter_map(|row| row.milli_gpu_seconds.get(&month.to_string()));
-        let used: GpuTime = billed.map(|milli| GpuTime::from_milli(*milli)).sum();
+        let used: GpuTime = usage.sites.iter().map(|row| billed(row, month)).sum();
         let running: Gpus = usage.sites.iter().filter_map(|row| row.running.as_deref()).map(amount).sum();
         let lasts = budget.above(used).milli().checked_div(running.milli()).filter(|_| used < budget);
         let runs_out = lasts.filter(|seconds| Some(reading.now.saturating_add(*seconds)) < month.end());
