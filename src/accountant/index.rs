@@ -32,7 +32,7 @@ struct Namespace {
 pub(super) struct Sighting {
     pub namespace: String,
     pub uid: PodUid,
-    pub holder: Option<Holder>,
+    pub holder: Option<Box<Holder>>,
 }
 
 /// What the machines must be told.

@@ -51,7 +51,7 @@ impl Accountant {
         let (client, resync, now) = (&self.client, &self.ledgers.pod_resync, || clock::now().second());
         let keep = |pod: workload::Pod| {
             Some(Sighting {
-                holder: pod.holder(),
+                holder: pod.holder().map(Box::new),
                 uid: pod.metadata.uid.as_str().into(),
                 namespace: pod.metadata.namespace,
             })

@@ -11,10 +11,13 @@ use crate::workload::{DeviceClaim, Holder, Nodes, Rates};
 const TIME_TO_BE_NAMED: Second = 15;
 const MAX_PREPAID: Gpus = Gpus::from_milli(i64::MAX);
 
+/// A pod, and a number that rises in the order in which pods were first seen. It is boxed, as a
+/// table has many empty places.
+pub(super) type Numbered = (Box<Holder>, u64);
+
 #[derive(Default)]
 pub(super) struct Contents {
-    /// Each with a number that rises in the order in which they were first seen.
-    pub pods: HashMap<PodUid, (Holder, u64)>,
+    pub pods: HashMap<PodUid, Numbered>,
     claims: HashMap<PodUid, DeviceClaim>,
     /// By the pod that they name as their owner: the claims that say they stand for it.
     extended: HashMap<PodUid, Vec<StandIn>>,
@@ -25,7 +28,7 @@ struct StandIn {
     /// It is believed until then, though the pod has not named it.
     doubted_until: Option<Second>,
     /// The pod as last seen, if it named the claim. The claim outlives it by a moment.
-    named_by: Option<Holder>,
+    named_by: Option<Box<Holder>>,
 }
 
 impl Contents {
@@ -38,7 +41,7 @@ impl Contents {
     }
 
     /// `pod` is absent if nothing in it could be charged any more.
-    pub fn put_pod(&mut self, uid: &PodUid, pod: Option<Holder>, number: u64) {
+    pub fn put_pod(&mut self, uid: &PodUid, pod: Option<Box<Holder>>, number: u64) {
         let before = self.pods.remove(uid);
         let number = before.as_ref().map_or(number, |(_, number)| *number);
         // An annotation can be edited, but a pod that was admitted keeps the GPU that it was given.
@@ -106,7 +109,7 @@ impl Contents {
                 return None;
             }
             // Counting any part of it would end a reservation that may be for the whole.
-            let in_doubt = stand_in.doubted_until.is_some() && pod.is_some_and(Holder::awaits_claim);
+            let in_doubt = stand_in.doubted_until.is_some() && pod.is_some_and(|pod| pod.awaits_claim());
             if in_doubt { Some(MAX_PREPAID) } else { stand_in.named_by.as_ref().map(|pod| rates.cost(pod, nodes)) }
         });
         rates.count_claim(claim, prepaid.unwrap_or_default(), nodes)

@@ -22,7 +22,8 @@ use super::{CallError, call, call_within};
 use crate::clock;
 use crate::protocol::Instant;
 
-const PAGE_SIZE: u32 = 500;
+/// A page is held whole, as text and parsed.
+const PAGE_SIZE: u32 = 250;
 const PAGE_TIMEOUT: Duration = Duration::from_secs(30);
 /// The server ends each watch after this long, so one that is quiet for longer has stalled.
 const WATCH_SECONDS: u32 = 10;

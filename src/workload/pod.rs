@@ -152,12 +152,11 @@ impl Pod {
     /// Nothing, if no quota could charge it and it does not wait for us.
     pub fn holder(&self) -> Option<Holder> {
         let Self { metadata, spec, status } = self;
-        let requests = spec.requests().into_iter().filter(|(_, units)| *units > 0);
         self.may_hold().then(|| Holder {
             uid: metadata.uid.as_str().into(),
             name: metadata.name.as_str().into(),
             created: metadata.creation_timestamp.0.unwrap_or_default(),
-            devices: requests.map(|(name, units)| (name.into(), units)).collect(),
+            devices: spec.devices().map(|(name, units)| (name.into(), units)).collect(),
             fraction: fraction::read(&metadata.annotations).0,
             runtime_class: spec.runtime_class_name.as_deref().map(Into::into),
             placement: Placement::new(
@@ -195,7 +194,7 @@ impl Pod {
     }
 
     fn may_hold(&self) -> bool {
-        self.spec.requests().values().any(|units| *units > 0)
+        self.spec.devices().next().is_some()
             || self.spec.runtime_class_name.is_some()
             || fraction::read(&self.metadata.annotations).0.is_positive()
             || self.gates().ours
@@ -228,7 +227,7 @@ impl Pod {
 impl Spec {
     /// For each extended resource, the most that runs at once: the containers with all sidecars, or
     /// an init container with the sidecars listed before it.
-    fn requests(&self) -> BTreeMap<&str, i64> {
+    fn devices(&self) -> impl Iterator<Item = (&str, i64)> {
         let (mut running, mut peak) = (BTreeMap::<&str, i64>::new(), BTreeMap::<&str, i64>::new());
         let stays = self.init_containers.iter().map(|init| (init, init.restart_policy == "Always"));
         for (container, stays) in stays.chain(self.containers.iter().map(|container| (container, true))) {
@@ -245,7 +244,7 @@ impl Spec {
             let peak = peak.entry(name).or_default();
             *peak = peak.saturating_add(units);
         }
-        peak
+        peak.into_iter().filter(|(_, units)| *units > 0)
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use crate::accountant::index::Index;
+use crate::accountant::namespace::Numbered;
 use crate::api::Enforcement;
 use crate::protocol::{Entrant, Gpus, Life, Party, PodUid, QuotaName, Second};
 use crate::workload::{Holder, ObjectName, Rates};
@@ -27,9 +28,6 @@ pub(super) struct Member {
     pub name: Box<str>,
     pub created: Second,
 }
-
-/// A pod, and its number in the order in which pods were first seen.
-type Numbered = (Holder, u64);
 
 impl Waiting {
     pub fn id(&self) -> &PodUid {
@@ -99,7 +97,7 @@ pub(super) fn gather(index: &Index, released: &mut HashSet<PodUid>) -> Option<Ve
             |pod: &Holder| quotas.iter().any(|(_, rates)| rates.cost(pod, &index.catalog.nodes).is_positive());
         let has_started =
             |pod: &&Holder| !groups.is_empty() && is_charged(pod) && (!pod.gates.any() || released.contains(&pod.uid));
-        for pod in contents.pods.values().map(|(pod, _)| pod).filter(has_started) {
+        for pod in contents.pods.values().map(|(pod, _)| &**pod).filter(has_started) {
             pod.group.iter().for_each(|group| started.entry(&group.name).or_default().push(pod));
         }
         for (group, mut pods) in groups {
