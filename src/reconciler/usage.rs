@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use kube::api::PostParams;
 use kube::core::DeserializeGuard;
@@ -11,20 +12,26 @@ use kube::{Api, Client, Resource, ResourceExt};
 use crate::api::{GpuUsage, GpuUsageStatus};
 use crate::cluster::{self, CallError, Change, Labelled, Resync, call, follow};
 use crate::ledger::{Handle, Ledgers};
-use crate::protocol::{Event, QuotaName};
+use crate::protocol::{Event, Instant, QuotaName};
 use crate::sync::lock;
-use crate::view;
+use crate::{clock, view};
+
+/// A write costs the API server in step with its rows, so a large object is written less often.
+const REST_PER_ROW: Duration = Duration::from_millis(20);
+const LONGEST_REST: Duration = Duration::from_secs(5);
 
 pub(super) struct Usages {
     client: Client,
     ledgers: Arc<Ledgers>,
     /// Each object as last read or written, for as long as the watch shows no other version.
     known: Mutex<HashMap<QuotaName, GpuUsage>>,
+    /// When each may be written again.
+    resting: Mutex<HashMap<QuotaName, Instant>>,
 }
 
 impl Usages {
     pub fn new(client: Client, ledgers: Arc<Ledgers>) -> Self {
-        Self { client, ledgers, known: Mutex::default() }
+        Self { client, ledgers, known: Mutex::default(), resting: Mutex::default() }
     }
 
     /// Has an object written again if someone else changes or deletes it.
@@ -53,6 +60,10 @@ impl Usages {
 
     pub async fn write(&self, handle: &Handle) -> Result<(), CallError> {
         let (api, name) = (Api::<GpuUsage>::all(self.client.clone()), &handle.name);
+        if lock(&self.resting).get(name).is_some_and(|until| *until > clock::mono()) {
+            self.ledgers.mark_changed(name);
+            return Ok(());
+        }
         let known = lock(&self.known).get(name).cloned();
         let stored = match known {
             Some(usage) => Some(usage),
@@ -67,10 +78,12 @@ impl Usages {
             None => call(api.create(&PostParams::default(), &blank(name, None))).await?,
         };
         if usage.status.as_ref() != Some(&status) {
+            lock(&self.known).remove(name);
+            let rest = REST_PER_ROW.saturating_mul(u32::try_from(status.sites.len()).unwrap_or(u32::MAX));
             usage.status = Some(status);
             usage.metadata.managed_fields = None;
-            lock(&self.known).remove(name);
             usage.metadata = call(cluster::replace(&api, name.as_str(), Some("status"), &usage)).await?;
+            lock(&self.resting).insert(name.clone(), clock::mono() + rest.min(LONGEST_REST));
         }
         lock(&self.known).insert(name.clone(), usage);
         Ok(())
