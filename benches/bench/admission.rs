@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use harness::{Action, LinkState, gpu_pod};
+use harness::{Action, LinkState, Site, gpu_pod};
 use serde_json::json;
 
-use crate::load::{QUOTA, SITES, ample, create_many, latencies, millis_since};
+use crate::load::{QUOTA, SITES, ample, call_directly, create_many, latencies, millis_since};
 use crate::{fleet, median, report, report_times};
 
 const BASELINE: &str = "baseline";
@@ -15,31 +15,41 @@ const BASELINE: &str = "baseline";
 pub async fn against_resource_quota() {
     for replicas in [1, 2] {
         let fleet = ample(fleet().replicas(replicas)).await;
-        let site = &fleet["shelf"];
-        site.create_namespace(BASELINE, json!({"gpupact.internal/bypass": "true"})).await;
-        let (quotas, gpus) = ("/api/v1/namespaces/baseline/resourcequotas", "requests.nvidia.com/gpu");
-        site.post(quotas, &json!({"metadata": {"name": "gpus"}, "spec": {"hard": {gpus: "100k"}}}))
-            .await
-            .expect("a quota");
-        // No controller manager runs, so the baseline is spared its work.
-        site.patch(&format!("{quotas}/gpus/status"), json!({"status": {"hard": {gpus: "100k"}, "used": {gpus: "0"}}}))
-            .await;
-
-        let targets = [(site, QUOTA), (site, BASELINE)];
-        for (named, how) in [(false, "generated names"), (true, "given names")] {
-            let [ours, theirs] = latencies(targets, named).await;
-            report_times(&format!("one create, p50, {how}, replicas: {replicas}"), ours, theirs, "ResourceQuota");
-        }
-        let mut rates = [Vec::new(), Vec::new()];
-        for _ in 0..5 {
-            for ((site, namespace), rates) in targets.iter().zip(&mut rates) {
-                rates.push(create_many(site, namespace, &gpu_pod("train-", 1), 800, 32).await);
-            }
-        }
-        let [ours, theirs] = rates.map(median);
-        let what = format!("creates a second, 32 clients, replicas: {replicas}");
-        report(&what, format!("{ours:.0} = {:.2}x", ours / theirs), format!("ResourceQuota: {theirs:.0}"));
+        compare(&fleet["shelf"], &format!("replicas: {replicas}")).await;
     }
+}
+
+/// With no quota the webhook allows at once, so this is what the call alone costs.
+pub async fn floor() {
+    let fleet = fleet().start(&SITES).await;
+    let site = &fleet["shelf"];
+    site.create_namespace(QUOTA, json!({})).await;
+    call_directly(site).await;
+    compare(site, "no quota").await;
+}
+
+async fn compare(site: &Site, what: &str) {
+    site.create_namespace(BASELINE, json!({"gpupact.internal/bypass": "true"})).await;
+    let (quotas, gpus) = ("/api/v1/namespaces/baseline/resourcequotas", "requests.nvidia.com/gpu");
+    site.post(quotas, &json!({"metadata": {"name": "gpus"}, "spec": {"hard": {gpus: "100k"}}})).await.expect("a quota");
+    // No controller manager runs, so the baseline is spared its work.
+    site.patch(&format!("{quotas}/gpus/status"), json!({"status": {"hard": {gpus: "100k"}, "used": {gpus: "0"}}}))
+        .await;
+
+    let targets = [(site, QUOTA), (site, BASELINE)];
+    for (named, how) in [(false, "generated names"), (true, "given names")] {
+        let [ours, theirs] = latencies(targets, named).await;
+        report_times(&format!("one create, p50, {how}, {what}"), ours, theirs, "ResourceQuota");
+    }
+    let mut rates = [Vec::new(), Vec::new()];
+    for _ in 0..5 {
+        for ((site, namespace), rates) in targets.iter().zip(&mut rates) {
+            rates.push(create_many(site, namespace, &gpu_pod("train-", 1), 800, 32).await);
+        }
+    }
+    let [ours, theirs] = rates.map(median);
+    let figure = format!("{ours:.0} = {:.2}x", ours / theirs);
+    report(&format!("creates a second, 32 clients, {what}"), figure, format!("ResourceQuota: {theirs:.0}"));
 }
 
 /// Each create takes the quota's one GPU from the other site.

@@ -12,7 +12,8 @@ mod traffic;
 
 use std::fmt::Display;
 
-const SECTIONS: [&str; 9] = ["admission", "borrow", "idle", "queue", "sites", "quotas", "pods", "traffic", "refusals"];
+const SECTIONS: [&str; 10] =
+    ["admission", "floor", "borrow", "idle", "queue", "sites", "quotas", "pods", "traffic", "refusals"];
 
 /// One line of the results.
 fn report(what: &str, figure: impl Display, baseline: impl Display) {
@@ -41,6 +42,7 @@ async fn main() {
         println!("\n# {section}");
         match section {
             "admission" => admission::against_resource_quota().await,
+            "floor" => admission::floor().await,
             "borrow" => admission::borrowing().await,
             "idle" => admission::idle_writes().await,
             "queue" => queue::run().await,

@@ -30,6 +30,8 @@ pub fn is_cluster_id(text: &str) -> bool {
 /// `site/cluster/epoch`
 type Key = String;
 
+pub type Moves = BTreeMap<Key, i64>;
+
 #[derive(Serialize, Deserialize, Default)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Row {
@@ -44,9 +46,9 @@ pub struct Row {
     #[serde(skip_serializing_if = "is_default")]
     burned: i64,
     #[serde(skip_serializing_if = "is_default")]
-    given: BTreeMap<Key, i64>,
+    given: Moves,
     #[serde(skip_serializing_if = "is_default")]
-    taken: BTreeMap<Key, i64>,
+    taken: Moves,
     #[serde(skip_serializing_if = "is_default")]
     gpu_seconds: BTreeMap<String, i64>,
     /// The last month that is not in `gpu_seconds`, and the sum up to it.
@@ -99,7 +101,7 @@ struct Policy {
 struct Want {
     urgency: Urgency,
     reach: i64,
-    asks: BTreeMap<Key, i64>,
+    asks: Moves,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -321,11 +323,11 @@ fn key(text: &str) -> Result<p::RowKey, Malformed> {
     Ok(p::RowKey { member: member(rest)?, epoch: p::Epoch(epoch) })
 }
 
-fn write_moves<'a>(moves: impl Iterator<Item = (&'a p::RowKey, p::Gpus)>) -> BTreeMap<Key, i64> {
+pub fn write_moves<'a>(moves: impl Iterator<Item = (&'a p::RowKey, p::Gpus)>) -> Moves {
     moves.map(|(key, gpus)| (key.to_string(), gpus.milli())).collect()
 }
 
-fn read_moves<M: FromIterator<(p::RowKey, p::Gpus)>>(moves: &BTreeMap<Key, i64>) -> Result<M, Malformed> {
+pub fn read_moves<M: FromIterator<(p::RowKey, p::Gpus)>>(moves: &Moves) -> Result<M, Malformed> {
     at_most("rows", bounds::ROWS, moves.len())?;
     moves.iter().map(|(text, milli)| Ok((key(text)?, amount(*milli)?))).collect()
 }

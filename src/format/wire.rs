@@ -2,16 +2,13 @@
 //! deflated, and a heartbeat of the same sites as the one before leaves their names out.
 
 use std::collections::BTreeMap;
-use std::io::{Read, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
-use flate2::Compression;
-use flate2::read::DeflateDecoder;
-use flate2::write::DeflateEncoder;
 use serde::{Deserialize, Serialize};
 
 use super::Malformed;
+use super::deflate::{deflate, inflate};
 use super::record::{self, at_most};
 use crate::protocol::{Beat, Digest, Member, Message, News, bounds};
 
@@ -132,8 +129,7 @@ impl Codec {
         if json.len() <= SHORT_FRAME {
             return json;
         }
-        let mut deflater = DeflateEncoder::new(vec![DEFLATED], Compression::new(2));
-        deflater.write_all(&json).and_then(|()| deflater.finish()).unwrap_or(json)
+        deflate(vec![DEFLATED], &json).unwrap_or(json)
     }
 
     pub fn decode(&mut self, bytes: &[u8]) -> Result<Option<Message>, Malformed> {
@@ -143,7 +139,7 @@ impl Codec {
 
     fn read(&mut self, bytes: &[u8]) -> Result<Option<Message>, Malformed> {
         let frame: Frame = match bytes.split_first() {
-            Some((&DEFLATED, deflated)) => serde_json::from_slice(&inflate(deflated)?)?,
+            Some((&DEFLATED, deflated)) => serde_json::from_slice(&inflate(deflated, "bytes in a frame", MAX_FRAME)?)?,
             _ => serde_json::from_slice(bytes)?,
         };
         // Each side's own rows and quotas come on top of what it accepts from others.
@@ -203,13 +199,6 @@ impl Codec {
         }
         self.counts = beats.iter().map(|beat| (beat.member.clone(), beat.count)).collect();
     }
-}
-
-fn inflate(deflated: &[u8]) -> Result<Vec<u8>, Malformed> {
-    let mut json = Vec::new();
-    let read = DeflateDecoder::new(deflated).take(MAX_FRAME as u64 + 1).read_to_end(&mut json);
-    read.map_err(|_| Malformed::Invalid("deflated frame"))?;
-    at_most("bytes in a frame", MAX_FRAME, json.len()).map(|()| json)
 }
 
 fn to_json(value: &impl Serialize) -> Vec<u8> {

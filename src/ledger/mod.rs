@@ -13,13 +13,13 @@ use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 
 pub use exchange::Exchange;
-use kube::Client;
+use kube::{Client, ResourceExt};
 pub use task::{Handle, Refused, Reserved};
 use tokio::sync::Notify;
 
 use crate::api::GpuLedger;
 use crate::catalog::{Catalog, CatalogReceiver};
-use crate::cluster::{Change, Labelled, Resync, follow};
+use crate::cluster::{Change, Resync, follow};
 use crate::protocol::{Contact, Event, Machine, Member, QuotaName, ReplicaId, Settings};
 use crate::sync::{self, lock};
 
@@ -152,18 +152,16 @@ impl Ledgers {
                 sync::changed(&mut catalog).await;
             }
         };
-        let seen = |ledger: Labelled| {
-            self.get(&ledger.metadata.name.as_str().into()).saw_version(Some(ledger.metadata.resource_version))
-        };
+        let handle = |ledger: &GpuLedger| self.get(&ledger.name_any().as_str().into());
         let unprompted = Resync::default();
-        let watch = follow::<GpuLedger, Labelled, _>(&self.client, &unprompted, Some, |change| match change {
+        let watch = follow::<GpuLedger, GpuLedger, _>(&self.client, &unprompted, Some, |change| match change {
             Change::Listed { items, .. } => {
+                items.iter().for_each(|ledger| _ = handle(ledger));
                 // After a gap, an old version may be one that a restore brought back.
-                self.broadcast(&Event::Touched);
-                items.into_iter().for_each(seen);
+                self.all().iter().for_each(|handle| handle.saw(None));
             }
-            Change::Applied(ledger) => seen(ledger),
-            Change::Deleted(ledger) => self.get(&ledger.metadata.name.as_str().into()).saw_version(None),
+            Change::Applied(ledger) => handle(&ledger).saw(Some(ledger)),
+            Change::Deleted(ledger) => handle(&ledger).saw(None),
             Change::Lost => {}
         });
         tokio::select! { never = configure => never, never = watch => never }

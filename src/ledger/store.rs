@@ -7,19 +7,24 @@ use kube::api::{ObjectMeta, PostParams};
 use kube::{Api, Client, ResourceExt};
 
 use crate::api::GpuLedger;
-use crate::cluster::{self, CallError, call};
-use crate::format::stored::{self, Unreadable};
-use crate::protocol::{Found, Ledger, QuotaName};
+use crate::cluster::{self, CallError, Versioned, call};
+use crate::format::stored::{self, Encoder, Unreadable};
+use crate::protocol::{Event, Found, Ledger, QuotaName};
 
-/// How many of its own versions a store remembers, to tell its writes from others' in the watch.
+/// How many versions a store remembers, to tell what is news in the watch.
 const KNOWN_VERSIONS: usize = 64;
+/// Behind a watch that lags, every write would conflict. A read catches up at once.
+const CONFLICTS_BEFORE_READ: u32 = 3;
 
 pub(super) struct Store {
     api: Api<GpuLedger>,
     name: QuotaName,
-    /// Of the object as last read or written; it has the version that the next write requires.
+    /// Of the object as last read, written or watched; it has the version that the next write requires.
     metadata: Option<ObjectMeta>,
     known_versions: VecDeque<String>,
+    /// Since the last read, or the last write that landed.
+    conflicts: u32,
+    encoder: Encoder,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -32,16 +37,44 @@ pub(super) enum StoreError {
     Newer(Unreadable),
 }
 
+impl Versioned for GpuLedger {
+    fn version(&self) -> &str {
+        self.metadata.resource_version.as_deref().unwrap_or_default()
+    }
+}
+
 impl Store {
     pub fn new(client: Client, name: QuotaName) -> Self {
-        Self { api: Api::all(client), name, metadata: None, known_versions: VecDeque::new() }
+        Self {
+            api: Api::all(client),
+            name,
+            metadata: None,
+            known_versions: VecDeque::new(),
+            conflicts: 0,
+            encoder: Encoder::default(),
+        }
     }
 
-    pub fn knows(&self, version: &String) -> bool {
-        self.known_versions.contains(version)
+    /// What an object from the watch means to the machine. A sibling's write mostly needs no read.
+    pub fn follow(&mut self, object: GpuLedger) -> Option<Event> {
+        if self.known_versions.contains(object.metadata.resource_version.as_ref()?) {
+            return None;
+        }
+        let version = |metadata: &ObjectMeta| metadata.resource_version.as_ref()?.parse::<u64>().ok();
+        let is_later =
+            self.metadata.as_ref().and_then(version).is_some_and(|last| version(&object.metadata) > Some(last));
+        if is_later
+            && self.conflicts < CONFLICTS_BEFORE_READ
+            && let Ok(Found::Ledger(ledger)) = stored::decode(&object.spec, &object.uid().unwrap_or_default())
+        {
+            self.remember(object.metadata);
+            return Some(Event::Watched(ledger));
+        }
+        Some(Event::Touched)
     }
 
     pub async fn read(&mut self) -> Result<Found, StoreError> {
+        self.conflicts = 0;
         let Some(object) = call(self.api.get_opt(self.name.as_str())).await? else {
             self.metadata = None;
             return Ok(Found::Nothing);
@@ -70,12 +103,13 @@ impl Store {
                 created.metadata
             }
         };
-        let spec = stored::encode(ledger, metadata.uid.as_deref().unwrap_or_default());
+        let spec = self.encoder.encode(ledger, metadata.uid.as_deref().unwrap_or_default());
         // An empty entry clears the managed fields, and the API server then stops tracking them.
         let managed_fields = metadata.managed_fields.as_ref().map(|_| vec![ManagedFieldsEntry::default()]);
         let object = GpuLedger { metadata: ObjectMeta { managed_fields, ..metadata }, spec };
-        let written = swapped(call(cluster::replace(&self.api, self.name.as_str(), None, &object)).await)?;
-        self.remember(written);
+        let written = swapped(call(cluster::replace(&self.api, self.name.as_str(), None, &object)).await);
+        self.conflicts = if written.is_ok() { 0 } else { self.conflicts + 1 };
+        self.remember(written?);
         Ok(())
     }
 

@@ -8,6 +8,7 @@ use tokio::sync::{Notify, Semaphore, oneshot};
 
 use super::Ledgers;
 use super::store::{Store, StoreError};
+use crate::api::GpuLedger;
 use crate::cluster::CALL_TIMEOUT;
 use crate::protocol::{
     Effect, Entrant, Event, GpuTime, Gpus, Instant, Machine, PodName, PodUid, QuotaName, Refusal, Request, RowKey,
@@ -31,10 +32,16 @@ struct State {
     machine: Machine,
     waiters: HashMap<Ticket, oneshot::Sender<Result<(), Refused>>>,
     turn: Turn,
-    /// The version that the watch last showed, if the task has not looked at it yet.
-    watched: Option<String>,
+    /// What the watch last showed, if the task has not looked at it yet.
+    watched: Option<Watched>,
     /// Why the last read or write failed, and whether trying again could help.
     problem: Option<(String, bool)>,
+}
+
+enum Watched {
+    Stored(Box<GpuLedger>),
+    /// The ledger was deleted, or the watch has had a gap.
+    Unknown,
 }
 
 pub enum Refused {
@@ -149,13 +156,19 @@ impl Handle {
         state.machine.snapshot().judge(gpus, clock::now()).map_err(|refusal| state.refused(refusal))
     }
 
-    /// What the watch shows: the ledger's version, or that it was deleted.
-    pub(super) fn saw_version(&self, version: Option<String>) {
-        if version.is_none() {
-            return self.send(Event::Touched);
-        }
-        lock(&self.state).watched = version;
+    /// What the watch shows. `None` is a deletion or a gap, and forces a read whatever follows it.
+    pub(super) fn saw(&self, ledger: Option<GpuLedger>) {
+        let watched = &mut lock(&self.state).watched;
+        let is_known = !matches!(watched, Some(Watched::Unknown));
+        *watched =
+            Some(ledger.filter(|_| is_known).map_or(Watched::Unknown, |ledger| Watched::Stored(Box::new(ledger))));
         self.wake.notify_one();
+    }
+
+    /// While there is a problem the watch does not do, as only a call that succeeds ends it.
+    fn take_watched(&self) -> Option<Watched> {
+        let mut state = lock(&self.state);
+        state.watched.take().map(|watched| if state.problem.is_none() { watched } else { Watched::Unknown })
     }
 }
 
@@ -176,11 +189,13 @@ pub(super) async fn drive(ledgers: Arc<Ledgers>, handle: Arc<Handle>) {
     let mut store = Store::new(ledgers.client.clone(), handle.name.clone());
     let mut row: Option<RowKey> = None;
     loop {
+        let event = handle.take_watched().and_then(|watched| match watched {
+            Watched::Stored(object) => store.follow(*object),
+            Watched::Unknown => Some(Event::Touched),
+        });
         let (effects, wake_at) = {
             let mut state = lock(&handle.state);
-            if state.watched.take().is_some_and(|version| !store.knows(&version)) {
-                state.machine.handle(Event::Touched, clock::now());
-            }
+            event.into_iter().for_each(|event| state.machine.handle(event, clock::now()));
             (state.machine.poll(clock::now()), state.machine.wake_at())
         };
         ledgers.mark_changed(&handle.name);
@@ -204,6 +219,11 @@ pub(super) async fn drive(ledgers: Arc<Ledgers>, handle: Arc<Handle>) {
             }
         };
         report(&ledgers, &handle, outcome).await;
+
+        // The pods that waited for this write have their answers before the next is planned.
+        let effects = lock(&handle.state).machine.take_effects();
+        effects.into_iter().for_each(|effect| _ = perform(&ledgers, &handle, effect));
+        tokio::task::yield_now().await;
     }
 }
 

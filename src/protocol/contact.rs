@@ -37,7 +37,8 @@ impl Contact {
     }
 
     pub fn reaches_site(&self, site: &SiteName) -> bool {
-        self.reached().any(|member| member.site == *site)
+        let from_site = self.silent_since.range(Member { site: site.clone(), cluster: "".into() }..);
+        from_site.take_while(|(member, _)| member.site == *site).any(|(_, since)| since.is_none())
     }
 
     pub fn reached(&self) -> impl Iterator<Item = &Member> {

@@ -3,16 +3,18 @@
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::iter::Sum;
+use std::sync::Arc;
 
 use super::Gpus;
 
-/// A sparse grow-only counter. An absent entry is zero, and zero is never stored.
+/// A sparse grow-only counter. An absent entry is zero, and zero is never stored. Copies share
+/// their entries until one changes, so most are cheap to make and to compare.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct GrowOnly<K, V>(BTreeMap<K, V>);
+pub struct GrowOnly<K, V>(Arc<BTreeMap<K, V>>);
 
 impl<K, V> Default for GrowOnly<K, V> {
     fn default() -> Self {
-        Self(BTreeMap::new())
+        Self(Arc::default())
     }
 }
 
@@ -24,7 +26,7 @@ impl<K: Ord + Clone, V: Copy + Ord + Default + Sum> GrowOnly<K, V> {
     /// Raising to a value, instead of by one, makes every step safe to repeat.
     pub fn raise(&mut self, key: &K, to: V) {
         if to > self.get(key) {
-            self.0.insert(key.clone(), to);
+            Arc::make_mut(&mut self.0).insert(key.clone(), to);
         }
     }
 
@@ -49,8 +51,9 @@ impl<K: Ord + Clone, V: Copy + Ord + Default + Sum> GrowOnly<K, V> {
 
     /// The keys whose entries are above those of `earlier`. Both are sorted, so one pass does.
     pub fn raised_since<'a>(&'a self, earlier: Option<&'a Self>) -> impl Iterator<Item = &'a K> {
-        let mut earlier = earlier.into_iter().flat_map(|counter| &counter.0).peekable();
-        self.0.iter().filter_map(move |(key, value)| {
+        let is_copy = earlier.is_some_and(|counter| Arc::ptr_eq(&counter.0, &self.0));
+        let mut earlier = earlier.into_iter().flat_map(|counter| counter.0.iter()).peekable();
+        self.0.iter().take_while(move |_| !is_copy).filter_map(move |(key, value)| {
             while let Some((old_key, old_value)) = earlier.peek().copied() {
                 match old_key.cmp(key) {
                     Ordering::Less => _ = earlier.next(),

@@ -32,7 +32,8 @@ impl Recount {
         let echo = charter.echo();
         let mut sum = Gpus::ZERO;
         let mut awaited = BTreeMap::new();
-        let mut enrolled = BTreeSet::new();
+        // In order, as the roster is.
+        let mut enrolled = Vec::new();
         // A row that was lost, but that others have dealt with, shows in an unsettled move.
         let dealt_with = table.unsettled(own).into_iter().flat_map(|(from, to)| [from, to]);
         let known = table.rows().map(|row| &row.key).chain(dealt_with).chain([&own.key]);
@@ -47,15 +48,16 @@ impl Recount {
                 }
                 Some(_) => {}
             }
-            enrolled.insert(key.member.site);
+            enrolled.push(key.member.site);
         }
+        let is_enrolled = |name: &SiteName| enrolled.binary_search(name).is_ok();
         for (name, listing) in config.sites.iter() {
-            if !listing.retired && !enrolled.contains(name) {
+            if !listing.retired && !is_enrolled(name) {
                 awaited.insert(name.clone(), Awaited::Enrolment);
             }
         }
         // Two founders would each need a majority, and a site in both marks the roster as mixed.
-        let echoes = |name: &&SiteName| enrolled.contains(*name) && awaited.get(*name) != Some(&Awaited::Echo);
+        let echoes = |name: &&SiteName| is_enrolled(name) && awaited.get(*name) != Some(&Awaited::Echo);
         let majority = config.sites.keys().filter(echoes).count() * 2 > config.sites.len();
         let complete = awaited.is_empty() || (majority && !roster.mixed());
         Self { sum, awaited, complete }
@@ -151,8 +153,8 @@ fn update_roster(charter: &mut Charter, me: &RowKey, has_counted: bool, table: &
         roster.close(key);
     }
     let enrol = |roster: &mut Roster, key: &RowKey| {
-        let fits = roster.entries().len() < bounds::ROWS || roster.entries().contains_key(&key.member);
-        if !roster.is_enrolled(key) && fits && config.admits(&key.member) && has_place(key, roster, config) {
+        let fits = || roster.entries().len() < bounds::ROWS || roster.entries().contains_key(&key.member);
+        if !roster.is_enrolled(key) && fits() && config.admits(&key.member) && has_place(key, roster, config) {
             roster.enrol(key);
         }
     };

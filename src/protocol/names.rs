@@ -3,54 +3,83 @@
 use std::borrow::Borrow;
 use std::cmp::Ordering;
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
+
+/// A shared string that sorts and hashes as a `str` does. A large fleet's plan is mostly look-ups by
+/// name, and the first bytes settle most of their comparisons without a visit to the heap.
+#[derive(Clone, PartialEq, Eq)]
+struct Text {
+    head: [u64; 2],
+    whole: Arc<str>,
+}
+
+impl Text {
+    const HEAD: usize = 16;
+
+    fn new(text: &str) -> Self {
+        let byte = |at: usize| text.as_bytes().get(at).copied().unwrap_or_default();
+        let head = [0, 8].map(|from| u64::from_be_bytes(std::array::from_fn(|at| byte(from + at))));
+        Self { head, whole: text.into() }
+    }
+}
+
+impl Ord for Text {
+    fn cmp(&self, other: &Self) -> Ordering {
+        let (ours, theirs) = (&self.whole, &other.whole);
+        self.head.cmp(&other.head).then_with(|| match ours.len().min(theirs.len()) {
+            ..=Self::HEAD => ours.len().cmp(&theirs.len()),
+            _ if Arc::ptr_eq(ours, theirs) => Ordering::Equal,
+            _ => ours.cmp(theirs),
+        })
+    }
+}
+
+impl PartialOrd for Text {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl Hash for Text {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.whole.hash(state);
+    }
+}
 
 macro_rules! name {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
-        #[derive(Clone, PartialEq, Eq, Hash)]
-        pub struct $name(Arc<str>);
-
-        /// Most comparisons are between copies of one name.
-        impl Ord for $name {
-            fn cmp(&self, other: &Self) -> Ordering {
-                if Arc::ptr_eq(&self.0, &other.0) { Ordering::Equal } else { self.0.cmp(&other.0) }
-            }
-        }
-
-        impl PartialOrd for $name {
-            fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-                Some(self.cmp(other))
-            }
-        }
+        #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(Text);
 
         impl $name {
             pub fn as_str(&self) -> &str {
-                &self.0
+                &self.0.whole
             }
         }
 
         impl From<&str> for $name {
             fn from(text: &str) -> Self {
-                Self(text.into())
+                Self(Text::new(text))
             }
         }
 
         impl Borrow<str> for $name {
             fn borrow(&self) -> &str {
-                &self.0
+                self.as_str()
             }
         }
 
         impl fmt::Display for $name {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(&self.0)
+                f.pad(self.as_str())
             }
         }
 
         impl fmt::Debug for $name {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(&self.0)
+                f.pad(self.as_str())
             }
         }
     };
@@ -135,5 +164,20 @@ impl fmt::Display for RowKey {
 impl fmt::Debug for RowKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_sort_as_their_text_does() {
+        let ends = ["", "\0", "a", "a\0", "ab", "b", "é"];
+        let texts: Vec<String> =
+            [0, 7, 8, 14, 15, 16, 17].into_iter().flat_map(|length| ends.map(|end| "a".repeat(length) + end)).collect();
+        for (one, other) in texts.iter().flat_map(|one| texts.iter().map(move |other| (one.as_str(), other.as_str()))) {
+            assert_eq!(SiteName::from(one).cmp(&other.into()), one.cmp(other), "{one:?} and {other:?}");
+        }
     }
 }

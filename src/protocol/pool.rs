@@ -48,6 +48,11 @@ impl<'a> Pool<'a> {
         site.policy().capped((unclaimed + site.policy().min).max(site.share.min(site.policy().min)))
     }
 
+    /// The largest pod that could start at this site once running pods have ended.
+    pub fn largest_pod(&self, limit: Gpus, budget_spent: bool) -> Gpus {
+        if budget_spent { Gpus::ZERO } else { self.reach(0).min(limit) }
+    }
+
     pub fn own(&self) -> &Standing<'a> {
         &self.sites[0]
     }

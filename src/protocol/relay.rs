@@ -1,9 +1,10 @@
 //! What to say on each link. A replica relays every row of every quota.
 //!
 //! A change is pushed at once to the sites that it concerns and to a few more, and to the rest with
-//! their next heartbeat. In a large fleet, rows that have only billed more take turns at a fixed
-//! rate. A periodic summary repairs what was missed, and only rows that differ travel. Links queue
-//! names, not messages, so a slow link costs a bounded amount of memory and sends only the latest copy.
+//! their next heartbeat. A burst of pods is told at a steady pace, and in a large fleet, rows that
+//! have only billed more take turns at a fixed rate. A periodic summary repairs what was missed, and
+//! only rows that differ travel. Links queue names, not messages, so a slow link costs a bounded
+//! amount of memory and sends only the latest copy.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -18,6 +19,9 @@ use super::{
 
 /// How many links get a change at once, besides those to the sites that it concerns.
 const FAN_OUT: usize = 8;
+/// The least time between a link's pushes of rows that have only spent more. No pod is refused for
+/// want of such news.
+const PACE: Duration = Duration::from_millis(100);
 const SUMMARY_INTERVAL: Duration = Duration::from_secs(5);
 /// With more rows than this, over all quotas, bills trickle and summaries are rarer.
 const SMALL_FLEET: usize = 256;
@@ -73,13 +77,23 @@ enum Item {
 
 type Items = BTreeMap<QuotaName, BTreeSet<Item>>;
 
+/// A change, on its way to the links.
+struct Push {
+    item: Item,
+    /// The sites that wait on it. Nothing, if all do.
+    concerned: Option<Vec<Member>>,
+    paced: bool,
+}
+
 struct Link {
     peer: Member,
     unsent: Items,
-    /// What goes with the next heartbeat.
+    /// What goes at `pace_at`, and what goes with the next heartbeat.
+    paced: Items,
     unhurried: Items,
     bills: Sweep,
     inventories: BTreeSet<QuotaName>,
+    pace_at: Instant,
     pulse_at: Instant,
     summary_at: Instant,
 }
@@ -100,9 +114,10 @@ impl Relay {
     }
 
     pub fn open(&mut self, link: LinkId, peer: Member) {
-        let (unsent, unhurried, inventories, pulse_at, summary_at) = Default::default();
+        let (unsent, paced, unhurried, inventories, pace_at, pulse_at, summary_at) = Default::default();
         let bills = self.bills.join();
-        self.links.insert(link, Link { peer, unsent, unhurried, bills, inventories, pulse_at, summary_at });
+        self.links
+            .insert(link, Link { peer, unsent, paced, unhurried, bills, inventories, pace_at, pulse_at, summary_at });
     }
 
     pub fn close(&mut self, link: LinkId) {
@@ -154,11 +169,13 @@ impl Relay {
     /// The next message for a link, if one is due.
     pub fn transmit(&mut self, id: LinkId, now: Now) -> Option<Message> {
         let link = self.links.get_mut(&id)?;
+        if link.pace_at <= now.mono && !link.paced.is_empty() {
+            link.pace_at = now.mono + PACE;
+            move_all(&mut link.paced, &mut link.unsent);
+        }
         if link.pulse_at <= now.mono {
             link.pulse_at = now.mono + PULSE_INTERVAL;
-            for (quota, items) in std::mem::take(&mut link.unhurried) {
-                link.unsent.entry(quota).or_default().extend(items);
-            }
+            move_all(&mut link.unhurried, &mut link.unsent);
             for (quota, key) in self.bills.next_batch(&mut link.bills, id, now.mono) {
                 link.unsent.entry(quota).or_default().insert(Item::Row(key));
             }
@@ -189,8 +206,9 @@ impl Relay {
     /// When `transmit` will next have something for this link, if nothing happens first.
     pub fn due(&self, link: LinkId) -> Option<Instant> {
         let link = self.links.get(&link)?;
-        let idle = link.unsent.is_empty() && link.inventories.is_empty();
-        Some(if idle { link.pulse_at.min(link.summary_at) } else { Instant::default() })
+        let at_once = (!link.unsent.is_empty() || !link.inventories.is_empty()).then(Instant::default);
+        let paced = (!link.paced.is_empty()).then_some(link.pace_at);
+        at_once.into_iter().chain(paced).chain([link.pulse_at, link.summary_at]).min()
     }
 
     /// The clusters at the other ends of the links.
@@ -221,10 +239,10 @@ impl Relay {
             self.overflow = Some(Overflow::Rows(quota.clone()));
         }
         let mut changed = known.table.merge(&News { rows: Vec::new(), charter });
-        let mut pushes: Vec<(Item, Option<Vec<Member>>)> = Vec::new();
+        let mut pushes = Vec::new();
         if let Some(charter) = &changed.charter {
             known.record(Item::Charter, charter.digest());
-            pushes.push((Item::Charter, None));
+            pushes.push(Push { item: Item::Charter, concerned: None, paced: false });
         }
         for row in &news.rows {
             let before = known.table.row(&row.key).cloned();
@@ -239,19 +257,23 @@ impl Relay {
                     self.rows > SMALL_FLEET && before.as_ref().is_some_and(|old| row.only_bills_more_than(old));
                 match from.filter(|_| trickles) {
                     Some(from) => self.bills.add(quota, &row.key, from),
-                    None => pushes.push((Item::Row(row.key.clone()), concerned(&row, before.as_deref(), &known.table))),
+                    None => pushes.push(Push {
+                        item: Item::Row(row.key.clone()),
+                        concerned: concerned(&row, before.as_deref(), &known.table),
+                        paced: before.as_ref().is_some_and(|old| row.only_spends_more_than(old)),
+                    }),
                 }
                 changed.rows.push(row);
             }
         }
-        for (item, concerned) in pushes {
-            self.push(quota, &item, concerned.as_deref(), from);
+        for push in pushes {
+            self.push(quota, &push, from);
         }
         changed
     }
 
-    /// With no `concerned`, it concerns every site.
-    fn push(&mut self, quota: &QuotaName, item: &Item, concerned: Option<&[Member]>, from: Option<LinkId>) {
+    fn push(&mut self, quota: &QuotaName, push: &Push, from: Option<LinkId>) {
+        let concerned = push.concerned.as_deref();
         let routes: Vec<LinkId> =
             concerned.into_iter().flatten().filter_map(|member| self.heartbeats.route(member)).collect();
         let count = self.links.len();
@@ -259,8 +281,13 @@ impl Relay {
         for (place, (id, link)) in self.links.iter_mut().enumerate().filter(|(_, (id, _))| Some(**id) != from) {
             let in_turn = place.wrapping_add(self.turn) % count < FAN_OUT;
             let needed = concerned.is_none_or(|members| members.contains(&link.peer)) || routes.contains(id);
-            let items = if in_turn || needed || link.peer == self.own { &mut link.unsent } else { &mut link.unhurried };
-            items.entry(quota.clone()).or_default().insert(item.clone());
+            let items = match in_turn || link.peer == self.own {
+                _ if needed => &mut link.unsent,
+                true if push.paced => &mut link.paced,
+                true => &mut link.unsent,
+                false => &mut link.unhurried,
+            };
+            items.entry(quota.clone()).or_default().insert(push.item.clone());
         }
     }
 }
@@ -300,6 +327,12 @@ impl Known {
             }
         }
         news
+    }
+}
+
+fn move_all(from: &mut Items, to: &mut Items) {
+    for (quota, items) in std::mem::take(from) {
+        to.entry(quota).or_default().extend(items);
     }
 }
 

@@ -196,9 +196,21 @@ impl Row {
     /// Whether this differs from an earlier copy in nothing but its GPU time.
     pub fn only_bills_more_than(&self, earlier: &Self) -> bool {
         let Gauges { seq, as_of, .. } = earlier.gauges;
-        (self.pods, self.issued, &self.given, &self.taken)
-            == (earlier.pods, earlier.issued, &earlier.given, &earlier.taken)
+        self.pods == earlier.pods
+            && self.has_moves_of(earlier)
             && Gauges { seq, as_of, ..self.gauges.clone() } == earlier.gauges
+    }
+
+    /// Whether this differs from an earlier copy only in its bill and its pods, which hold no less.
+    pub(super) fn only_spends_more_than(&self, earlier: &Self) -> bool {
+        let Gauges { seq, as_of, reserved, running, recent, .. } = earlier.gauges;
+        self.held() >= earlier.held()
+            && self.has_moves_of(earlier)
+            && Gauges { seq, as_of, reserved, running, recent, ..self.gauges.clone() } == earlier.gauges
+    }
+
+    fn has_moves_of(&self, other: &Self) -> bool {
+        (self.issued, &self.given, &self.taken) == (other.issued, &other.given, &other.taken)
     }
 
     /// Each donor and receiver between which this row shows more moved than an earlier copy did.

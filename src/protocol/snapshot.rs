@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::contest::{Contest, Outcome};
 use super::machine::barred;
 use super::pool::Pool;
-use super::{Claim, Config, Contact, Gpus, Ledger, Member, Now, Refusal, Row, RowKey, Table, Verdict};
+use super::{Charter, Claim, Config, Contact, Gpus, Ledger, Member, Now, Refusal, Row, RowKey, Table, Verdict};
 
 #[derive(Clone, Debug)]
 pub struct Snapshot {
@@ -19,12 +19,8 @@ pub struct Snapshot {
 impl Snapshot {
     /// The verdict that a pod would get now, judged from what is known. Nothing is reserved or moved.
     pub fn judge(&self, gpus: Gpus, now: Now) -> Verdict {
-        let ledger = self.ledger.as_deref().filter(|ledger| ledger.is_enrolled());
-        let Some((ledger, charter)) = ledger.and_then(|ledger| Some((ledger, ledger.charter.as_ref()?))) else {
-            return Err(Refusal::NotEnrolled);
-        };
+        let (ledger, _, pool) = self.enrolled().ok_or(Refusal::NotEnrolled)?;
         barred(ledger, gpus, self.config.is_budget_spent(&self.table, now.second())).map_or(Ok(()), Err)?;
-        let pool = Pool::gather(&ledger.row, &charter.roster, &self.table, &self.contact);
         let mut claims = ledger.row.gauges.claims.clone();
         claims.push(Claim { since_millis: now.unix_millis, gpus, queued: false });
         match Contest::hold(&pool, &claims).outcomes.last() {
@@ -36,12 +32,14 @@ impl Snapshot {
 
     /// The largest pod that could start here once running pods have ended.
     pub fn reach(&self, now: Now) -> Gpus {
-        let ledger = self.ledger.as_deref().filter(|ledger| ledger.is_enrolled());
-        let ledger = ledger.filter(|_| !self.config.is_budget_spent(&self.table, now.second()));
-        let Some((ledger, charter)) = ledger.and_then(|ledger| Some((ledger, ledger.charter.as_ref()?))) else {
-            return Gpus::ZERO;
-        };
-        Pool::gather(&ledger.row, &charter.roster, &self.table, &self.contact).reach(0).min(charter.limit)
+        let budget_spent = self.config.is_budget_spent(&self.table, now.second());
+        self.enrolled().map_or(Gpus::ZERO, |(_, charter, pool)| pool.largest_pod(charter.limit, budget_spent))
+    }
+
+    fn enrolled(&self) -> Option<(&Ledger, &Charter, Pool<'_>)> {
+        let ledger = self.ledger.as_deref().filter(|ledger| ledger.is_enrolled())?;
+        let charter = ledger.charter.as_ref()?;
+        Some((ledger, charter, Pool::gather(&ledger.row, &charter.roster, &self.table, &self.contact)))
     }
 
     /// Whether `member` is this site or in contact with it.

@@ -26,6 +26,7 @@ pub struct Fleet {
 }
 
 /// What the fleet has to tell its driver.
+#[expect(clippy::large_enum_variant, reason = "most signals are the large one")]
 pub enum Signal {
     Answered(Ticket, Verdict),
     Published { site: usize, news: News },

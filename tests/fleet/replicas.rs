@@ -1,6 +1,8 @@
 //! Two replicas at a site.
 
 use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use futures::future::join_all;
 use serde_json::json;
@@ -25,6 +27,35 @@ async fn both_replicas_admit_and_borrow_though_the_donor_dials_only_one() {
     let exported =
         join_all(shelf.replicas.iter().map(|replica| replica.metric("gpupact_site_in_use_gpus", QUOTA))).await;
     assert_eq!(exported.into_iter().flatten().sum::<f64>(), 12.0, "a sum over replicas counts the site once");
+}
+
+#[tokio::test]
+async fn a_replica_follows_its_siblings_writes_by_the_watch() {
+    let fleet = alone(fleet().replicas(2).api_proxy(), 20).await;
+    let site = &fleet["shelf"];
+    let accountant = site.accountant().await;
+    let other = site.replicas.iter().find(|replica| replica.webhook != accountant.webhook).unwrap();
+    site.point_webhooks_at(accountant.webhook).await;
+    let reads = Arc::new(AtomicUsize::new(0));
+    let count = reads.clone();
+    site.api_proxy().set_rule(move |call| {
+        count.fetch_add(usize::from(call.starts_with("GET ") && call.contains("/gpuledgers/")), Ordering::Relaxed);
+        harness::Action::Pass
+    });
+    for _ in 0..20 {
+        run(site, 1).await.unwrap();
+    }
+    site.wait_for_row(QUOTA, json!({"inUse": "20"})).await;
+    // A few may come of conflicts, until the API server calls the accountant alone.
+    assert!(reads.load(Ordering::Relaxed) < 10, "{reads:?}");
+
+    site.point_webhooks_at(other.webhook).await;
+    accountant.kill();
+    let verdict = async || site.dry_run(QUOTA, &gpu_pod("train-", 1)).await.err().map(|refusal| refusal.code);
+    harness::wait_until("the other replica's refusal", Some(403), verdict).await;
+    for kind in ["gpuledgers", "gpuusages"] {
+        assert_eq!(site.get(&format!("{kind}/vision")).await["metadata"]["managedFields"], json!(null), "{kind}");
+    }
 }
 
 #[tokio::test]

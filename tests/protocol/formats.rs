@@ -58,6 +58,33 @@ fn a_version_1_ledger_opens_whole() {
 }
 
 #[test]
+fn a_version_1_ledger_of_200_sites_is_packed_and_opens_whole() {
+    let open = |spec: GpuLedgerSpec| match stored::decode(&spec, "object-uid") {
+        Ok(Found::Ledger(read)) => Ledger::clone(&read),
+        other => panic!("{other:?}"),
+    };
+    let (mut large, mut encoder) = (open(ledger()), stored::Encoder::default());
+    let keys = || (0..200).map(|site| key(&format!("store-{site}"), 1));
+    let entries = keys().map(|key| (key.member, Enrolment { epoch: key.epoch, closed: false }));
+    large.charter.as_mut().unwrap().roster = Roster::new(entries.collect(), false);
+    large.row.given = keys().map(|key| (key, gpus(1))).collect();
+    assert_eq!(open(serde_json::from_str(include_str!("../fixtures/v1/packed-ledger.json")).unwrap()), large);
+
+    let changes: [fn(&mut Ledger); 4] = [
+        |ledger| ledger.row.gauges.seq += 1,
+        |ledger| ledger.row.given.raise(&key("store-7", 1), gpus(2)),
+        |ledger| ledger.row.taken.raise(&key("store-7", 1), gpus(2)),
+        |ledger| ledger.charter.as_mut().unwrap().limit += gpus(1),
+    ];
+    for change in changes {
+        change(&mut large);
+        let written = encoder.encode(&large, "object-uid");
+        assert!(written.state.len() < 4000, "{}", written.state);
+        assert_eq!(open(written), large);
+    }
+}
+
+#[test]
 fn a_ledger_that_is_copied_edited_or_newer_is_told_apart() {
     assert!(matches!(stored::decode(&ledger(), "another-uid"), Ok(Found::Copy(_))));
     let edited = GpuLedgerSpec { state: ledger().state.replace("8000", "9000"), ..ledger() };

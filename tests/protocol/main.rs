@@ -8,6 +8,7 @@ mod lending;
 mod merge;
 mod queue;
 mod random;
+mod relay;
 mod replay;
 mod sim;
 mod traces;

@@ -19,9 +19,9 @@ type Charges = BTreeMap<PodName, Gpus>;
 pub(super) struct Admission {
     /// Oldest first.
     requests: Vec<Request>,
-    pub line: Arc<Line>,
-    /// Until a new accountant has listed its pods, the stored queue stands, and so share stays kept for it.
-    pub knows_line: bool,
+    /// Absent until a new accountant has listed its pods. The stored queue stands meanwhile, and so
+    /// share stays kept for it.
+    pub line: Option<Arc<Line>>,
     /// Parties of the line for which reservations have been asked.
     releases: BTreeMap<PodUid, Ticket>,
     turn: Turn,
@@ -75,7 +75,11 @@ impl Admission {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.requests.is_empty() && self.line.backlog.pods == 0
+        self.requests.is_empty() && self.line.as_ref().is_none_or(|line| line.backlog.pods == 0)
+    }
+
+    fn parties(&self) -> &[Party] {
+        self.line.as_ref().map_or(&[], |line| &line.parties)
     }
 
     /// Allows the requests and releases whose reservations are in `stored`.
@@ -172,7 +176,7 @@ impl Admission {
                     own_claims.push(claim);
                 }
                 Place::Party(place) => {
-                    let party = &self.line.parties[place];
+                    let party = &self.parties()[place];
                     let gpus = party_cost(party, &charges);
                     let may_go = has_turn(gpus) && fits_max(ledger, gpus) && has_room(ledger, &party.pods);
                     if let Some(id) = party.id().filter(|_| may_go) {
@@ -210,7 +214,7 @@ impl Admission {
     /// its place here, and holds no share back from other sites.
     fn head_of_line(&self, ledger: &Ledger, charges: &Charges, reach: Gpus) -> Vec<(Claim, Place)> {
         let (mut head, mut asked, mut claims) = (Vec::new(), Gpus::ZERO, 0);
-        for (place, party) in self.line.parties.iter().enumerate() {
+        for (place, party) in self.parties().iter().enumerate() {
             let gpus = party_cost(party, charges);
             if gpus.is_positive() {
                 if party.gpus() > reach || claims == bounds::CLAIMS {

@@ -49,6 +49,9 @@ pub enum Event {
 
     /// Someone else has changed the stored ledger.
     Touched,
+    /// The same, and the watch shows what they stored. It is later than the ledger last read or
+    /// written, and no read or write is under way. The next write must find it there.
+    Watched(Arc<Ledger>),
     /// Answers `Effect::Read`.
     Loaded(Found),
     /// Answers `Effect::Write`: it has landed.
@@ -63,7 +66,7 @@ pub enum Event {
 pub enum Effect {
     /// Read the ledger, consistently.
     Read,
-    /// Store this, if the store still holds what the last `Read` or `Write` saw.
+    /// Store this, if the store still holds the ledger that was last read, written or watched.
     Write(Arc<Ledger>),
     Answer(Ticket, Verdict),
     /// The line stands otherwise than before.

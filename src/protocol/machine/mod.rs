@@ -67,7 +67,7 @@ struct Configured {
 
 #[derive(Default)]
 struct Store {
-    /// The ledger as last read or written.
+    /// The ledger as last read, written or watched.
     ledger: Option<Arc<Ledger>>,
     /// Whether that ledger may be carried on. If not, the next write begins an epoch.
     sound: bool,
@@ -77,6 +77,7 @@ struct Store {
     pending: Option<Pending>,
 }
 
+#[expect(clippy::large_enum_variant, reason = "a machine has only one")]
 enum Pending {
     /// With all that had been heard when the read began.
     Read(Table),
@@ -118,13 +119,13 @@ impl Machine {
             Event::Heard(news) => self.hear(&news, now),
             Event::Recalled(news) => self.publish(&news),
             Event::Admit(request) => self.admission.enqueue(request, &mut self.effects),
-            Event::Line(line) => (self.admission.line, self.admission.knows_line) = (line, true),
+            Event::Line(line) => self.admission.line = Some(line),
             Event::Release { party, ticket } => self.admission.release(party, ticket, &mut self.effects),
             Event::Withdraw(ticket) => self.admission.withdraw(ticket, now.mono + self.settings.reservation_ttl),
             Event::Leading(leading) => {
                 self.accounting.set_leading(leading);
                 if !leading {
-                    (self.admission.line, self.admission.knows_line) = (Arc::default(), false);
+                    self.admission.line = None;
                 }
             }
             Event::Census(census) => {
@@ -137,6 +138,7 @@ impl Machine {
             Event::Checkpoint => self.accounting.hasten_checkpoint(),
             Event::LookedUp { uid, ticket, exists } => self.accounting.looked_up(&uid, ticket, exists, now),
             Event::Touched => self.store.fresh = false,
+            Event::Watched(ledger) => self.watched(ledger, now),
             Event::Loaded(found) => self.loaded(found, now),
             Event::Stored => self.stored(now),
             Event::Conflict => self.distrust(now.mono),
@@ -166,6 +168,11 @@ impl Machine {
             }
         }
         self.wake_at = alarm.next;
+        self.take_effects()
+    }
+
+    /// What the events so far have led to, for a caller who would not have it wait for the next plan.
+    pub fn take_effects(&mut self) -> Vec<Effect> {
         std::mem::take(&mut self.effects)
     }
 
@@ -238,6 +245,16 @@ impl Machine {
         }
     }
 
+    /// A watch lags, so it cannot prove that a ledger has lost something. Any doubt takes a read.
+    fn watched(&mut self, ledger: Arc<Ledger>, now: Now) {
+        let carries_on =
+            self.store.sound && self.store.ledger.as_ref().is_some_and(|old| old.row.key == ledger.row.key);
+        self.store.fresh = carries_on && !epoch::is_outdated(&ledger, &self.table);
+        if self.store.fresh {
+            self.adopt(Some(ledger), true, now);
+        }
+    }
+
     fn stored(&mut self, now: Now) {
         let Some(Pending::Write(ledger)) = self.store.pending.take() else { return };
         if !self.store.sound {
@@ -275,7 +292,7 @@ impl Machine {
         }
     }
 
-    /// A write that failed may have landed, or may yet. Only a read can tell.
+    /// A write that failed may have landed, or may yet. Nothing is planned until the store is seen again.
     fn distrust(&mut self, retry_at: Instant) {
         self.store.pending = None;
         self.store.fresh = false;

@@ -8,7 +8,7 @@ use crate::protocol::contest::Contest;
 use crate::protocol::pool::Pool;
 use crate::protocol::time::Alarm;
 use crate::protocol::{
-    Charter, Config, ConfigStamp, Gpus, Ledger, Month, Recount, Row, SiteName, bounds, epoch, home, lending,
+    Charter, Config, ConfigStamp, Gpus, Ledger, Line, Month, Recount, Row, SiteName, bounds, epoch, home, lending,
 };
 
 /// How long a change that frees and takes no share waits for a write to ride on. Under load, each
@@ -51,8 +51,8 @@ impl Machine {
         home::claim(&mut next, &self.table, &config);
         home::govern(&mut next, &self.table, &config);
         next.row.gauges.echo = next.counted.and(next.charter.as_ref().map(Charter::echo));
-        if self.speaks_for_queue() {
-            next.row.gauges.backlog = self.admission.line.backlog;
+        if let Some(line) = self.line() {
+            next.row.gauges.backlog = line.backlog;
         }
         self.share_out(&mut next, sound, &config, alarm);
 
@@ -70,8 +70,9 @@ impl Machine {
         (sound != Some(&next)).then_some(next)
     }
 
-    fn speaks_for_queue(&self) -> bool {
-        self.accounting.is_accountant() && self.admission.knows_line
+    /// The site's queue, if this replica speaks for it.
+    fn line(&self) -> Option<&Line> {
+        self.admission.line.as_deref().filter(|_| self.accounting.is_accountant())
     }
 
     /// While a site is being renamed, replicas of both names run. The ledger goes to the accountant's.
@@ -131,8 +132,8 @@ impl Machine {
         }
         let rules = Rules {
             replica: self.replica,
-            speaks_for_queue: self.speaks_for_queue(),
-            reach: if budget_spent { Gpus::ZERO } else { pool.reach(0).min(charter.limit) },
+            speaks_for_queue: self.line().is_some(),
+            reach: pool.largest_pod(charter.limit, budget_spent),
             budget_spent,
         };
         let ranking = self.admission.rank(next, &pool, &rules);

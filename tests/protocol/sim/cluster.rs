@@ -188,10 +188,10 @@ impl World {
         let cluster = &mut self.clusters[at];
         (cluster.ledger, cluster.is_copy) = (ledger, is_copy);
         cluster.version += 1;
-        let version = cluster.version;
+        let (version, original) = (cluster.version, cluster.ledger.clone().filter(|_| !is_copy));
         for id in self.running_at(at) {
-            let delay = self.api_delay();
-            self.later(id, delay, move |world| world.ledger_changed(id, version));
+            let (delay, ledger) = (self.api_delay(), original.clone());
+            self.later(id, delay, move |world| world.ledger_changed(id, version, ledger));
         }
     }
 }

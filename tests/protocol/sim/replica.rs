@@ -21,9 +21,10 @@ pub struct Process {
     pub machine: Machine,
     pub relay: Relay,
     pub contact: Arc<Contact>,
-    /// The ledger's version as last read or written, and the latest that its watch has shown.
+    /// The ledger's version as last seen.
     seen_version: u64,
-    watched_version: u64,
+    /// The latest that its watch has shown, with the ledger unless it is gone or a copy.
+    watched: (u64, Option<Arc<Ledger>>),
     calling: bool,
     wake_at: Option<Time>,
     pub config: (u64, Config),
@@ -56,7 +57,7 @@ impl World {
                 relay: Relay::new(cluster.member.clone()),
                 contact: Arc::default(),
                 seen_version: 0,
-                watched_version: 0,
+                watched: (0, None),
                 calling: false,
                 wake_at: None,
                 config: (cluster.config_version, cluster.config.clone()),
@@ -292,16 +293,23 @@ impl World {
         let process = self.process_mut(id);
         process.calling = false;
         process.seen_version = version.unwrap_or(process.seen_version);
-        self.handle(id, event);
-        self.ledger_changed(id, 0);
+        let now = self.clock(id);
+        self.process_mut(id).machine.handle(event, now);
+        self.ledger_changed(id, 0, None);
+        self.poll(id);
     }
 
-    pub(super) fn ledger_changed(&mut self, id: usize, version: u64) {
+    pub(super) fn ledger_changed(&mut self, id: usize, version: u64, ledger: Option<Arc<Ledger>>) {
         let process = self.process_mut(id);
-        process.watched_version = process.watched_version.max(version);
-        if !process.calling && process.watched_version > process.seen_version {
-            process.watched_version = 0;
-            self.handle(id, Event::Touched);
+        if version > process.watched.0 {
+            process.watched = (version, ledger);
+        }
+        if !process.calling && process.watched.0 > process.seen_version {
+            let (version, ledger) = std::mem::take(&mut process.watched);
+            if ledger.is_some() {
+                process.seen_version = version;
+            }
+            self.handle(id, ledger.map_or(Event::Touched, Event::Watched));
         }
     }
 
