@@ -34,7 +34,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         site.handle(Event::Heard(news));
         let (ticket, gpus) = (Ticket(turn as u64), Gpus::whole(2));
         let (uid, name) = (turn.to_string().as_str().into(), turn.to_string().as_str().into());
-        site.handle(Event::Admit(Request { ticket, pod: Entrant { uid, name, gpus }, since_millis: 0, deadline: now.mono + second }));
+        site.handle(Event::Admit(Request { ticket, pod: Entrant { uid, name, gpus }, gated: false, since_millis: 0, deadline: now.mono + second }));
 
         let snapshot = site.machine.snapshot();
         view::recall(&quota, &view::usage(&quota, &snapshot));
@@ -66,7 +66,7 @@ impl Site {
             for effect in self.machine.poll(now) {
                 events.extend(match effect {
                     Effect::Read => Some(Event::Loaded(self.stored.clone().map_or(Found::Nothing, Found::Ledger))),
-                    Effect::Write(ledger) => {
+                    Effect::Write { ledger, .. } => {
                         let read_back = stored::decode(&stored::encode(&ledger, "uid"), "uid");
                         assert!(
                             matches!(read_back, Ok(Found::Ledger(read)) if read == ledger),

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::Malformed;
 use super::deflate::{deflate, inflate};
 use super::record::{self, is_default};
-use crate::api::GpuLedgerSpec;
+use crate::api::{GpuLedger, GpuLedgerSpec};
 use crate::protocol::{self as p, Found};
 
 /// The newest version of the stored format that this release reads, and the one that it writes.
@@ -138,6 +138,10 @@ impl Encoder {
 
 pub fn encode(ledger: &p::Ledger, object_uid: &str) -> GpuLedgerSpec {
     Encoder::default().encode(ledger, object_uid)
+}
+
+pub fn open(object: &GpuLedger) -> Result<Found, Unreadable> {
+    decode(&object.spec, object.metadata.uid.as_deref().unwrap_or_default())
 }
 
 pub fn decode(spec: &GpuLedgerSpec, object_uid: &str) -> Result<Found, Unreadable> {

@@ -5,6 +5,7 @@
 //! no queue to grow while the API server is slow.
 
 mod exchange;
+mod look_up;
 mod store;
 mod task;
 

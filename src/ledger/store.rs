@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry;
 use kube::api::{ObjectMeta, PostParams};
-use kube::{Api, Client, ResourceExt};
+use kube::{Api, Client};
 
 use crate::api::GpuLedger;
 use crate::cluster::{self, CallError, Versioned, call};
@@ -14,7 +14,7 @@ use crate::protocol::{Event, Found, Ledger, QuotaName};
 /// How many versions a store remembers, to tell what is news in the watch.
 const KNOWN_VERSIONS: usize = 64;
 /// Behind a watch that lags, every write would conflict. A read catches up at once.
-const CONFLICTS_BEFORE_READ: u32 = 3;
+const FAILURES_BEFORE_READ: u32 = 3;
 
 pub(super) struct Store {
     api: Api<GpuLedger>,
@@ -23,7 +23,7 @@ pub(super) struct Store {
     metadata: Option<ObjectMeta>,
     known_versions: VecDeque<String>,
     /// Since the last read, or the last write that landed.
-    conflicts: u32,
+    failed_writes: u32,
     encoder: Encoder,
 }
 
@@ -33,6 +33,8 @@ pub(super) enum StoreError {
     Conflict,
     #[error("its GpuLedger cannot be read or written: {0}")]
     Call(#[from] CallError),
+    #[error("a gated pod cannot be read: {0}")]
+    Gated(CallError),
     #[error(transparent)]
     Newer(Unreadable),
 }
@@ -50,7 +52,7 @@ impl Store {
             name,
             metadata: None,
             known_versions: VecDeque::new(),
-            conflicts: 0,
+            failed_writes: 0,
             encoder: Encoder::default(),
         }
     }
@@ -64,8 +66,8 @@ impl Store {
         let is_later =
             self.metadata.as_ref().and_then(version).is_some_and(|last| version(&object.metadata) > Some(last));
         if is_later
-            && self.conflicts < CONFLICTS_BEFORE_READ
-            && let Ok(Found::Ledger(ledger)) = stored::decode(&object.spec, &object.uid().unwrap_or_default())
+            && self.failed_writes < FAILURES_BEFORE_READ
+            && let Ok(Found::Ledger(ledger)) = stored::open(&object)
         {
             self.remember(object.metadata);
             return Some(Event::Watched(ledger));
@@ -74,12 +76,12 @@ impl Store {
     }
 
     pub async fn read(&mut self) -> Result<Found, StoreError> {
-        self.conflicts = 0;
+        self.failed_writes = 0;
         let Some(object) = call(self.api.get_opt(self.name.as_str())).await? else {
             self.metadata = None;
             return Ok(Found::Nothing);
         };
-        let found = match stored::decode(&object.spec, &object.uid().unwrap_or_default()) {
+        let found = match stored::open(&object) {
             Ok(found) => found,
             Err(newer @ Unreadable::Newer(_)) => return Err(StoreError::Newer(newer)),
             Err(problem) => {
@@ -108,7 +110,7 @@ impl Store {
         let managed_fields = metadata.managed_fields.as_ref().map(|_| vec![ManagedFieldsEntry::default()]);
         let object = GpuLedger { metadata: ObjectMeta { managed_fields, ..metadata }, spec };
         let written = swapped(call(cluster::replace(&self.api, self.name.as_str(), None, &object)).await);
-        self.conflicts = if written.is_ok() { 0 } else { self.conflicts + 1 };
+        self.failed_writes = if written.is_ok() { 0 } else { self.failed_writes + 1 };
         self.remember(written?);
         Ok(())
     }

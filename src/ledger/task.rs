@@ -4,23 +4,20 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tokio::sync::{Notify, Semaphore, oneshot};
+use tokio::sync::{Notify, oneshot};
 
-use super::Ledgers;
 use super::store::{Store, StoreError};
+use super::{Ledgers, look_up};
 use crate::api::GpuLedger;
-use crate::cluster::CALL_TIMEOUT;
 use crate::protocol::{
-    Effect, Entrant, Event, GpuTime, Gpus, Instant, Machine, PodName, PodUid, QuotaName, Refusal, Request, RowKey,
-    Snapshot, Ticket, Turn,
+    Effect, Entrant, Event, GpuTime, Gpus, Instant, Machine, PodUid, QuotaName, Refusal, Request, RowKey, Snapshot,
+    Ticket, Turn,
 };
 use crate::sync::lock;
-use crate::workload::ObjectName;
 use crate::{clock, view};
 
 /// How long to leave a ledger of a later release alone before looking again.
 const NEWER_RETRY: Duration = Duration::from_secs(5);
-static LOOK_UPS: Semaphore = Semaphore::const_new(16);
 
 pub struct Handle {
     pub name: QuotaName,
@@ -206,12 +203,17 @@ pub(super) async fn drive(ledgers: Arc<Ledgers>, handle: Arc<Handle>) {
             call = perform(&ledgers, &handle, effect).or(call);
         }
         let outcome = match call {
-            Some(Effect::Write(ledger)) => store.write(&ledger).await.map(|()| {
-                if ledger.counted.is_none() && row.replace(ledger.row.key.clone()).as_ref() != Some(&ledger.row.key) {
-                    tracing::info!(quota = %handle.name, epoch = ledger.row.key.epoch.0, "began a new ledger, with no share");
-                }
-                Event::Stored
-            }),
+            Some(Effect::Write { ledger, gated }) => match look_up::ungated(&ledgers.client, gated).await {
+                Err(error) => Err(StoreError::Gated(error)),
+                Ok(pods) if !pods.is_empty() => Ok(Event::Ungated(pods)),
+                Ok(_) => store.write(&ledger).await.map(|()| {
+                    let key = &ledger.row.key;
+                    if ledger.counted.is_none() && row.replace(key.clone()).as_ref() != Some(key) {
+                        tracing::info!(quota = %handle.name, epoch = key.epoch.0, "began a new ledger, with no share");
+                    }
+                    Event::Stored
+                }),
+            },
             Some(_) => store.read().await.map(Event::Loaded),
             None => {
                 tokio::select! { () = handle.wake.notified() => {}, () = clock::sleep_until(wake_at) => {} }
@@ -230,7 +232,7 @@ pub(super) async fn drive(ledgers: Arc<Ledgers>, handle: Arc<Handle>) {
 /// Hands back the effects that need the store.
 fn perform(ledgers: &Arc<Ledgers>, handle: &Arc<Handle>, effect: Effect) -> Option<Effect> {
     match effect {
-        Effect::Read | Effect::Write(_) => return Some(effect),
+        Effect::Read | Effect::Write { .. } => return Some(effect),
         Effect::Answer(ticket, verdict) => {
             let mut state = lock(&handle.state);
             if let Some(waiter) = state.waiters.remove(&ticket) {
@@ -245,7 +247,7 @@ fn perform(ledgers: &Arc<Ledgers>, handle: &Arc<Handle>, effect: Effect) -> Opti
         Effect::ReadConfig { after } => ledgers.config_resync.after(after),
         Effect::ListPods { after } => ledgers.pod_resync.after(after),
         Effect::LookUp { uid, ticket, name } => {
-            _ = tokio::spawn(look_up(ledgers.clone(), handle.clone(), uid, ticket, name))
+            _ = tokio::spawn(look_up::overdue(ledgers.client.clone(), handle.clone(), uid, ticket, name))
         }
     }
     None
@@ -268,17 +270,4 @@ async fn report(ledgers: &Ledgers, handle: &Handle, outcome: Result<Event, Store
         tokio::time::sleep(NEWER_RETRY).await;
     }
     handle.send(event);
-}
-
-/// The machine asks again if no answer comes, so a look-up may fail or be skipped.
-async fn look_up(ledgers: Arc<Ledgers>, handle: Arc<Handle>, uid: PodUid, ticket: Ticket, name: PodName) {
-    let Ok(Ok(_turn)) = tokio::time::timeout(CALL_TIMEOUT, LOOK_UPS.acquire()).await else { return };
-    match ObjectName::parse(&name).read(&ledgers.client, CALL_TIMEOUT).await {
-        Ok(found) => {
-            let exists = found.is_some_and(|pod| pod.metadata.uid == uid.as_str() && !pod.gates().any());
-            tracing::info!(quota = %handle.name, pod = %name, exists, "an allowed pod was not seen within the reservation time");
-            handle.send(Event::LookedUp { uid, ticket, exists });
-        }
-        Err(error) => tracing::warn!(quota = %handle.name, pod = %name, %error, "cannot look up an allowed pod"),
-    }
 }

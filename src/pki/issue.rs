@@ -36,7 +36,7 @@ impl Pair {
     }
 }
 
-/// Not rcgen's default of P-384, which takes ten times as long to sign and to verify. Under load, the
+/// Not rcgen's default of P-384, which is much slower to sign and to verify. Under load, the
 /// API server shakes hands with the webhook all the time.
 fn new_key() -> Result<KeyPair, rcgen::Error> {
     KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)

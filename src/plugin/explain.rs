@@ -1,7 +1,7 @@
 //! `explain`: the verdict that the webhook would give, by its own code, from what the controller has written.
 
 use clap::Args;
-use kube::{Api, ResourceExt};
+use kube::Api;
 use serde::Serialize;
 
 use super::output::{self, Format, wrap};
@@ -53,7 +53,7 @@ pub(super) async fn run(Arguments { quota: name, gpus, output }: Arguments, targ
         return Err(unknown(format!("{staleness}. While none runs, every GPU pod is refused")));
     }
     let stored = call(Api::<GpuLedger>::all(client).get_opt(&name)).await?;
-    let found = stored.map(|ledger| stored::decode(&ledger.spec, &ledger.uid().unwrap_or_default())).transpose();
+    let found = stored.as_ref().map(stored::open).transpose();
     let found = found.map_err(|error| unknown(error.to_string().replace("the controller", "this plugin")))?;
     let (Some(Found::Ledger(ledger)), Some((_, usage))) = (found, reading.usages.first()) else {
         return Err(unknown("the controller has not counted its pods yet".to_owned()));

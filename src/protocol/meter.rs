@@ -207,6 +207,10 @@ impl Meter {
         true
     }
 
+    pub fn has_seen(&self, uid: &PodUid) -> bool {
+        self.pods.contains_key(uid) || self.departed.contains_key(uid)
+    }
+
     pub fn held_by(&self, uid: &PodUid) -> Option<Gpus> {
         self.pods.get(uid).filter(|entry| entry.live).map(|entry| entry.gpus)
     }

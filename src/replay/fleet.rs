@@ -102,7 +102,7 @@ impl Fleet {
     pub fn admit(&mut self, at: usize, ticket: Ticket, uid: &PodUid, gpus: Gpus) {
         let (pod, now) = (Entrant { uid: uid.clone(), name: uid.as_str().into(), gpus }, self.clock());
         let deadline = now.mono + self.settings.borrow_timeout;
-        self.tell(at, Event::Admit(Request { ticket, pod, since_millis: now.unix_millis, deadline }));
+        self.tell(at, Event::Admit(Request { ticket, pod, gated: false, since_millis: now.unix_millis, deadline }));
     }
 
     /// A pod appears, bound to a node or not.
@@ -221,7 +221,7 @@ impl Fleet {
         let site = &mut self.sites[at];
         match effect {
             Effect::Read => return Some(Event::Loaded(site.ledger.clone().map_or(Found::Nothing, Found::Ledger))),
-            Effect::Write(ledger) => {
+            Effect::Write { ledger, .. } => {
                 site.ledger = Some(ledger);
                 return Some(Event::Stored);
             }

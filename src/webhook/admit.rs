@@ -150,6 +150,7 @@ impl Admitter {
             let request = Request {
                 ticket: Ticket(rand::random()),
                 pod: Entrant { uid, name: review.name().reserved(), gpus: *gpus },
+                gated: review.operation != "CREATE",
                 since_millis: arrived.unix_millis,
                 deadline: arrived.mono + borrow,
             };

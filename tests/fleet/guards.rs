@@ -1,6 +1,6 @@
-//! Who may call the webhook, and what a bad call gets.
+//! Who may call the webhook, and what a bad or repeated call gets.
 
-use harness::{Credentials, gpu_pod};
+use harness::{Action, Credentials, gpu_pod};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -59,4 +59,24 @@ async fn the_controller_may_do_no_more_than_it_needs() {
     run(site, 1).await.unwrap();
     site.wait_for_row(QUOTA, json!({"inUse": "1"})).await;
     assert!(!site.replicas[0].log().contains("forbidden"), "{}", site.replicas[0].log());
+}
+
+#[tokio::test]
+async fn a_gates_removal_that_arrives_again_is_allowed_and_reserves_nothing() {
+    let fleet = alone(fleet().api_proxy(), 2).await;
+    let site = &fleet["shelf"];
+    let mut pod = gpu_pod("held", 1);
+    pod["spec"]["schedulingGates"] = json!([{"name": "example.com/hold"}]);
+    let path = site.create_pod(QUOTA, &pod).await.unwrap();
+    let gated = site.get(&path).await;
+    site.patch(&path, json!({"spec": {"schedulingGates": null}})).await;
+    site.wait_for_row(QUOTA, json!({"inUse": "1", "reserved": "0"})).await;
+
+    // A call that needed a write could not be allowed now.
+    site.api_proxy().set_rule(|call| {
+        if call.starts_with("PUT ") && call.contains("gpuledgers") { Action::Fail } else { Action::Pass }
+    });
+    let object = site.get(&path).await;
+    let review = json!({"request": {"uid": "1", "namespace": QUOTA, "operation": "UPDATE", "object": object, "oldObject": gated}}).to_string();
+    assert_says(&post(site, None, review.len(), &review).await, r#""allowed":true"#);
 }

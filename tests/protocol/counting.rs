@@ -165,3 +165,32 @@ fn no_pod_rides_on_a_reservation_that_came_back_from_a_backup() {
     let second = world.request(1, Some("a"), gpus(2), UNBOUND);
     assert_eq!(world.verdict(second), Err(Refusal::Short));
 }
+
+#[test]
+fn a_gate_whose_removal_is_sent_twice_starts_once_whenever_the_accountant_dies() {
+    for (second_call, death) in (0..10).flat_map(|call| (0..15).map(move |death| (call * 12, death))) {
+        let mut world = World::founded(4, &[4]);
+        world.enqueue(0, &[gpus(1)]);
+        let pod = world.clusters[0].gated[0].pods[0].clone();
+        world.run(second_call * MS);
+        world.admit(0, pod, Fate::Ungates { after: MS });
+        world.run(death * MS);
+        world.restart(0);
+        world.run(CREATE_DEADLINE + SECOND);
+        let once = PnCounter { up: gpus(1), down: Gpus::ZERO };
+        assert_eq!(world.row(0).pods, once, "sent again after {second_call} ms, killed {death} ms later");
+    }
+}
+
+#[test]
+fn removing_a_gate_that_is_gone_or_whose_pod_is_writes_nothing() {
+    let mut world = World::founded(4, &[4]);
+    world.enqueue(0, &[gpus(1)]);
+    let pod = world.clusters[0].gated[0].pods[0].clone();
+    for _ in ["running", "deleted"] {
+        world.run(SECOND);
+        let (writes, late) = (world.oracle.writes, world.admit(0, pod.clone(), Fate::Ungates { after: MS }));
+        assert_eq!((world.verdict(late), world.oracle.writes), (Ok(()), writes));
+        world.delete_pod(0, &pod.name);
+    }
+}

@@ -186,6 +186,11 @@ fn churn_queue(world: &mut World, limit: i64) {
         (0, Some(pod)) => _ = world.dequeue(at, &pod.uid),
         // Someone removes a gate by hand.
         (1, Some(pod)) => _ = world.admit(at, pod, Fate::Ungates { after: MS }),
+        // Or tries to, and the call reaches the webhook when the gate may be long gone.
+        (5, Some(pod)) => {
+            let delay = world.between(0, CREATE_DEADLINE);
+            world.after(delay, move |world| _ = world.admit(at, pod, Fate::Ungates { after: MS }));
+        }
         (2..=4, _) => {
             let size = world.between(2, 4) as usize;
             world.enqueue(at, &vec![gpus(1); size]);
@@ -210,7 +215,7 @@ fn strike(world: &mut World, fault: Fault, backups: &mut BTreeMap<usize, Option<
             let wire = world.pick(&[Wire::Cut, Wire::Silent]).unwrap();
             if world.chance(0.5) { world.surround(at, wire) } else { world.set_wires(at, other, wire) }
         }
-        Fault::BadWire if world.chance(0.3) => world.release(),
+        Fault::BadWire if world.chance(0.3) => world.deliver_held(),
         Fault::BadWire => {
             let wire = world.pick(&[Wire::Holding, Wire::Slow(span / 4), Wire::Silent, Wire::Up]).unwrap();
             world.set_wire(at, other, wire);
@@ -270,7 +275,7 @@ fn strike(world: &mut World, fault: Fault, backups: &mut BTreeMap<usize, Option<
                 existing.iter().for_each(|to| world.set_wire(at, *to, Wire::Holding));
                 world.request(other, None, gpus(2), Fate::Lands { after: MS, bound: true });
                 world.run(span / 8);
-                world.after(span, World::release);
+                world.after(span, World::deliver_held);
             }
             world.destroy(at);
             if fault == Fault::Rebuild {
@@ -336,7 +341,7 @@ fn heal(world: &mut World, audited: bool) -> i64 {
     let (limit, home) = (world.between(1, 10) as i64, world.pick(&world.existing()).unwrap());
     world.apply_everywhere(limit, home);
     world.heal_wires();
-    world.release();
+    world.deliver_held();
     for at in world.existing() {
         world.start(at);
     }

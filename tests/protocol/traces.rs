@@ -14,7 +14,7 @@ fn assert_capped(mut world: World) {
     world.settle();
     assert!(world.fill() <= 6, "pods hold {}", world.held());
     world.heal_wires();
-    world.release();
+    world.deliver_held();
     world.assert_healed(gpus(6));
     assert_eq!(world.fill(), 6);
 }
@@ -81,7 +81,7 @@ fn a_retired_sites_gift_arrives_after_a_takeover_from_an_old_charter() {
     world.settle();
     world.heal_wires();
     world.settle();
-    world.release();
+    world.deliver_held();
     assert_capped(world);
 }
 
@@ -138,7 +138,7 @@ fn a_home_that_loses_its_ledger_before_the_first_recount_mints_once() {
     assert!(!world.charter(B).counted);
     world.wipe(A);
     world.heal_wires();
-    world.release();
+    world.deliver_held();
     world.settle();
     assert_eq!(world.row(A).issued.up, gpus(6));
     assert_capped(world);
@@ -184,7 +184,7 @@ fn a_gift_from_a_higher_epoch_than_its_wiped_donors_new_one_is_not_taken_after_t
     world.restart(C);
     world.heal_wires();
     world.settle();
-    world.release();
+    world.deliver_held();
     assert_capped(world);
 }
 

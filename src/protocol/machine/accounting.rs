@@ -60,6 +60,15 @@ impl Accounting {
         self.term.is_some()
     }
 
+    /// Whether it is the accountant, and knows every pod that earlier ones counted.
+    pub fn has_listed(&self) -> bool {
+        self.term.as_ref().is_some_and(|term| term.meter.census.is_some())
+    }
+
+    pub fn has_seen(&self, uid: &PodUid) -> bool {
+        self.term.as_ref().is_some_and(|term| term.meter.has_seen(uid))
+    }
+
     pub fn with_meter(&mut self, act: impl FnOnce(&mut Meter)) {
         if let Some(term) = &mut self.term {
             act(&mut term.meter);

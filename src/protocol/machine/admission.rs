@@ -25,6 +25,8 @@ pub(super) struct Admission {
     /// Parties of the line for which reservations have been asked.
     releases: BTreeMap<PodUid, Ticket>,
     turn: Turn,
+    /// The pods whose gates' removals the latest plan is the first to reserve for.
+    gated: Vec<Entrant>,
     /// Calls whose reservation, if it ever lands, is to be dropped; and until when it might.
     withdrawn: BTreeMap<Ticket, Instant>,
     /// Siblings' claims as last seen, and since when they have stood unchanged.
@@ -92,6 +94,26 @@ impl Admission {
         effects.extend(tickets.map(|ticket| Effect::Answer(ticket, Ok(()))));
     }
 
+    pub fn take_gated(&mut self) -> Vec<Entrant> {
+        std::mem::take(&mut self.gated)
+    }
+
+    /// Removing a gate that is gone, or whose pod is, changes nothing and takes no share.
+    pub fn allow_ungated(&mut self, ungated: &[PodUid], effects: &mut Vec<Effect>) {
+        let repeated = self.requests.extract_if(.., |request| ungated.contains(&request.pod.uid));
+        effects.extend(repeated.map(|request| Effect::Answer(request.ticket, Ok(()))));
+    }
+
+    /// The line can lag behind the count, and a pod that was counted must get no reservation.
+    pub fn refuse_outdated_releases(&mut self, is_counted: impl Fn(&PodUid) -> bool, effects: &mut Vec<Effect>) {
+        let Some(line) = &self.line else { return };
+        let outdated = self.releases.extract_if(.., |id, _| {
+            let party = line.parties.iter().find(|party| party.id() == Some(id));
+            party.is_some_and(|party| party.pods.iter().any(|pod| is_counted(&pod.uid)))
+        });
+        effects.extend(outdated.map(|(_, ticket)| Effect::Answer(ticket, Err(Refusal::Behind))));
+    }
+
     /// Drops withdrawn reservations, and the claims of siblings that have died.
     pub fn tidy(&mut self, ledger: &mut Ledger, replica: ReplicaId, borrow_timeout: Duration, alarm: &mut Alarm) {
         let now = alarm.now.mono;
@@ -147,7 +169,7 @@ impl Admission {
         let bar = |request: &Request| barred(ledger, cost(&request.pod, &charges), rules.budget_spent);
         let mut refusals: Vec<Option<Refusal>> = self.requests.iter().map(bar).collect();
         let mut turn = Turn { ready: Vec::new(), reach: rules.reach };
-        let (mut waiting, mut own_claims) = (Vec::new(), Vec::new());
+        let (mut waiting, mut own_claims, mut gated) = (Vec::new(), Vec::new(), Vec::new());
         let mut kept_for_older = Gpus::ZERO;
         for &(claim, place, outcome) in &ranking.0 {
             let free = ledger.row.free();
@@ -168,6 +190,9 @@ impl Admission {
                         _ => last_chance.then_some(Refusal::TimedOut),
                     });
                     if goes && refusals[place].is_none() {
+                        if request.gated && !ledger.reservations.contains_key(&request.pod.uid) {
+                            gated.push(request.pod.clone());
+                        }
                         reserve(ledger, &request.pod, request.ticket, &mut charges);
                     }
                     if goes || refusals[place].is_some() {
@@ -194,6 +219,7 @@ impl Admission {
             }
             waiting.extend(Some(claim).filter(|claim| !claim.queued));
         }
+        self.gated = gated;
         self.refuse(refusals, effects);
         self.announce(turn, effects);
         own_claims.truncate(bounds::CLAIMS);

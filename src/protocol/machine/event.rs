@@ -58,6 +58,8 @@ pub enum Event {
     Stored,
     /// Answers `Effect::Write`: the stored ledger was no longer the one last seen.
     Conflict,
+    /// Answers `Effect::Write`: nothing was written, as these pods are no longer behind a gate.
+    Ungated(Vec<PodUid>),
     /// Answers either: no one knows what happened.
     Failed,
 }
@@ -67,7 +69,12 @@ pub enum Effect {
     /// Read the ledger, consistently.
     Read,
     /// Store this, if the store still holds the ledger that was last read, written or watched.
-    Write(Arc<Ledger>),
+    Write {
+        ledger: Arc<Ledger>,
+        /// Look these pods up first, and store nothing unless each still has a gate. A reservation tells
+        /// the next accountant that its pod has not been counted, and a gate's removal can be sent twice.
+        gated: Vec<Entrant>,
+    },
     Answer(Ticket, Verdict),
     /// The line stands otherwise than before.
     Turn(Turn),
@@ -101,6 +108,8 @@ pub enum Found {
 pub struct Request {
     pub ticket: Ticket,
     pub pod: Entrant,
+    /// The pod exists, and this call removes its last gate.
+    pub gated: bool,
     /// When it arrived, by the wall clock. The oldest pod wins.
     pub since_millis: i64,
     /// It waits for share until then.

@@ -4,8 +4,8 @@
 //! write afresh from the stored ledger and all that it knows, so every step is safe to repeat, and
 //! changes that arrive together share one write.
 //!
-//! **Store, then speak.** An allow or a row is emitted in one place only, `adopt`, which is given
-//! only ledgers that the store has confirmed.
+//! **Store, then speak.** An allow that lets a pod in, or a row, is emitted in one place only,
+//! `adopt`, which is given only ledgers that the store has confirmed.
 
 mod accounting;
 mod admission;
@@ -142,6 +142,10 @@ impl Machine {
             Event::Loaded(found) => self.loaded(found, now),
             Event::Stored => self.stored(now),
             Event::Conflict => self.distrust(now.mono),
+            Event::Ungated(pods) => {
+                self.store.pending = None;
+                self.admission.allow_ungated(&pods, &mut self.effects);
+            }
             Event::Failed => self.distrust(now.mono + RETRY),
         }
     }
@@ -164,7 +168,7 @@ impl Machine {
             } else if let Some(next) = self.plan(&mut alarm) {
                 let next = Arc::new(next);
                 self.store.pending = Some(Pending::Write(next.clone()));
-                self.effects.push(Effect::Write(next));
+                self.effects.push(Effect::Write { ledger: next, gated: self.admission.take_gated() });
             }
         }
         self.wake_at = alarm.next;

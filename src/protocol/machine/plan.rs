@@ -45,6 +45,7 @@ impl Machine {
         self.admission.tidy(&mut next, self.replica, self.settings.borrow_timeout, alarm);
         self.accounting.count(&mut next, self.replica, config.scope(), &self.settings, alarm, &mut self.effects);
         next.total_reservations();
+        self.admission.refuse_outdated_releases(|uid| self.accounting.has_seen(uid), &mut self.effects);
         if let Some(charter) = &next.charter {
             lending::take(&mut next.row, &charter.roster, &self.table);
         }
@@ -72,7 +73,7 @@ impl Machine {
 
     /// The site's queue, if this replica speaks for it.
     fn line(&self) -> Option<&Line> {
-        self.admission.line.as_deref().filter(|_| self.accounting.is_accountant())
+        self.admission.line.as_deref().filter(|_| self.accounting.has_listed())
     }
 
     /// While a site is being renamed, replicas of both names run. The ledger goes to the accountant's.

@@ -114,7 +114,8 @@ impl World {
         self.with_replica(id, move |world| {
             let now = world.clock(id);
             let deadline = now.mono + Duration::from_micros(BORROW_TIMEOUT);
-            world.handle(id, Event::Admit(Request { ticket, pod, since_millis: now.unix_millis, deadline }));
+            let gated = matches!(fate, Fate::Ungates { .. });
+            world.handle(id, Event::Admit(Request { ticket, pod, gated, since_millis: now.unix_millis, deadline }));
             world.later(id, BORROW_TIMEOUT + 1000 * MS, move |world| {
                 if world.creates[number].answer.is_none() {
                     world.handle(id, Event::Withdraw(ticket));

@@ -16,8 +16,7 @@ pub struct Network {
     opened: u64,
     /// Updates on wires that are `Holding`, with the cluster that each is for.
     held: Vec<(usize, News)>,
-    /// How many updates have been sent, and how many rows in them.
-    pub updates: usize,
+    /// How many rows have been sent.
     pub rows: usize,
 }
 
@@ -28,7 +27,7 @@ pub enum Wire {
     Cut,
     /// Connections stay open and carry nothing.
     Silent,
-    /// Heartbeats pass, but rows are kept until `release`, even if their sender has died by then.
+    /// Heartbeats pass, but rows are kept until `deliver_held`, even if their sender has died by then.
     Holding,
     Slow(Time),
 }
@@ -76,7 +75,7 @@ impl World {
     }
 
     /// Delivers what was held, as a relay that comes back would.
-    pub fn release(&mut self) {
+    pub fn deliver_held(&mut self) {
         for (at, news) in std::mem::take(&mut self.network.held) {
             for id in self.running_at(at) {
                 let news = news.clone();
@@ -173,7 +172,6 @@ impl World {
         let side = usize::from(ends[0] == from);
         let (to, at) = (ends[side], self.replicas[ends[side]].cluster);
         if let Message::Update(_, news) = &message {
-            self.network.updates += 1;
             self.network.rows += news.rows.len();
         }
         let latency = match (self.network.wire(self.replicas[from].cluster, at), &message) {

@@ -108,7 +108,7 @@ impl World {
         }
     }
 
-    fn is_gated(&self, at: usize, uid: &PodUid) -> bool {
+    pub(super) fn is_gated(&self, at: usize, uid: &PodUid) -> bool {
         self.clusters[at].gated.iter().flat_map(|party| &party.pods).any(|pod| pod.uid == *uid)
     }
 }

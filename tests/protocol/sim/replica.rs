@@ -202,10 +202,11 @@ impl World {
     }
 
     fn perform(&mut self, id: usize, effect: Effect) {
-        let at = self.replicas[id].cluster;
+        let (at, config_version) = (self.replicas[id].cluster, self.process(id).config.0);
         match effect {
             Effect::Read => self.read(id),
-            Effect::Write(ledger) => self.write(id, ledger),
+            Effect::Write { ledger, gated } if gated.is_empty() => self.write(id, ledger, config_version),
+            Effect::Write { ledger, gated } => self.write_if_gated(id, ledger, gated, config_version),
             Effect::Answer(ticket, verdict) if ticket.0 >= RELEASES => self.released(id, ticket, verdict),
             Effect::Turn(turn) => {
                 self.process_mut(id).usher.turn = turn;
@@ -259,10 +260,26 @@ impl World {
         });
     }
 
-    fn write(&mut self, id: usize, ledger: Arc<Ledger>) {
+    fn write_if_gated(&mut self, id: usize, ledger: Arc<Ledger>, pods: Vec<Entrant>, config_version: u64) {
+        self.process_mut(id).calling = true;
+        let at = self.replicas[id].cluster;
+        self.call(id, move |world| {
+            let failed = world.chance(world.weather.api_failure);
+            let ungated: Vec<PodUid> =
+                pods.into_iter().map(|pod| pod.uid).filter(|uid| !world.is_gated(at, uid)).collect();
+            move |world: &mut World| match ungated.is_empty() {
+                _ if failed => world.finish_call(id, None, Event::Failed),
+                true => world.write(id, ledger, config_version),
+                false => world.finish_call(id, None, Event::Ungated(ungated)),
+            }
+        });
+    }
+
+    /// `config_version` is what the write was planned under.
+    fn write(&mut self, id: usize, ledger: Arc<Ledger>, config_version: u64) {
         let process = self.process_mut(id);
         process.calling = true;
-        let (expected, config_version) = (process.seen_version, process.config.0);
+        let expected = process.seen_version;
         let at = self.replicas[id].cluster;
         let swap = move |world: &mut World| {
             let matches = world.clusters[at].exists && world.clusters[at].version == expected;
