@@ -77,8 +77,11 @@ pub async fn borrowing() {
 pub async fn idle_writes() {
     let fleet = fleet().replicas(2).api_proxy().start(&SITES).await;
     fleet.add_quota(QUOTA, json!({"limit": 7})).await;
-    // A new ledger makes one more write when the reservation time has passed.
-    tokio::time::sleep(Duration::from_secs(50)).await;
+    for site in &fleet.sites {
+        site.wait_for_new_ledgers().await;
+    }
+    // The views follow within their longest interval, which is the only sign that they are done.
+    tokio::time::sleep(Duration::from_secs(6)).await;
     let writes = Arc::new(AtomicUsize::new(0));
     for site in &fleet.sites {
         let writes = writes.clone();

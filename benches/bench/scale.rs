@@ -51,12 +51,7 @@ pub async fn quotas() {
             "",
         );
         for site in &fleet.sites {
-            let has_waited =
-                |ledger: &Value| ledger["spec"]["state"].as_str().is_some_and(|state| state.contains("waited"));
-            wait_until("the new ledgers' last writes", true, async || {
-                site.list("gpuledgers").await.iter().all(has_waited)
-            })
-            .await;
+            site.wait_for_new_ledgers().await;
         }
         compare(&format!("{count} quotas"), &fleet["shelf"]).await;
     }

@@ -278,7 +278,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::workload::{Nodes, Rates};
+    use crate::workload::{MAX_COST, Nodes, Rates};
 
     fn pod(value: Value) -> Pod {
         serde_json::from_value(value).unwrap()
@@ -296,6 +296,13 @@ mod tests {
             "overhead": {"nvidia.com/gpu": "1"},
         });
         assert_eq!(Rates::default().cost(&pod(json!({"spec": spec})).holder().unwrap(), &Nodes::new()), Gpus::whole(4));
+    }
+
+    #[test]
+    fn amounts_that_would_overflow_cost_the_most() {
+        let containers = vec![container("nvidia.com/gpu", &i64::MAX.to_string()); 3];
+        let largest = pod(json!({"spec": {"containers": containers}})).holder().unwrap();
+        assert_eq!(Rates::default().cost(&largest, &Nodes::new()), MAX_COST);
     }
 
     #[test]

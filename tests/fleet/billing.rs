@@ -16,15 +16,9 @@ async fn seconds(site: &Site) -> i64 {
     site.row(QUOTA, &site.name).await["gpuSeconds"].as_i64().unwrap_or_default()
 }
 
-/// As a kubelet reports it. Returns how long the pod ran, in milliseconds.
+/// Returns how long the pod ran, in milliseconds.
 async fn finish(site: &Site, (pod, began): &(String, i64)) -> i64 {
-    let now = Timestamp::now();
-    let state = json!({"terminated": {"exitCode": 0, "finishedAt": now}});
-    let container =
-        json!({"name": "main", "image": "trainer", "imageID": "", "ready": false, "restartCount": 0, "state": state});
-    site.patch(&format!("{pod}/status"), json!({"status": {"phase": "Succeeded", "containerStatuses": [container]}}))
-        .await;
-    now.as_millisecond() - began
+    site.finish(pod).await.as_millisecond() - began
 }
 
 #[tokio::test]

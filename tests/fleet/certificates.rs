@@ -1,4 +1,4 @@
-//! Certificates that change under a running controller.
+//! Certificates: what the plugin will issue, and how they change under a running controller.
 
 use harness::{Authority, LinkState, wait_for, wait_until};
 use rustls::pki_types::CertificateDer;

@@ -49,10 +49,6 @@ fn using(source: &str, name: &str) -> Value {
     json!({"metadata": {"generateName": "train-"}, "spec": {"containers": [container], "resourceClaims": [{"name": "gpu", source: name}]}})
 }
 
-async fn holds(site: &Site, gpus: &str) {
-    site.wait_for_row(QUOTA, json!({"inUse": gpus, "reserved": "0"})).await;
-}
-
 async fn scheduled(site: &Site, pod: &Value) -> String {
     let path = site.create_pod(QUOTA, pod).await.unwrap();
     wait_until("the pod's node", "node", async || site.get(&path).await["spec"]["nodeName"].take()).await;
@@ -94,9 +90,7 @@ async fn a_claim_holds_its_worst_case_once_and_is_billed_for_its_allocation() {
 async fn the_schedulers_claim_for_a_pod_is_free_and_a_users_copy_of_it_is_not() {
     let Some(fleet) = with_dra(3, "resource-claim-controller").await else { return };
     let site = &fleet["shelf"];
-    let mut pod = gpu_pod("train-", 0);
-    pod["spec"]["containers"][0]["resources"]["limits"] = json!({"amd.com/gpu": "1"});
-    let path = site.create_pod(QUOTA, &pod).await.unwrap();
+    let path = site.create_pod(QUOTA, &asking(json!({"amd.com/gpu": "1"}))).await.unwrap();
     let metadata = site.get(&path).await["metadata"].take();
     let forged = |name: &str, count: u64| {
         let mut claim = claim(name, exactly(CLASS, count));

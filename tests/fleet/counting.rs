@@ -4,8 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use futures::{StreamExt, stream};
-use harness::{Action, gpu_pod, wait_for, wait_until};
-use jiff::Timestamp;
+use harness::{Action, gpu_pod, second, wait_for, wait_until};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use serde_json::{Value, json};
@@ -25,10 +24,6 @@ fn sidecar(name: &str, gpus: &str) -> Value {
 
 fn pod(init: &[Value], containers: &[Value]) -> Value {
     json!({"metadata": {"generateName": "train-"}, "spec": {"initContainers": init, "containers": containers}})
-}
-
-fn second(time: &Value) -> i64 {
-    time.as_str().unwrap().parse::<Timestamp>().unwrap().as_second()
 }
 
 fn is_pod_watch(call: &str) -> bool {
@@ -58,11 +53,6 @@ async fn a_pod_costs_what_runs_at_once_however_it_is_written() {
     assert!(matches!(site.create_pod(QUOTA, &largest).await.unwrap_err().code, 403 | 422));
     let largest_valid = pod(&[], &["a", "b", "c"].map(|name| container(name, "9223372036854775")));
     assert_says(&refused(site.create_pod(QUOTA, &largest_valid).await, "LimitReached"), "larger than the whole quota");
-    let decoded: gpupact::workload::Pod = serde_json::from_value(largest).unwrap();
-    assert_eq!(
-        gpupact::workload::Rates::default().cost(&decoded.holder().unwrap(), &Default::default()),
-        gpupact::workload::MAX_COST
-    );
     run(site, 1000).await.unwrap();
 }
 
@@ -171,14 +161,7 @@ async fn gpu_seconds_run_from_binding_to_the_end_across_a_kill() {
         site.bind(pod).await;
         second(&site.get(pod).await["status"]["conditions"][0]["lastTransitionTime"])
     };
-    let finish = async |pod: &str| {
-        let now = Timestamp::now().as_second();
-        let state = json!({"terminated": {"exitCode": 0, "finishedAt": Timestamp::from_second(now).unwrap()}});
-        let status = json!({"name": "main", "image": "trainer", "imageID": "", "ready": false, "restartCount": 0, "state": state});
-        site.patch(&format!("{pod}/status"), json!({"status": {"phase": "Succeeded", "containerStatuses": [status]}}))
-            .await;
-        now
-    };
+    let finish = async |pod: &str| site.finish(pod).await.as_second();
 
     // While one pod is billed 3 s, the other holds share unbound. Then it is bound, and never runs.
     let clock_bound = bound_at(&clock).await;

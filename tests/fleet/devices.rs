@@ -5,20 +5,10 @@ use serde_json::Value;
 
 use crate::*;
 
-fn asking(limits: Value) -> Value {
-    let mut pod = gpu_pod("train-", 0);
-    pod["spec"]["containers"][0]["resources"]["limits"] = limits;
-    pod
-}
-
 fn with_fraction(fraction: &str, devices: &str) -> Value {
     let mut pod = asking(json!({}));
     pod["metadata"]["annotations"] = json!({"gpu-fraction": fraction, "gpu-fraction-num-devices": devices});
     pod
-}
-
-async fn holds(site: &Site, gpus: &str) {
-    site.wait_for_row(QUOTA, json!({"inUse": gpus, "reserved": "0"})).await;
 }
 
 async fn clear(site: &Site) {

@@ -19,7 +19,7 @@ mod resources;
 mod sharing;
 
 use harness::{Builder, Fleet, Refusal, Site, gpu_pod};
-use serde_json::json;
+use serde_json::{Value, json};
 
 const QUOTA: &str = "vision";
 const QUOTA_PATH: &str = "gpuquotas/vision";
@@ -52,6 +52,18 @@ async fn run(site: &Site, gpus: u64) -> Result<String, Refusal> {
     site.create_pod(QUOTA, &gpu_pod("train-", gpus)).await
 }
 
+/// A pod with these limits.
+fn asking(limits: Value) -> Value {
+    let mut pod = gpu_pod("train-", 0);
+    pod["spec"]["containers"][0]["resources"]["limits"] = limits;
+    pod
+}
+
+/// Waits until the site's pods hold so much, with nothing reserved.
+async fn holds(site: &Site, gpus: &str) {
+    site.wait_for_row(QUOTA, json!({"inUse": gpus, "reserved": "0"})).await;
+}
+
 /// Runs the plugin against a site. `arguments` are split at spaces.
 async fn plugin(fleet: &Fleet, site: &str, arguments: &str) -> harness::Output {
     let mut command = fleet.sandbox.command(env!("CARGO_BIN_EXE_kubectl-gpupact"));
@@ -76,9 +88,4 @@ fn refused<T: std::fmt::Debug>(result: Result<T, Refusal>, cause: &str) -> Strin
 #[track_caller]
 fn assert_says(text: &str, words: &str) {
     assert!(text.contains(words), "{words:?} is not in: {text}");
-}
-
-#[tokio::test]
-async fn the_story_of_the_demo() {
-    harness::story::play(&fleet().flag("--checkpoint-interval=1s").start(&harness::story::SITES).await).await;
 }

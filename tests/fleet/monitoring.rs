@@ -36,7 +36,7 @@ async fn every_alert_has_a_promtool_test_and_a_runbook_section() {
 }
 
 #[tokio::test]
-async fn prometheus_scrapes_the_demo_and_every_query_evaluates() {
+async fn the_demo_plays_out_prometheus_scrapes_it_and_every_query_evaluates() {
     let fleet = fleet().flag("--checkpoint-interval=1s").start(&harness::story::SITES).await;
     let targets: Vec<String> = fleet.sites.iter().map(|site| site.replicas[0].metrics.to_string()).collect();
     let config = json!({

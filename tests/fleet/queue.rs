@@ -42,7 +42,7 @@ fn holds_gpus(pod: &Value) -> bool {
 }
 
 async fn starts(site: &Site, pod: &str) {
-    wait_until(&format!("{pod} to wait"), false, async || is_gated(&site.try_get(pod).await.unwrap())).await;
+    wait_until(&format!("whether {pod} is gated"), false, async || is_gated(&site.try_get(pod).await.unwrap())).await;
 }
 
 /// Waits for an event of the pod, which must still be gated then, and returns its message.
@@ -138,7 +138,7 @@ async fn jobs_and_groups_at_two_sites_take_turns_and_a_large_pod_is_not_starved(
     starts(shelf, &small[7]).await;
     let large = run(desk, 8).await.unwrap();
     assert_says(&is_told(desk, &large, "Queued").await, "Waiting for 8 GPUs of quota vision, which has 8 of 8 in use");
-    wait_until("the large pod to wait", false, async || {
+    wait_until("whether the large pod is gated", false, async || {
         small.push_back(run(shelf, 1).await.unwrap());
         if !is_gated(&shelf.get(&small[0]).await) {
             shelf.remove_pod(&small.pop_front().unwrap()).await;
@@ -289,8 +289,7 @@ async fn a_replacement_passes_a_waiting_group_and_a_site_without_its_api_server_
     let fleet = queueing(&["shelf", "desk"], 3, None).await;
     let (shelf, desk) = (&fleet["shelf"], &fleet["desk"]);
     let member = async |site: &Site, group: &str, limits: Value| {
-        let mut pod = gpu_pod("member-", 0);
-        pod["spec"]["containers"][0]["resources"]["limits"] = limits;
+        let mut pod = asking(limits);
         pod["metadata"]["labels"] = json!({"gpupact.internal/group": group});
         pod["metadata"]["annotations"] = json!({"gpupact.internal/group-size": "2"});
         site.create_pod(QUOTA, &pod).await.unwrap()

@@ -15,8 +15,7 @@ async fn both_replicas_admit_and_borrow_though_the_donor_dials_only_one() {
     let shelf = &fleet["shelf"];
     fleet["desk"].replicas[1].kill();
     for replica in &shelf.replicas {
-        let contact = async || replica.metric("gpupact_sites_in_contact", "").await == Some(1.0);
-        harness::wait_until("contact with desk", true, contact).await;
+        replica.wait_for_contact(1).await;
     }
     let results = join_all((0..30).map(|_| run(shelf, 1))).await;
     assert_eq!(results.iter().filter(|result| result.is_ok()).count(), 12, "{results:#?}");
@@ -33,8 +32,7 @@ async fn both_replicas_admit_and_borrow_though_the_donor_dials_only_one() {
 async fn a_replica_follows_its_siblings_writes_by_the_watch() {
     let fleet = alone(fleet().replicas(2).api_proxy(), 20).await;
     let site = &fleet["shelf"];
-    let accountant = site.accountant().await;
-    let other = site.replicas.iter().find(|replica| replica.webhook != accountant.webhook).unwrap();
+    let (accountant, other) = site.pair().await;
     site.point_webhooks_at(accountant.webhook).await;
     let reads = Arc::new(AtomicUsize::new(0));
     let count = reads.clone();
@@ -53,9 +51,6 @@ async fn a_replica_follows_its_siblings_writes_by_the_watch() {
     accountant.kill();
     let verdict = async || site.dry_run(QUOTA, &gpu_pod("train-", 1)).await.err().map(|refusal| refusal.code);
     harness::wait_until("the other replica's refusal", Some(403), verdict).await;
-    for kind in ["gpuledgers", "gpuusages"] {
-        assert_eq!(site.get(&format!("{kind}/vision")).await["metadata"]["managedFields"], json!(null), "{kind}");
-    }
 }
 
 #[tokio::test]
@@ -86,8 +81,7 @@ async fn a_rolling_restart_under_load_fails_no_create_and_miscounts_nothing() {
 async fn an_accountant_that_wakes_from_a_freeze_does_not_undo_its_successors_count() {
     let fleet = alone(fleet().replicas(2), 4).await;
     let site = &fleet["shelf"];
-    let first = site.accountant().await;
-    let other = site.replicas.iter().find(|replica| replica.webhook != first.webhook).unwrap();
+    let (first, other) = site.pair().await;
     site.create_namespace("urgent", json!({"team": QUOTA, "gpupact.internal/bypass": ""})).await;
     first.set_frozen(true).await;
     harness::wait_until("the next accountant", other.webhook, async || site.accountant().await.webhook).await;
@@ -115,19 +109,14 @@ async fn a_new_accountant_still_reaches_the_sites_that_dialled_the_one_that_is_s
     let builder = fleet().replicas(2).dial_out_only("desk").flag("--shutdown-delay=1h");
     let fleet = sharing(builder, &[("shelf", 0), ("desk", 3)]).await;
     let shelf = &fleet["shelf"];
-    let old = shelf.accountant().await;
-    let new = shelf.replicas.iter().find(|replica| replica.webhook != old.webhook).unwrap();
-    let wait_for_desk = async |replica: &harness::Replica| {
-        let contact = async || replica.metric("gpupact_sites_in_contact", "").await == Some(1.0);
-        harness::wait_until("contact with desk", true, contact).await;
-    };
+    let (old, new) = shelf.pair().await;
     // Desk dials anew while only the old accountant runs.
     new.kill();
     fleet["desk"].kill();
     fleet["desk"].start().await;
-    wait_for_desk(old).await;
+    old.wait_for_contact(1).await;
     new.start().await;
-    wait_for_desk(new).await;
+    new.wait_for_contact(1).await;
 
     let handover = async {
         new.wait_for_log("accountant=true").await;

@@ -203,11 +203,7 @@ async fn the_controller_names_what_keeps_it_from_starting() {
 async fn a_resource_that_a_quota_names_is_understood_or_flagged_and_never_silently_unlimited() {
     let fleet = fleet().without_peers().start(&["shelf"]).await;
     let site = &fleet["shelf"];
-    let asking = |resource: &str, units: u64| {
-        let mut pod = gpu_pod("train-", 0);
-        pod["spec"]["containers"][0]["resources"]["limits"] = json!({resource: units});
-        pod
-    };
+    let asking = |resource: &str, units: u64| asking(json!({resource: units}));
     fleet
         .add_quota(
             QUOTA,

@@ -82,6 +82,10 @@ async fn a_hundred_creates_at_once_all_pass_while_rows_arrive_from_a_peer() {
     let (results, ()) = tokio::join!(creates, churn);
     assert_eq!(results.into_iter().filter_map(Result::err).collect::<Vec<_>>(), []);
     fleet.wait_for_shares(QUOTA, &[100, 100], 100).await;
+    // The API server would track them at every write.
+    for kind in ["gpuledgers", "gpuusages"] {
+        assert_eq!(shelf.get(&format!("{kind}/vision")).await["metadata"]["managedFields"], json!(null), "{kind}");
+    }
 }
 
 #[tokio::test]
@@ -90,10 +94,8 @@ async fn dry_runs_get_the_real_verdict_and_like_idleness_write_nothing() {
     let shelf = &fleet["shelf"];
     for site in &fleet.sites {
         let state = async || site.get("gpuledgers/vision").await["spec"]["state"].take().as_str().unwrap().to_owned();
-        wait_until("a new ledger's last write", true, async || state().await.contains(r#""waited":true"#)).await;
-        let as_of = async || {
-            site.row(QUOTA, &site.name).await["asOf"].as_str().unwrap().parse::<jiff::Timestamp>().unwrap().as_second()
-        };
+        site.wait_for_new_ledgers().await;
+        let as_of = async || harness::second(&site.row(QUOTA, &site.name).await["asOf"]);
         wait_until("it to be shown", true, async || state().await.contains(&format!(r#""asOf":{}"#, as_of().await)))
             .await;
     }

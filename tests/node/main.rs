@@ -4,8 +4,7 @@
 use std::cell::Cell;
 use std::path::Path;
 
-use harness::{Api, Builder, Output, Sandbox, gpu_pod, wait_for, wait_until};
-use jiff::Timestamp;
+use harness::{Api, Builder, Output, Sandbox, gpu_pod, second, wait_for, wait_until};
 use serde_json::{Value, json};
 
 const REPOSITORY: &str = "localhost/gpupact";
@@ -43,8 +42,17 @@ fn variable(name: &str) -> String {
     std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set: run this test with `make test-node`"))
 }
 
-fn second(time: &Value) -> i64 {
-    time.as_str().unwrap().parse::<Timestamp>().unwrap().as_second()
+fn build_and_load(image: &str, dir: &str) {
+    let mut command = std::process::Command::new("sh");
+    let script =
+        format!("scripts/image {image} {dir}/image.tar && ctr --namespace k8s.io images import {dir}/image.tar");
+    // Cargo sets these for a test, and a build that inherited them would compile ring, and all above it, anew.
+    for (name, _) in
+        std::env::vars().filter(|(name, _)| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
+    {
+        command.env_remove(name);
+    }
+    assert!(command.args(["-c", &script]).current_dir(harness::root()).status().unwrap().success());
 }
 
 /// A GPU pod that no node takes, so that it costs the node nothing.
@@ -58,12 +66,7 @@ fn unschedulable(gpus: u64) -> Value {
 async fn gpupact_is_installed_joined_used_upgraded_and_removed() {
     let (node_address, node_dir) = (variable("NODE_ADDRESS"), variable("NODE_DIR"));
     let image = format!("{REPOSITORY}:{}", env!("CARGO_PKG_VERSION"));
-    let build = format!(
-        "scripts/image {image} {node_dir}/image.tar && ctr --namespace k8s.io images import {node_dir}/image.tar"
-    );
-    assert!(
-        std::process::Command::new("sh").args(["-c", &build]).current_dir(harness::root()).status().unwrap().success()
-    );
+    build_and_load(&image, &node_dir);
 
     // Shelf is the node. Desk has a control plane of its own, and its controller runs outside it.
     let fleet = Builder::new(env!("CARGO_BIN_EXE_gpupact")).install(&["desk"]).await;

@@ -30,6 +30,11 @@ pub fn gpu_pod(name: &str, gpus: u64) -> Value {
     json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": [container]}})
 }
 
+/// A timestamp of the API, as a Unix time.
+pub fn second(time: &Value) -> i64 {
+    time.as_str().and_then(|text| text.parse::<jiff::Timestamp>().ok()).expect("a timestamp").as_second()
+}
+
 impl Api {
     pub async fn connect(kubeconfig: &Path) -> Self {
         let kubeconfig = Kubeconfig::read_from(kubeconfig).expect("a kubeconfig");
@@ -157,6 +162,16 @@ impl Api {
     /// As the kubelet does.
     pub async fn set_phase(&self, pod: &str, phase: &str) {
         self.patch(&format!("{pod}/status"), json!({"status": {"phase": phase}})).await;
+    }
+
+    /// Ends a pod's container now, as a kubelet reports it.
+    pub async fn finish(&self, pod: &str) -> jiff::Timestamp {
+        let now = jiff::Timestamp::now();
+        let state = json!({"terminated": {"exitCode": 0, "finishedAt": now.to_string()}});
+        let container = json!({"name": "main", "image": "trainer", "imageID": "", "ready": false, "restartCount": 0, "state": state});
+        let status = json!({"status": {"phase": "Succeeded", "containerStatuses": [container]}});
+        self.patch(&format!("{pod}/status"), status).await;
+        now
     }
 
     /// With no grace, as there is no kubelet to confirm the end.

@@ -10,6 +10,7 @@ mod control_plane;
 mod fleet;
 mod link;
 mod pki;
+mod replica;
 mod sandbox;
 mod site;
 pub mod story;
@@ -19,14 +20,15 @@ use std::fmt::Debug;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-pub use api::{Api, Refusal, gpu_pod};
+pub use api::{Api, Refusal, gpu_pod, second};
 pub use api_proxy::{Action, ApiProxy};
 pub use control_plane::kubernetes_minor;
 pub use fleet::{Builder, Fleet};
 pub use link::{Link, LinkState};
 pub use pki::{Authority, Credentials};
+pub use replica::Replica;
 pub use sandbox::{Output, Sandbox, tool};
-pub use site::{Replica, Site};
+pub use site::Site;
 pub use tls::connect_tls;
 
 /// How long any condition may take. It is generous, as it only decides when a test gives up.
