@@ -130,7 +130,7 @@ fn run(seed: u64, trace: bool) -> World {
         let pause = if world.chance(0.3) { world.between(0, 10 * MS) } else { world.between(0, load) };
         world.run(pause);
         if world.chance(queueing) {
-            churn_queue(&mut world, limit)
+            churn_queue(&mut world, limit, faults.contains(&Fault::Crash))
         } else {
             churn(&mut world, limit, audited)
         }
@@ -179,7 +179,7 @@ fn churn(world: &mut World, limit: i64, audited: bool) {
     }
 }
 
-fn churn_queue(world: &mut World, limit: i64) {
+fn churn_queue(world: &mut World, limit: i64, crashes: bool) {
     let at = world.pick(&world.existing()).unwrap();
     let gated: Vec<Entrant> = world.clusters[at].gated.iter().flat_map(|party| party.pods.clone()).collect();
     match (world.between(0, 9), world.pick(&gated)) {
@@ -190,6 +190,11 @@ fn churn_queue(world: &mut World, limit: i64) {
         (5, Some(pod)) => {
             let delay = world.between(0, CREATE_DEADLINE);
             world.after(delay, move |world| _ = world.admit(at, pod, Fate::Ungates { after: MS }));
+            // What it stores stands for moments only, so a crash at a random time would miss it.
+            if crashes {
+                let moment = world.between(0, 10 * MS);
+                world.after(delay + moment, move |world| world.restart(at));
+            }
         }
         (2..=4, _) => {
             let size = world.between(2, 4) as usize;
