@@ -389,12 +389,17 @@ fn drain_queues(world: &mut World, limit: Gpus) {
             .for_each(|pod| _ = world.dequeue(at, &pod.uid));
     }
     if had_queues {
-        // Until a site has the new limit, it may still let a larger pod go under the old one.
-        let has_limit = |cluster: &Cluster| {
-            let charter = cluster.ledger.as_ref().and_then(|ledger| ledger.charter.as_ref());
-            !cluster.exists || charter.is_some_and(|charter| charter.limit == limit)
+        // A larger pod may still go under the old limit: until its site has the new one, or on a
+        // reservation that it got before. It must start now, to be ended with the rest.
+        let is_done = |cluster: &Cluster| {
+            let gated = || cluster.gated.iter().flat_map(|party| &party.pods);
+            !cluster.exists
+                || cluster.ledger.as_ref().is_some_and(|ledger| {
+                    ledger.charter.as_ref().is_some_and(|charter| charter.limit == limit)
+                        && gated().all(|pod| !ledger.reservations.contains_key(&pod.uid))
+                })
         };
-        world.run_until(60 * SECOND, |world| world.clusters.iter().all(has_limit));
+        world.run_until(60 * SECOND, |world| world.clusters.iter().all(is_done));
         world.run(200 * MS);
     }
 }
