@@ -65,7 +65,7 @@ async fn the_quota_applies_from_a_namespaces_first_pod_and_pods_move_with_it() {
     refused(site.create_pod("new", &gpu_pod("large", 3)).await, "LimitReached");
     site.create_pod("new", &gpu_pod("small", 2)).await.unwrap();
     site.api_proxy().set_rule(|_| Action::Pass);
-    site.wait_for_row(QUOTA, json!({"inUse": "2", "reserved": "0"})).await;
+    holds(site, "2").await;
 
     site.patch("/api/v1/namespaces/new", json!({"metadata": {"labels": {"team": "speech"}}})).await;
     site.wait_for_row(QUOTA, json!({"inUse": "0"})).await;

@@ -43,7 +43,7 @@ async fn a_pod_costs_what_runs_at_once_however_it_is_written() {
     ];
     for (pod, cost) in cases {
         let path = site.create_pod(QUOTA, &pod).await.unwrap();
-        site.wait_for_row(QUOTA, json!({"inUse": cost, "reserved": "0"})).await;
+        holds(site, cost).await;
         site.remove_pod(&path).await;
         site.wait_for_row(QUOTA, json!({"inUse": "0"})).await;
     }

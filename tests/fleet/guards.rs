@@ -62,15 +62,15 @@ async fn the_controller_may_do_no_more_than_it_needs() {
 }
 
 #[tokio::test]
-async fn a_gates_removal_that_arrives_again_is_allowed_and_reserves_nothing() {
+async fn a_gates_first_removal_waits_for_its_write_and_a_repeated_one_needs_none() {
     let fleet = alone(fleet().api_proxy(), 2).await;
     let site = &fleet["shelf"];
-    let mut pod = gpu_pod("held", 1);
+    let mut pod = gpu_pod("held-", 1);
     pod["spec"]["schedulingGates"] = json!([{"name": "example.com/hold"}]);
     let path = site.create_pod(QUOTA, &pod).await.unwrap();
-    let gated = site.get(&path).await;
+    let (gated, still_gated) = (site.get(&path).await, site.create_pod(QUOTA, &pod).await.unwrap());
     site.patch(&path, json!({"spec": {"schedulingGates": null}})).await;
-    site.wait_for_row(QUOTA, json!({"inUse": "1", "reserved": "0"})).await;
+    holds(site, "1").await;
 
     // A call that needed a write could not be allowed now.
     site.api_proxy().set_rule(|call| {
@@ -79,4 +79,6 @@ async fn a_gates_removal_that_arrives_again_is_allowed_and_reserves_nothing() {
     let object = site.get(&path).await;
     let review = json!({"request": {"uid": "1", "namespace": QUOTA, "operation": "UPDATE", "object": object, "oldObject": gated}}).to_string();
     assert_says(&post(site, None, review.len(), &review).await, r#""allowed":true"#);
+    let first_removal = site.try_patch(&still_gated, &json!({"spec": {"schedulingGates": null}})).await;
+    refused(first_removal, "LedgerUnavailable");
 }

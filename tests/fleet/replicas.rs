@@ -51,6 +51,9 @@ async fn a_replica_follows_its_siblings_writes_by_the_watch() {
     accountant.kill();
     let verdict = async || site.dry_run(QUOTA, &gpu_pod("train-", 1)).await.err().map(|refusal| refusal.code);
     harness::wait_until("the other replica's refusal", Some(403), verdict).await;
+    for kind in ["gpuledgers", "gpuusages"] {
+        assert_eq!(site.get(&format!("{kind}/vision")).await["metadata"]["managedFields"], json!(null), "{kind}");
+    }
 }
 
 #[tokio::test]

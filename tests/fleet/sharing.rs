@@ -82,10 +82,6 @@ async fn a_hundred_creates_at_once_all_pass_while_rows_arrive_from_a_peer() {
     let (results, ()) = tokio::join!(creates, churn);
     assert_eq!(results.into_iter().filter_map(Result::err).collect::<Vec<_>>(), []);
     fleet.wait_for_shares(QUOTA, &[100, 100], 100).await;
-    // The API server would track them at every write.
-    for kind in ["gpuledgers", "gpuusages"] {
-        assert_eq!(shelf.get(&format!("{kind}/vision")).await["metadata"]["managedFields"], json!(null), "{kind}");
-    }
 }
 
 #[tokio::test]
