@@ -303,6 +303,40 @@ webhooks:
           ([request.?exactly.orValue({})] + request.?firstAvailable.orValue([])).exists(option,
           ["gpu.","mig.nvidia.com","vfio.gpu.nvidia.com"].exists(prefix, option.?deviceClassName.orValue('').startsWith(prefix))))
 ---
+apiVersion: flowcontrol.apiserver.k8s.io/v1
+kind: FlowSchema
+metadata:
+  name: gpupact
+  labels: {app.kubernetes.io/name: gpupact}
+spec:
+  priorityLevelConfiguration: {name: gpupact}
+  # Before Kubernetes' own schemas for service accounts, at 900 and 9000.
+  matchingPrecedence: 850
+  rules:
+    - subjects:
+        - {kind: ServiceAccount, serviceAccount: {name: gpupact, namespace: gpupact-system}}
+      # All but the patch of a pod: a gate's removal waits for the webhook, as a create does.
+      resourceRules:
+        - {apiGroups: ["*"], resources: ["*"], verbs: [get, list, watch, create, update], clusterScope: true, namespaces: ["*"]}
+        - {apiGroups: [gpupact.internal], resources: ["*"], verbs: [patch], clusterScope: true, namespaces: ["*"]}
+---
+# A create holds one of the API server's seats while it waits for the webhook, and the webhook needs
+# a seat to answer it. At a priority level that tenants share, a burst of pods would leave it none.
+apiVersion: flowcontrol.apiserver.k8s.io/v1
+kind: PriorityLevelConfiguration
+metadata:
+  name: gpupact
+  labels: {app.kubernetes.io/name: gpupact}
+spec:
+  type: Limited
+  limited:
+    nominalConcurrencyShares: 20
+    lendablePercent: 0
+    limitResponse:
+      type: Queue
+      # As long as the most calls that the webhook takes at once.
+      queuing: {queues: 1, handSize: 1, queueLengthLimit: 4096}
+---
 # Rules over several fields. Before Kubernetes 1.34, CEL on quantities makes a CRD too costly to install.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
