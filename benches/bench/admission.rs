@@ -61,7 +61,7 @@ pub async fn borrowing() {
     for _ in 0..21 {
         fleet.wait_for_shares(QUOTA, &[0, 1], 0).await;
         let began = Instant::now();
-        let pod = site.create_pod(QUOTA, &gpu_pod("train-", 1)).await.expect("a pod");
+        let pod = site.plane.admin.create_pod(QUOTA, &gpu_pod("train-", 1)).await.expect("a pod");
         times.push(millis_since(began));
         fleet.wait_for_shares(QUOTA, &[1, 0], 1).await;
         site.remove_pod(&pod).await;

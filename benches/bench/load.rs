@@ -1,4 +1,6 @@
 //! Creating pods, and timing it.
+//!
+//! The benchmarks create as an administrator, so that no figure includes a wait in the API server's own queues.
 
 use std::time::Instant;
 
@@ -31,7 +33,7 @@ pub async fn call_directly(site: &Site) {
     if let [replica] = site.replicas.as_slice() {
         site.point_webhooks_at(replica.webhook).await;
     }
-    wait_for("the webhook", async || site.dry_run("default", &gpu_pod("probe-", 1)).await).await;
+    wait_for("the webhook", async || site.plane.admin.dry_run("default", &gpu_pod("probe-", 1)).await).await;
 }
 
 pub fn millis_since(began: Instant) -> f64 {
@@ -41,7 +43,7 @@ pub fn millis_since(began: Instant) -> f64 {
 /// Returns creates a second.
 pub async fn create_many(site: &Site, namespace: &str, pod: &Value, count: usize, clients: usize) -> f64 {
     let began = Instant::now();
-    let create = async |_| _ = site.create_pod(namespace, pod).await.expect("a pod");
+    let create = async |_| _ = site.plane.admin.create_pod(namespace, pod).await.expect("a pod");
     stream::iter(0..count).for_each_concurrent(clients, create).await;
     count as f64 / began.elapsed().as_secs_f64()
 }
@@ -54,7 +56,7 @@ pub async fn latencies<const N: usize>(targets: [(&Site, &str); N], named: bool)
             for _ in 0..CREATES_A_TURN {
                 let name = if named { format!("train-{:x}", rand::random::<u64>()) } else { "train-".to_owned() };
                 let (pod, began) = (gpu_pod(&name, 1), Instant::now());
-                site.create_pod(namespace, &pod).await.expect("a pod");
+                site.plane.admin.create_pod(namespace, &pod).await.expect("a pod");
                 times.push(millis_since(began));
             }
         }

@@ -17,15 +17,16 @@ pub async fn run() {
     for fleet in [&fleet, &idle] {
         fleet.add_quota(QUEUED, json!({"limit": 1, "enforcement": "Queue"})).await;
         for site in &fleet.sites {
-            wait_until("gating", true, async || site.dry_run(QUEUED, &gpu_pod("probe-", 2)).await.is_ok()).await;
+            wait_until("gating", true, async || site.plane.admin.dry_run(QUEUED, &gpu_pod("probe-", 2)).await.is_ok())
+                .await;
         }
     }
     let (pod, mut times) = (gpu_pod("train-", 1), Vec::new());
-    let mut running = (&fleet["shelf"], fleet["shelf"].create_pod(QUEUED, &pod).await.expect("a pod"));
+    let mut running = (&fleet["shelf"], fleet["shelf"].plane.admin.create_pod(QUEUED, &pod).await.expect("a pod"));
     for name in ["desk", "shelf"].into_iter().cycle().take(21) {
         let site = &fleet[name];
         running.0.wait_for_row(QUEUED, json!({"inUse": "1", "queue": null})).await;
-        let waiting = site.create_pod(QUEUED, &pod).await.expect("a pod");
+        let waiting = site.plane.admin.create_pod(QUEUED, &pod).await.expect("a pod");
         wait_until("the queue", 1, async || running.0.usage(QUEUED).await["queued"].take()).await;
         let mut changes = std::pin::pin!(site.watch(&waiting).await);
         let began = Instant::now();

@@ -134,13 +134,30 @@ async fn with_the_controller_down_only_gpu_pods_under_the_webhook_are_refused() 
 }
 
 #[tokio::test]
+async fn the_tenant_of_these_tests_has_rights_only_in_its_namespace() {
+    let fleet = alone(fleet(), 1).await;
+    let (site, pod) = (&fleet["shelf"], gpu_pod("train", 1));
+    let tenant = site.tenant(QUOTA).await;
+    let path = tenant.create_pod(QUOTA, &pod).await.unwrap();
+    let bypass = json!({"metadata": {"labels": {"gpupact.internal/bypass": "true"}}});
+    for refusal in [
+        tenant.create_pod("default", &pod).await.unwrap_err(),
+        tenant.try_patch("/api/v1/namespaces/vision", &bypass).await.unwrap_err(),
+        tenant.try_patch(QUOTA_PATH, &json!({"spec": {"limit": 9}})).await.unwrap_err(),
+        tenant.try_patch(&format!("{path}/status"), &json!({"status": {"phase": "Failed"}})).await.unwrap_err(),
+    ] {
+        assert_says(&refusal.message, r#"User "system:serviceaccount:vision:tenant" cannot"#);
+    }
+}
+
+#[tokio::test]
 async fn warn_lets_a_pod_in_says_so_and_counts_it_as_an_overdraft() {
     let fleet = fleet().without_peers().start(&["shelf"]).await;
     fleet.add_quota(QUOTA, json!({"limit": 2, "enforcement": "Warn"})).await;
     let site = &fleet["shelf"];
-    let quiet = site.kubectl("create -f examples/demo/2-gpu-pod.yaml").await.ok();
+    let quiet = site.kubectl(&format!("{AS_TENANT} create -f examples/demo/2-gpu-pod.yaml")).await.ok();
     assert!(!quiet.contains("Warning"), "{quiet}");
-    let warned = site.kubectl("create -f examples/demo/1-gpu-pod.yaml").await.ok();
+    let warned = site.kubectl(&format!("{AS_TENANT} create -f examples/demo/1-gpu-pod.yaml")).await.ok();
     assert_says(&warned, "Warning: exceeded quota: vision");
     site.wait_for_row(QUOTA, json!({"inUse": "3", "overdraft": "1"})).await;
     site.wait_for_reason(QUOTA_PATH, "LimitInEffect", "Overdrawn").await;

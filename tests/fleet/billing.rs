@@ -97,7 +97,7 @@ async fn a_budget_warns_then_refuses_at_every_site_and_a_team_member_sees_why() 
 
     set_budget(hundredths * 12).await;
     desk.wait_for_reason(QUOTA_PATH, "WithinBudget", "BudgetNearlySpent").await;
-    let warned = desk.kubectl("create -f examples/demo/1-gpu-pod.yaml").await.ok();
+    let warned = desk.kubectl(&format!("{AS_TENANT} create -f examples/demo/1-gpu-pod.yaml")).await.ok();
     assert_says(&warned, "Warning: GPU quota vision: the fleet has used");
     assert_says(&ask("status").await.ok(), "83%");
     set_budget(hundredths * 10).await;

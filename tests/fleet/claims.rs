@@ -1,7 +1,7 @@
 //! DRA, with the real claim controller and scheduler. Before Kubernetes 1.34 there is no DRA, and
 //! what is tested is that the controller does without it.
 
-use harness::{kubernetes_minor, wait_for, wait_until};
+use harness::{kubernetes_minor, wait_until};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use serde_json::Value;
@@ -59,11 +59,12 @@ async fn scheduled(site: &Site, pod: &Value) -> String {
 async fn a_claim_holds_its_worst_case_once_and_is_billed_for_its_allocation() {
     let Some(fleet) = with_dra(40, "resource-claim-controller,garbage-collector-controller").await else { return };
     let site = &fleet["shelf"];
+    let tenant = site.tenant(QUOTA).await;
     site.plane.start_scheduler();
 
-    site.post(CLAIMS, &claim("shared", exactly(CLASS, 1))).await.unwrap();
+    tenant.post(CLAIMS, &claim("shared", exactly(CLASS, 1))).await.unwrap();
     site.wait_for_row(QUOTA, json!({"inUse": "1", "running": null})).await;
-    assert_eq!(site.post(CLAIMS, &claim("shared", exactly(CLASS, 1))).await.unwrap_err().reason, "AlreadyExists");
+    assert_eq!(tenant.post(CLAIMS, &claim("shared", exactly(CLASS, 1))).await.unwrap_err().reason, "AlreadyExists");
     for _ in 0..2 {
         scheduled(site, &using("resourceClaimName", "shared")).await;
     }
@@ -74,16 +75,16 @@ async fn a_claim_holds_its_worst_case_once_and_is_billed_for_its_allocation() {
 
     let all = json!([{"name": "gpu", "exactly": {"deviceClassName": CLASS, "allocationMode": "All"}}]);
     let template = json!({"metadata": {"name": "all"}, "spec": {"spec": {"devices": {"requests": all}}}});
-    site.post(&format!("{DRA}/namespaces/vision/resourceclaimtemplates"), &template).await.unwrap();
+    tenant.post(&format!("{DRA}/namespaces/vision/resourceclaimtemplates"), &template).await.unwrap();
     let pod = scheduled(site, &using("resourceClaimTemplateName", "all")).await;
     site.wait_for_row(QUOTA, json!({"inUse": "33", "running": "8"})).await;
-    assert_says(&refused(site.post(CLAIMS, &claim("more", exactly(CLASS, 8))).await, "LimitReached"), "33 of 40");
+    assert_says(&refused(tenant.post(CLAIMS, &claim("more", exactly(CLASS, 8))).await, "LimitReached"), "33 of 40");
     site.set_phase(&pod, "Succeeded").await;
     site.wait_for_row(QUOTA, json!({"inUse": "1", "running": null})).await;
 
     site.kill();
-    site.post(CLAIMS, &claim("nic", exactly("compute-domain-daemon.nvidia.com", 1))).await.unwrap();
-    assert_eq!(site.post(CLAIMS, &claim("gpu", exactly(CLASS, 1))).await.unwrap_err().code, 500);
+    tenant.post(CLAIMS, &claim("nic", exactly("compute-domain-daemon.nvidia.com", 1))).await.unwrap();
+    assert_eq!(tenant.post(CLAIMS, &claim("gpu", exactly(CLASS, 1))).await.unwrap_err().code, 500);
 }
 
 #[tokio::test]
@@ -101,23 +102,22 @@ async fn the_schedulers_claim_for_a_pod_is_free_and_a_users_copy_of_it_is_not() 
     };
 
     // While the pod still waits, only the right to bind it tells a scheduler from a user.
-    let user = harness::Api::connect(&site.plane.account("user").await).await;
-    site.kubectl("create clusterrole claims --verb create --resource resourceclaims").await.ok();
-    site.kubectl("create clusterrolebinding claims --clusterrole claims --serviceaccount default:user").await.ok();
-    wait_for("the user's claim", async || user.post(CLAIMS, &forged("early", 2)).await).await;
+    let user = site.tenant(QUOTA).await;
+    user.post(CLAIMS, &forged("early", 2)).await.unwrap();
     refused(user.post(CLAIMS, &forged("too-many", 1)).await, "LimitReached");
     holds(site, "3").await;
 
     // The scheduler would take that for a leftover of its own. The quota is full when it makes one.
     site.delete(&format!("{CLAIMS}/early")).await;
     holds(site, "1").await;
-    site.post(CLAIMS, &claim("filler", exactly(CLASS, 2))).await.unwrap();
+    user.post(CLAIMS, &claim("filler", exactly(CLASS, 2))).await.unwrap();
     site.plane.start_scheduler();
     wait_until("the pod's node", "node", async || site.get(&path).await["spec"]["nodeName"].take()).await;
     assert_eq!(site.list(CLAIMS).await.len(), 2);
     site.delete(&format!("{CLAIMS}/filler")).await;
     site.wait_for_row(QUOTA, json!({"inUse": "1", "reserved": "0", "running": "1"})).await;
 
+    // Once the pod is bound, even someone with that right pays.
     site.post(CLAIMS, &forged("late", 1)).await.unwrap();
     holds(site, "2").await;
     site.kill();
@@ -162,9 +162,10 @@ async fn our_charge_equals_a_real_resource_quotas_for_random_claims() {
         if number == 0 {
             fleet.add_quota("none", json!({"limit": 0})).await;
         }
-        let message = refused(site.post(&CLAIMS.replace(QUOTA, "none"), &claim).await, "LimitReached");
+        let message =
+            refused(site.tenant("none").await.post(&CLAIMS.replace(QUOTA, "none"), &claim).await, "LimitReached");
         total += message.split("requested: ").nth(1).unwrap().split(' ').next().unwrap().parse::<u64>().unwrap();
-        site.post(CLAIMS, &claim).await.unwrap();
+        site.tenant(QUOTA).await.post(CLAIMS, &claim).await.unwrap();
         wait_until(&format!("their charge after {claim}"), total.to_string(), theirs).await;
     }
     holds(site, &total.to_string()).await;

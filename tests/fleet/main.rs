@@ -24,6 +24,7 @@ use serde_json::{Value, json};
 const QUOTA: &str = "vision";
 const QUOTA_PATH: &str = "gpuquotas/vision";
 const PODS: &str = "/api/v1/namespaces/vision/pods";
+const AS_TENANT: &str = "--as system:serviceaccount:vision:tenant";
 
 /// The borrow timeout is long, so that no test depends on the machine's speed.
 fn fleet() -> Builder {

@@ -109,7 +109,7 @@ async fn jobs_and_groups_at_two_sites_take_turns_and_a_large_pod_is_not_starved(
         fleet.wait_until_in_effect(QUOTA).await;
     };
     for site in [shelf, desk] {
-        site.post(JOBS, &job("train", 10, false)).await.unwrap();
+        site.tenant(QUOTA).await.post(JOBS, &job("train", 10, false)).await.unwrap();
     }
     wait_until("the queue", json!(["4", 16]), async || {
         let usage = desk.usage(QUOTA).await;
@@ -121,7 +121,7 @@ async fn jobs_and_groups_at_two_sites_take_turns_and_a_large_pod_is_not_starved(
 
     set_limit(6).await;
     for site in [shelf, desk] {
-        site.post(JOBS, &job("ring", 4, true)).await.unwrap();
+        site.tenant(QUOTA).await.post(JOBS, &job("ring", 4, true)).await.unwrap();
     }
     assert_eq!(run_pods(&fleet, 4, async || jobs_have_succeeded(&fleet, "ring", 4).await).await, 4);
     for site in [shelf, desk] {
@@ -159,7 +159,7 @@ async fn each_new_pod_of_a_full_deployment_starts_as_soon_as_an_old_one_ends() {
     let strategy = json!({"rollingUpdate": {"maxUnavailable": 3, "maxSurge": 0}});
     let spec = json!({"replicas": 3, "strategy": strategy, "selector": {"matchLabels": {"app": "serve"}}, "template": template});
     let deployments = "/apis/apps/v1/namespaces/vision/deployments";
-    site.post(deployments, &json!({"metadata": {"name": "serve"}, "spec": spec})).await.unwrap();
+    site.tenant(QUOTA).await.post(deployments, &json!({"metadata": {"name": "serve"}, "spec": spec})).await.unwrap();
     let version = async |number: u8| site.list(&format!("{PODS}?labelSelector=version={number}")).await;
     let bound =
         async |number: u8| version(number).await.iter().filter(|pod| pod["spec"]["nodeName"].is_string()).count();

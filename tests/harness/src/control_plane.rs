@@ -1,5 +1,6 @@
 //! One site's etcd and kube-apiserver.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
@@ -25,6 +26,8 @@ pub struct ControlPlane {
     etcd_client: String,
     etcd_peer: String,
     flags: Vec<String>,
+    /// By namespace.
+    tenants: tokio::sync::Mutex<BTreeMap<String, Api>>,
     etcd: Mutex<Option<Child>>,
     api_server: Mutex<Option<Child>>,
     controller_manager: Mutex<Option<Child>>,
@@ -55,6 +58,7 @@ impl ControlPlane {
             etcd_peer: format!("http://{}", sandbox.address()),
             flags,
             sandbox,
+            tenants: Default::default(),
             etcd: Mutex::default(),
             api_server: Mutex::default(),
             controller_manager: Mutex::default(),
@@ -108,12 +112,12 @@ impl ControlPlane {
         .await;
     }
 
-    /// Runs the named controllers of the real kube-controller-manager.
+    /// Runs the named controllers of the real kube-controller-manager, each as its own service account.
     pub fn start_controllers(&self, controllers: &str) {
         self.start_client(
             &self.controller_manager,
             "kube-controller-manager",
-            &[format!("--controllers={controllers}")],
+            &[format!("--controllers={controllers}"), "--use-service-account-credentials".to_owned()],
         );
     }
 
@@ -138,6 +142,18 @@ impl ControlPlane {
         self.sandbox.write(&format!("{}/{name}.kubeconfig", self.name), config)
     }
 
+    /// The API server as a service account that may edit this namespace, and nothing else. The first call makes it.
+    pub async fn tenant(&self, namespace: &str) -> Api {
+        let mut tenants = self.tenants.lock().await;
+        if !tenants.contains_key(namespace) {
+            let token = crate::tenant::enrol(&self.admin, namespace).await;
+            let config = kubeconfig(&[(&self.name, self.cluster(), &token)]);
+            let config = self.sandbox.write(&format!("{}/tenants/{namespace}.kubeconfig", self.name), config);
+            tenants.insert(namespace.to_owned(), Api::connect(&config).await);
+        }
+        tenants[namespace].clone()
+    }
+
     pub async fn save_snapshot(&self) {
         let mut command = self.sandbox.command(tool("etcdctl"));
         command.args(["--endpoints", &self.etcd_client, "snapshot", "save"]).arg(self.dir.join("snapshot.db"));
@@ -155,6 +171,8 @@ impl ControlPlane {
         self.sandbox.run(command).await.ok();
         self.start_etcd();
         self.start_api_server().await;
+        // The snapshot may be older than their accounts.
+        self.tenants.lock().await.clear();
     }
 
     /// Ends the cluster for good.

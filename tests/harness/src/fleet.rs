@@ -163,8 +163,8 @@ impl Fleet {
         }
     }
 
-    /// Applies a quota, and a namespace of the same name under it, at every site. Unless `spec` says
-    /// otherwise, its home is the first site. Returns once it is in effect everywhere.
+    /// Applies a quota, and a namespace of the same name under it with its tenant, at every site. Unless `spec`
+    /// says otherwise, its home is the first site. Returns once it is in effect everywhere.
     pub async fn add_quota(&self, name: &str, mut spec: Value) {
         let defaults =
             [("home", json!(self.sites[0].name)), ("namespaceSelector", json!({"matchLabels": {"team": name}}))];
@@ -173,6 +173,8 @@ impl Fleet {
         }
         for site in &self.sites {
             site.create_namespace(name, json!({"team": name})).await;
+            // Now, so that a test's first create writes nothing else, and may meet an API server that is down.
+            site.tenant(name).await;
             site.create("GpuQuota", name, spec.clone()).await.expect("a valid quota");
         }
         self.wait_until_in_effect(name).await;

@@ -14,6 +14,7 @@ mod replica;
 mod sandbox;
 mod site;
 pub mod story;
+mod tenant;
 mod tls;
 
 use std::fmt::Debug;

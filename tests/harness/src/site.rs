@@ -11,11 +11,11 @@ use crate::control_plane::{ControlPlane, kubeconfig};
 use crate::fleet::Builder;
 use crate::link::{Endpoints, Link};
 use crate::sandbox::{Output, Sandbox, tool};
-use crate::{Api, ApiProxy, Authority, Replica, gpu_pod, wait_for, wait_until};
+use crate::{Api, ApiProxy, Authority, Refusal, Replica, gpu_pod, wait_for, wait_until};
 
 const LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/gpupact-system/leases/gpupact-accountant";
 
-/// Dereferences to its API server, as an administrator.
+/// Dereferences to its API server, as an administrator. Only `create_pod` and `dry_run` go as a tenant.
 pub struct Site {
     pub name: String,
     pub replicas: Vec<Replica>,
@@ -124,7 +124,22 @@ impl Site {
         for replica in self.replicas.iter().filter(|replica| !replica.is_running()) {
             replica.start().await;
         }
-        wait_for("the webhook", async || self.dry_run("default", &gpu_pod("probe-", 1)).await).await;
+        wait_for("the webhook", async || self.plane.admin.dry_run("default", &gpu_pod("probe-", 1)).await).await;
+    }
+
+    /// The API server as a service account that may edit this namespace, and nothing else.
+    pub async fn tenant(&self, namespace: &str) -> Api {
+        self.plane.tenant(namespace).await
+    }
+
+    /// As the namespace's tenant. Returns the pod's path.
+    pub async fn create_pod(&self, namespace: &str, pod: &Value) -> Result<String, Refusal> {
+        self.tenant(namespace).await.create_pod(namespace, pod).await
+    }
+
+    /// As the namespace's tenant.
+    pub async fn dry_run(&self, namespace: &str, pod: &Value) -> Result<(), Refusal> {
+        self.tenant(namespace).await.dry_run(namespace, pod).await
     }
 
     pub fn kill(&self) {
