@@ -14,6 +14,7 @@ use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 use tokio::sync::watch;
 
+use crate::api::Enforcement;
 use crate::cluster::Leadership;
 use crate::ledger::Ledgers;
 use crate::pki::Expiries;
@@ -56,8 +57,24 @@ impl Metrics {
     }
 
     pub fn count_verdict(&self, quota: &str, verdict: &str, cause: &str) {
+        self.verdict(quota, verdict, cause).inc();
+    }
+
+    fn verdict(&self, quota: &str, verdict: &str, cause: &str) -> Counter {
         let labels = vec![("quota", quota.to_owned()), ("verdict", verdict.to_owned()), ("cause", cause.to_owned())];
-        self.verdicts.get_or_create(&labels).inc();
+        self.verdicts.get_or_create(&labels).clone()
+    }
+
+    /// Prometheus sees no increase in a counter that first appears above 0.
+    fn start_verdicts_at_zero(&self, ledgers: &Ledgers) {
+        let catalog = ledgers.catalog.borrow().clone();
+        for (name, quota) in &catalog.quotas {
+            let verdict = if quota.spec.enforcement == Enforcement::Warn { "warned" } else { "refused" };
+            self.verdict(name.as_str(), "allowed", "");
+            for cause in view::Cause::ALL {
+                self.verdict(name.as_str(), verdict, &format!("{cause:?}"));
+            }
+        }
     }
 
     pub fn time_admission(&self, took: Duration) {
@@ -103,6 +120,7 @@ impl Metrics {
             expiries,
         );
         if let Some((ledgers, leadership)) = self.state.get() {
+            self.start_verdicts_at_zero(ledgers);
             let (leading, reached) = (leadership.borrow().leading, ledgers.contact().reached().count());
             gauges(
                 &mut registry,

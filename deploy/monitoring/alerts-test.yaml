@@ -19,16 +19,20 @@ tests:
   - interval: 1m
     input_series:
       - {series: 'gpupact_accountant{site="shelf"}', values: 1 1 1 stale}
-      - {series: 'gpupact_accountant{site="desk"}', values: 1x20}
+      - {series: 'gpupact_accountant{site="desk"}', values: 1x1500}
+      - {series: 'gpupact_accountant{site="shelf", pod="new"}', values: _x1450 1x50}
     alert_rule_test:
       - {eval_time: 2m, alertname: GpupactDown, exp_alerts: []}
       - eval_time: 6m
         alertname: GpupactDown
-        exp_alerts:
+        exp_alerts: &shelf-is-down
           - exp_labels: {severity: critical, site: shelf}
             exp_annotations:
               summary: "No replica of shelf is being scraped. If they are down, every GPU pod is refused."
               runbook: docs/runbook.md#the-controller-is-down
+      - {eval_time: 2h5m, alertname: GpupactDown, exp_alerts: *shelf-is-down}
+      - {eval_time: 24h, alertname: GpupactDown, exp_alerts: *shelf-is-down}
+      - {eval_time: 24h11m, alertname: GpupactDown, exp_alerts: []}
   - interval: 1m
     input_series:
       - {series: 'gpupact_verdicts_total{site="shelf", quota="vision", verdict="refused", cause="LedgerUnavailable"}', values: 0+1x20}
@@ -120,3 +124,34 @@ tests:
             exp_annotations:
               summary: "The peer certificate of shelf ends within three weeks."
               runbook: docs/runbook.md#a-certificate-is-ending
+  # One burst of refusals between two scrapes. At shelf its counter was 0, and at desk it was not there yet.
+  # Bench's is old, and only missed some scrapes.
+  - interval: 1m
+    input_series:
+      - {series: 'gpupact_verdicts_total{site="shelf", quota="vision", verdict="refused", cause="LedgerUnavailable"}', values: 0x59 300x60}
+      - {series: 'gpupact_verdicts_total{site="desk", quota="vision", verdict="refused", cause="LedgerUnavailable"}', values: _x60 300x60}
+      - {series: 'gpupact_verdicts_total{site="bench", quota="vision", verdict="refused", cause="LedgerUnavailable"}', values: 300x20 _x39 300x60}
+      - {series: 'gpupact_verdicts_total{site="desk", quota="vision", verdict="refused", cause="ShareStranded"}', values: _x60 300x60}
+      - {series: 'gpupact_fleet_stranded_gpus{site="desk", quota="vision"}', values: 2x120}
+    alert_rule_test:
+      - {eval_time: 59m, alertname: GpupactLedgerUnavailable, exp_alerts: []}
+      - eval_time: 66m
+        alertname: GpupactLedgerUnavailable
+        exp_alerts:
+          - exp_labels: {severity: critical, site: shelf, quota: vision}
+            exp_annotations:
+              summary: "shelf refuses pods of vision because it cannot store their reservations."
+              runbook: docs/runbook.md#a-ledger-cannot-be-written
+          - exp_labels: {severity: critical, site: desk, quota: vision}
+            exp_annotations:
+              summary: "desk refuses pods of vision because it cannot store their reservations."
+              runbook: docs/runbook.md#a-ledger-cannot-be-written
+      - {eval_time: 71m, alertname: GpupactLedgerUnavailable, exp_alerts: []}
+      - eval_time: 76m
+        alertname: GpupactShareStranded
+        exp_alerts:
+          - exp_labels: {severity: warning, site: desk, quota: vision}
+            exp_annotations:
+              summary: "desk refuses pods of vision while share lies idle at silent sites."
+              runbook: docs/runbook.md#a-site-is-offline
+      - {eval_time: 91m, alertname: GpupactShareStranded, exp_alerts: []}

@@ -10,17 +10,22 @@ groups:
         annotations:
           summary: "No replica counts the pods of {{ $labels.site }}, so ended pods free no share."
           runbook: docs/runbook.md#the-controller-is-down
+      # It remembers a site for a week. Silence it for one that is gone on purpose.
       - alert: GpupactDown
         expr: >-
-          max by (site) (max_over_time(gpupact_accountant[1h])) unless max by (site) (gpupact_accountant)
+          max by (site) (max_over_time(gpupact_accountant[7d])) unless max by (site) (gpupact_accountant)
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "No replica of {{ $labels.site }} is being scraped. If they are down, every GPU pod is refused."
           runbook: docs/runbook.md#the-controller-is-down
+      # increase() misses what a counter holds at its first scrape, so a new one above 0 counts too.
       - alert: GpupactLedgerUnavailable
         expr: >-
-          sum by (site, quota) (increase(gpupact_verdicts_total{cause="LedgerUnavailable"}[10m])) > 0
+          sum by (site, quota) (
+          increase(gpupact_verdicts_total{cause="LedgerUnavailable"}[10m]) > 0
+          or (gpupact_verdicts_total{cause="LedgerUnavailable"} > 0
+          unless count_over_time(gpupact_verdicts_total{cause="LedgerUnavailable"}[6h] offset 10m)))
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -52,7 +57,11 @@ groups:
           runbook: docs/runbook.md#a-site-is-offline
       - alert: GpupactShareStranded
         expr: >-
-          sum by (site, quota) (increase(gpupact_verdicts_total{cause="ShareStranded"}[30m])) > 0 and max by (site, quota) (gpupact_fleet_stranded_gpus) > 0
+          sum by (site, quota) (
+          increase(gpupact_verdicts_total{cause="ShareStranded"}[30m]) > 0
+          or (gpupact_verdicts_total{cause="ShareStranded"} > 0
+          unless count_over_time(gpupact_verdicts_total{cause="ShareStranded"}[6h] offset 30m)))
+          and max by (site, quota) (gpupact_fleet_stranded_gpus) > 0
         for: 15m
         labels: {severity: warning}
         annotations:

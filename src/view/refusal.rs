@@ -20,6 +20,19 @@ pub enum Cause {
     LedgerUnavailable,
 }
 
+impl Cause {
+    pub const ALL: [Self; 8] = [
+        Self::LimitReached,
+        Self::ShareStranded,
+        Self::BorrowTimeout,
+        Self::SiteMax,
+        Self::Overdraft,
+        Self::BudgetSpent,
+        Self::NotEnrolled,
+        Self::LedgerUnavailable,
+    ];
+}
+
 #[derive(Clone, Debug)]
 pub struct Explanation {
     pub cause: Cause,

@@ -57,6 +57,7 @@ async fn the_demo_plays_out_prometheus_scrapes_it_and_every_query_evaluates() {
         ("sum(gpupact_site_share_gpus)", "6"),
         ("count(gpupact_fleet_in_use_gpus == 6)", "3"),
         (r#"sum(gpupact_verdicts_total{cause="ShareStranded"})"#, "2"),
+        (r#"count(gpupact_verdicts_total{cause="LedgerUnavailable"} == 0)"#, "3"),
         ("sum(gpupact_borrow_duration_seconds_count)", "1"),
         ("sum(gpupact_site_peer_in_contact)", "6"),
         ("count(gpupact_certificate_expiry_timestamp_seconds > time())", "12"),

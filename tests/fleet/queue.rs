@@ -126,7 +126,9 @@ async fn jobs_and_groups_at_two_sites_take_turns_and_a_large_pod_is_not_starved(
     assert_eq!(run_pods(&fleet, 4, async || jobs_have_succeeded(&fleet, "ring", 4).await).await, 4);
     for site in [shelf, desk] {
         assert_eq!(site.list("/api/v1/events?fieldSelector=reason=FailedCreate").await, [] as [Value; 0]);
-        assert_eq!(site.replicas[0].metric("gpupact_verdicts_total", "refused").await, None);
+        let metrics = site.replicas[0].http_get("/metrics").await.unwrap();
+        let refusals: Vec<&str> = metrics.lines().filter(|line| line.contains(r#"verdict="refused""#)).collect();
+        assert!(!refusals.is_empty() && refusals.iter().all(|line| line.ends_with(" 0")), "{refusals:?}");
     }
 
     // Shelf always has more small pods waiting, and only ever ends one at a time.

@@ -20,7 +20,9 @@ async fn both_replicas_admit_and_borrow_though_the_donor_dials_only_one() {
     let results = join_all((0..30).map(|_| run(shelf, 1))).await;
     assert_eq!(results.iter().filter(|result| result.is_ok()).count(), 12, "{results:#?}");
     for replica in &shelf.replicas {
-        assert_says(&replica.http_get("/metrics").await.unwrap(), "gpupact_verdicts_total{");
+        let metrics = replica.http_get("/metrics").await.unwrap();
+        let mut verdicts = metrics.lines().filter(|line| line.starts_with("gpupact_verdicts_total{"));
+        assert!(verdicts.any(|line| !line.ends_with(" 0")), "one replica judged no pod");
     }
     shelf.wait_for_row(QUOTA, json!({"started": "12", "reserved": "0", "share": "12"})).await;
     let exported =
