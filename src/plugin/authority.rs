@@ -9,11 +9,12 @@ use std::time::Duration;
 
 use clap::{Args, Subcommand, ValueEnum};
 use rcgen::{KeyPair, PublicKeyData};
+use rustls::pki_types::CertificateDer;
 use serde_json::json;
 
 use super::Failure;
 use super::output::{Change, date};
-use crate::pki::{DAY, Pair, first_expiry, parse_certificates};
+use crate::pki::{DAY, Pair, first_expiry, parse_certificates, verify};
 
 const END: &str = "-----END CERTIFICATE-----";
 
@@ -59,6 +60,7 @@ pub(super) struct Directory {
 
 pub(super) struct Authority {
     pub bundle: String,
+    dir: PathBuf,
     signer: Pair,
 }
 
@@ -150,11 +152,34 @@ impl Directory {
         let certificate = certificate.ok_or_else(|| {
             Failure::CouldNotTell(format!("{}: no certificate in ca.crt belongs to ca.key", dir.display()))
         })?;
-        Ok(Authority { bundle, signer: Pair { certificate, key } })
+        Ok(Authority { bundle, dir: dir.clone(), signer: Pair { certificate, key } })
     }
 }
 
 impl Authority {
+    /// Why a site that now has this chain and trusts these CAs would be cut off by a Secret from here, if it would.
+    ///
+    /// A rollover adds its CA at the end of the bundle, and drops the one before. So this directory is the fleet's,
+    /// and no older than the site's Secret, if it has the site's last CA and signs with a trusted or a later one.
+    pub fn conflict_with(
+        &self,
+        chain: &[CertificateDer<'static>],
+        trusted: &[CertificateDer<'static>],
+    ) -> Option<String> {
+        let dir = self.dir.display();
+        let bundle = parse_certificates(self.bundle.as_bytes()).unwrap_or_default();
+        let signer = parse_certificates(self.signer.certificate.as_bytes()).unwrap_or_default();
+        // A bundle that does not vouch for the site's own certificate is damaged, and ours mends it.
+        if verify(chain, trusted).is_err() && verify(chain, &bundle).is_ok() {
+            return None;
+        }
+        let Some(newest) = bundle.iter().position(|ca| Some(ca) == trusted.last()) else {
+            return Some(format!("{dir} lacks the newest CA that this site trusts"));
+        };
+        let is_acceptable = signer.iter().all(|ca| trusted.contains(ca) || bundle[newest..].contains(ca));
+        (!is_acceptable).then(|| format!("{dir} signs with a CA that this site no longer trusts"))
+    }
+
     /// A site's certificate. It does not outlast the CA.
     pub fn issue(&self, site: &str, life: Duration) -> Result<Pair, Failure> {
         let end =

@@ -9,7 +9,7 @@ use kube::{Api, Client};
 use rustls::pki_types::CertificateDer;
 use serde_json::{Value, json};
 
-use super::authority::Directory;
+use super::authority::{Authority, Directory};
 use super::output::{Change, date};
 use super::{Failure, Target, retire};
 use crate::api::GpuSite;
@@ -59,7 +59,8 @@ pub(super) async fn run(command: Command, target: &Target) -> Result<(), Failure
         Command::Rotate(arguments) => (arguments, None, true),
     };
     let name = &arguments.name;
-    let secret = needs_certificate.then(|| issue(&arguments, &target.namespace)).transpose()?;
+    let authority = needs_certificate.then(|| arguments.directory.load()).transpose()?;
+    let secret = authority.as_ref().map(|authority| issue(authority, &arguments, &target.namespace)).transpose()?;
     let site = addresses.map(|addresses| {
         site_manifest(name, if addresses.is_empty() { json!({}) } else { json!({"addresses": addresses}) })
     });
@@ -68,6 +69,7 @@ pub(super) async fn run(command: Command, target: &Target) -> Result<(), Failure
         let client = target.connect().await?;
         let secrets = Api::<Secret>::namespaced(client.clone(), &target.namespace);
         let before = if needs_certificate { call(secrets.get_opt(SECRET)).await? } else { None };
+        let trusted = before.as_ref().and_then(|secret| certificates(secret, "ca.crt"));
         let before = before.as_ref().and_then(|secret| certificates(secret, "tls.crt"));
         match &before {
             Some(chain) if !pki::has_name(&chain[0], name) => {
@@ -83,6 +85,15 @@ pub(super) async fn run(command: Command, target: &Target) -> Result<(), Failure
                 )));
             }
             _ => {}
+        }
+        if let (Some(authority), Some(chain), Some(trusted)) = (&authority, &before, &trusted)
+            && let Some(conflict) = authority.conflict_with(chain, trusted)
+        {
+            return Err(Failure::Refused(format!(
+                "{conflict}, so it is another fleet's or an old copy, and would cut {name} off. Check --ca-dir and --context. \
+                 To move {name} to that CA, delete the Secret {SECRET} in {}, then use `site add {name}`",
+                target.namespace
+            )));
         }
         if let Some(site) = &site {
             apply(&Api::<GpuSite>::all(client.clone()), name, site).await.map_err(missing_crds)?;
@@ -142,8 +153,7 @@ fn address(text: &str) -> Result<String, &'static str> {
 }
 
 /// The Secret, and the day on which its certificate ends.
-fn issue(arguments: &Arguments, namespace: &str) -> Result<(Value, String), Failure> {
-    let authority = arguments.directory.load()?;
+fn issue(authority: &Authority, arguments: &Arguments, namespace: &str) -> Result<(Value, String), Failure> {
     let pair = authority.issue(&arguments.name, DAY * arguments.days)?;
     let until = pki::parse_certificates(pair.certificate.as_bytes()).and_then(|chain| pki::first_expiry(&chain));
     let encoded = |pem: String| k8s_openapi::ByteString(pem.into_bytes());
@@ -152,7 +162,7 @@ fn issue(arguments: &Arguments, namespace: &str) -> Result<(Value, String), Fail
         "kind": "Secret",
         "metadata": {"name": SECRET, "namespace": namespace},
         "type": "kubernetes.io/tls",
-        "data": {"ca.crt": encoded(authority.bundle), "tls.crt": encoded(pair.certificate), "tls.key": encoded(pair.key)},
+        "data": {"ca.crt": encoded(authority.bundle.clone()), "tls.crt": encoded(pair.certificate), "tls.key": encoded(pair.key)},
     });
     Ok((manifest, date(until.unwrap_or_default())))
 }

@@ -16,6 +16,7 @@ mod queue;
 mod recovery;
 mod replicas;
 mod resources;
+mod rotation;
 mod sharing;
 
 use harness::{Builder, Fleet, Refusal, Site, gpu_pod};
