@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 pub mod api;
+mod connect;
 pub mod controller;
 pub mod format;
 pub mod plugin;

@@ -20,6 +20,7 @@ use tracing_subscriber::EnvFilter;
 use crate::accountant::Accountant;
 use crate::catalog::{self, Catalog};
 use crate::cluster::{self, CallError, Election, Events, Leadership};
+use crate::connect::{ConnectError, Connection};
 use crate::gossip::{self, Gossip};
 use crate::ledger::Ledgers;
 use crate::metrics::Metrics;
@@ -36,10 +37,8 @@ const CHECKPOINT_TIME: Duration = Duration::from_millis(300);
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
-    #[error("cannot find a cluster; set KUBECONFIG, or run in a pod: {0}")]
-    Config(#[from] kube::config::InferConfigError),
-    #[error("cannot use the cluster's configuration: {0}")]
-    Client(#[from] Box<kube::Error>),
+    #[error(transparent)]
+    Connect(#[from] ConnectError),
     #[error("the CRD {0} is not installed: run `kubectl apply -f crds/` first")]
     MissingCrd(String),
     #[error("{0}; `kubectl apply -k deploy` grants what the controller needs")]
@@ -108,11 +107,11 @@ async fn start(options: &Options) -> Result<Running, StartError> {
     let listener = Listener::bind(options.metrics_listen, "metrics", probes::MAX_CONNECTIONS).await?;
     tokio::spawn(probes::serve(listener, metrics.clone(), ready.clone()));
 
-    let mut config = kube::Config::infer().await?;
+    let mut connection = Connection::find(None, None).await?;
     // A retry would hide that a write's fate is unknown.
-    config.default_retry = false;
-    let namespace = options.namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
-    let client = Client::try_from(config).map_err(Box::new)?;
+    connection.config.default_retry = false;
+    let namespace = options.namespace.clone().unwrap_or_else(|| connection.config.default_namespace.clone());
+    let client = connection.client()?;
     let member = Member { site: options.site.clone(), cluster: find_cluster(&client).await? };
     tracing::info!(site = %member.site, cluster = %member.cluster, version = env!("CARGO_PKG_VERSION"), "starting");
 

@@ -18,9 +18,9 @@ use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand};
 use kube::Client;
-use kube::config::{KubeConfigOptions, Kubeconfig};
 
 use crate::cluster::CallError;
+use crate::connect::{ConnectError, Connection, allow_v1_client_certificates};
 
 /// Operate gpupact. Exits with 0 for yes, 1 for no or a failed check, and 2 if it could not tell.
 #[derive(Parser)]
@@ -90,6 +90,12 @@ impl From<CallError> for Failure {
     }
 }
 
+impl From<ConnectError> for Failure {
+    fn from(error: ConnectError) -> Self {
+        Self::CouldNotTell(error.to_string())
+    }
+}
+
 pub async fn run() -> ExitCode {
     if completion::answer_kubectl() {
         return ExitCode::SUCCESS;
@@ -115,20 +121,8 @@ pub async fn run() -> ExitCode {
 
 impl Target {
     async fn connect(&self) -> Result<Client, Failure> {
-        let unusable =
-            |error: &dyn std::error::Error| Failure::CouldNotTell(format!("cannot use the kubeconfig: {error}"));
-        let config = if self.kubeconfig.is_none() && self.context.is_none() {
-            kube::Config::infer().await.map_err(|error| unusable(&error))?
-        } else {
-            let file = self
-                .kubeconfig
-                .as_ref()
-                .map_or_else(Kubeconfig::read, Kubeconfig::read_from)
-                .map_err(|error| unusable(&error))?;
-            let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
-            kube::Config::from_custom_kubeconfig(file, &options).await.map_err(|error| unusable(&error))?
-        };
-        Client::try_from(config).map_err(|error| unusable(&error))
+        allow_v1_client_certificates();
+        Ok(Connection::find(self.kubeconfig.as_deref(), self.context.as_deref()).await?.client()?)
     }
 }
 

@@ -6,6 +6,7 @@ mod billing;
 mod certificates;
 mod chaos;
 mod claims;
+mod connecting;
 mod counting;
 mod devices;
 mod doctor;

@@ -69,6 +69,10 @@ impl ControlPlane {
         plane
     }
 
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
     /// Its entry in a kubeconfig.
     pub fn cluster(&self) -> Value {
         cluster_entry(self.address, &self.dir)

@@ -16,6 +16,8 @@ use crate::{Authority, LinkState, Site, wait_until};
 #[derive(Clone)]
 pub struct Builder {
     pub(crate) binary: PathBuf,
+    pub(crate) manifests: PathBuf,
+    pub(crate) through_service: bool,
     pub(crate) replicas: usize,
     pub(crate) flags: Vec<String>,
     pub(crate) server_flags: Vec<String>,
@@ -42,6 +44,8 @@ impl Builder {
         let (flags, server_flags, dial_out_only) = Default::default();
         Self {
             binary: binary.into(),
+            manifests: crate::root(),
+            through_service: false,
             replicas: 1,
             flags,
             server_flags,
@@ -50,6 +54,17 @@ impl Builder {
             client_certificate: false,
             dial_out_only,
         }
+    }
+
+    /// Installs the `crds/` and `deploy/` of another tree.
+    pub fn manifests_in(self, manifests: PathBuf) -> Self {
+        Self { manifests, ..self }
+    }
+
+    /// The webhook configurations stay as they are shipped, so they can be applied again. The API servers reach the
+    /// Service that those name through a tunnel, as with konnectivity.
+    pub fn through_service(self) -> Self {
+        Self { through_service: true, ..self }
     }
 
     pub fn replicas(self, replicas: usize) -> Self {

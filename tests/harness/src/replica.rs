@@ -1,6 +1,7 @@
 //! One process of a site's controller.
 
 use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::sync::{Arc, Mutex};
 
@@ -16,7 +17,8 @@ pub struct Replica {
     pub peer: SocketAddr,
     pub metrics: SocketAddr,
     pub(crate) services: [Endpoints; 2],
-    pub(crate) command: Box<dyn Fn() -> Command + Send + Sync>,
+    pub(crate) binary: Mutex<PathBuf>,
+    pub(crate) command: Box<dyn Fn(&Path) -> Command + Send + Sync>,
     pub(crate) log: String,
     pub(crate) process: Mutex<Option<Child>>,
     pub(crate) sandbox: Arc<Sandbox>,
@@ -25,7 +27,12 @@ pub struct Replica {
 impl Replica {
     /// Starts the process, and adds it to the site's Services once it is ready.
     pub async fn start(&self) {
-        *self.process.lock().expect("the process") = Some(self.sandbox.spawn((self.command)(), &self.log));
+        *self.process.lock().expect("the process") = Some(self.sandbox.spawn(self.command(), &self.log));
+        self.wait_until_ready().await;
+    }
+
+    /// Adds it to the site's Services then.
+    pub async fn wait_until_ready(&self) {
         wait_for("the controller", async || {
             assert!(self.is_running(), "the controller has exited");
             self.http_get("/readyz").await.filter(|answer| answer.starts_with("HTTP/1.1 200")).ok_or("not ready")
@@ -34,16 +41,21 @@ impl Replica {
         self.set_ready(true);
     }
 
+    /// The controller that it runs from its next start on.
+    pub fn set_binary(&self, binary: &Path) {
+        binary.clone_into(&mut self.binary.lock().expect("the binary"));
+    }
+
     /// Starts the process with one more variable, and does not add it to the Services.
     pub fn start_with(&self, variable: &str, value: impl AsRef<std::ffi::OsStr>) {
-        let mut command = (self.command)();
+        let mut command = self.command();
         command.env(variable, value);
         *self.process.lock().expect("the process") = Some(self.sandbox.spawn(command, &self.log));
     }
 
     /// Runs a second controller like this one, with more flags, until it exits.
     pub async fn run_with(&self, change: impl FnOnce(&mut Command)) -> Output {
-        let mut command = (self.command)();
+        let mut command = self.command();
         change(&mut command);
         self.sandbox.run(command).await
     }
@@ -111,6 +123,10 @@ impl Replica {
             .ok()?;
         let mut answer = String::new();
         stream.read_to_string(&mut answer).await.ok().map(|_| answer)
+    }
+
+    fn command(&self) -> Command {
+        (self.command)(&self.binary.lock().expect("the binary"))
     }
 
     fn set_ready(&self, ready: bool) {

@@ -2,10 +2,11 @@
 
 use std::net::SocketAddr;
 use std::ops::Deref;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use serde_json::{Value, json};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::control_plane::{ControlPlane, kubeconfig};
 use crate::fleet::Builder;
@@ -26,6 +27,7 @@ pub struct Site {
     api_proxy: Option<ApiProxy>,
     sandbox: Arc<Sandbox>,
     _webhook_service: Link,
+    _tunnel: Option<AbortOnDropHandle<()>>,
 }
 
 impl Deref for Site {
@@ -50,13 +52,24 @@ impl Site {
             flags.extend(controller);
             server_flags.push(server);
         }
-        let plane = ControlPlane::start(sandbox.clone(), id, server_flags).await;
-        let kubectl = async |arguments: &str| kubectl(&sandbox, &plane.kubeconfig, arguments).await.ok();
-        kubectl("apply -f crds/").await;
-        kubectl("apply -k deploy").await;
         let (webhooks, peers) = (Endpoints::default(), Endpoints::default());
         let service = Link::new(sandbox.listen(), webhooks.clone());
-        plane.admin.point_webhooks_at(service.address).await;
+        let mut tunnel = None;
+        if builder.through_service {
+            let socket = sandbox.dir().join(format!("{id}.socket"));
+            tunnel = Some(crate::proxy::serve_at(&socket, service.address));
+            server_flags.push(egress_flag(&sandbox, id, &socket));
+        }
+        let plane = ControlPlane::start(sandbox.clone(), id, server_flags).await;
+        let kubectl = async |arguments: &str| kubectl(&sandbox, &plane.kubeconfig, arguments).await.ok();
+        for (flag, dir) in [("-f", "crds"), ("-k", "deploy")] {
+            let mut apply = sandbox.command(tool("kubectl"));
+            apply.env("KUBECONFIG", &plane.kubeconfig).args(["apply", flag]).arg(builder.manifests.join(dir));
+            sandbox.run(apply).await.ok();
+        }
+        if tunnel.is_none() {
+            plane.admin.point_webhooks_at(service.address).await;
+        }
         wait_for("the CRDs", async || plane.admin.try_get("gpusites").await).await;
 
         let token = kubectl("create token gpupact --namespace gpupact-system --duration 720h").await;
@@ -82,10 +95,9 @@ impl Site {
         ]);
         let replica = |number: usize| {
             let (webhook, peer, metrics) = (sandbox.address(), sandbox.address(), sandbox.address());
-            let (owner, binary, config, flags) =
-                (sandbox.clone(), builder.binary.clone(), config.clone(), flags.clone());
-            let command = Box::new(move || {
-                let mut command = owner.command(&binary);
+            let (owner, config, flags) = (sandbox.clone(), config.clone(), flags.clone());
+            let command = Box::new(move |binary: &Path| {
+                let mut command = owner.command(binary);
                 command.arg("run").args(&flags).env("KUBECONFIG", &config);
                 command.args([
                     format!("--webhook-listen={webhook}"),
@@ -100,6 +112,7 @@ impl Site {
                 peer,
                 metrics,
                 services,
+                binary: Mutex::new(builder.binary.clone()),
                 command,
                 log,
                 process: Mutex::default(),
@@ -116,6 +129,7 @@ impl Site {
             api_proxy,
             sandbox,
             _webhook_service: service,
+            _tunnel: tunnel,
         }
     }
 
@@ -230,6 +244,18 @@ async fn kubectl(sandbox: &Sandbox, kubeconfig: &PathBuf, arguments: &str) -> Ou
     let mut command = sandbox.command(tool("kubectl"));
     command.env("KUBECONFIG", kubeconfig).args(arguments.split(' '));
     sandbox.run(command).await
+}
+
+/// A flag that has the API server make its calls into the cluster through the proxy at `socket`.
+fn egress_flag(sandbox: &Sandbox, id: &str, socket: &Path) -> String {
+    let connection = json!({"proxyProtocol": "HTTPConnect", "transport": {"uds": {"udsName": socket}}});
+    let config = json!({
+        "apiVersion": "apiserver.k8s.io/v1beta1",
+        "kind": "EgressSelectorConfiguration",
+        "egressSelections": [{"name": "cluster", "connection": connection}],
+    });
+    let file = sandbox.write(&format!("{id}/egress.json"), config.to_string());
+    format!("--egress-selector-config-file={}", file.display())
 }
 
 /// Flags for the controller and for the API server, so that the one calls the other with a certificate.
