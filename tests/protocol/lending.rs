@@ -94,6 +94,7 @@ fn min_is_never_lent_to_a_pod_and_max_is_never_passed() {
 fn a_debt_comes_before_min_and_min_before_a_resting_share() {
     let mut world = World::founded(4, &[4, 0, 0]);
     let pods = [world.create(0, 2).unwrap(), world.create(0, 1).unwrap(), world.create(0, 1).unwrap()];
+    world.oracle.expect(Exception::Unadmitted, gpus(2));
     world.smuggle(2, gpus(2));
     set_policies(&mut world, &[(0, None, Some(4)), (1, None, Some(1)), (0, None, Some(0))]);
     let shares = pods.map(|pod| {
@@ -108,6 +109,7 @@ fn a_debt_comes_before_min_and_min_before_a_resting_share() {
 fn freed_share_goes_to_a_standing_debt_in_the_write_that_frees_it() {
     let mut world = World::founded(2, &[2, 0]);
     let pod = world.create(0, 2).unwrap();
+    world.oracle.expect(Exception::Unadmitted, gpus(1));
     world.smuggle(1, gpus(1));
     world.run(SECOND);
     world.delete_pod(0, &pod);
@@ -145,6 +147,7 @@ fn deleting_the_quota_at_a_site_makes_its_share_lendable_and_keeps_its_history()
     let mut world = World::founded(6, &[2, 4]);
     world.create(1, 4).unwrap();
     world.run(10 * SECOND);
+    world.oracle.expect(Exception::Unadmitted, gpus(4));
     world.configure(1, |config| config.quota = None);
     world.run(SECOND);
     world.create(0, 6).unwrap();

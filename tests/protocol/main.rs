@@ -3,6 +3,7 @@
 mod billing;
 mod charter;
 mod counting;
+mod exceptions;
 mod formats;
 mod lending;
 mod merge;

@@ -49,6 +49,23 @@ const HARSH: [Fault; 10] = {
     [Skew, LostLedger, RestoredCopy, Rollback, LostSite, Rebuild, Twin, RetiredAlive, DeletedQuota, Smuggle]
 };
 
+impl Fault {
+    /// The exceptions that it can lead to. A run that meets any other fails.
+    fn exceptions(self) -> &'static [Exception] {
+        use Fault::*;
+        match self {
+            Partition | BadWire | Crash | Freeze | Election | BrokenWatch | Limit | Policy | Home | LostView => &[],
+            Skew => &[],
+            LostLedger | RestoredCopy | LostSite => &[Exception::BlindRecount],
+            Rollback => &[Exception::RolledBack, Exception::BlindRecount],
+            // Of two rebuilds of one site, the first may be pinned last, which dismisses the second.
+            Rebuild | Twin | RetiredAlive => &[Exception::RetiredAlive, Exception::BlindRecount],
+            DeletedQuota => &[Exception::Unadmitted, Exception::BlindRecount],
+            Smuggle => &[Exception::Unadmitted],
+        }
+    }
+}
+
 #[test]
 fn the_cap_holds_under_random_faults_and_the_fleet_heals() {
     let number = |name| std::env::var(name).ok().map(|text: String| text.parse::<u64>().expect("a number"));
@@ -90,13 +107,13 @@ fn a_seed_replays_exactly() {
 }
 
 fn labels(world: &World) -> Vec<String> {
-    let exceptions = &world.oracle.exceptions;
-    let kind = match (exceptions.is_empty(), world.oracle.excused) {
+    let exceptions = &world.oracle.met;
+    let kind = match (exceptions.is_empty(), world.oracle.passed_cap) {
         (true, _) => "inside promise 1 throughout",
         (false, false) => "met an exception, and stayed under the cap",
         (false, true) => "met an exception, and passed the cap",
     };
-    exceptions.iter().map(|exception| format!("the exception was {exception:?}")).chain([kind.to_owned()]).collect()
+    exceptions.keys().map(|exception| format!("the exception was {exception:?}")).chain([kind.to_owned()]).collect()
 }
 
 fn run(seed: u64, trace: bool) -> World {
@@ -107,6 +124,9 @@ fn run(seed: u64, trace: bool) -> World {
     let harshness = world.pick(&[0.0, 0.1, 0.2, 0.4]).unwrap();
     faults.extend(HARSH.into_iter().filter(|_| world.chance(harshness)));
     let gentle = faults.iter().all(|fault| GENTLE.contains(fault));
+    for exception in faults.iter().flat_map(|fault| fault.exceptions()) {
+        world.oracle.tolerate(*exception);
+    }
     let mut rate = |most: f64| world.pick(&[0.0, 0.0, most / 5.0, most]).unwrap();
     world.weather = Weather {
         loss: rate(0.3),
@@ -269,8 +289,13 @@ fn strike(world: &mut World, fault: Fault, backups: &mut BTreeMap<usize, Option<
             None => _ = backups.insert(at, world.clusters[at].ledger.clone()),
             Some(backup) => {
                 world.restore(at, backup, fault == Fault::RestoredCopy);
-                if world.chance(0.5) {
-                    world.restart(at);
+                // If all restart, no copy of the later row is left: only what others took from it tells.
+                let restarted = world.pick(&[Vec::new(), vec![at], existing]).unwrap();
+                for &at in &restarted {
+                    world.stop(at);
+                }
+                for at in restarted {
+                    world.start(at);
                 }
             }
         },

@@ -17,6 +17,7 @@ fn assert_capped(mut world: World) {
     world.deliver_held();
     world.assert_healed(gpus(6));
     assert_eq!(world.fill(), 6);
+    assert!(!world.oracle.passed_cap);
 }
 
 /// `donor` stores a gift of 4 for `receiver`, and no one hears of it before `release`.
@@ -105,6 +106,7 @@ fn a_rolled_back_donor_is_found_out_by_what_the_receiver_took() {
     let backup = world.clusters[A].ledger.clone();
     world.create(B, 4).unwrap();
     world.stop(A);
+    world.oracle.expect(Exception::RolledBack, gpus(4));
     world.restore(A, backup, false);
     lose_every_view(&mut world);
     assert_capped(world);

@@ -40,6 +40,8 @@ pub struct Create {
     pub fate: Fate,
     /// The verdict, and when it came.
     pub answer: Option<(Verdict, Time)>,
+    /// Whether the API server has met its `fate`.
+    pub is_over: bool,
 }
 
 /// What the API server does after an allow.
@@ -88,6 +90,8 @@ impl World {
             slots: vec![None; replicas],
             skew_millis: 0,
         });
+        self.oracle.add_cluster();
+        self.witness_spec(at);
         note!(self, "{} is built", self.clusters[at].member);
         self.start(at);
         at
@@ -107,7 +111,7 @@ impl World {
         let (number, Entrant { uid, name, gpus }) = (self.creates.len(), pod.clone());
         note!(self, "{} is asked for {uid} ({name}): {gpus} GPUs, {fate:?}", self.clusters[at].member);
         let (began, answer) = (self.now, None);
-        self.creates.push(Create { cluster: at, name, uid, gpus, began, fate, answer });
+        self.creates.push(Create { cluster: at, name, uid, gpus, began, fate, answer, is_over: false });
         let replicas = self.running_at(at);
         let Some(id) = self.pick(&replicas) else { return number };
         let ticket = Ticket(number as u64);
@@ -135,6 +139,7 @@ impl World {
             Fate::Fails => {}
             Fate::Withdrawn => self.later(id, MS, move |world| world.handle(id, Event::Withdraw(ticket))),
             Fate::Ungates { after } => self.after(after, move |world| {
+                world.creates[number].is_over = true;
                 let Create { cluster, ref name, ref uid, gpus, began, .. } = world.creates[number];
                 let (name, uid) = (name.clone(), uid.clone());
                 if world.now <= began + CREATE_DEADLINE && world.dequeue(cluster, &uid) {
@@ -142,6 +147,7 @@ impl World {
                 }
             }),
             Fate::Lands { after, bound } => self.after(after, move |world| {
+                world.creates[number].is_over = true;
                 let create = &world.creates[number];
                 if world.now <= create.began + CREATE_DEADLINE {
                     world.land(create.cluster, create.name.clone(), create.uid.clone(), create.gpus, bound);

@@ -7,6 +7,7 @@ mod operator;
 mod oracle;
 mod queue;
 mod replica;
+mod trace;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

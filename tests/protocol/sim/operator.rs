@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use gpupact::protocol::*;
 
-use super::{CREATE_DEADLINE, Exception, Fate, MS, SECOND, World, gpus, note};
+use super::{CREATE_DEADLINE, Fate, MS, SECOND, World, gpus, note};
 
 impl World {
     /// A founded fleet whose home is the first site. Each site's share rests at its `resting`.
@@ -99,7 +99,7 @@ impl World {
 
     pub fn delete_ledger(&mut self, at: usize) {
         note!(self, "{} loses its ledger", self.clusters[at].member);
-        self.oracle.lost_ledger(at);
+        self.witness_loss(at);
         self.store(at, None, false);
     }
 
@@ -114,9 +114,9 @@ impl World {
     /// Puts an earlier ledger back: as a backup tool does, or by rolling etcd back.
     pub fn restore(&mut self, at: usize, ledger: Option<Arc<Ledger>>, as_copy: bool) {
         note!(self, "{} is restored, as a copy: {as_copy}", self.clusters[at].member);
-        self.oracle.lost_ledger(at);
+        self.witness_loss(at);
         if let Some(ledger) = ledger.as_ref().filter(|_| !as_copy) {
-            self.oracle.rolled_back.insert(ledger.row.key.clone());
+            self.excuse_rollback(at, ledger);
         }
         self.store(at, ledger, as_copy);
     }
@@ -146,8 +146,8 @@ impl World {
 
     /// A pod that no webhook saw.
     pub fn smuggle(&mut self, at: usize, gpus: Gpus) -> PodName {
-        self.oracle.exceptions.insert(Exception::Unadmitted);
         let name = format!("s{}", self.now);
+        self.excuse_smuggling(at, name.as_str().into(), gpus);
         self.land(at, name.as_str().into(), name.as_str().into(), gpus, true);
         name.as_str().into()
     }
@@ -199,10 +199,12 @@ impl World {
     }
 }
 
-/// A failed test shows how it got there.
+/// A failed test shows how it got there, and one that passed must have met the exceptions that it named.
 impl Drop for World {
     fn drop(&mut self) {
-        if let Some(trace) = self.trace.as_ref().filter(|_| std::thread::panicking()) {
+        if !std::thread::panicking() {
+            self.oracle.assert_met_all_expected();
+        } else if let Some(trace) = &self.trace {
             eprintln!("{}", trace.join("\n"));
         }
     }

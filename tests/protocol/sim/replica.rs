@@ -281,10 +281,13 @@ impl World {
         process.calling = true;
         let expected = process.seen_version;
         let at = self.replicas[id].cluster;
+        if self.clusters[at].version == expected {
+            self.witness_plan(id, &ledger);
+        }
         let swap = move |world: &mut World| {
             let matches = world.clusters[at].exists && world.clusters[at].version == expected;
             if matches {
-                note!(world, "{} stores {}", world.label(id), super::oracle::describe(&ledger));
+                note!(world, "{} stores {}", world.label(id), super::trace::describe(&ledger));
                 world.witness_write(at, &ledger, config_version);
                 world.store(at, Some(ledger), false);
                 world.check_cap();
@@ -343,6 +346,7 @@ impl World {
     /// Each replica's watch shows the cluster's configuration, in its own time.
     pub(super) fn announce_config(&mut self, at: usize) {
         self.clusters[at].config_version += 1;
+        self.witness_spec(at);
         for id in self.running_at(at) {
             let config = (self.clusters[at].config_version, self.clusters[at].config.clone());
             let delay = self.api_delay();

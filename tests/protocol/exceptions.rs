@@ -1,0 +1,208 @@
+//! The cases outside promise 1: how far each lets the cap be passed, and that its excuse lapses. Then
+//! histories that no site should write, to show that the oracle objects. The limit is 6 and the home is A.
+
+use gpupact::protocol::*;
+
+use crate::sim::*;
+
+const A: usize = 0;
+const B: usize = 1;
+const C: usize = 2;
+
+/// Once the pods have ended, nothing is excused and the fleet fills to the limit again.
+fn assert_repaid(mut world: World, limit: i64) {
+    world.heal_wires();
+    world.settle();
+    for at in world.existing() {
+        for pod in world.live_pods(at) {
+            world.delete_pod(at, &pod);
+        }
+    }
+    world.settle();
+    assert_eq!(world.oracle.excused(), Gpus::ZERO);
+    world.assert_healed(gpus(limit));
+    assert_eq!(world.fill(), limit);
+}
+
+/// B lends 4 of its 6 to A, and is then rolled back and restarted while cut off.
+fn with_a_forgotten_gift() -> World {
+    let mut world = World::founded(6, &[0, 6]);
+    let backup = world.clusters[B].ledger.clone();
+    world.create(A, 4).unwrap();
+    world.surround(B, Wire::Cut);
+    world.stop(B);
+    world.oracle.expect(Exception::RolledBack, gpus(4));
+    world.restore(B, backup, false);
+    world.start(B);
+    world.run(SECOND);
+    world
+}
+
+/// Changes a stored ledger behind the oracle's back. The next pod makes it look.
+fn forge(world: &mut World, at: usize, change: impl FnOnce(&mut Ledger)) {
+    change(std::sync::Arc::make_mut(world.clusters[at].ledger.as_mut().unwrap()));
+    world.land(at, "empty".into(), "empty".into(), Gpus::ZERO, true);
+}
+
+#[test]
+fn a_pod_that_was_not_admitted_passes_the_cap_by_what_it_holds() {
+    let mut world = World::founded(6, &[3, 3]);
+    world.fill();
+    world.oracle.expect(Exception::Unadmitted, gpus(2));
+    let pod = world.smuggle(B, gpus(2));
+    world.settle();
+    assert_eq!(world.fill(), 8);
+    world.delete_pod(B, &pod);
+    world.run(SECOND);
+    assert_eq!((world.fill(), world.oracle.excused()), (6, Gpus::ZERO));
+}
+
+#[test]
+fn its_excess_outlives_it_if_it_got_the_share_that_a_recount_minted_for_other_pods() {
+    let mut world = World::founded(6, &[4, 0, 2]);
+    world.create(A, 4).unwrap();
+    world.create(C, 2).unwrap();
+    world.oracle.expect(Exception::Unadmitted, gpus(2));
+    let pod = world.smuggle(B, gpus(2));
+    world.wipe(C);
+    world.settle();
+    world.surround(B, Wire::Cut);
+    world.delete_pod(B, &pod);
+    world.run(SECOND);
+    assert_eq!((world.fill(), world.oracle.excused()), (8, gpus(2)));
+    assert_repaid(world, 6);
+}
+
+#[test]
+fn a_quota_deleted_at_one_site_passes_the_cap_by_the_pods_there() {
+    let mut world = World::founded(6, &[2, 4]);
+    world.create(B, 3).unwrap();
+    world.oracle.expect(Exception::Unadmitted, gpus(3));
+    world.configure(B, |config| config.quota = None);
+    world.run(SECOND);
+    world.create(A, 6).unwrap();
+    world.apply_quota(B, 6, A);
+    world.settle();
+    assert_eq!(world.fill(), 9);
+    assert_repaid(world, 6);
+}
+
+#[test]
+fn a_site_retired_while_it_runs_passes_the_cap_by_its_share() {
+    let mut world = World::founded(6, &[2, 4]);
+    world.surround(B, Wire::Cut);
+    world.oracle.expect(Exception::RetiredAlive, gpus(4));
+    world.list(A, B, Listing { retired: true, cluster: None });
+    world.settle();
+    assert_eq!(world.fill(), 10);
+    world.list(A, B, Listing::default());
+    assert_repaid(world, 6);
+}
+
+#[test]
+fn a_home_retired_while_it_runs_also_mints_a_raised_limit_beside_the_new_home() {
+    let mut world = World::founded(6, &[2, 4]);
+    world.surround(A, Wire::Cut);
+    world.oracle.expect(Exception::RetiredAlive, gpus(2 + 3));
+    world.list(B, A, Listing { retired: true, cluster: None });
+    world.apply_quota(B, 6, B);
+    world.settle();
+    world.apply_quota(A, 9, A);
+    world.apply_quota(B, 9, B);
+    world.run(SECOND);
+    assert_eq!(world.fill(), 9 + 2 + 3);
+    world.list(B, A, Listing::default());
+    world.apply_everywhere(9, B);
+    assert_repaid(world, 9);
+}
+
+#[test]
+fn a_rolled_back_site_passes_the_cap_by_the_gift_that_it_forgot() {
+    let mut world = with_a_forgotten_gift();
+    assert_eq!(world.fill(), 10);
+    assert_repaid(world, 6);
+}
+
+#[test]
+fn a_rollback_is_excused_no_longer_once_a_peer_is_heard() {
+    let mut world = with_a_forgotten_gift();
+    world.heal_wires();
+    world.run(SECOND);
+    assert_eq!(world.oracle.excused(), Gpus::ZERO);
+    world.settle();
+    assert_eq!(world.fill(), 6);
+}
+
+#[test]
+fn a_second_founding_passes_the_cap_by_what_is_left_of_the_first() {
+    let mut world = World::founded(6, &[1, 1, 4]);
+    world.surround(C, Wire::Cut);
+    world.stop(B);
+    world.stop(A);
+    world.oracle.expect(Exception::BlindRecount, gpus(4));
+    world.wipe(A);
+    world.wipe(B);
+    world.settle();
+    assert_eq!(world.fill(), 10);
+    assert_repaid(world, 6);
+}
+
+#[test]
+#[should_panic(expected = "met an exception that it should not: Unadmitted grants 1")]
+fn a_run_fails_on_an_exception_that_it_did_not_name() {
+    World::founded(6, &[3, 3]).smuggle(B, gpus(1));
+}
+
+#[test]
+#[should_panic(expected = "what the run was granted for Unadmitted")]
+fn a_run_fails_if_it_names_more_than_it_is_granted() {
+    let mut world = World::founded(6, &[3, 3]);
+    world.oracle.expect(Exception::Unadmitted, gpus(2));
+    world.smuggle(B, gpus(1));
+}
+
+#[test]
+#[should_panic(expected = "could hold 11, of 6 with 4 excused")]
+fn an_excuse_covers_no_more_than_its_amount() {
+    forge(&mut with_a_forgotten_gift(), B, |ledger| ledger.row.issued.up += gpus(1));
+}
+
+#[test]
+#[should_panic(expected = "could hold 7, of 6 with 0 excused")]
+fn an_excuse_that_has_lapsed_covers_nothing() {
+    let mut world = with_a_forgotten_gift();
+    world.heal_wires();
+    world.settle();
+    forge(&mut world, B, |ledger| ledger.row.issued.up += gpus(1));
+}
+
+#[test]
+#[should_panic(expected = "has admitted 4 on a share of 3")]
+fn a_pod_smuggled_in_at_one_site_excuses_no_pod_at_another() {
+    let mut world = World::founded(6, &[3, 3]);
+    world.oracle.expect(Exception::Unadmitted, gpus(2));
+    world.smuggle(B, gpus(2));
+    world.land(A, "unasked".into(), "unasked".into(), gpus(4), true);
+}
+
+#[test]
+#[should_panic(expected = "share was copied")]
+fn a_smuggled_pod_excuses_no_share() {
+    let mut world = World::founded(6, &[3, 3]);
+    world.oracle.expect(Exception::Unadmitted, gpus(2));
+    world.smuggle(B, gpus(2));
+    forge(&mut world, A, |ledger| ledger.row.issued.up += gpus(1));
+}
+
+#[test]
+#[should_panic(expected = "could hold 8, of 6 with 0 excused")]
+fn a_charter_cannot_raise_the_bound() {
+    let mut world = World::founded(6, &[3, 3]);
+    // A holder whose spec names another home keeps the limit that its charter has.
+    world.apply_quota(A, 6, B);
+    world.settle();
+    world.stop(A);
+    forge(&mut world, A, |ledger| ledger.charter.as_mut().unwrap().limit = gpus(8));
+    world.start(A);
+    world.settle();
+}

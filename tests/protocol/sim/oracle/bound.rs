@@ -1,0 +1,74 @@
+//! The cap's bound, from the specs that the operator applied. No figure in a charter can raise it.
+//!
+//! A limit counts if its spec names its own site as the home. A higher one raises the bound as soon as
+//! it is applied. A lower one lowers it once no site may act on a higher, and the excess has come back.
+
+use gpupact::protocol::*;
+
+use crate::sim::{World, note};
+
+/// Every spec that one cluster has been given.
+#[derive(Default)]
+pub(super) struct Specs {
+    /// By version.
+    history: Vec<Config>,
+    /// The oldest version that a replica may still act on.
+    oldest: u64,
+    /// The version at which the present ledger's stamp last changed.
+    pub stamped: Option<u64>,
+    /// The limit of the last spec that named this site as the home and that it wrote under. It stands
+    /// while the site holds the charter, even if its spec has named another home since.
+    last_limit: Gpus,
+    /// Whether the site has had the quota, and last wrote under a spec without it.
+    pub lost_quota: bool,
+}
+
+impl Specs {
+    pub fn version(&self, version: u64) -> &Config {
+        &self.history[version as usize]
+    }
+}
+
+impl World {
+    /// The cluster has just been given its present spec.
+    pub(in crate::sim) fn witness_spec(&mut self, at: usize) {
+        let cluster = &self.clusters[at];
+        self.oracle.records[at].specs.history.push(cluster.config.clone());
+        self.oracle.bound = self.oracle.bound.max(home_limit(&cluster.config, &cluster.member).unwrap_or_default());
+    }
+
+    pub(super) fn follow_spec(&mut self, at: usize, stored: Option<&Ledger>, next: &Ledger, version: u64) {
+        let known_to_all = self.running_at(at).into_iter().map(|id| self.process(id).config.0).fold(version, u64::min);
+        let specs = &mut self.oracle.records[at].specs;
+        specs.oldest = specs.oldest.max(known_to_all);
+        if stored.is_none_or(|stored| stored.config != next.config) {
+            let before = specs.stamped.replace(version);
+            assert!(stored.is_none() || before <= Some(version), "the ledger went back to an older configuration");
+            specs.oldest = specs.oldest.max(version);
+        }
+        specs.last_limit = home_limit(specs.version(version), &self.clusters[at].member).unwrap_or(specs.last_limit);
+        specs.lost_quota = specs.version(version).quota.is_none()
+            && specs.history[..version as usize].iter().any(|earlier| earlier.quota.is_some());
+    }
+
+    pub(super) fn lower_bound(&mut self) {
+        let mut limit = Gpus::ZERO;
+        for (cluster, record) in self.clusters.iter().zip(&self.oracle.records).filter(|(cluster, _)| cluster.exists) {
+            let specs = &record.specs;
+            for spec in &specs.history[specs.oldest as usize..] {
+                limit = limit.max(home_limit(spec, &cluster.member).unwrap_or_default());
+            }
+            if cluster.ledger.as_ref().is_some_and(|ledger| ledger.held_charter().is_some()) {
+                limit = limit.max(specs.last_limit);
+            }
+        }
+        if limit < self.oracle.bound && self.outstanding() <= limit {
+            note!(self, "the excess is back: the bound is {limit}");
+            self.oracle.bound = limit;
+        }
+    }
+}
+
+fn home_limit(spec: &Config, member: &Member) -> Option<Gpus> {
+    spec.quota.as_ref().filter(|quota| quota.home == member.site).map(|quota| quota.limit)
+}

@@ -1,0 +1,142 @@
+//! What each fault grants. An amount is worked out from what the fault destroyed or left out, before
+//! any site has acted on it, so a site that then takes more is not excused.
+
+use gpupact::protocol::*;
+
+use super::excuse::{Cause, Exception, Excuse};
+use super::reign;
+use crate::sim::World;
+
+impl World {
+    /// A pod that no webhook saw grants what it holds.
+    pub(in crate::sim) fn excuse_smuggling(&mut self, at: usize, pod: PodName, gpus: Gpus) {
+        self.oracle.records[at].unbacked.insert(pod.as_str().into());
+        self.grant(Exception::Unadmitted, gpus, Some(Cause::Smuggled { at, pod }));
+    }
+
+    /// A site whose quota is deleted lends out the share of its pods. That grants the most that they hold
+    /// until the quota is back.
+    pub(super) fn excuse_uncounted_pods(&mut self) {
+        for at in 0..self.clusters.len() {
+            if self.clusters[at].exists && self.oracle.records[at].specs.lost_quota {
+                let cause = Some(Cause::NoQuota { at });
+                let earlier = self.oracle.excuses.iter().find(|excuse| excuse.cause == cause);
+                let more = self.claimed(at).above(earlier.map_or(Gpus::ZERO, |excuse| excuse.amount));
+                self.grant(Exception::Unadmitted, more, cause);
+                self.disown_pods(at);
+            }
+        }
+    }
+
+    /// A rollback grants what the `restored` ledger has forgotten: the pods admitted since, and the share
+    /// that has left it since. If its row was given up meanwhile, that is all of its share.
+    pub(in crate::sim) fn excuse_rollback(&mut self, at: usize, restored: &Ledger) {
+        let (old, row) = (&restored.row, restored.row.key.clone());
+        let latest = &self.oracle.rows[&row];
+        let pods = self.clusters[at].held(self.second()).above(old.in_use()) + self.pending(at);
+        let is_stray = self.oracle.replaced.contains(&row) || self.oracle.is_retired(&row);
+        let share = if is_stray {
+            self.share_with_gifts(restored)
+        } else {
+            // It has also forgotten whom not to take from, and a recount has minted their gifts again.
+            let has_forgotten = |donor: &&Row| {
+                self.oracle.is_retired(&donor.key)
+                    && restored.charter.as_ref().is_none_or(|charter| !charter.roster.is_retired(&donor.key))
+            };
+            let void_gifts = self.oracle.rows.values().filter(has_forgotten).map(|donor| latest.due_from(donor));
+            (latest.given.total() - old.given.total()) + (latest.issued.down - old.issued.down) + void_gifts.sum()
+        };
+
+        // This amount takes in what an earlier rollback of the row made it forget.
+        let forgetful = Some(Cause::Forgetful { at, row: row.clone() });
+        for excuse in self.oracle.excuses.iter_mut().filter(|excuse| excuse.cause == forgetful) {
+            excuse.cause = None;
+        }
+        self.oracle.rolled_back.insert(row.clone());
+        let cause = if is_stray { Some(Cause::Stray { at, row }) } else { forgetful };
+        self.grant(Exception::RolledBack, pods + share, cause);
+        if is_stray || restored.charter.as_ref().map(reign) < self.oracle.last_reign {
+            self.note_second_home(Exception::RolledBack, at, restored);
+        }
+    }
+
+    /// Retiring a cluster that still runs grants what it holds at the moment when its entry is closed.
+    pub(super) fn excuse_retirement(&mut self, member: &Member) {
+        let Some(at) = self.existing().into_iter().find(|at| self.clusters[*at].member == *member) else { return };
+        let ledger = self.original(at).filter(|ledger| self.oracle.is_retired(&ledger.row.key)).cloned();
+        let cause = ledger.as_ref().map(|ledger| Cause::Stray { at, row: ledger.row.key.clone() });
+        self.grant(Exception::RetiredAlive, self.at_stake(at), cause);
+        if let Some(ledger) = &ledger {
+            self.note_second_home(Exception::RetiredAlive, at, ledger);
+        }
+    }
+
+    /// A stray row is also granted the gifts of donors that have not stored its retirement yet.
+    pub(super) fn excuse_late_gifts(&mut self, stored: &Row, next: &Ledger) {
+        for place in 0..self.oracle.excuses.len() {
+            let excuse = &self.oracle.excuses[place];
+            if let Some(Cause::Stray { row, .. }) = &excuse.cause
+                && next.charter.as_ref().is_some_and(|charter| !charter.roster.is_retired(row))
+            {
+                self.grant(excuse.exception, next.row.given.get(row) - stored.given.get(row), excuse.cause.clone());
+            }
+        }
+    }
+
+    /// A mint under `charter` is granted what the clusters hold that no answering site knew of.
+    pub(super) fn excuse_blind_mint(&mut self, charter: &Charter) {
+        // A founding knows of no share at all. It is blind if there was an earlier one, and every
+        // site that answered had forgotten it.
+        let remembers_another = self.existing().into_iter().any(|at| {
+            let echo = self.clusters[at].row().and_then(|row| row.gauges.echo.as_ref());
+            self.oracle.records[at].reigns.len() > 1 && echo.is_some_and(|echo| echo.roster == charter.roster.digest())
+        });
+        let is_first_mint = self.oracle.minters.insert(reign(charter));
+        let founds_again =
+            is_first_mint && self.oracle.minters.len() > 1 && !charter.roster.mixed() && !remembers_another;
+
+        let mut left_out = Gpus::ZERO;
+        for at in self.existing() {
+            let entry = charter.roster.entries().get(&self.clusters[at].member);
+            let has_unknown_share = self.original(at).is_some_and(|ledger| {
+                entry.is_some_and(|entry| entry.epoch < ledger.row.key.epoch)
+                    && self.share_with_gifts(ledger).is_positive()
+            });
+            if founds_again || entry.is_none() || has_unknown_share {
+                left_out += self.at_stake(at);
+            }
+        }
+        self.grant(Exception::BlindRecount, left_out, None);
+    }
+
+    /// What a recount mints twice if it leaves a cluster out. Smuggled pods have excuses of their own.
+    fn at_stake(&self, at: usize) -> Gpus {
+        let is_smuggled_here =
+            |excuse: &&Excuse| matches!(excuse.cause, Some(Cause::Smuggled { at: place, .. }) if place == at);
+        let smuggled = self.oracle.excuses.iter().filter(is_smuggled_here).map(|excuse| excuse.amount).sum();
+        let share = self.original(at).map_or(Gpus::ZERO, |ledger| self.share_with_gifts(ledger));
+        share.max(self.claimed(at).above(smuggled))
+    }
+
+    fn note_second_home(&mut self, exception: Exception, at: usize, ledger: &Ledger) {
+        if let Some(charter) = ledger.held_charter().filter(|charter| charter.counted) {
+            let cause = Cause::SecondHome { at, row: ledger.row.key.clone(), minted: charter.circulation };
+            self.grant(exception, Gpus::ZERO, Some(cause));
+        }
+    }
+
+    /// A raised limit is minted by both homes, and so is granted once more.
+    pub(super) fn excuse_second_homes(&mut self) {
+        let bound = self.oracle.bound;
+        for place in 0..self.oracle.excuses.len() {
+            let excuse = &mut self.oracle.excuses[place];
+            if let Some(Cause::SecondHome { minted, .. }) = &mut excuse.cause
+                && *minted < bound
+            {
+                let raise = bound - std::mem::replace(minted, bound);
+                let (exception, cause) = (excuse.exception, excuse.cause.clone());
+                self.grant(exception, raise, cause);
+            }
+        }
+    }
+}
