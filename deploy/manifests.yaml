@@ -4,7 +4,8 @@ apiVersion: scheduling.k8s.io/v1
 kind: PriorityClass
 metadata:
   name: gpupact
-  labels: {app.kubernetes.io/name: gpupact}
+  labels:
+    app.kubernetes.io/name: gpupact
 description: No GPU pod is created while gpupact is down, so it is scheduled first and evicted last.
 value: 1000000000
 preemptionPolicy: Never
@@ -14,7 +15,8 @@ kind: PodDisruptionBudget
 metadata:
   name: gpupact
   namespace: gpupact-system
-  labels: {app.kubernetes.io/name: gpupact}
+  labels:
+    app.kubernetes.io/name: gpupact
 spec:
   maxUnavailable: 1
   unhealthyPodEvictionPolicy: AlwaysAllow
@@ -26,13 +28,15 @@ kind: ServiceAccount
 metadata:
   name: gpupact
   namespace: gpupact-system
-  labels: {app.kubernetes.io/name: gpupact}
+  labels:
+    app.kubernetes.io/name: gpupact
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: gpupact
-  labels: {app.kubernetes.io/name: gpupact}
+  labels:
+    app.kubernetes.io/name: gpupact
 rules:
   - apiGroups: [""]
     resources: [pods, namespaces]
@@ -69,7 +73,7 @@ rules:
   - apiGroups: [gpupact.internal]
     resources: [gpuusages/status]
     verbs: [update]
-  # To read what the webhook is sent, and to put its own CA there.
+  # To read what the webhook is sent, and to set the fields that the policy gpupact-controller-webhooks leaves it.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingwebhookconfigurations, mutatingwebhookconfigurations]
     resourceNames: [gpupact]
@@ -80,7 +84,8 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: gpupact-view
-  labels: {app.kubernetes.io/name: gpupact}
+  labels:
+    app.kubernetes.io/name: gpupact
 rules:
   - apiGroups: [gpupact.internal]
     resources: [gpuquotas, gpusites, gpuusages, gpuledgers]
@@ -95,7 +100,8 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: gpupact
-  labels: {app.kubernetes.io/name: gpupact}
+  labels:
+    app.kubernetes.io/name: gpupact
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpupact}
 subjects: [{kind: ServiceAccount, name: gpupact, namespace: gpupact-system}]
 ---
@@ -104,9 +110,10 @@ kind: Role
 metadata:
   name: gpupact
   namespace: gpupact-system
-  labels: {app.kubernetes.io/name: gpupact}
+  labels:
+    app.kubernetes.io/name: gpupact
 rules:
-  # RBAC cannot restrict a create by name.
+  # RBAC cannot restrict a create by name. The policy gpupact-controller-creates does.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [create]
@@ -127,7 +134,8 @@ kind: RoleBinding
 metadata:
   name: gpupact
   namespace: gpupact-system
-  labels: {app.kubernetes.io/name: gpupact}
+  labels:
+    app.kubernetes.io/name: gpupact
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpupact}
 subjects: [{kind: ServiceAccount, name: gpupact, namespace: gpupact-system}]
 ---
@@ -136,7 +144,8 @@ kind: Service
 metadata:
   name: gpupact-webhook
   namespace: gpupact-system
-  labels: {app.kubernetes.io/name: gpupact}
+  labels:
+    app.kubernetes.io/name: gpupact
 spec:
   selector: {app.kubernetes.io/name: gpupact}
   ports: [{name: webhook, port: 443, targetPort: webhook}]
@@ -146,7 +155,8 @@ kind: Service
 metadata:
   name: gpupact-metrics
   namespace: gpupact-system
-  labels: {app.kubernetes.io/name: gpupact}
+  labels:
+    app.kubernetes.io/name: gpupact
 spec:
   clusterIP: None
   selector: {app.kubernetes.io/name: gpupact}
@@ -157,7 +167,8 @@ kind: Deployment
 metadata:
   name: gpupact
   namespace: gpupact-system
-  labels: {app.kubernetes.io/name: gpupact}
+  labels:
+    app.kubernetes.io/name: gpupact
 spec:
   replicas: 2
   strategy:
@@ -166,17 +177,18 @@ spec:
     matchLabels: {app.kubernetes.io/name: gpupact}
   template:
     metadata:
-      labels: {app.kubernetes.io/name: gpupact}
+      labels:
+        app.kubernetes.io/name: gpupact
     spec:
       serviceAccountName: gpupact
       priorityClassName: gpupact
       # Kubernetes would add GPUPACT_* variables of its own for the Services.
       enableServiceLinks: false
+      # The user is the image's, or the one that OpenShift assigns.
       securityContext:
         runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
-        seccompProfile: {type: RuntimeDefault}
+        seccompProfile:
+          type: RuntimeDefault
       # Apart where there is room, and together on a cluster of one node.
       topologySpreadConstraints:
         - maxSkew: 1
@@ -200,7 +212,8 @@ spec:
             - {name: peer, containerPort: 7946}
             - {name: metrics, containerPort: 8080}
           readinessProbe:
-            httpGet: {path: /readyz, port: metrics}
+            # Release 0.1.0 does not answer here, and so gets no call at a path that it does not serve.
+            httpGet: {path: /readyz/secret-path, port: metrics}
             periodSeconds: 2
             timeoutSeconds: 3
           livenessProbe:
@@ -220,7 +233,11 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
   name: gpupact
-  labels: {app.kubernetes.io/name: gpupact}
+  labels:
+    app.kubernetes.io/name: gpupact
+  annotations:
+    admissions.enforcer/disabled: "true"
+    gpupact.internal/secret-path: "true"
 webhooks:
   - name: queue.gpupact.internal
     admissionReviewVersions: [v1]
@@ -246,17 +263,21 @@ webhooks:
           || ['gpu-fraction', 'gpu-memory'].exists(name, name in object.metadata.?annotations.orValue({}))
           || object.spec.?runtimeClassName.orValue('') in ["nvidia"]
 ---
-# Neither has a caBundle, so that applying them again leaves the injected one alone.
+# Neither has a caBundle, so that applying them again leaves the injected one alone. The annotations
+# repeat the conditions for the controller and `doctor`: change both together.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
 metadata:
   name: gpupact
-  labels: {app.kubernetes.io/name: gpupact}
+  labels:
+    app.kubernetes.io/name: gpupact
   annotations:
-    # These tell the controller and `doctor` what the conditions below let through. Change both together.
+    admissions.enforcer/disabled: "true"
+    gpupact.internal/asks-by-name: "(object.spec.containers + object.spec.?initContainers.orValue([])).exists(c, [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({}), object.spec.?overhead.orValue({})].exists(amounts, amounts.exists(name, name.contains('/') && amounts[name] != '0' && [\"nvidia.com/gpu\",\"amd.com/gpu\",\"gpu.intel.com/i915\",\"gpu.intel.com/xe\",\"habana.ai/gaudi\",\"nvidia.com/mig-\",\"amd.com/spx_\",\"amd.com/dpx_\",\"amd.com/tpx_\",\"amd.com/qpx_\",\"amd.com/cpx_\",\"volcano.sh/vgpu-number\",\"deviceclass.resource.kubernetes.io/gpu.\",\"deviceclass.resource.kubernetes.io/mig.nvidia.com\",\"deviceclass.resource.kubernetes.io/vfio.gpu.nvidia.com\"].exists(prefix, name.startsWith(prefix))))) || ['gpu-fraction', 'gpu-memory'].exists(name, name in object.metadata.?annotations.orValue({}))"
+    gpupact.internal/device-class-prefixes: "gpu.,mig.nvidia.com,vfio.gpu.nvidia.com"
     gpupact.internal/resource-prefixes: "nvidia.com/gpu,amd.com/gpu,gpu.intel.com/i915,gpu.intel.com/xe,habana.ai/gaudi,nvidia.com/mig-,amd.com/spx_,amd.com/dpx_,amd.com/tpx_,amd.com/qpx_,amd.com/cpx_,volcano.sh/vgpu-number"
     gpupact.internal/runtime-classes: "nvidia"
-    gpupact.internal/device-class-prefixes: "gpu.,mig.nvidia.com,vfio.gpu.nvidia.com"
+    gpupact.internal/secret-path: "true"
 webhooks:
   - name: quota.gpupact.internal
     admissionReviewVersions: [v1]
@@ -307,7 +328,8 @@ apiVersion: flowcontrol.apiserver.k8s.io/v1
 kind: FlowSchema
 metadata:
   name: gpupact
-  labels: {app.kubernetes.io/name: gpupact}
+  labels:
+    app.kubernetes.io/name: gpupact
 spec:
   priorityLevelConfiguration: {name: gpupact}
   # Before Kubernetes' own schemas for service accounts, at 900 and 9000.
@@ -326,7 +348,8 @@ apiVersion: flowcontrol.apiserver.k8s.io/v1
 kind: PriorityLevelConfiguration
 metadata:
   name: gpupact
-  labels: {app.kubernetes.io/name: gpupact}
+  labels:
+    app.kubernetes.io/name: gpupact
 spec:
   type: Limited
   limited:
@@ -337,12 +360,133 @@ spec:
       # As long as the most calls that the webhook takes at once.
       queuing: {queues: 1, handSize: 1, queueLengthLimit: 4096}
 ---
+# RBAC cannot say which fields the controller may change, or what it may create. These policies do.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpupact-controller
+  labels:
+    app.kubernetes.io/name: gpupact
+spec:
+  matchConstraints:
+    namespaceSelector: {}
+    matchPolicy: Equivalent
+    objectSelector: {}
+    resourceRules:
+      - {apiGroups: [""], apiVersions: ["*"], operations: [UPDATE], resources: [pods], scope: "*"}
+  matchConditions:
+    - name: is-the-controller
+      expression: request.userInfo.username == 'system:serviceaccount:gpupact-system:gpupact'
+  variables:
+    - name: oldGates
+      expression: oldObject.spec.?schedulingGates.orValue([])
+    - name: removesOurGate
+      expression: >-
+        variables.oldGates.exists(gate, gate.name == 'gpupact.internal/quota') &&
+        object.spec.?schedulingGates.orValue([]) == variables.oldGates.filter(gate, gate.name != 'gpupact.internal/quota')
+  validations:
+    # Another webhook may stamp a label or an annotation on that update, and a policy cannot tell whose it is.
+    - expression: >-
+        variables.removesOurGate &&
+        object.spec.all(f, f in ["schedulingGates"] || f in oldObject.spec && object.spec[f] == oldObject.spec[f]) && oldObject.spec.all(f, f in ["schedulingGates"] || f in object.spec) &&
+        object.metadata.all(f, f in ["labels","annotations","generation","managedFields"] || f in oldObject.metadata && object.metadata[f] == oldObject.metadata[f]) && oldObject.metadata.all(f, f in ["labels","annotations","generation","managedFields"] || f in object.metadata)
+        || object.spec == oldObject.spec && object.metadata == oldObject.metadata
+      reason: Forbidden
+      message: "gpupact may only remove its own scheduling gate"
+---
+# Whoever can point a mutating webhook elsewhere, or widen its rules, can change any object in the cluster.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpupact-controller-webhooks
+  labels:
+    app.kubernetes.io/name: gpupact
+spec:
+  matchConstraints:
+    namespaceSelector: {}
+    matchPolicy: Equivalent
+    objectSelector: {}
+    resourceRules:
+      - {apiGroups: ["admissionregistration.k8s.io"], apiVersions: ["*"], operations: [UPDATE], resources: [validatingwebhookconfigurations, mutatingwebhookconfigurations], scope: "*"}
+  matchConditions:
+    - name: is-the-controller
+      expression: request.userInfo.username == 'system:serviceaccount:gpupact-system:gpupact'
+  variables:
+    - name: webhooks
+      expression: object.?webhooks.orValue([])
+    - name: oldWebhooks
+      expression: oldObject.?webhooks.orValue([])
+    - name: pairs
+      expression: >-
+        variables.webhooks.map(hook, {'new': hook, 'old': variables.oldWebhooks.filter(old, old.name == hook.name)[0]})
+    - name: targets
+      expression: >-
+        variables.pairs.map(pair, {'new': pair.new.clientConfig, 'old': pair.old.clientConfig})
+    - name: selectors
+      expression: >-
+        variables.pairs.map(pair, {'new': pair.new.?objectSelector.orValue({}), 'old': pair.old.?objectSelector.orValue({})})
+  validations:
+    - expression: >-
+        object.metadata.all(f, f in ["generation","managedFields"] || f in oldObject.metadata && object.metadata[f] == oldObject.metadata[f]) && oldObject.metadata.all(f, f in ["generation","managedFields"] || f in object.metadata)
+      reason: Forbidden
+      message: "gpupact may not change the metadata of a webhook configuration"
+    - expression: variables.webhooks.map(hook, hook.name) == variables.oldWebhooks.map(hook, hook.name)
+      reason: Forbidden
+      message: "gpupact may not add, remove or reorder webhooks"
+    - expression: >-
+        variables.pairs.all(pair,
+        pair.new.all(f, f in ["clientConfig","objectSelector","matchConditions"] || f in pair.old && pair.new[f] == pair.old[f]) && pair.old.all(f, f in ["clientConfig","objectSelector","matchConditions"] || f in pair.new) &&
+        pair.new.?matchConditions.orValue([]).filter(condition, condition.name != 'is-not-spared') ==
+        pair.old.?matchConditions.orValue([]).filter(condition, condition.name != 'is-not-spared'))
+      reason: Forbidden
+      message: "gpupact may not change a webhook's rules, its settings, or any condition but its own"
+    - expression: >-
+        variables.selectors.all(pair, pair.new == pair.old || request.kind.kind == 'MutatingWebhookConfiguration' &&
+        pair.new.?matchExpressions.orValue([]) == pair.old.?matchExpressions.orValue([]) &&
+        pair.new.?matchLabels.orValue({}).all(f, f in ["gpupact.internal/no-quota-queues"] || f in pair.old.?matchLabels.orValue({}) && pair.new.?matchLabels.orValue({})[f] == pair.old.?matchLabels.orValue({})[f]) && pair.old.?matchLabels.orValue({}).all(f, f in ["gpupact.internal/no-quota-queues"] || f in pair.new.?matchLabels.orValue({})))
+      reason: Forbidden
+      message: "gpupact may change a webhook's objectSelector only to switch queueing on and off"
+    - expression: >-
+        variables.targets.all(pair, pair.new.?url == pair.old.?url && pair.new.?service == pair.old.?service ||
+        has(pair.new.url) && has(pair.old.url) && url(pair.new.url).getHost() == url(pair.old.url).getHost() &&
+        url(pair.new.url).getEscapedPath().matches('^/(validate-pods|validate-claims|mutate-pods)(-[0-9a-f]{32})?$') ||
+        has(pair.new.service) && has(pair.old.service) && pair.new.service.?path.orValue('').matches('^/(validate-pods|validate-claims|mutate-pods)(-[0-9a-f]{32})?$') &&
+        pair.new.service.all(f, f in ["path"] || f in pair.old.service && pair.new.service[f] == pair.old.service[f]) && pair.old.service.all(f, f in ["path"] || f in pair.new.service))
+      reason: Forbidden
+      message: "gpupact may not point a webhook elsewhere"
+---
+# Kubernetes fills a Secret of the right type with the token of any service account in its namespace.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpupact-controller-creates
+  labels:
+    app.kubernetes.io/name: gpupact
+spec:
+  matchConstraints:
+    namespaceSelector: {}
+    matchPolicy: Equivalent
+    objectSelector: {}
+    resourceRules:
+      - {apiGroups: ["*"], apiVersions: ["*"], operations: [CREATE], resources: [secrets, leases], scope: "*"}
+  matchConditions:
+    - name: is-the-controller
+      expression: request.userInfo.username == 'system:serviceaccount:gpupact-system:gpupact'
+  validations:
+    - expression: >-
+        request.resource.resource == 'leases' ? object.metadata.name == 'gpupact-accountant' :
+        object.metadata.name == 'gpupact-webhook-ca' && object.type == 'kubernetes.io/tls'
+      reason: Forbidden
+      message: "gpupact may only create its own Lease, and the TLS Secret of its webhook's CA"
+---
 # Rules over several fields. Before Kubernetes 1.34, CEL on quantities makes a CRD too costly to install.
+# fleet.yaml holds the values to the same rules.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
   name: gpupact-quotas
-  labels: {app.kubernetes.io/name: gpupact}
+  labels:
+    app.kubernetes.io/name: gpupact
 spec:
   matchConstraints:
     namespaceSelector: {}
@@ -388,7 +532,8 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
   name: gpupact-sites
-  labels: {app.kubernetes.io/name: gpupact}
+  labels:
+    app.kubernetes.io/name: gpupact
 spec:
   matchConstraints:
     namespaceSelector: {}
@@ -405,7 +550,8 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
   name: gpupact-warnings
-  labels: {app.kubernetes.io/name: gpupact}
+  labels:
+    app.kubernetes.io/name: gpupact
 spec:
   matchConstraints:
     namespaceSelector: {}
@@ -429,7 +575,8 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
   name: gpupact-fractions
-  labels: {app.kubernetes.io/name: gpupact}
+  labels:
+    app.kubernetes.io/name: gpupact
 spec:
   matchConstraints:
     namespaceSelector:
@@ -448,39 +595,12 @@ spec:
       reason: Forbidden
       message: "a pod's gpu-fraction, gpu-memory and gpu-fraction-num-devices annotations are fixed once it is admitted. Create a new pod"
 ---
-# RBAC cannot say which fields of a pod the controller may patch.
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicy
-metadata:
-  name: gpupact-controller
-  labels: {app.kubernetes.io/name: gpupact}
-spec:
-  matchConstraints:
-    namespaceSelector: {}
-    matchPolicy: Equivalent
-    objectSelector: {}
-    resourceRules:
-      - {apiGroups: [""], apiVersions: ["*"], operations: [UPDATE], resources: [pods], scope: "*"}
-  matchConditions:
-    - name: is-the-controller
-      expression: request.userInfo.username == 'system:serviceaccount:gpupact-system:gpupact'
-  validations:
-    - expression: >-
-        object.spec.?schedulingGates.orValue([]) ==
-        oldObject.spec.?schedulingGates.orValue([]).filter(gate, gate.name != 'gpupact.internal/quota') &&
-        size(oldObject.spec.?schedulingGates.orValue([])) > 0 &&
-        object.metadata.?labels == oldObject.metadata.?labels && object.metadata.?annotations == oldObject.metadata.?annotations &&
-        object.spec.containers.map(c, c.image) == oldObject.spec.containers.map(c, c.image) &&
-        object.spec.?initContainers.orValue([]).map(c, c.image) == oldObject.spec.?initContainers.orValue([]).map(c, c.image)
-        || object.spec == oldObject.spec && object.metadata == oldObject.metadata
-      reason: Forbidden
-      message: "gpupact may only remove its own scheduling gate"
----
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: gpupact-controller
-  labels: {app.kubernetes.io/name: gpupact}
+  labels:
+    app.kubernetes.io/name: gpupact
 spec:
   policyName: gpupact-controller
   validationActions: [Deny]
@@ -488,8 +608,29 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
+  name: gpupact-controller-webhooks
+  labels:
+    app.kubernetes.io/name: gpupact
+spec:
+  policyName: gpupact-controller-webhooks
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpupact-controller-creates
+  labels:
+    app.kubernetes.io/name: gpupact
+spec:
+  policyName: gpupact-controller-creates
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
   name: gpupact-fractions
-  labels: {app.kubernetes.io/name: gpupact}
+  labels:
+    app.kubernetes.io/name: gpupact
 spec:
   policyName: gpupact-fractions
   validationActions: [Deny]
@@ -498,7 +639,8 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: gpupact-quotas
-  labels: {app.kubernetes.io/name: gpupact}
+  labels:
+    app.kubernetes.io/name: gpupact
 spec:
   policyName: gpupact-quotas
   validationActions: [Deny]
@@ -507,7 +649,8 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: gpupact-sites
-  labels: {app.kubernetes.io/name: gpupact}
+  labels:
+    app.kubernetes.io/name: gpupact
 spec:
   policyName: gpupact-sites
   validationActions: [Deny]
@@ -516,7 +659,8 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: gpupact-warnings
-  labels: {app.kubernetes.io/name: gpupact}
+  labels:
+    app.kubernetes.io/name: gpupact
 spec:
   policyName: gpupact-warnings
   validationActions: [Warn]

@@ -26,4 +26,5 @@ mod metrics;
 mod net;
 mod pki;
 mod reconciler;
+mod registration;
 mod sync;

@@ -1,27 +1,59 @@
 //! Accepting connections, with a bound on how many are open.
+//!
+//! Anyone can connect, so the bound must not keep out those who have business here. A connection is a
+//! stranger until it has shown who it is, and a full listener closes its oldest stranger to make room.
 
-use std::net::SocketAddr;
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use crate::sync::lock;
 
 /// How long the other side has to finish a TLS handshake and, between peers, to say who it is.
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+const BACKLOG: i32 = 1024;
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
+
+/// What closes each, by order of arrival.
+type Strangers = Arc<Mutex<BTreeMap<u64, CancellationToken>>>;
+
+/// The most connections that may be open.
+#[derive(Clone, Copy)]
+pub struct Bounds {
+    pub all: usize,
+    pub strangers: usize,
+}
 
 pub struct Listener {
     socket: TcpListener,
-    places: Arc<Semaphore>,
     purpose: &'static str,
-    most: usize,
+    bounds: Bounds,
+    permits: Arc<Semaphore>,
+    strangers: Strangers,
+    arrivals: u64,
+    next_warning: Instant,
 }
 
-/// Counts against its listener's bound for as long as `place` is kept.
 pub struct Accepted {
     pub stream: TcpStream,
     pub from: SocketAddr,
-    pub place: OwnedSemaphorePermit,
+    pub place: Place,
+}
+
+/// Counts against its listener's bounds until it is dropped.
+pub struct Place {
+    arrival: u64,
+    strangers: Strangers,
+    lost: CancellationToken,
+    _permit: OwnedSemaphorePermit,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -29,36 +61,97 @@ pub struct Accepted {
 pub struct BindError {
     address: SocketAddr,
     purpose: &'static str,
-    source: std::io::Error,
+    source: io::Error,
 }
 
 impl Listener {
-    pub async fn bind(address: SocketAddr, purpose: &'static str, most: usize) -> Result<Self, BindError> {
-        let socket = TcpListener::bind(address).await.map_err(|source| BindError { address, purpose, source })?;
-        tracing::info!(%address, purpose, "listening");
-        Ok(Self { socket, places: Arc::new(Semaphore::new(most)), purpose, most })
+    /// `[::]` stands for every address, of both IP families or of the one that the kernel has.
+    pub fn bind(address: SocketAddr, purpose: &'static str, bounds: Bounds) -> Result<Self, BindError> {
+        let socket = listen(address).map_err(|source| BindError { address, purpose, source })?;
+        tracing::info!(address = %socket.local_addr().unwrap_or(address), purpose, "listening");
+        Ok(Self {
+            socket,
+            purpose,
+            bounds,
+            permits: Arc::new(Semaphore::new(bounds.all)),
+            strangers: Strangers::default(),
+            arrivals: 0,
+            next_warning: Instant::now(),
+        })
     }
 
-    /// A connection beyond the bound is closed at once.
-    pub async fn accept(&self) -> Accepted {
-        let mut warned = false;
+    pub async fn accept(&mut self) -> Accepted {
         loop {
-            let problem = match self.socket.accept().await {
-                Ok((stream, from)) => match self.places.clone().try_acquire_owned() {
-                    Ok(place) => {
-                        _ = stream.set_nodelay(true);
-                        return Accepted { stream, from, place };
-                    }
-                    Err(_) => format!("{} are open already", self.most),
-                },
+            let (stream, from) = match self.socket.accept().await {
+                Ok(accepted) => accepted,
                 Err(error) => {
+                    self.warn(&format!("cannot take a connection: {error}"));
                     tokio::time::sleep(Duration::from_millis(100)).await;
-                    error.to_string()
+                    continue;
                 }
             };
-            if !std::mem::replace(&mut warned, true) {
-                tracing::warn!(purpose = self.purpose, problem, "refusing connections");
+            if let Some(place) = self.find_place().await {
+                _ = stream.set_nodelay(true);
+                return Accepted { stream, from: SocketAddr::new(from.ip().to_canonical(), from.port()), place };
             }
         }
     }
+
+    async fn find_place(&mut self) -> Option<Place> {
+        if self.permits.available_permits() == 0 || lock(&self.strangers).len() >= self.bounds.strangers {
+            let Some((_, oldest)) = lock(&self.strangers).pop_first() else {
+                self.warn(&format!("refusing connections, as {} are open already", self.bounds.all));
+                return None;
+            };
+            oldest.cancel();
+            self.warn("too many connections are open; closing the oldest that has not shown who it is");
+        }
+        let permit = self.permits.clone().acquire_owned().await.ok()?;
+        let lost = CancellationToken::new();
+        self.arrivals += 1;
+        lock(&self.strangers).insert(self.arrivals, lost.clone());
+        Some(Place { arrival: self.arrivals, strangers: self.strangers.clone(), lost, _permit: permit })
+    }
+
+    fn warn(&mut self, warning: &str) {
+        if Instant::now() >= self.next_warning {
+            self.next_warning = Instant::now() + WARNING_INTERVAL;
+            tracing::warn!(purpose = self.purpose, "{warning}");
+        }
+    }
+}
+
+impl Place {
+    /// Runs all that is done with the connection, and cuts that short if the place goes to another.
+    pub async fn hold(&self, work: impl Future<Output = ()>) {
+        self.lost.run_until_cancelled(work).await;
+    }
+
+    /// The other side has shown who it is, and is no longer closed to make room.
+    pub fn trust(&self) {
+        lock(&self.strangers).remove(&self.arrival);
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        lock(&self.strangers).remove(&self.arrival);
+    }
+}
+
+fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let is_everywhere = address.ip() == Ipv6Addr::UNSPECIFIED;
+    let socket = match Socket::new(Domain::for_address(address), Type::STREAM, None) {
+        Err(_) if is_everywhere => return listen((Ipv4Addr::UNSPECIFIED, address.port()).into()),
+        socket => socket?,
+    };
+    if is_everywhere {
+        // A host can make the opposite its default.
+        socket.set_only_v6(false)?;
+    }
+    socket.set_nonblocking(true)?;
+    socket.set_reuse_address(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    TcpListener::from_std(socket.into())
 }

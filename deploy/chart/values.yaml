@@ -54,6 +54,13 @@ webhook:
   # Ignore lets GPU pods in while no replica answers, and so gives up the cap.
   failurePolicy: Fail
   timeoutSeconds: 10
+  # Have the controller keep a secret in the webhook's paths, so that only the API server can call it.
+  secretPath: true
+  # Write the open paths into the manifests all the same, for an upgrade from 0.1.0 that is rendered with
+  # `helm template`. See docs/install.md.
+  renderPaths: false
+  # For both webhook configurations.
+  annotations: {}
   # Have cert-manager make and inject the webhook's certificate, in place of the controller.
   certManager: false
   # The CA, in PEM, of the API server's client certificate, and the names to accept. See docs/security.md.
@@ -79,7 +86,35 @@ priorityClassName: ""
 resources:
   requests: {cpu: 50m, memory: 64Mi}
 nodeSelector: {}
+affinity: {}
 tolerations: []
 # For peers' host names that the cluster's DNS does not know.
 hostAliases: []
+podLabels: {}
 podAnnotations: {}
+# Laid over runAsNonRoot and the runtime's seccomp profile. The image runs as 65532, or as any other user.
+podSecurityContext: {}
+# More variables for the controller, as in a pod: [{name: RUST_LOG, value: debug}]
+env: []
+
+# Where the controller listens. A private GKE cluster's API server reaches only 443 and 10250.
+ports:
+  webhook: 9443
+  peer: 7946
+  metrics: 8080
+# For an API server that cannot reach the pod network, as on EKS with an overlay. Each replica needs a node of its own.
+hostNetwork: false
+
+# For every object of the chart. The pods get the labels too.
+labels: {}
+annotations: {}
+
+# These two need the Prometheus Operator. Give them the labels that your Prometheus selects.
+serviceMonitor:
+  enabled: false
+  labels: {}
+  # Default: that of your Prometheus.
+  interval: ""
+prometheusRule:
+  enabled: false
+  labels: {}

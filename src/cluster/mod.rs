@@ -32,7 +32,11 @@ pub enum CallError {
 impl From<kube::Error> for CallError {
     fn from(error: kube::Error) -> Self {
         match error {
-            kube::Error::Api(status) => Self::Refused(status),
+            kube::Error::Api(mut status) => {
+                // It quotes the path of a webhook that it could not call, and this goes into logs and events.
+                status.message = crate::registration::redact(&status.message);
+                Self::Refused(status)
+            }
             other => Self::Failed(Box::new(other)),
         }
     }

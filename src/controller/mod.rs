@@ -11,6 +11,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{Api, Client};
 pub use options::{LogFormat, Options};
+pub(crate) use probes::READINESS_PATH;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
@@ -28,6 +29,7 @@ use crate::net::{BindError, Listener};
 use crate::pki::{CallerCheck, PeerTls, PkiError, SelfSigned, WebhookTls};
 use crate::protocol::{ClusterId, Event, Member};
 use crate::reconciler::Reconciler;
+use crate::registration::Registration;
 use crate::webhook::{self, Admitter};
 
 /// The API server gives up on a create after this long.
@@ -104,7 +106,7 @@ async fn start(options: &Options) -> Result<Running, StartError> {
         .as_deref()
         .map(|dir| WebhookTls::identity_in(dir, metrics.expiries.clone()))
         .transpose()?;
-    let listener = Listener::bind(options.metrics_listen, "metrics", probes::MAX_CONNECTIONS).await?;
+    let listener = Listener::bind(options.metrics_listen, "metrics", probes::CONNECTIONS)?;
     tokio::spawn(probes::serve(listener, metrics.clone(), ready.clone()));
 
     let mut connection = Connection::find(None, None).await?;
@@ -128,7 +130,7 @@ async fn start(options: &Options) -> Result<Running, StartError> {
     metrics.read_from(ledgers.clone(), leadership.clone());
     tokio::spawn(send_events);
     if let Some(tls) = peer_tls {
-        let listener = Listener::bind(options.peer_listen, "peers", gossip::MAX_CONNECTIONS).await?;
+        let listener = Listener::bind(options.peer_listen, "peers", gossip::CONNECTIONS)?;
         tokio::spawn(Gossip::new(ledgers.clone(), tls).run(listener, leadership.clone()));
     }
     let webhook_identity = match given_identity {
@@ -137,7 +139,8 @@ async fn start(options: &Options) -> Result<Running, StartError> {
     };
     let callers = CallerCheck { ca: options.webhook_client_ca.clone(), names: options.webhook_client_name.clone() };
     let tls = WebhookTls::new(webhook_identity, callers)?;
-    let listener = Listener::bind(options.webhook_listen, "the webhook", webhook::MAX_CONNECTIONS).await?;
+    let routes = Registration::new(client.clone(), &namespace, catalog, leadership.clone()).start().await;
+    let listener = Listener::bind(options.webhook_listen, "the webhook", webhook::CONNECTIONS)?;
 
     let [resign, drain, stop] = [(); 3].map(|()| CancellationToken::new());
     let election = Election::new(client.clone(), &namespace, identity, options.sibling_address());
@@ -153,7 +156,7 @@ async fn start(options: &Options) -> Result<Running, StartError> {
     );
     tokio::spawn(Reconciler::new(client.clone(), ledgers.clone(), events.clone(), has_peers).run(leadership));
     let admitter = Admitter::new(client, ledgers.clone(), events, metrics);
-    let webhook = tokio::spawn(webhook::serve(listener, tls, admitter, drain.clone(), stop.clone()));
+    let webhook = tokio::spawn(webhook::serve(listener, tls, routes, admitter, drain.clone(), stop.clone()));
     ready.store(true, Ordering::Relaxed);
     tracing::info!("ready");
     Ok(Running { ledgers, ready, election, webhook, resign, drain, stop })

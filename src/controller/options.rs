@@ -20,7 +20,7 @@ pub struct Options {
     pub namespace: Option<String>,
 
     /// Admission, over HTTPS.
-    #[arg(long, env = "GPUPACT_WEBHOOK_LISTEN", value_name = "ADDR", default_value = "0.0.0.0:9443")]
+    #[arg(long, env = "GPUPACT_WEBHOOK_LISTEN", value_name = "ADDR", default_value = "[::]:9443")]
     pub webhook_listen: SocketAddr,
 
     /// Holds tls.crt and tls.key. Without it the controller makes and renews its own.
@@ -42,7 +42,7 @@ pub struct Options {
     pub webhook_client_name: Vec<String>,
 
     /// Gossip, over mutual TLS.
-    #[arg(long, env = "GPUPACT_PEER_LISTEN", value_name = "ADDR", default_value = "0.0.0.0:7946")]
+    #[arg(long, env = "GPUPACT_PEER_LISTEN", value_name = "ADDR", default_value = "[::]:7946")]
     pub peer_listen: SocketAddr,
 
     /// Holds ca.crt, tls.crt and tls.key. Without it the site is a fleet of one.
@@ -54,7 +54,7 @@ pub struct Options {
     pub pod_ip: Option<IpAddr>,
 
     /// /metrics, /healthz and /readyz, over HTTP.
-    #[arg(long, env = "GPUPACT_METRICS_LISTEN", value_name = "ADDR", default_value = "0.0.0.0:8080")]
+    #[arg(long, env = "GPUPACT_METRICS_LISTEN", value_name = "ADDR", default_value = "[::]:8080")]
     pub metrics_listen: SocketAddr,
 
     /// The longest that a pod's creation waits for share.

@@ -11,22 +11,20 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 use crate::catalog::Catalog;
 use crate::clock;
 use crate::cluster::Leadership;
 use crate::ledger::Ledgers;
-use crate::net::{Accepted, Listener};
+use crate::net::{Accepted, Bounds, Listener};
 use crate::pki::PeerTls;
 use crate::protocol::{Event, Instant, SiteName, bounds};
 use crate::sync::{self, lock};
 
 /// Open connections that peers have dialled: a few replicas of every site.
-pub const MAX_CONNECTIONS: usize = 4 * bounds::SITES;
-/// Of those, the ones that have not yet said who they are.
-const MAX_HANDSHAKES: usize = 512;
+pub const CONNECTIONS: Bounds = Bounds { all: 4 * bounds::SITES, strangers: 512 };
 /// How often silence is looked for.
 const CONTACT_CHECK: Duration = Duration::from_millis(250);
 /// A complaint that anyone on the network can provoke is logged at most this often.
@@ -69,23 +67,21 @@ impl Gossip {
         }
     }
 
-    async fn accept_all(self: &Arc<Self>, listener: Listener) -> Infallible {
-        let handshakes = Arc::new(Semaphore::new(MAX_HANDSHAKES));
+    async fn accept_all(self: &Arc<Self>, mut listener: Listener) -> Infallible {
         loop {
             let Accepted { stream, from, place } = listener.accept().await;
-            let Ok(turn) = handshakes.clone().try_acquire_owned() else {
-                self.complain(&format!("refused a peer at {from}: {MAX_HANDSHAKES} handshakes are under way"));
-                continue;
-            };
             let gossip = self.clone();
             tokio::spawn(async move {
-                let _place = place;
-                let greeted = handshake::accept(&gossip, stream).await;
-                drop(turn);
-                match greeted {
-                    Ok(peer) => _ = link::run(&gossip, peer).await,
-                    Err(error) => gossip.complain(&format!("refused a peer at {from}: {error}")),
-                }
+                let converse = async {
+                    match handshake::accept(&gossip, stream).await {
+                        Ok(peer) => {
+                            place.trust();
+                            link::run(&gossip, peer).await;
+                        }
+                        Err(error) => gossip.complain(&format!("refused a peer at {from}: {error}")),
+                    }
+                };
+                place.hold(converse).await;
             });
         }
     }

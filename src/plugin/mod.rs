@@ -4,6 +4,7 @@ mod authority;
 mod completion;
 mod doctor;
 mod explain;
+mod helm;
 mod output;
 mod reading;
 mod report;

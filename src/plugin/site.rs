@@ -96,7 +96,9 @@ pub(super) async fn run(command: Command, target: &Target) -> Result<(), Failure
             )));
         }
         if let Some(site) = &site {
-            apply(&Api::<GpuSite>::all(client.clone()), name, site).await.map_err(missing_crds)?;
+            let sites = Api::<GpuSite>::all(client.clone());
+            let applied = apply(&sites, name, site).await.map_err(missing_crds)?;
+            super::helm::offer(&sites, &applied, &target.namespace).await?;
             _ = writeln!(summary, "gpusite/{name} applied");
         }
         if let Some((manifest, until)) = &secret {

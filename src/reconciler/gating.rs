@@ -29,7 +29,7 @@ impl Reconciler {
         loop {
             let on = queues(&catalog.borrow());
             let pause = match self.set_gating(on).await {
-                // With cert-manager the controller has no right to it, and it stays on.
+                // With cert-manager and no secret path, the controller has no right to it, and it stays on.
                 Err(error) if !error.has_code(403) => PAUSE,
                 Err(error) if on => {
                     tracing::warn!(%error, "no pod is queued until the mutating webhook's objectSelector is cleared");

@@ -8,4 +8,4 @@ pub mod review;
 mod server;
 
 pub(crate) use admit::Admitter;
-pub(crate) use server::{MAX_CONNECTIONS, serve};
+pub(crate) use server::{CONNECTIONS, serve};

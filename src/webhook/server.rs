@@ -1,27 +1,32 @@
 //! HTTPS for the webhook.
 
+use std::convert::Infallible;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::extract::{Request, State};
+use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use axum::routing::post;
-use axum::{Json, Router};
-use hyper::body::Body;
+use hyper::Request;
+use hyper::body::{Body, Incoming};
 use hyper::server::conn::http1;
+use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::server::graceful::GracefulShutdown;
-use hyper_util::service::TowerToHyperService;
+use hyper_util::server::graceful::{GracefulShutdown, Watcher};
+use serde::Deserialize;
+use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 use super::Admitter;
-use super::review::{self, Answer, InvalidReview, Review, Subject};
-use crate::net::{Accepted, HANDSHAKE_TIMEOUT, Listener};
+use super::review::{self, InvalidReview, Review};
+use crate::net::{Accepted, Bounds, HANDSHAKE_TIMEOUT, Listener, Place};
 use crate::pki::WebhookTls;
+use crate::registration::{Route, Routes};
+use crate::workload::{Claim, Pod};
 
-pub const MAX_CONNECTIONS: usize = 4096;
+pub const CONNECTIONS: Bounds = Bounds { all: 4096, strangers: 4096 };
 /// The API server takes objects of up to 3 MiB, and a review can carry two.
 const MAX_BODY: usize = 7 * 1024 * 1024;
 /// The most that all bodies being read may take together.
@@ -34,86 +39,129 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 /// Kept back from the API server's deadline, so that a refusal reaches it in time.
 const MARGIN: Duration = Duration::from_millis(500);
 
-type Decoder<T> = fn(&[u8]) -> Result<Review<T>, InvalidReview>;
+type Rejection = (StatusCode, String);
 
 struct Server {
+    tls: WebhookTls,
+    routes: Arc<Routes>,
     admitter: Admitter,
     body_memory: Semaphore,
     draining: CancellationToken,
 }
 
+enum Call {
+    ValidatePod(Review<Pod>),
+    ValidateClaim(Review<Claim>),
+    MutatePod(Review<Pod>),
+}
+
 /// From `draining` on, every answer asks the API server to use a new connection, which its Service
 /// will send to another replica. At `stop`, the calls under way are finished.
 pub async fn serve(
-    listener: Listener,
+    mut listener: Listener,
     tls: WebhookTls,
+    routes: Arc<Routes>,
     admitter: Admitter,
     draining: CancellationToken,
     stop: CancellationToken,
 ) {
-    let server = Arc::new(Server { admitter, body_memory: Semaphore::new(BODY_MEMORY), draining });
-    let router = Router::new()
-        .route("/validate-pods", post(validate_pod))
-        .route("/validate-claims", post(validate_claim))
-        .route("/mutate-pods", post(mutate_pod))
-        .with_state(server);
+    let server = Arc::new(Server { tls, routes, admitter, body_memory: Semaphore::new(BODY_MEMORY), draining });
     let graceful = GracefulShutdown::new();
     while let Some(Accepted { stream, from, place }) = stop.run_until_cancelled(listener.accept()).await {
-        let (tls, service, watcher) = (tls.clone(), TowerToHyperService::new(router.clone()), graceful.watcher());
-        tokio::spawn(async move {
-            let _place = place;
-            match tokio::time::timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await {
-                Ok(Ok(stream)) => {
-                    let mut http = http1::Builder::new();
-                    http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
-                    _ = watcher.watch(http.serve_connection(TokioIo::new(stream), service)).await;
-                }
-                // The API server dials ahead, and drops the connections that it turns out not to need.
-                Ok(Err(error)) if error.kind() != std::io::ErrorKind::InvalidData => {}
-                Ok(Err(error)) => tracing::warn!(%from, %error, "refused a webhook connection"),
-                Err(_) => tracing::debug!(%from, "a webhook handshake timed out"),
-            }
-        });
+        let (server, watcher, place) = (server.clone(), graceful.watcher(), Arc::new(place));
+        tokio::spawn(async move { place.hold(server.converse(stream, from, place.clone(), watcher)).await });
     }
     drop(listener);
     _ = tokio::time::timeout(DRAIN_TIMEOUT, graceful.shutdown()).await;
 }
 
-async fn validate_pod(State(server): State<Arc<Server>>, request: Request) -> Response {
-    answer(&server, request, Review::decode, Admitter::admit_pod).await
-}
-
-async fn validate_claim(State(server): State<Arc<Server>>, request: Request) -> Response {
-    answer(&server, request, Review::decode, Admitter::admit_claim).await
-}
-
-async fn mutate_pod(State(server): State<Arc<Server>>, request: Request) -> Response {
-    answer(&server, request, Review::decode_unnamed, Admitter::gate).await
-}
-
-async fn answer<T: Subject>(
-    server: &Server,
-    request: Request,
-    decode: Decoder<T>,
-    judge: impl AsyncFnOnce(&Admitter, &Review<T>, Duration) -> Answer,
-) -> Response {
-    let allowed = review::time_allowed(request.uri().query()).saturating_sub(MARGIN);
-    let mut response = match tokio::time::timeout(BODY_TIMEOUT, read(server, request, decode)).await {
-        Ok(Ok(review)) => Json(review.respond(judge(&server.admitter, &review, allowed).await)).into_response(),
-        Ok(Err(refusal)) => refusal.into_response(),
-        Err(_) => (StatusCode::REQUEST_TIMEOUT, "the body did not arrive in time").into_response(),
-    };
-    if server.draining.is_cancelled() {
-        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+impl Server {
+    async fn converse(self: Arc<Self>, stream: TcpStream, from: SocketAddr, place: Arc<Place>, watcher: Watcher) {
+        let stream = match tokio::time::timeout(HANDSHAKE_TIMEOUT, self.tls.accept(stream)).await {
+            Ok(Ok(stream)) => stream,
+            // The API server dials ahead, and drops the connections that it turns out not to need.
+            Ok(Err(error)) if error.kind() != std::io::ErrorKind::InvalidData => return,
+            Ok(Err(error)) => return tracing::warn!(%from, %error, "refused a webhook connection"),
+            Err(_) => return tracing::debug!(%from, "a webhook handshake timed out"),
+        };
+        let service = service_fn(move |request| {
+            let (server, place) = (self.clone(), place.clone());
+            async move {
+                let mut response = server.answer(request, &place).await.into_response();
+                if server.draining.is_cancelled() {
+                    response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+                }
+                Ok::<_, Infallible>(response)
+            }
+        });
+        let mut http = http1::Builder::new();
+        http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
+        _ = watcher.watch(http.serve_connection(TokioIo::new(stream), service)).await;
     }
-    response
+
+    /// The path is checked first, so that a caller without the secret takes none of the memory for bodies.
+    async fn answer(&self, request: Request<Incoming>, place: &Place) -> Result<Response, Rejection> {
+        let arrived = tokio::time::Instant::now();
+        let Some(route) = self.routes.find(request.uri().path()).await else {
+            return Err((StatusCode::NOT_FOUND, "no webhook configuration names this path".to_owned()));
+        };
+        place.trust();
+        let allowed = review::time_allowed(request.uri().query()).saturating_sub(MARGIN + arrived.elapsed());
+        let Ok(call) = tokio::time::timeout(BODY_TIMEOUT, self.read(request.into_body(), route)).await else {
+            return Err((StatusCode::REQUEST_TIMEOUT, "the body did not arrive in time".to_owned()));
+        };
+        let response = match call? {
+            Call::ValidatePod(review) => review.respond(self.admitter.admit_pod(&review, allowed).await),
+            Call::ValidateClaim(review) => review.respond(self.admitter.admit_claim(&review, allowed).await),
+            Call::MutatePod(review) => review.respond(self.admitter.gate(&review, allowed).await),
+        };
+        Ok(Json(response).into_response())
+    }
+
+    async fn read(&self, body: Incoming, route: Route) -> Result<Call, Rejection> {
+        let too_large = || (StatusCode::PAYLOAD_TOO_LARGE, format!("a review may have at most {MAX_BODY} bytes"));
+        let declared = body.size_hint().exact().unwrap_or(MAX_BODY as u64);
+        let size = u32::try_from(declared).ok().filter(|size| *size as usize <= MAX_BODY).ok_or_else(too_large)?;
+        let _memory = self.body_memory.acquire_many(size).await;
+        let body = axum::body::to_bytes(axum::body::Body::new(body), MAX_BODY).await.map_err(|_| too_large())?;
+        Call::decode(&body, route).map_err(|error| (StatusCode::BAD_REQUEST, error.to_string()))
+    }
 }
 
-async fn read<T>(server: &Server, request: Request, decode: Decoder<T>) -> Result<Review<T>, (StatusCode, String)> {
-    let too_large = || (StatusCode::PAYLOAD_TOO_LARGE, format!("a review may have at most {MAX_BODY} bytes"));
-    let declared = request.body().size_hint().exact().unwrap_or(MAX_BODY as u64);
-    let size = u32::try_from(declared).ok().filter(|size| *size as usize <= MAX_BODY).ok_or_else(too_large)?;
-    let _memory = server.body_memory.acquire_many(size).await;
-    let body = axum::body::to_bytes(request.into_body(), MAX_BODY).await.map_err(|_| too_large())?;
-    decode(&body).map_err(|error| (StatusCode::BAD_REQUEST, error.to_string()))
+impl Call {
+    fn decode(body: &[u8], route: Route) -> Result<Self, InvalidReview> {
+        match route {
+            Route::ValidatePods => Review::decode(body).map(Self::ValidatePod),
+            Route::ValidateClaims => Review::decode(body).map(Self::ValidateClaim),
+            Route::MutatePods => Review::decode_unnamed(body).map(Self::MutatePod),
+            Route::Any => Self::decode(body, route_of(body)?),
+        }
+    }
+}
+
+/// Which webhook a review is for. A new pod gets its UID after the mutating step, and before the validating one.
+fn route_of(body: &[u8]) -> Result<Route, InvalidReview> {
+    #[derive(Deserialize)]
+    struct Envelope {
+        request: Asked,
+    }
+    #[derive(Deserialize)]
+    struct Asked {
+        object: Object,
+    }
+    #[derive(Deserialize)]
+    struct Object {
+        kind: String,
+        metadata: Metadata,
+    }
+    #[derive(Deserialize)]
+    struct Metadata {
+        uid: Option<String>,
+    }
+    let object = serde_json::from_slice::<Envelope>(body)?.request.object;
+    Ok(match (object.kind.as_str(), object.metadata.uid) {
+        ("ResourceClaim", _) => Route::ValidateClaims,
+        (_, Some(_)) => Route::ValidatePods,
+        (_, None) => Route::MutatePods,
+    })
 }

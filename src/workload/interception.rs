@@ -1,13 +1,27 @@
 //! Which pods and claims the webhook is sent. Its CEL cannot be read back, so the chart also writes
 //! its lists in annotations.
+//!
+//! A runtime class alone may give a pod a GPU, but the pods that set a GPU node up have that class
+//! too, and must not wait for the controller. So the controller adds a condition of its own, which
+//! spares a pod that asks in no other way unless a quota charges its class.
 
-use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration;
+use std::collections::BTreeSet;
+
+use k8s_openapi::api::admissionregistration::v1::{
+    MatchCondition, ValidatingWebhookConfiguration, WebhookClientConfig,
+};
 use kube::ResourceExt;
 
 use super::rates::CLASS_AS_RESOURCE;
 
 /// The name of both webhook configurations.
 pub const CONFIGURATION: &str = "gpupact";
+const POD_WEBHOOK: &str = "quota.gpupact.internal";
+/// The annotation with the chart's CEL for a pod that asks for GPUs other than by its runtime class.
+const ASKS_BY_NAME: &str = "gpupact.internal/asks-by-name";
+/// The controller's condition. It is that CEL, then this, then the charged classes as a list.
+const SPARING: &str = "is-not-spared";
+const OR_HAS_CLASS: &str = " || object.spec.?runtimeClassName.orValue('') in ";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Interception {
@@ -18,15 +32,14 @@ pub struct Interception {
 
 impl Interception {
     pub fn of(configuration: &ValidatingWebhookConfiguration) -> Self {
-        let list = |name: &str| {
-            let listed = configuration.annotations().get(&format!("gpupact.internal/{name}"));
-            let items = listed.into_iter().flat_map(|text| text.split(',')).map(str::trim);
-            items.filter(|item| !item.is_empty()).map(str::to_owned).collect()
-        };
+        let mut runtime_classes = listed(configuration, "runtime-classes");
+        if let Some(unspared) = unspared_runtime_classes(configuration) {
+            runtime_classes.retain(|class| unspared.contains(class));
+        }
         Self {
-            resource_prefixes: list("resource-prefixes"),
-            device_class_prefixes: list("device-class-prefixes"),
-            runtime_classes: list("runtime-classes"),
+            resource_prefixes: listed(configuration, "resource-prefixes"),
+            device_class_prefixes: listed(configuration, "device-class-prefixes"),
+            runtime_classes,
         }
     }
 
@@ -42,4 +55,53 @@ impl Interception {
     pub fn covers_runtime_class(&self, class: &str) -> bool {
         self.runtime_classes.iter().any(|listed| listed == class)
     }
+}
+
+/// The path at which the API server calls a webhook.
+pub fn webhook_path(target: &WebhookClientConfig) -> String {
+    let in_service = target.service.as_ref().and_then(|service| service.path.clone());
+    let in_url = || Some(target.url.as_ref()?.parse::<hyper::Uri>().ok()?.path().to_owned());
+    in_service.or_else(in_url).filter(|path| !path.is_empty()).unwrap_or_else(|| "/".to_owned())
+}
+
+pub fn can_spare_runtime_classes(configuration: &ValidatingWebhookConfiguration) -> bool {
+    configuration.annotations().contains_key(ASKS_BY_NAME)
+}
+
+pub fn spare_runtime_classes_but(configuration: &mut ValidatingWebhookConfiguration, charged: &BTreeSet<String>) {
+    let Some(asks_by_name) = configuration.annotations().get(ASKS_BY_NAME) else { return };
+    // Only classes that the chart lists, as a quota's keys can be any text, and any number.
+    let mut classes = listed(configuration, "runtime-classes");
+    classes.retain(|class| charged.contains(class));
+    let expression = format!("{asks_by_name}{OR_HAS_CLASS}{}", serde_json::json!(classes));
+    for webhook in configuration.webhooks.iter_mut().flatten().filter(|webhook| webhook.name == POD_WEBHOOK) {
+        let conditions = webhook.match_conditions.get_or_insert_default();
+        match conditions.iter_mut().find(|condition| condition.name == SPARING) {
+            Some(condition) => condition.expression.clone_from(&expression),
+            None => conditions.push(MatchCondition { name: SPARING.to_owned(), expression: expression.clone() }),
+        }
+    }
+}
+
+pub fn spare_no_runtime_class(configuration: &mut ValidatingWebhookConfiguration) {
+    for conditions in
+        configuration.webhooks.iter_mut().flatten().filter_map(|webhook| webhook.match_conditions.as_mut())
+    {
+        conditions.retain(|condition| condition.name != SPARING);
+    }
+}
+
+/// Absent if the configuration does not have the controller's condition.
+fn unspared_runtime_classes(configuration: &ValidatingWebhookConfiguration) -> Option<Vec<String>> {
+    let mut conditions =
+        configuration.webhooks.iter().flatten().flat_map(|webhook| webhook.match_conditions.iter().flatten());
+    let expression = &conditions.find(|condition| condition.name == SPARING)?.expression;
+    let classes = expression.rsplit_once(OR_HAS_CLASS).and_then(|(_, list)| serde_json::from_str(list).ok());
+    Some(classes.unwrap_or_default())
+}
+
+fn listed(configuration: &ValidatingWebhookConfiguration, annotation: &str) -> Vec<String> {
+    let text = configuration.annotations().get(&format!("gpupact.internal/{annotation}"));
+    let items = text.into_iter().flat_map(|text| text.split(',')).map(str::trim);
+    items.filter(|item| !item.is_empty()).map(str::to_owned).collect()
 }

@@ -1,32 +1,56 @@
 //! Who may call the webhook, and what a bad or repeated call gets.
 
-use harness::{Action, Credentials, gpu_pod};
+use std::cell::Cell;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use futures::future::join_all;
+use harness::{Action, Credentials, MUTATING, Replica, VALIDATING, gpu_pod, wait_for, wait_until};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 
 use crate::*;
 use harness::connect_tls as connect;
 
-/// Posts straight to the webhook, and returns whatever comes back.
+/// Between the calls of a steady stream.
+const PACE: Duration = Duration::from_millis(20);
+
+/// Posts straight to the webhook for pods, secret and all.
 async fn post(site: &Site, own: Option<&Credentials>, length: usize, body: &str) -> String {
+    post_to(site, &site.replicas[0], &site.webhook_paths().await[0], own, length, body).await
+}
+
+/// Returns whatever comes back.
+async fn post_to(
+    site: &Site,
+    replica: &Replica,
+    path: &str,
+    own: Option<&Credentials>,
+    length: usize,
+    body: &str,
+) -> String {
     let ca = site.secret("gpupact-webhook-ca", "tls.crt").await;
-    let mut stream = connect(site.replicas[0].webhook, "gpupact-webhook.gpupact-system.svc", &ca, own).await.unwrap();
-    let request = format!(
-        "POST /validate-pods HTTP/1.1\r\nhost: gpupact\r\nconnection: close\r\ncontent-length: {length}\r\n\r\n{body}"
-    );
+    let mut stream = connect(replica.webhook, "gpupact-webhook.gpupact-system.svc", &ca, own).await.unwrap();
+    let request =
+        format!("POST {path} HTTP/1.1\r\nhost: gpupact\r\nconnection: close\r\ncontent-length: {length}\r\n\r\n{body}");
     let mut answer = Vec::new();
     _ = stream.write_all(request.as_bytes()).await;
     _ = stream.read_to_end(&mut answer).await;
     String::from_utf8(answer).unwrap()
 }
 
+fn forged_review() -> String {
+    let mut pod = gpu_pod("forged", 4);
+    pod["metadata"]["uid"] = json!("forged");
+    json!({"request": {"uid": "1", "namespace": QUOTA, "operation": "CREATE", "object": pod}}).to_string()
+}
+
 #[tokio::test]
 async fn only_the_api_servers_certificate_can_hold_share_and_bad_bodies_get_clear_errors() {
     let fleet = alone(fleet().client_certificate(), 4).await;
     let site = &fleet["shelf"];
-    let mut pod = gpu_pod("forged", 4);
-    pod["metadata"]["uid"] = json!("forged");
-    let review = json!({"request": {"uid": "1", "namespace": QUOTA, "operation": "CREATE", "object": pod}}).to_string();
+    let review = forged_review();
     for caller in
         [None, Some(fleet.authority.issue("some-pod")), Some(harness::Authority::new("fleet").issue("kube-apiserver"))]
     {
@@ -41,24 +65,124 @@ async fn only_the_api_servers_certificate_can_hold_share_and_bad_bodies_get_clea
 }
 
 #[tokio::test]
-async fn the_controller_may_do_no_more_than_it_needs() {
+async fn on_a_default_install_a_forged_call_reserves_nothing_and_a_leaked_secret_soon_lapses() {
+    let fleet = alone(fleet().replicas(2), 4).await;
+    let site = &fleet["shelf"];
+    let review = forged_review();
+    let answers = async |path: &str| {
+        let each = site.replicas.iter().map(|replica| post_to(site, replica, path, None, review.len(), &review));
+        join_all(each).await
+    };
+    let guessed = format!("/validate-pods-{}", "0".repeat(32));
+    for path in ["/validate-pods", "/validate-claims", "/mutate-pods", "/", &guessed] {
+        for answer in answers(path).await {
+            assert_says(&answer, "404 Not Found");
+        }
+    }
+    site.remove_pod(&run(site, 4).await.unwrap()).await;
+    assert_says(
+        &plugin(&fleet, "shelf", "doctor").await.text,
+        "ok    guard: the webhook takes only calls with the secret",
+    );
+    assert_eq!(site.tenant(QUOTA).await.try_get(VALIDATING).await.unwrap_err().code, 403);
+
+    // The API server tells a tenant the path of a call that failed.
+    site.kill();
+    let leaked = site.webhook_paths().await.remove(0);
+    assert_says(&run(site, 1).await.unwrap_err().message, &leaked);
+    let secret = leaked.rsplit('-').next().unwrap();
+    assert!(!plugin(&fleet, "shelf", "doctor").await.text.contains(secret));
+
+    // Each replica renews the secrets once it has started, and no call fails for that.
+    site.start().await;
+    let lapsed = Cell::new(false);
+    let calls = async {
+        while !lapsed.get() {
+            site.dry_run("default", &gpu_pod("probe-", 1)).await.unwrap();
+            tokio::time::sleep(PACE).await;
+        }
+    };
+    tokio::join!(calls, async {
+        for replica in &site.replicas {
+            let is_refused = async || post_to(site, replica, &leaked, None, 2, "{}").await.contains("404 Not Found");
+            wait_until("the leaked path to be refused", true, is_refused).await;
+        }
+        lapsed.set(true);
+    });
+    for replica in &site.replicas {
+        assert!(!replica.log().contains(secret) && !replica.http_get("/metrics").await.unwrap().contains(secret));
+    }
+    wait_for("the whole limit", async || run(site, 4).await).await;
+}
+
+#[tokio::test]
+async fn webhooks_that_lose_their_paths_are_served_until_they_have_new_secrets() {
     let fleet = alone(fleet(), 1).await;
     let site = &fleet["shelf"];
-    for question in [
-        "delete pods",
-        "create pods",
-        "list secrets -n gpupact-system",
-        "update gpuquotas",
-        "delete gpuledgers",
-        "get secrets",
-    ] {
-        let answer =
-            site.kubectl(&format!("auth can-i {question} --as system:serviceaccount:gpupact-system:gpupact")).await;
-        assert!(answer.text.ends_with("no\n"), "{question}: {}", answer.text);
+    fleet.add_quota("speech", json!({"limit": 1, "enforcement": "Queue"})).await;
+    wait_for("pods to get their gate", async || site.dry_run("speech", &gpu_pod("probe-", 2)).await).await;
+
+    // As after Helm 3 has taken the open paths off.
+    for configuration in [MUTATING, VALIDATING] {
+        let webhooks = site.get(configuration).await["webhooks"].take();
+        let url = format!("https://{}", site.replicas[0].webhook);
+        let edits = (0..webhooks.as_array().unwrap().len())
+            .map(|place| json!({"op": "replace", "path": format!("/webhooks/{place}/clientConfig/url"), "value": url}));
+        site.patch(configuration, edits.collect()).await;
     }
+    wait_until("a call at /", true, async || {
+        post_to(site, &site.replicas[0], "/", None, 2, "{}").await.contains("400 Bad")
+    })
+    .await;
+    wait_until("new secrets", true, async || {
+        refused(site.dry_run(QUOTA, &gpu_pod("probe-", 2)).await, "LimitReached");
+        site.dry_run("speech", &gpu_pod("probe-", 2)).await.expect("the pod got no gate");
+        site.webhook_paths().await.iter().all(|path| path.len() > 32)
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_gates_removal_that_cannot_reach_the_webhook_is_reported_without_the_secret() {
+    let fleet = alone(fleet(), 1).await;
+    let site = &fleet["shelf"];
+    site.patch(QUOTA_PATH, json!({"spec": {"enforcement": "Queue"}})).await;
+    wait_for("pods to get their gate", async || site.dry_run(QUOTA, &gpu_pod("probe-", 2)).await).await;
+    let first = run(site, 1).await.unwrap();
+    holds(site, "1").await;
     run(site, 1).await.unwrap();
-    site.wait_for_row(QUOTA, json!({"inUse": "1"})).await;
-    assert!(!site.replicas[0].log().contains("forbidden"), "{}", site.replicas[0].log());
+
+    site.point_webhooks_at(fleet.sandbox.address()).await;
+    wait_until("calls to fail", true, async || site.dry_run("default", &gpu_pod("probe-", 1)).await.is_err()).await;
+    site.remove_pod(&first).await;
+    site.replicas[0].wait_for_log("/validate-pods-SECRET?timeout").await;
+    let events = format!("/apis/events.k8s.io/v1/namespaces/{QUOTA}/events");
+    wait_until("the pod's event", true, async || site.get(&events).await.to_string().contains("/validate-pods-SECRET"))
+        .await;
+}
+
+#[tokio::test]
+async fn idle_connections_keep_neither_probes_nor_peers_out() {
+    let fleet = sharing(fleet(), &[("shelf", 1), ("desk", 1)]).await;
+    let (shelf, replica) = (&fleet["shelf"], &fleet["shelf"].replicas[0]);
+    let hold = async |address: SocketAddr, count: usize| {
+        let mut idle = Vec::new();
+        for _ in 0..count {
+            idle.push(TcpStream::connect(address).await.unwrap());
+        }
+        idle
+    };
+    let _idle = hold(replica.metrics, 300).await;
+    for path in ["/healthz", "/readyz", "/metrics"] {
+        assert_says(&replica.http_get(path).await.unwrap(), "200 OK");
+    }
+
+    let _idle = hold(replica.peer, 600).await;
+    let desk = fleet.authority.issue("desk");
+    connect(replica.peer, "shelf", &desk.ca, Some(&desk)).await.unwrap();
+    // The link that desk had opened is not among those that made room.
+    assert!(!replica.log().contains("disconnected"), "{}", replica.log());
+    run(shelf, 2).await.unwrap();
 }
 
 #[tokio::test]

@@ -2,22 +2,66 @@
 app.kubernetes.io/name: gpupact
 {{- end }}
 
-{{/* Names are fixed: a cluster is one site, and the controller finds its objects by name. */}}
+{{/*
+Takes the root, the namespace and the name, and then perhaps a dict of the object's own labels and annotations.
+Names are fixed: a cluster is one site, and the controller finds its objects by name.
+*/}}
 {{- define "gpupact.metadata" -}}
+{{- $values := (index . 0).Values }}
+{{- $own := slice . 3 | first | default dict -}}
 metadata:
-  name: {{ index . 1 }}
-  {{- with index . 0 }}
+  name: {{ index . 2 }}
+  {{- with index . 1 }}
   namespace: {{ . }}
   {{- end }}
-  labels: {app.kubernetes.io/name: gpupact}
+  labels:
+    {{- merge (include "gpupact.selector" . | fromYaml) ($own.labels | default dict) ($values.labels | default dict) | toYaml | nindent 4 }}
+  {{- with merge dict ($own.annotations | default dict) ($values.annotations | default dict) }}
+  annotations:
+    {{- range $name, $value := . }}
+    {{ $name }}: {{ quote $value }}
+    {{- end }}
+  {{- end }}
 {{- end }}
 
-{{/* What every webhook entry has. Takes the root, and the path. */}}
+{{/*
+`helm upgrade --reuse-values` leaves out every value that the installed chart lacked, so those that
+came after 0.1.0 have their defaults in the templates too.
+*/}}
+{{- define "gpupact.defaultPorts" -}}
+{webhook: 9443, peer: 7946, metrics: 8080}
+{{- end }}
+
+{{- define "gpupact.ports" -}}
+{{ merge dict (.Values.ports | default dict) (include "gpupact.defaultPorts" . | fromYaml) | toYaml }}
+{{- end }}
+
+{{/* Not empty if the controller is to keep a secret in the webhook's paths. */}}
+{{- define "gpupact.secretPath" -}}
+{{ if dig "secretPath" true .Values.webhook }}true{{ end }}
+{{- end }}
+
+{{/* Not empty if the controller has the right to update the webhook configurations. */}}
+{{- define "gpupact.updatesWebhooks" -}}
+{{ if or (include "gpupact.secretPath" .) (not .Values.webhook.certManager) }}true{{ end }}
+{{- end }}
+
+{{/*
+Not empty if the webhooks are to have their open paths. Otherwise they have none, so that the
+controller's are no drift. But release 0.1.0 serves no other, so they stay for as long as they are in use.
+*/}}
+{{- define "gpupact.openPaths" -}}
+{{- $installed := lookup "admissionregistration.k8s.io/v1" "ValidatingWebhookConfiguration" "" "gpupact" }}
+{{- $inUse := toJson $installed.webhooks | contains "/validate-pods\"" }}
+{{- if or $inUse .Values.webhook.renderPaths (not (include "gpupact.secretPath" .)) }}true{{ end }}
+{{- end }}
+
+{{/* What every webhook entry has. Takes the root, whether to write a path, and the open path. */}}
 {{- define "gpupact.webhook" -}}
 {{- $root := index . 0 -}}
 admissionReviewVersions: [v1]
 clientConfig:
-  service: {name: gpupact-webhook, namespace: {{ $root.Release.Namespace }}, path: {{ index . 1 }}, port: 443}
+  service: {name: gpupact-webhook, namespace: {{ $root.Release.Namespace }}, {{ if index . 1 }}path: {{ index . 2 }}, {{ end }}port: 443}
 timeoutSeconds: {{ $root.Values.webhook.timeoutSeconds }}
 {{ include "gpupact.namespaces" $root }}
 {{- end }}
@@ -53,4 +97,27 @@ matchPolicy: Equivalent
 objectSelector: {}
 resourceRules:
   - {apiGroups: [{{ index . 0 | quote }}], apiVersions: ["*"], operations: {{ index . 2 }}, resources: [{{ index . 1 }}], scope: "*"}
+{{- end }}
+
+{{/* Takes the root, a policy's name and its action. */}}
+{{- define "gpupact.binding" -}}
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+{{ include "gpupact.metadata" (list (index . 0) "" (index . 1)) }}
+spec:
+  policyName: {{ index . 1 }}
+  validationActions: [{{ index . 2 }}]
+{{- end }}
+
+{{/* CEL: whether two objects agree in every field but some. It also covers fields that Kubernetes has yet to add. */}}
+{{- define "gpupact.sameBut" -}}
+{{- $new := index . 0 }}{{ $old := index . 1 }}{{ $free := slice . 2 | toJson -}}
+{{ $new }}.all(f, f in {{ $free }} || f in {{ $old }} && {{ $new }}[f] == {{ $old }}[f]) && {{ $old }}.all(f, f in {{ $free }} || f in {{ $new }})
+{{- end }}
+
+{{/* A quantity in thousandths, as the policy gpupact-quotas reads it. */}}
+{{- define "gpupact.milli" -}}
+{{- $unit := toString . | regexFind "(m|k|Ki)$" }}
+{{- $factor := get (dict "" 1000 "m" 1 "k" 1000000 "Ki" 1024000) $unit }}
+{{- toString . | trimSuffix $unit | float64 | mulf $factor | addf 0.5 | floor | int64 }}
 {{- end }}

@@ -1,19 +1,29 @@
 {{- $webhook := .Values.webhook }}
+{{- $ports := include "gpupact.ports" . | fromYaml }}
 {{- if and $webhook.clientNames (not $webhook.clientCA) }}
 {{- fail "webhook.clientNames needs webhook.clientCA" }}
+{{- end }}
+{{- if ne (values $ports | uniq | len) 3 }}
+{{- fail "the three `ports` must differ" }}
 {{- end -}}
 apiVersion: apps/v1
 kind: Deployment
-{{ include "gpupact.metadata" (list .Release.Namespace "gpupact") }}
+{{ include "gpupact.metadata" (list $ .Release.Namespace "gpupact") }}
 spec:
   replicas: {{ .Values.replicas }}
   strategy:
+    {{- if .Values.hostNetwork }}
+    # A node has room for one replica's ports, and there may be no spare node.
+    rollingUpdate: {maxUnavailable: 1, maxSurge: 0}
+    {{- else }}
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+    {{- end }}
   selector:
     matchLabels: { {{- include "gpupact.selector" . -}} }
   template:
     metadata:
-      labels: { {{- include "gpupact.selector" . -}} }
+      labels:
+        {{- merge (include "gpupact.selector" . | fromYaml) (.Values.podLabels | default dict) (.Values.labels | default dict) | toYaml | nindent 8 }}
       {{- with .Values.podAnnotations }}
       annotations: {{ toJson . }}
       {{- end }}
@@ -22,11 +32,14 @@ spec:
       priorityClassName: {{ .Values.priorityClassName | default "gpupact" }}
       # Kubernetes would add GPUPACT_* variables of its own for the Services.
       enableServiceLinks: false
+      {{- if .Values.hostNetwork }}
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
+      {{- end }}
+      # The user is the image's, or the one that OpenShift assigns.
       securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
-        seccompProfile: {type: RuntimeDefault}
+        {{- $restricted := dict "runAsNonRoot" true "seccompProfile" (dict "type" "RuntimeDefault") }}
+        {{- mergeOverwrite $restricted (.Values.podSecurityContext | default dict) | toYaml | nindent 8 }}
       # Apart where there is room, and together on a cluster of one node.
       topologySpreadConstraints:
         - maxSkew: 1
@@ -34,7 +47,7 @@ spec:
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels: { {{- include "gpupact.selector" . -}} }
-      {{- range $field, $value := pick .Values "nodeSelector" "tolerations" "hostAliases" }}
+      {{- range $field, $value := pick .Values "nodeSelector" "affinity" "tolerations" "hostAliases" }}
       {{- with $value }}
       {{ $field }}: {{ toJson . }}
       {{- end }}
@@ -68,12 +81,21 @@ spec:
             {{- with $webhook.clientNames }}
             - {name: GPUPACT_WEBHOOK_CLIENT_NAME, value: {{ join "," . | quote }}}
             {{- end }}
+            {{- range $name, $port := $ports }}
+            {{- if ne $port (include "gpupact.defaultPorts" $ | fromYaml | dig $name 0) }}
+            - {name: GPUPACT_{{ upper $name }}_LISTEN, value: "[::]:{{ $port }}"}
+            {{- end }}
+            {{- end }}
+            {{- range .Values.env }}
+            - {{ toJson . }}
+            {{- end }}
           ports:
-            - {name: webhook, containerPort: 9443}
-            - {name: peer, containerPort: 7946}
-            - {name: metrics, containerPort: 8080}
+            {{- range $name := list "webhook" "peer" "metrics" }}
+            - {name: {{ $name }}, containerPort: {{ get $ports $name }}}
+            {{- end }}
           readinessProbe:
-            httpGet: {path: /readyz, port: metrics}
+            # Release 0.1.0 does not answer here, and so gets no call at a path that it does not serve.
+            httpGet: {path: /readyz/secret-path, port: metrics}
             periodSeconds: 2
             timeoutSeconds: 3
           livenessProbe:
@@ -103,7 +125,7 @@ spec:
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
-{{ include "gpupact.metadata" (list .Release.Namespace "gpupact") }}
+{{ include "gpupact.metadata" (list $ .Release.Namespace "gpupact") }}
 spec:
   maxUnavailable: 1
   unhealthyPodEvictionPolicy: AlwaysAllow
@@ -113,7 +135,7 @@ spec:
 ---
 apiVersion: scheduling.k8s.io/v1
 kind: PriorityClass
-{{ include "gpupact.metadata" (list "" "gpupact") }}
+{{ include "gpupact.metadata" (list $ "" "gpupact") }}
 description: No GPU pod is created while gpupact is down, so it is scheduled first and evicted last.
 value: 1000000000
 preemptionPolicy: Never

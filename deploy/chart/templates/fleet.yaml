@@ -4,6 +4,41 @@
 {{- if and .Values.sites (not (hasKey .Values.sites .Values.site)) }}
 {{- fail (printf "`sites` must list this site, %s, too" .Values.site) }}
 {{- end }}
+{{- /*
+The rules of the policies gpupact-sites and gpupact-quotas. A first install applies these objects
+before the policies are in force, and what got past them then would fail every later upgrade.
+*/}}
+{{- range $name, $spec := .Values.sites }}
+{{- range ($spec | default dict).addresses }}
+{{- $port := splitList ":" . | last | atoi }}
+{{- if or (lt $port 1) (gt $port 65535) }}
+{{- fail (printf "sites.%s.addresses: a port is from 1 to 65535, as in desk.example.com:7946" $name) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- range $name, $spec := .Values.quotas }}
+{{- $limit := include "gpupact.milli" $spec.limit | int64 }}
+{{- if gt $limit 1000000000 }}
+{{- fail (printf "quotas.%s.limit: the most is 1000000. For a quota that only counts, set enforcement to Warn" $name) }}
+{{- end }}
+{{- $mins := 0 }}
+{{- range $site := $spec.sites }}
+{{- $mins = include "gpupact.milli" ($site.min | default 0) | add $mins }}
+{{- range $field, $amount := pick $site "min" "restingShare" }}
+{{- if and (not (kindIs "invalid" $site.max)) (gt (include "gpupact.milli" $amount | int64) (include "gpupact.milli" $site.max | int64)) }}
+{{- fail (printf "quotas.%s.sites: the %s of %s is above its max. Lower the one, or raise the other" $name $field $site.name) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- if gt $mins $limit }}
+{{- fail (printf "quotas.%s.sites: the sites' min add up to more than the limit. Lower a min, or raise the limit" $name) }}
+{{- end }}
+{{- range $resource, $_ := $spec.resources }}
+{{- if not (regexMatch "^[a-z0-9.-]+/[A-Za-z0-9._-]+$" $resource) }}
+{{- fail (printf "quotas.%s.resources: %s is no extended resource. Write it as pods do, such as nvidia.com/gpu" $name $resource) }}
+{{- end }}
+{{- end }}
+{{- end }}
 {{- if or .Values.sites .Values.quotas }}
 # One list, because Helm would otherwise sort quotas before sites. A quota that is founded on half
 # a list of sites counts a majority of too few.
@@ -13,15 +48,13 @@ items:
   {{- range $name, $spec := .Values.sites }}
   - apiVersion: gpupact.internal/v1alpha1
     kind: GpuSite
-    metadata: {name: {{ quote $name }}}
+    {{- include "gpupact.metadata" (list $ "" (quote $name)) | nindent 4 }}
     spec: {{ toJson ($spec | default dict) }}
   {{- end }}
   {{- range $name, $spec := .Values.quotas }}
   - apiVersion: gpupact.internal/v1alpha1
     kind: GpuQuota
-    metadata:
-      name: {{ quote $name }}
-      annotations: {argocd.argoproj.io/sync-wave: "1"}
+    {{- include "gpupact.metadata" (list $ "" (quote $name) (dict "annotations" (dict "argocd.argoproj.io/sync-wave" "1"))) | nindent 4 }}
     spec: {{ toJson $spec }}
   {{- end }}
 {{- end }}

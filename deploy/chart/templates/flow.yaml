@@ -2,7 +2,7 @@
 # a seat to answer it. At a priority level that tenants share, a burst of pods would leave it none.
 apiVersion: flowcontrol.apiserver.k8s.io/v1
 kind: PriorityLevelConfiguration
-{{ include "gpupact.metadata" (list "" "gpupact") }}
+{{ include "gpupact.metadata" (list $ "" "gpupact") }}
 spec:
   type: Limited
   limited:
@@ -15,7 +15,7 @@ spec:
 ---
 apiVersion: flowcontrol.apiserver.k8s.io/v1
 kind: FlowSchema
-{{ include "gpupact.metadata" (list "" "gpupact") }}
+{{ include "gpupact.metadata" (list $ "" "gpupact") }}
 spec:
   priorityLevelConfiguration: {name: gpupact}
   # Before Kubernetes' own schemas for service accounts, at 900 and 9000.

@@ -2,11 +2,11 @@
 {{- $subjects := printf "[{kind: ServiceAccount, name: gpupact, namespace: %s}]" $ns -}}
 apiVersion: v1
 kind: ServiceAccount
-{{ include "gpupact.metadata" (list $ns "gpupact") }}
+{{ include "gpupact.metadata" (list $ $ns "gpupact") }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
-{{ include "gpupact.metadata" (list "" "gpupact") }}
+{{ include "gpupact.metadata" (list $ "" "gpupact") }}
 rules:
   - apiGroups: [""]
     resources: [pods, namespaces]
@@ -43,23 +43,23 @@ rules:
   - apiGroups: [gpupact.internal]
     resources: [gpuusages/status]
     verbs: [update]
-  # To read what the webhook is sent, and to put its own CA there.
+  # To read what the webhook is sent, and to set the fields that the policy gpupact-controller-webhooks leaves it.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingwebhookconfigurations, mutatingwebhookconfigurations]
     resourceNames: [gpupact]
-    verbs: [get{{ if not .Values.webhook.certManager }}, update{{ end }}]
+    verbs: [get{{ if include "gpupact.updatesWebhooks" . }}, update{{ end }}]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
-{{ include "gpupact.metadata" (list "" "gpupact") }}
+{{ include "gpupact.metadata" (list $ "" "gpupact") }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpupact}
 subjects: {{ $subjects }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
-{{ include "gpupact.metadata" (list $ns "gpupact") }}
+{{ include "gpupact.metadata" (list $ $ns "gpupact") }}
 rules:
-  # RBAC cannot restrict a create by name.
+  # RBAC cannot restrict a create by name. The policy gpupact-controller-creates does.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [create]
@@ -79,14 +79,14 @@ rules:
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
-{{ include "gpupact.metadata" (list $ns "gpupact") }}
+{{ include "gpupact.metadata" (list $ $ns "gpupact") }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpupact}
 subjects: {{ $subjects }}
 ---
 # For `kubectl gpupact status`, `explain` and `report`.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
-{{ include "gpupact.metadata" (list "" "gpupact-view") }}
+{{ include "gpupact.metadata" (list $ "" "gpupact-view") }}
 rules:
   - apiGroups: [gpupact.internal]
     resources: [gpuquotas, gpusites, gpuusages, gpuledgers]
@@ -100,7 +100,7 @@ rules:
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
-{{ include "gpupact.metadata" (list "" "gpupact-view") }}
+{{ include "gpupact.metadata" (list $ "" "gpupact-view") }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpupact-view}
 subjects:
   {{- range . }}

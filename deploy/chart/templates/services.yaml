@@ -1,27 +1,25 @@
-{{- $ns := .Release.Namespace -}}
+{{- $ns := .Release.Namespace }}
+{{- $ports := include "gpupact.ports" . | fromYaml -}}
 apiVersion: v1
 kind: Service
-{{ include "gpupact.metadata" (list $ns "gpupact-webhook") }}
+{{ include "gpupact.metadata" (list $ $ns "gpupact-webhook") }}
 spec:
   selector: { {{- include "gpupact.selector" . -}} }
   ports: [{name: webhook, port: 443, targetPort: webhook}]
 ---
 apiVersion: v1
 kind: Service
-{{ include "gpupact.metadata" (list $ns "gpupact-metrics") }}
+{{ include "gpupact.metadata" (list $ $ns "gpupact-metrics") }}
 spec:
   clusterIP: None
   selector: { {{- include "gpupact.selector" . -}} }
-  ports: [{name: metrics, port: 8080, targetPort: metrics}]
+  ports: [{name: metrics, port: {{ $ports.metrics }}, targetPort: metrics}]
 {{- with .Values.peers.service }}
 {{- if ne .type "none" }}
 ---
 apiVersion: v1
 kind: Service
-{{ include "gpupact.metadata" (list $ns "gpupact-peer") }}
-  {{- with .annotations }}
-  annotations: {{ toJson . }}
-  {{- end }}
+{{ include "gpupact.metadata" (list $ $ns "gpupact-peer" (dict "annotations" .annotations)) }}
 spec:
   type: {{ .type }}
   selector: { {{- include "gpupact.selector" . -}} }
@@ -32,14 +30,14 @@ spec:
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
-{{ include "gpupact.metadata" (list $ns "gpupact") }}
+{{ include "gpupact.metadata" (list $ $ns "gpupact") }}
 spec:
   podSelector:
     matchLabels: { {{- include "gpupact.selector" . -}} }
   policyTypes: [Ingress]
   ingress:
-    - ports: [{port: 7946}, {port: 8080}]
-    - ports: [{port: 9443}]
+    - ports: [{port: {{ $ports.peer }}}, {port: {{ $ports.metrics }}}]
+    - ports: [{port: {{ $ports.webhook }}}]
       from:
         {{- range . }}
         - ipBlock: {cidr: {{ quote . }}}

@@ -1,7 +1,8 @@
 # Rules over several fields. Before Kubernetes 1.34, CEL on quantities makes a CRD too costly to install.
+# fleet.yaml holds the values to the same rules.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
-{{ include "gpupact.metadata" (list "" "gpupact-quotas") }}
+{{ include "gpupact.metadata" (list $ "" "gpupact-quotas") }}
 spec:
   matchConstraints:
     namespaceSelector: {}
@@ -40,7 +41,7 @@ spec:
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
-{{ include "gpupact.metadata" (list "" "gpupact-sites") }}
+{{ include "gpupact.metadata" (list $ "" "gpupact-sites") }}
 spec:
   matchConstraints:
     namespaceSelector: {}
@@ -52,7 +53,7 @@ spec:
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
-{{ include "gpupact.metadata" (list "" "gpupact-warnings") }}
+{{ include "gpupact.metadata" (list $ "" "gpupact-warnings") }}
 spec:
   matchConstraints:
     namespaceSelector: {}
@@ -71,7 +72,7 @@ spec:
 # KAI reads these when it places a pod, which may be long after the pod was admitted for them.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
-{{ include "gpupact.metadata" (list "" "gpupact-fractions") }}
+{{ include "gpupact.metadata" (list $ "" "gpupact-fractions") }}
 spec:
   matchConstraints:
     {{- include "gpupact.namespaces" . | nindent 4 }}
@@ -83,35 +84,7 @@ spec:
         object.metadata.?annotations[?name].orValue('-') == oldObject.metadata.?annotations[?name].orValue('-'))
       reason: Forbidden
       message: "a pod's gpu-fraction, gpu-memory and gpu-fraction-num-devices annotations are fixed once it is admitted. Create a new pod"
+{{- range $name, $action := dict "gpupact-fractions" "Deny" "gpupact-quotas" "Deny" "gpupact-sites" "Deny" "gpupact-warnings" "Warn" }}
 ---
-# RBAC cannot say which fields of a pod the controller may patch.
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicy
-{{ include "gpupact.metadata" (list "" "gpupact-controller") }}
-spec:
-  matchConstraints:
-    namespaceSelector: {}
-    {{- include "gpupact.constraints" (list "" "pods" "[UPDATE]") | nindent 4 }}
-  matchConditions:
-    - name: is-the-controller
-      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:gpupact'
-  validations:
-    - expression: >-
-        object.spec.?schedulingGates.orValue([]) ==
-        oldObject.spec.?schedulingGates.orValue([]).filter(gate, gate.name != 'gpupact.internal/quota') &&
-        size(oldObject.spec.?schedulingGates.orValue([])) > 0 &&
-        object.metadata.?labels == oldObject.metadata.?labels && object.metadata.?annotations == oldObject.metadata.?annotations &&
-        object.spec.containers.map(c, c.image) == oldObject.spec.containers.map(c, c.image) &&
-        object.spec.?initContainers.orValue([]).map(c, c.image) == oldObject.spec.?initContainers.orValue([]).map(c, c.image)
-        || object.spec == oldObject.spec && object.metadata == oldObject.metadata
-      reason: Forbidden
-      message: "gpupact may only remove its own scheduling gate"
-{{- range $name, $action := dict "gpupact-fractions" "Deny" "gpupact-controller" "Deny" "gpupact-quotas" "Deny" "gpupact-sites" "Deny" "gpupact-warnings" "Warn" }}
----
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicyBinding
-{{ include "gpupact.metadata" (list "" $name) }}
-spec:
-  policyName: {{ $name }}
-  validationActions: [{{ $action }}]
+{{ include "gpupact.binding" (list $ $name $action) }}
 {{- end }}

@@ -1,20 +1,34 @@
 {{- $ns := .Release.Namespace }}
-{{- with .Values.webhook -}}
-# Neither has a caBundle, so that applying them again leaves the injected one alone.
+{{- $openPaths := include "gpupact.openPaths" . }}
+{{- with .Values.webhook }}
+{{- /* AKS would edit the namespaceSelector, and the next apply would then be a conflict. */}}
+{{- $both := merge dict (.annotations | default dict) (dict "admissions.enforcer/disabled" "true") }}
+{{- if include "gpupact.secretPath" $ }}
+{{- $_ := set $both "gpupact.internal/secret-path" "true" }}
+{{- end }}
+{{- if not $openPaths }}
+{{- /* Argo CD cannot look the paths up, so it takes them off only once every replica is new. */}}
+{{- $_ := merge $both (dict "argocd.argoproj.io/sync-wave" "1") }}
+{{- end }}
+{{- if .certManager }}
+{{- $_ := set $both "cert-manager.io/inject-ca-from" (print $ns "/gpupact-webhook") }}
+{{- end }}
+{{- /* These tell the controller and `doctor` what the conditions below let through. */}}
+{{- $lists := dict
+  "gpupact.internal/resource-prefixes" (join "," .resourcePrefixes)
+  "gpupact.internal/runtime-classes" (join "," .runtimeClasses)
+  "gpupact.internal/device-class-prefixes" (join "," .deviceClassPrefixes) }}
+{{- if and .runtimeClasses (include "gpupact.updatesWebhooks" $) }}
+{{- $_ := include "gpupact.asksForGpus" (omit . "runtimeClasses") | replace "\n" " " | set $lists "gpupact.internal/asks-by-name" }}
+{{- end -}}
+# Neither has a caBundle, so that applying them again leaves the injected one alone. The annotations
+# repeat the conditions for the controller and `doctor`: change both together.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
-{{ include "gpupact.metadata" (list "" "gpupact") }}
-  annotations:
-    # These tell the controller and `doctor` what the conditions below let through. Change both together.
-    gpupact.internal/resource-prefixes: {{ join "," .resourcePrefixes | quote }}
-    gpupact.internal/runtime-classes: {{ join "," .runtimeClasses | quote }}
-    gpupact.internal/device-class-prefixes: {{ join "," .deviceClassPrefixes | quote }}
-    {{- if .certManager }}
-    cert-manager.io/inject-ca-from: {{ $ns }}/gpupact-webhook
-    {{- end }}
+{{ include "gpupact.metadata" (list $ "" "gpupact" (dict "annotations" (merge $lists $both))) }}
 webhooks:
   - name: quota.gpupact.internal
-    {{- include "gpupact.webhook" (list $ "/validate-pods") | nindent 4 }}
+    {{- include "gpupact.webhook" (list $ $openPaths "/validate-pods") | nindent 4 }}
     rules:
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [pods], scope: Namespaced}
     failurePolicy: {{ .failurePolicy }}
@@ -29,7 +43,7 @@ webhooks:
           {{- include "gpupact.asksForGpus" . | nindent 10 }}
   {{- if .deviceClassPrefixes }}
   - name: claims.gpupact.internal
-    {{- include "gpupact.webhook" (list $ "/validate-claims") | nindent 4 }}
+    {{- include "gpupact.webhook" (list $ $openPaths "/validate-claims") | nindent 4 }}
     rules:
       - {apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [CREATE], resources: [resourceclaims], scope: Namespaced}
     failurePolicy: {{ .failurePolicy }}
@@ -44,14 +58,10 @@ webhooks:
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
-{{ include "gpupact.metadata" (list "" "gpupact") }}
-  {{- if .certManager }}
-  annotations:
-    cert-manager.io/inject-ca-from: {{ $ns }}/gpupact-webhook
-  {{- end }}
+{{ include "gpupact.metadata" (list $ "" "gpupact" (dict "annotations" $both)) }}
 webhooks:
   - name: queue.gpupact.internal
-    {{- include "gpupact.webhook" (list $ "/mutate-pods") | nindent 4 }}
+    {{- include "gpupact.webhook" (list $ $openPaths "/mutate-pods") | nindent 4 }}
     rules:
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods], scope: Namespaced}
     # A pod that gets no gate is judged at once by the webhook above, which is what keeps the cap.
@@ -66,13 +76,13 @@ webhooks:
 ---
 apiVersion: cert-manager.io/v1
 kind: Issuer
-{{ include "gpupact.metadata" (list $ns "gpupact") }}
+{{ include "gpupact.metadata" (list $ $ns "gpupact") }}
 spec:
   selfSigned: {}
 ---
 apiVersion: cert-manager.io/v1
 kind: Certificate
-{{ include "gpupact.metadata" (list $ns "gpupact-webhook") }}
+{{ include "gpupact.metadata" (list $ $ns "gpupact-webhook") }}
 spec:
   secretName: gpupact-webhook-tls
   commonName: gpupact webhook
@@ -86,7 +96,7 @@ spec:
 ---
 apiVersion: v1
 kind: ConfigMap
-{{ include "gpupact.metadata" (list $ns "gpupact-webhook-callers") }}
+{{ include "gpupact.metadata" (list $ $ns "gpupact-webhook-callers") }}
 data:
   ca.crt: {{ quote . }}
 {{- end }}

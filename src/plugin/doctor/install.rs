@@ -10,8 +10,9 @@ use serde_json::json;
 
 use super::Doctor;
 use crate::cluster::{self, CallError, call, call_within};
+use crate::registration::has_secret;
 use crate::view::list;
-use crate::workload::{CONFIGURATION, GPU_RESOURCES, Interception};
+use crate::workload::{CONFIGURATION, GPU_RESOURCES, Interception, webhook_path};
 
 /// Longer than the API server waits for the webhook, so that its own verdict comes first.
 const PROBE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(35);
@@ -82,15 +83,30 @@ impl Doctor<'_> {
             (_, Some(interception)) => self.probe_webhook(interception).await,
             _ => {}
         }
-        let policy = call(Api::<NetworkPolicy>::namespaced(self.client.clone(), namespace).get_opt("gpupact")).await;
-        if !checks_callers && matches!(policy, Ok(None)) {
-            self.note(
-                "guard",
-                "any pod can call the webhook and hold a team's share",
-                "set networkPolicy.apiServerCIDRs or webhook.clientCA; see docs/security.md",
-            );
+        if let Some(Some(configuration)) = &configuration {
+            self.check_guard(configuration, checks_callers).await;
         }
         Install { site, has_peers, interception }
+    }
+
+    /// Whether anything keeps a pod from calling the webhook as if it were the API server.
+    async fn check_guard(&mut self, configuration: &ValidatingWebhookConfiguration, checks_callers: bool) {
+        let mut webhooks = configuration.webhooks.iter().flatten();
+        if checks_callers {
+            return self.pass("guard", "the webhook takes only calls with the API server's certificate");
+        } else if webhooks.all(|webhook| has_secret(&webhook_path(&webhook.client_config))) {
+            return self.pass("guard", "the webhook takes only calls with the secret in its path");
+        }
+        let policies = Api::<NetworkPolicy>::namespaced(self.client.clone(), self.namespace);
+        if let Ok(Some(_)) = call(policies.get_opt("gpupact")).await {
+            return self.pass("guard", "a NetworkPolicy keeps other pods from the webhook");
+        }
+        self.note(
+            "guard",
+            "any pod can call the webhook and hold a team's share",
+            "install this release's chart or manifests, with webhook.secretPath on, and let every older pod end; \
+             see docs/security.md",
+        );
     }
 
     /// A dry run of a GPU pod takes the whole path, and holds no share.

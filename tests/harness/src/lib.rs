@@ -17,6 +17,7 @@ mod site;
 pub mod story;
 mod tenant;
 mod tls;
+mod webhooks;
 
 use std::fmt::Debug;
 use std::path::{Path, PathBuf};
@@ -33,6 +34,7 @@ pub use replica::Replica;
 pub use sandbox::{Output, Sandbox, tool};
 pub use site::Site;
 pub use tls::connect_tls;
+pub use webhooks::{MUTATING, VALIDATING, serve_mutations};
 
 /// How long any condition may take. It is generous, as it only decides when a test gives up.
 pub const PATIENCE: Duration = Duration::from_secs(90);

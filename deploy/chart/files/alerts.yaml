@@ -1,0 +1,85 @@
+# Generated from deploy/monitoring/alerts.yaml by `make generate`.
+groups:
+  - name: gpupact
+    rules:
+      - alert: GpupactNoAccountant
+        expr: >-
+          max by (site) (gpupact_accountant) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "No replica counts the pods of {{ $labels.site }}, so ended pods free no share."
+          runbook: docs/runbook.md#the-controller-is-down
+      # It remembers a site for a week. Silence it for one that is gone on purpose.
+      - alert: GpupactDown
+        expr: >-
+          max by (site) (max_over_time(gpupact_accountant[7d])) unless max by (site) (gpupact_accountant)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No replica of {{ $labels.site }} is being scraped. If they are down, every GPU pod is refused."
+          runbook: docs/runbook.md#the-controller-is-down
+      # increase() misses what a counter holds at its first scrape, so a new one above 0 counts too.
+      - alert: GpupactLedgerUnavailable
+        expr: >-
+          sum by (site, quota) (
+          increase(gpupact_verdicts_total{cause="LedgerUnavailable"}[10m]) > 0
+          or (gpupact_verdicts_total{cause="LedgerUnavailable"} > 0
+          unless count_over_time(gpupact_verdicts_total{cause="LedgerUnavailable"}[6h] offset 10m)))
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.site }} refuses pods of {{ $labels.quota }} because it cannot store their reservations."
+          runbook: docs/runbook.md#a-ledger-cannot-be-written
+      - alert: GpupactQuotaNotReady
+        expr: >-
+          max by (site, quota, condition) (gpupact_site_quota_condition{condition="Ready"}) == 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.site }} cannot admit pods of {{ $labels.quota }}."
+          runbook: docs/runbook.md#a-quota-waits
+      - alert: GpupactLimitNotInEffect
+        expr: >-
+          max by (site, quota, condition) (gpupact_site_quota_condition{condition="LimitInEffect"}) == 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "The limit of {{ $labels.quota }} is not in effect, as {{ $labels.site }} sees it."
+          runbook: docs/runbook.md#a-quota-waits
+      - alert: GpupactPeerSilent
+        expr: >-
+          max by (site, peer) (gpupact_site_peer_in_contact) == 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.site }} does not hear {{ $labels.peer }}."
+          runbook: docs/runbook.md#a-site-is-offline
+      - alert: GpupactShareStranded
+        expr: >-
+          sum by (site, quota) (
+          increase(gpupact_verdicts_total{cause="ShareStranded"}[30m]) > 0
+          or (gpupact_verdicts_total{cause="ShareStranded"} > 0
+          unless count_over_time(gpupact_verdicts_total{cause="ShareStranded"}[6h] offset 30m)))
+          and max by (site, quota) (gpupact_fleet_stranded_gpus) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.site }} refuses pods of {{ $labels.quota }} while share lies idle at silent sites."
+          runbook: docs/runbook.md#a-site-is-offline
+      - alert: GpupactOverdraft
+        expr: >-
+          max by (site, quota) (gpupact_site_overdraft_gpus) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pods of {{ $labels.quota }} at {{ $labels.site }} hold GPUs without share."
+          runbook: docs/runbook.md#a-site-is-overdrawn
+      - alert: GpupactCertificateEnding
+        expr: >-
+          min by (site, certificate) (gpupact_certificate_expiry_timestamp_seconds) - time() < 21 * 86400
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.certificate }} certificate of {{ $labels.site }} ends within three weeks."
+          runbook: docs/runbook.md#a-certificate-is-ending

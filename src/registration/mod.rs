@@ -1,0 +1,165 @@
+//! Keeps two things in the webhook configurations: a secret in each path, by which a call is known to
+//! come from the API server, and the condition that spares pods whose runtime class no quota charges.
+//!
+//! The configurations are the only record of the secrets, so replicas have nothing to agree on: each
+//! serves the paths that they name, and any may change one, by compare-and-swap. Three rules keep a
+//! change from failing a call.
+//!
+//! - A path is served for a while after it was last named, as an API server may lag.
+//! - A path is not replaced until it has stood long enough for every replica to have read it.
+//! - Release 0.1.0 serves only the open paths. While one of its pods exists, those are put back.
+//!
+//! Each is kept only where an annotation asks for it, so older manifests are left as they are.
+
+mod configuration;
+mod pods;
+mod routes;
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration};
+use kube::{Api, Client};
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use self::configuration::{Configuration, Paths};
+use self::pods::Pods;
+pub use self::routes::{Route, Routes, has_secret, redact};
+use crate::catalog::{Catalog, CatalogReceiver};
+use crate::cluster::{CallError, Leadership, call};
+use crate::protocol::Gpus;
+use crate::sync;
+use crate::workload::{self, CONFIGURATION};
+
+/// Older manifests give no right to watch the configurations.
+const READ_INTERVAL: Duration = Duration::from_secs(3);
+/// The least time between two rounds. Anyone can ask for one, by calling an unknown path.
+const PAUSE: Duration = Duration::from_millis(100);
+/// How long a path stands before it may be replaced. Every replica reads it in that time.
+const SETTLE: Duration = Duration::from_secs(4);
+/// The API server quotes the path to whoever made a call that failed. Calls fail while no replica
+/// is ready, so the secrets are renewed soon after each start, and then from time to time.
+const FIRST_RENEWAL: Duration = Duration::from_secs(15);
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(600);
+
+pub struct Registration {
+    validating: Api<ValidatingWebhookConfiguration>,
+    mutating: Api<MutatingWebhookConfiguration>,
+    pods: Pods,
+    catalog: CatalogReceiver,
+    leadership: watch::Receiver<Leadership>,
+    routes: Arc<Routes>,
+    renew_at: Instant,
+}
+
+impl Registration {
+    pub fn new(
+        client: Client,
+        namespace: &str,
+        catalog: CatalogReceiver,
+        leadership: watch::Receiver<Leadership>,
+    ) -> Self {
+        Self {
+            validating: Api::all(client.clone()),
+            mutating: Api::all(client.clone()),
+            pods: Pods::new(client, namespace),
+            catalog,
+            leadership,
+            routes: Arc::default(),
+            renew_at: Instant::now() + FIRST_RENEWAL,
+        }
+    }
+
+    /// Makes a first round, so that a new install never takes a call without the secret, and keeps
+    /// the routes current from then on.
+    pub async fn start(mut self) -> Arc<Routes> {
+        // A conflict means that another replica is starting too.
+        while self.round(Duration::ZERO).await.is_err_and(|error| error.has_code(409)) {
+            tokio::time::sleep(PAUSE).await;
+        }
+        self.routes.forget_earlier();
+        let routes = self.routes.clone();
+        tokio::spawn(self.run());
+        routes
+    }
+
+    async fn run(mut self) -> Infallible {
+        let mut pod_changes = self.pods.changes();
+        let (mut catalog, mut leadership) = (self.catalog.clone(), self.leadership.clone());
+        let mut last_problem = None;
+        loop {
+            let charged = charged_runtime_classes(&catalog.borrow());
+            let problem = match self.round(SETTLE).await {
+                Ok(()) => None,
+                Err(error) if error.has_code(409) => {
+                    tokio::time::sleep(PAUSE).await;
+                    continue;
+                }
+                Err(error) => Some(error.to_string()),
+            };
+            if problem.is_some() && problem != last_problem {
+                tracing::warn!(problem, "cannot look after the webhook's paths and conditions");
+            }
+            last_problem = problem;
+
+            tokio::time::sleep(PAUSE).await;
+            tokio::select! {
+                () = tokio::time::sleep(READ_INTERVAL) => {}
+                () = self.routes.doubted() => {}
+                () = sync::changed(&mut pod_changes) => {}
+                () = sync::changed(&mut leadership) => {}
+                Ok(_) = catalog.wait_for(|catalog| charged_runtime_classes(catalog) != charged) => {}
+            }
+        }
+    }
+
+    /// Reads both configurations, serves what they name, and writes what should differ.
+    async fn round(&mut self, settle: Duration) -> Result<(), CallError> {
+        let began = Instant::now();
+        let (mut validating, mut mutating) =
+            tokio::try_join!(call(self.validating.get_opt(CONFIGURATION)), call(self.mutating.get_opt(CONFIGURATION)))?;
+        self.routes.serve(configuration::named(&mut validating, &mut mutating), began);
+
+        let all_pods_are_current = self.pods.are_all_current().await?;
+        let paths = if !all_pods_are_current {
+            Paths::Open
+        } else if self.routes.unchanged_for() < settle {
+            Paths::AsTheyAre
+        } else if began < self.renew_at {
+            Paths::Secret
+        } else {
+            Paths::NewSecret
+        };
+
+        if let Some(configuration) = &mut mutating {
+            let before = configuration.clone();
+            configuration.set_paths(paths);
+            configuration::store(&self.mutating, configuration, &before).await?;
+        }
+        if let Some(configuration) = &mut validating {
+            let before = configuration.clone();
+            configuration.set_paths(paths);
+            if !all_pods_are_current || !workload::can_spare_runtime_classes(configuration) {
+                // Release 0.1.0 would not take the condition off when a quota came to charge the class.
+                workload::spare_no_runtime_class(configuration);
+            } else if self.leadership.borrow().leading {
+                // Only one replica, as two whose catalogs differ would undo each other.
+                workload::spare_runtime_classes_but(configuration, &charged_runtime_classes(&self.catalog.borrow()));
+            }
+            configuration::store(&self.validating, configuration, &before).await?;
+        }
+        self.routes.serve(configuration::named(&mut validating, &mut mutating), began);
+        if paths == Paths::NewSecret {
+            self.renew_at = began + RENEWAL_INTERVAL;
+        }
+        Ok(())
+    }
+}
+
+fn charged_runtime_classes(catalog: &Catalog) -> BTreeSet<String> {
+    let rates = catalog.quotas.values().flat_map(|quota| &quota.spec.runtime_classes);
+    rates.filter(|(_, rate)| rate.gpus() != Ok(Gpus::ZERO)).map(|(class, _)| class.clone()).collect()
+}

@@ -1,0 +1,152 @@
+//! Which paths the webhook serves, and what each is for.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use tokio::sync::{Notify, watch};
+use tokio::time::Instant;
+
+use crate::cluster::CALL_TIMEOUT;
+
+/// How long a path is served once the configurations no longer name it.
+const GRACE: Duration = Duration::from_secs(10);
+/// Hexadecimal, so 128 bits.
+const SECRET_DIGITS: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    ValidatePods,
+    ValidateClaims,
+    MutatePods,
+    /// Webhooks that have no path yet all call `/`, and only the review tells them apart.
+    Any,
+}
+
+pub struct Routes {
+    table: watch::Sender<Table>,
+    doubt: Notify,
+}
+
+/// Its maps hash with a random key, so the time of a look-up says nothing of how near a guess was.
+struct Table {
+    named: HashMap<String, Route>,
+    /// What was named before, and until when it is served.
+    earlier: HashMap<String, (Route, Instant)>,
+    changed_at: Instant,
+    /// When the last read of the configurations was begun.
+    read_at: Option<Instant>,
+}
+
+impl Route {
+    const WITH_PATHS: [Self; 3] = [Self::ValidatePods, Self::ValidateClaims, Self::MutatePods];
+
+    pub(super) fn open_path(self) -> &'static str {
+        match self {
+            Self::ValidatePods => "/validate-pods",
+            Self::ValidateClaims => "/validate-claims",
+            Self::MutatePods => "/mutate-pods",
+            Self::Any => "/",
+        }
+    }
+
+    pub(super) fn open_paths() -> impl Iterator<Item = (String, Self)> {
+        Self::WITH_PATHS.into_iter().map(|route| (route.open_path().to_owned(), route))
+    }
+
+    pub(super) fn new_secret_path(self) -> String {
+        format!("{}-{:0SECRET_DIGITS$x}", self.open_path(), rand::random::<u128>())
+    }
+}
+
+impl Default for Routes {
+    /// The open paths, until a configuration has been read.
+    fn default() -> Self {
+        let named = Route::open_paths().collect();
+        let table = Table { named, earlier: HashMap::new(), changed_at: Instant::now(), read_at: None };
+        Self { table: watch::Sender::new(table), doubt: Notify::new() }
+    }
+}
+
+impl Routes {
+    /// A path that is not known may have been named a moment ago, so it waits for a new read.
+    pub async fn find(&self, path: &str) -> Option<Route> {
+        let known = self.table.borrow().find(path);
+        if known.is_some() {
+            return known;
+        }
+        let (asked_at, mut tables) = (Instant::now(), self.table.subscribe());
+        self.doubt.notify_one();
+        let is_settled = |table: &Table| table.read_at >= Some(asked_at) || table.find(path).is_some();
+        let table = tokio::time::timeout(CALL_TIMEOUT, tables.wait_for(is_settled)).await.ok()?.ok()?;
+        table.find(path)
+    }
+
+    /// Waits until a call comes to a path that is not known.
+    pub(super) async fn doubted(&self) {
+        self.doubt.notified().await;
+    }
+
+    /// Takes what a read that was begun at `read_at` has found.
+    pub(super) fn serve(&self, named: HashMap<String, Route>, read_at: Instant) {
+        let now = Instant::now();
+        self.table.send_modify(|table| {
+            table.read_at = Some(read_at);
+            table.earlier.retain(|_, (_, until)| *until > now);
+            if table.named != named {
+                table.changed_at = now;
+                for (path, route) in std::mem::replace(&mut table.named, named) {
+                    table.earlier.insert(path, (route, now + GRACE));
+                }
+            }
+        });
+    }
+
+    pub(super) fn forget_earlier(&self) {
+        self.table.send_modify(|table| table.earlier.clear());
+    }
+
+    pub(super) fn unchanged_for(&self) -> Duration {
+        self.table.borrow().changed_at.elapsed()
+    }
+}
+
+impl Table {
+    fn find(&self, path: &str) -> Option<Route> {
+        let earlier = self.earlier.get(path).filter(|(_, until)| Instant::now() < *until);
+        self.named.get(path).or(earlier.map(|(route, _)| route)).copied()
+    }
+}
+
+pub fn has_secret(path: &str) -> bool {
+    redact(path) != path
+}
+
+/// Takes the secret out of every path of ours in `text`, such as an error of the API server.
+pub fn redact(text: &str) -> String {
+    let mut redacted = text.to_owned();
+    for route in Route::WITH_PATHS {
+        let prefix = format!("{}-", route.open_path());
+        for after in text.split(&prefix).skip(1) {
+            let secret = after.get(..SECRET_DIGITS).filter(|part| part.bytes().all(|byte| byte.is_ascii_hexdigit()));
+            if let Some(secret) = secret {
+                redacted = redacted.replace(secret, "SECRET");
+            }
+        }
+    }
+    redacted
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_secret_is_taken_out_of_an_error_and_nothing_else_is() {
+        for route in Route::WITH_PATHS {
+            let error = |path: &str| format!("Post \"https://gpupact-webhook:443{path}?timeout=10s\": EOF");
+            let (open, secret) = (route.open_path(), route.new_secret_path());
+            assert_eq!(redact(&error(&secret)), error(&format!("{open}-SECRET")));
+            assert!(has_secret(&secret) && !has_secret(open) && !has_secret(&format!("{open}-é{}", "a".repeat(31))));
+        }
+    }
+}
