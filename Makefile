@@ -10,7 +10,7 @@ CONTROL_PLANE := etcd kube-apiserver kubectl
 # The simulator is much faster with its own crate optimised, and the rest need not be rebuilt.
 OPTIMISED := --config profile.dev.package.gpupact.opt-level=2
 
-.PHONY: help demo test test-node lint generate check-generated image simulate chaos mutants fuzz bench tools rust
+.PHONY: help demo test test-upgrade test-node lint generate check-generated image simulate chaos mutants fuzz bench tools rust
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
@@ -20,8 +20,13 @@ demo: rust ## Play the story on three real control planes; KEEP=1 leaves them ru
 	cargo build --locked
 	@cargo run --locked --quiet --bin demo -- $(if $(KEEP),--keep)
 
-test: rust tools ## Run every test that needs no root; KUBERNETES=1.30.3 picks a version
+test: rust tools ## Run every test that needs no root and no earlier release; KUBERNETES=1.30.3 picks a version
 	cargo test --locked
+
+test-upgrade: rust ## Build the last release from git history, and upgrade a fleet of it under load
+	@scripts/tools $(CONTROL_PLANE) helm
+	scripts/last-release
+	cargo test --locked --test upgrade
 
 test-node: rust ## As root: build the image, and install, upgrade and remove it on a real node
 	@scripts/tools $(CONTROL_PLANE) kube-controller-manager kube-scheduler kube-proxy kubelet helm
@@ -32,7 +37,7 @@ lint: rust ## Check formatting, clippy, scripts, workflows, the chart and the de
 	@scripts/tools shellcheck actionlint cargo-deny helm
 	cargo fmt --all --check
 	cargo clippy --locked --all-targets -- --deny warnings
-	cargo clippy --locked --test node -- --deny warnings
+	cargo clippy --locked --test node --test upgrade -- --deny warnings
 	shellcheck .ci/run scripts/*
 	actionlint .github/workflows/*.yaml
 	helm lint --quiet --strict deploy/chart --set site=shelf --kube-version 1.30.0

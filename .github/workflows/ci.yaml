@@ -16,6 +16,9 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
+        with:
+          # The upgrade test builds the last release from history.
+          fetch-depth: 0
       - uses: mamba-org/setup-micromamba@v2
       - run: rustup toolchain install 1.95 --profile default && rustup default 1.95
       - run: sudo --preserve-env env "PATH=$PATH" .ci/run

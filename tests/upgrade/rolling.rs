@@ -1,0 +1,94 @@
+//! A fleet of the last release upgrades site by site, under load.
+//!
+//! ```text
+//! shelf (home) ---- desk ---- bench
+//! ```
+//!
+//! Shelf and bench hear each other only through desk, which upgrades last. Each site has two replicas.
+
+use std::cell::Cell;
+
+use futures::future::join_all;
+use harness::{Builder, Fleet, LinkState, Replica, Site, wait_for};
+
+use crate::workloads::Workloads;
+use crate::{Build, load, outputs, release, today};
+
+#[tokio::test]
+async fn a_fleet_of_the_last_release_upgrades_under_load_and_no_create_fails_and_no_figure_is_lost() {
+    let fleet = Builder::new(release().controller)
+        .manifests_in(release().source)
+        .through_service()
+        .replicas(2)
+        .flag("--borrow-timeout=6s")
+        .flag("--checkpoint-interval=2s")
+        .start(&["shelf", "desk", "bench"])
+        .await;
+    fleet.set_links("shelf", "bench", LinkState::Cut);
+    let mut workloads = Workloads::set_up(&fleet).await;
+    let released_names = outputs::names(&fleet, &release()).await;
+    outputs::wait_until_the_plugins_agree(&fleet).await;
+
+    workloads.start_billing().await;
+    let done = Cell::new(false);
+    tokio::join!(join_all(fleet.sites.iter().map(|site| load::run(site, &done))), async {
+        upgrade(&fleet, &mut workloads).await;
+        done.set(true);
+    });
+    workloads.finish_billing().await;
+
+    for build in [release(), today()] {
+        wait_for(&format!("{} to find every name of the release", build.plugin.display()), async || {
+            let lost = &released_names - &outputs::names(&fleet, &build).await;
+            if lost.is_empty() { Ok(()) } else { Err(lost) }
+        })
+        .await;
+    }
+    outputs::wait_until_the_plugins_agree(&fleet).await;
+}
+
+async fn upgrade(fleet: &Fleet, workloads: &mut Workloads<'_>) {
+    let (shelf, desk, bench) = (&fleet["shelf"], &fleet["desk"], &fleet["bench"]);
+
+    // Only the image changes at bench, as where the manifests are kept in Git.
+    for replica in &bench.replicas {
+        replace(replica, &today()).await;
+    }
+    workloads.set_limit(9).await;
+    workloads.check("bench runs today's controller under the release's manifests, and the home is old").await;
+
+    // Shelf gets the manifests first, as from Helm. Its replicas then take each other's places.
+    apply_todays_manifests(shelf).await;
+    let (first, second) = shelf.pair().await;
+    replace(second, &today()).await;
+    load::wait_until_every_replica_admits(shelf).await;
+    workloads.check("shelf has today's manifests, an old accountant and a new replica").await;
+    assert_eq!(shelf.accountant().await.webhook, first.webhook);
+
+    // An old pod may start again in the middle of a rollout, on a ledger that a new accountant has written.
+    replace(first, &release()).await;
+    load::wait_until_every_replica_admits(shelf).await;
+    workloads.check("shelf has a new accountant and an old replica").await;
+    assert_eq!(shelf.accountant().await.webhook, second.webhook);
+
+    replace(first, &today()).await;
+    workloads.set_limit(6).await;
+    workloads.check("shelf and bench are new, and the relay between them is old").await;
+
+    tokio::join!(apply_todays_manifests(desk), apply_todays_manifests(bench));
+    for replica in &desk.replicas {
+        replace(replica, &today()).await;
+    }
+    workloads.check("every site is new").await;
+}
+
+async fn replace(replica: &Replica, build: &Build) {
+    assert!(replica.terminate().await, "a replica did not stop cleanly");
+    replica.set_binary(&build.controller);
+    replica.start().await;
+}
+
+async fn apply_todays_manifests(site: &Site) {
+    site.kubectl("apply -f crds/").await.ok();
+    site.kubectl("apply -k deploy").await.ok();
+}
