@@ -83,7 +83,7 @@ spec:
                   type: string
                 type: array
               conditions:
-                description: "Connected: the site is in contact, directly or through others."
+                description: "Connected: the site is in contact, directly or through others. Counted, only while it is false: the site says that it has not counted its pods since the condition's lastTransitionTime."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API

@@ -51,6 +51,10 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
     verbs: [get, list, watch]
+  # To name those that look like GPUs and are not counted.
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses]
+    verbs: [list]
   # To ask whether the maker of a claim is a scheduler.
   - apiGroups: [authorization.k8s.io]
     resources: [subjectaccessreviews]
@@ -257,10 +261,13 @@ webhooks:
     matchConditions:
       - name: asks-for-gpus
         expression: >-
+          size(object.spec.containers) + size(object.spec.?initContainers.orValue([])) > 100 ||
           (object.spec.containers + object.spec.?initContainers.orValue([])).exists(c,
-          [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({}), object.spec.?overhead.orValue({})].exists(amounts, amounts.exists(name, name.contains('/') && amounts[name] != '0' &&
-          ["nvidia.com/gpu","amd.com/gpu","gpu.intel.com/i915","gpu.intel.com/xe","habana.ai/gaudi","nvidia.com/mig-","amd.com/spx_","amd.com/dpx_","amd.com/tpx_","amd.com/qpx_","amd.com/cpx_","volcano.sh/vgpu-number","deviceclass.resource.kubernetes.io/gpu.","deviceclass.resource.kubernetes.io/mig.nvidia.com","deviceclass.resource.kubernetes.io/vfio.gpu.nvidia.com"].exists(prefix, name.startsWith(prefix)))))
-          || ['gpu-fraction', 'gpu-memory'].exists(name, name in object.metadata.?annotations.orValue({}))
+          [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({}), object.spec.?overhead.orValue({})].exists(amounts,
+          size(amounts) > 12 || amounts.exists(name, name.contains('/') && amounts[name] != '0' &&
+          ["nvidia.com/gpu","amd.com/gpu","gpu.intel.com/i915","gpu.intel.com/xe","habana.ai/gaudi","nvidia.com/mig-","amd.com/spx_","amd.com/dpx_","amd.com/tpx_","amd.com/qpx_","amd.com/cpx_","volcano.sh/vgpu-number","volcano.sh/gpu-","nvidia.com/G","nvidia.com/TU","nvidia.com/AD","nvidia.com/NVIDIA_","deviceclass.resource.kubernetes.io/gpu.","deviceclass.resource.kubernetes.io/mig.nvidia.com","deviceclass.resource.kubernetes.io/vfio.gpu.nvidia.com","deviceclass.resource.kubernetes.io/gpu-vfio.intel.com","deviceclass.resource.kubernetes.io/gaudi.intel.com","deviceclass.resource.kubernetes.io/hami-core-gpu."].exists(prefix, name.startsWith(prefix)))))
+          || size(object.metadata.?annotations.orValue({})) > 1000 || object.metadata.?annotations.orValue({}).exists(name,
+          name in ['gpu-fraction', 'gpu-memory'] || name.startsWith('nvidia.com/container.') && name.contains('.gpu-memory.'))
           || object.spec.?runtimeClassName.orValue('') in ["nvidia"]
 ---
 # Neither has a caBundle, so that applying them again leaves the injected one alone. The annotations
@@ -273,9 +280,9 @@ metadata:
     app.kubernetes.io/name: gpupact
   annotations:
     admissions.enforcer/disabled: "true"
-    gpupact.internal/asks-by-name: "(object.spec.containers + object.spec.?initContainers.orValue([])).exists(c, [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({}), object.spec.?overhead.orValue({})].exists(amounts, amounts.exists(name, name.contains('/') && amounts[name] != '0' && [\"nvidia.com/gpu\",\"amd.com/gpu\",\"gpu.intel.com/i915\",\"gpu.intel.com/xe\",\"habana.ai/gaudi\",\"nvidia.com/mig-\",\"amd.com/spx_\",\"amd.com/dpx_\",\"amd.com/tpx_\",\"amd.com/qpx_\",\"amd.com/cpx_\",\"volcano.sh/vgpu-number\",\"deviceclass.resource.kubernetes.io/gpu.\",\"deviceclass.resource.kubernetes.io/mig.nvidia.com\",\"deviceclass.resource.kubernetes.io/vfio.gpu.nvidia.com\"].exists(prefix, name.startsWith(prefix))))) || ['gpu-fraction', 'gpu-memory'].exists(name, name in object.metadata.?annotations.orValue({}))"
-    gpupact.internal/device-class-prefixes: "gpu.,mig.nvidia.com,vfio.gpu.nvidia.com"
-    gpupact.internal/resource-prefixes: "nvidia.com/gpu,amd.com/gpu,gpu.intel.com/i915,gpu.intel.com/xe,habana.ai/gaudi,nvidia.com/mig-,amd.com/spx_,amd.com/dpx_,amd.com/tpx_,amd.com/qpx_,amd.com/cpx_,volcano.sh/vgpu-number"
+    gpupact.internal/asks-by-name: "size(object.spec.containers) + size(object.spec.?initContainers.orValue([])) > 100 || (object.spec.containers + object.spec.?initContainers.orValue([])).exists(c, [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({}), object.spec.?overhead.orValue({})].exists(amounts, size(amounts) > 12 || amounts.exists(name, name.contains('/') && amounts[name] != '0' && [\"nvidia.com/gpu\",\"amd.com/gpu\",\"gpu.intel.com/i915\",\"gpu.intel.com/xe\",\"habana.ai/gaudi\",\"nvidia.com/mig-\",\"amd.com/spx_\",\"amd.com/dpx_\",\"amd.com/tpx_\",\"amd.com/qpx_\",\"amd.com/cpx_\",\"volcano.sh/vgpu-number\",\"volcano.sh/gpu-\",\"nvidia.com/G\",\"nvidia.com/TU\",\"nvidia.com/AD\",\"nvidia.com/NVIDIA_\",\"deviceclass.resource.kubernetes.io/gpu.\",\"deviceclass.resource.kubernetes.io/mig.nvidia.com\",\"deviceclass.resource.kubernetes.io/vfio.gpu.nvidia.com\",\"deviceclass.resource.kubernetes.io/gpu-vfio.intel.com\",\"deviceclass.resource.kubernetes.io/gaudi.intel.com\",\"deviceclass.resource.kubernetes.io/hami-core-gpu.\"].exists(prefix, name.startsWith(prefix))))) || size(object.metadata.?annotations.orValue({})) > 1000 || object.metadata.?annotations.orValue({}).exists(name, name in ['gpu-fraction', 'gpu-memory'] || name.startsWith('nvidia.com/container.') && name.contains('.gpu-memory.'))"
+    gpupact.internal/device-class-prefixes: "gpu.,mig.nvidia.com,vfio.gpu.nvidia.com,gpu-vfio.intel.com,gaudi.intel.com,hami-core-gpu."
+    gpupact.internal/resource-prefixes: "nvidia.com/gpu,amd.com/gpu,gpu.intel.com/i915,gpu.intel.com/xe,habana.ai/gaudi,nvidia.com/mig-,amd.com/spx_,amd.com/dpx_,amd.com/tpx_,amd.com/qpx_,amd.com/cpx_,volcano.sh/vgpu-number,volcano.sh/gpu-,nvidia.com/G,nvidia.com/TU,nvidia.com/AD,nvidia.com/NVIDIA_"
     gpupact.internal/runtime-classes: "nvidia"
     gpupact.internal/secret-path: "true"
 webhooks:
@@ -299,10 +306,13 @@ webhooks:
           (oldObject == null || size(oldObject.spec.?schedulingGates.orValue([])) > 0)
       - name: asks-for-gpus
         expression: >-
+          size(object.spec.containers) + size(object.spec.?initContainers.orValue([])) > 100 ||
           (object.spec.containers + object.spec.?initContainers.orValue([])).exists(c,
-          [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({}), object.spec.?overhead.orValue({})].exists(amounts, amounts.exists(name, name.contains('/') && amounts[name] != '0' &&
-          ["nvidia.com/gpu","amd.com/gpu","gpu.intel.com/i915","gpu.intel.com/xe","habana.ai/gaudi","nvidia.com/mig-","amd.com/spx_","amd.com/dpx_","amd.com/tpx_","amd.com/qpx_","amd.com/cpx_","volcano.sh/vgpu-number","deviceclass.resource.kubernetes.io/gpu.","deviceclass.resource.kubernetes.io/mig.nvidia.com","deviceclass.resource.kubernetes.io/vfio.gpu.nvidia.com"].exists(prefix, name.startsWith(prefix)))))
-          || ['gpu-fraction', 'gpu-memory'].exists(name, name in object.metadata.?annotations.orValue({}))
+          [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({}), object.spec.?overhead.orValue({})].exists(amounts,
+          size(amounts) > 12 || amounts.exists(name, name.contains('/') && amounts[name] != '0' &&
+          ["nvidia.com/gpu","amd.com/gpu","gpu.intel.com/i915","gpu.intel.com/xe","habana.ai/gaudi","nvidia.com/mig-","amd.com/spx_","amd.com/dpx_","amd.com/tpx_","amd.com/qpx_","amd.com/cpx_","volcano.sh/vgpu-number","volcano.sh/gpu-","nvidia.com/G","nvidia.com/TU","nvidia.com/AD","nvidia.com/NVIDIA_","deviceclass.resource.kubernetes.io/gpu.","deviceclass.resource.kubernetes.io/mig.nvidia.com","deviceclass.resource.kubernetes.io/vfio.gpu.nvidia.com","deviceclass.resource.kubernetes.io/gpu-vfio.intel.com","deviceclass.resource.kubernetes.io/gaudi.intel.com","deviceclass.resource.kubernetes.io/hami-core-gpu."].exists(prefix, name.startsWith(prefix)))))
+          || size(object.metadata.?annotations.orValue({})) > 1000 || object.metadata.?annotations.orValue({}).exists(name,
+          name in ['gpu-fraction', 'gpu-memory'] || name.startsWith('nvidia.com/container.') && name.contains('.gpu-memory.'))
           || object.spec.?runtimeClassName.orValue('') in ["nvidia"]
   - name: claims.gpupact.internal
     admissionReviewVersions: [v1]
@@ -320,9 +330,9 @@ webhooks:
     matchConditions:
       - name: asks-for-gpus
         expression: >-
-          object.?spec.?devices.?requests.orValue([]).exists(request,
+          object.?spec.?devices.?requests.orValue([]) != null && object.?spec.?devices.?requests.orValue([]).exists(request,
           ([request.?exactly.orValue({})] + request.?firstAvailable.orValue([])).exists(option,
-          ["gpu.","mig.nvidia.com","vfio.gpu.nvidia.com"].exists(prefix, option.?deviceClassName.orValue('').startsWith(prefix))))
+          ["gpu.","mig.nvidia.com","vfio.gpu.nvidia.com","gpu-vfio.intel.com","gaudi.intel.com","hami-core-gpu."].exists(prefix, option.?deviceClassName.orValue('').startsWith(prefix))))
 ---
 apiVersion: flowcontrol.apiserver.k8s.io/v1
 kind: FlowSchema
@@ -587,6 +597,15 @@ spec:
     objectSelector: {}
     resourceRules:
       - {apiGroups: [""], apiVersions: ["*"], operations: [UPDATE], resources: [pods], scope: "*"}
+  variables:
+    - name: after
+      expression: >-
+        object.metadata.?annotations.orValue({}).filter(name, name.startsWith('nvidia.com/container.') &&
+        (name.endsWith('.gpu-memory.request') || name.endsWith('.gpu-memory.limit'))).map(name, name.substring(0, name.lastIndexOf('.')))
+    - name: before
+      expression: >-
+        oldObject.metadata.?annotations.orValue({}).filter(name, name.startsWith('nvidia.com/container.') &&
+        (name.endsWith('.gpu-memory.request') || name.endsWith('.gpu-memory.limit'))).map(name, name.substring(0, name.lastIndexOf('.')))
   validations:
     - expression: >-
         size(oldObject.spec.?schedulingGates.orValue([])) > 0 ||
@@ -594,6 +613,14 @@ spec:
         object.metadata.?annotations[?name].orValue('-') == oldObject.metadata.?annotations[?name].orValue('-'))
       reason: Forbidden
       message: "a pod's gpu-fraction, gpu-memory and gpu-fraction-num-devices annotations are fixed once it is admitted. Create a new pod"
+    # KAI itself repeats those as one container's memory, or its limit as its request.
+    - expression: >-
+        size(oldObject.spec.?schedulingGates.orValue([])) > 0 ||
+        object.metadata.?annotations == oldObject.metadata.?annotations || sets.equivalent(variables.after, variables.before) ||
+        size(variables.before) == 0 && variables.after.all(name, name == variables.after[0]) &&
+        ['gpu-fraction', 'gpu-memory'].exists(name, name in oldObject.metadata.?annotations.orValue({}))
+      reason: Forbidden
+      message: "the containers that have nvidia.com/container.NAME.gpu-memory annotations are fixed once a pod is admitted. Create a new pod"
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

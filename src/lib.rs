@@ -6,7 +6,7 @@
 #![forbid(unsafe_code)]
 
 pub mod api;
-mod connect;
+pub mod cluster;
 pub mod controller;
 pub mod format;
 pub mod plugin;
@@ -19,8 +19,9 @@ pub mod workload;
 mod accountant;
 mod catalog;
 mod clock;
-mod cluster;
+mod connect;
 mod gossip;
+mod health;
 mod ledger;
 mod metrics;
 mod net;

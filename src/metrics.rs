@@ -16,6 +16,7 @@ use tokio::sync::watch;
 
 use crate::api::Enforcement;
 use crate::cluster::Leadership;
+use crate::health::Health;
 use crate::ledger::Ledgers;
 use crate::pki::Expiries;
 use crate::protocol::{Backlog, GpuTime, Gpus, Month, Row, Snapshot};
@@ -35,7 +36,7 @@ pub struct Metrics {
     borrow_time: Histogram,
     queue_time: Histogram,
     /// Set once the controller has started.
-    state: OnceLock<(Arc<Ledgers>, watch::Receiver<Leadership>)>,
+    state: OnceLock<(Arc<Ledgers>, Arc<Health>, watch::Receiver<Leadership>)>,
 }
 
 impl Metrics {
@@ -52,8 +53,8 @@ impl Metrics {
         }
     }
 
-    pub fn read_from(&self, ledgers: Arc<Ledgers>, leadership: watch::Receiver<Leadership>) {
-        _ = self.state.set((ledgers, leadership));
+    pub fn read_from(&self, ledgers: Arc<Ledgers>, health: Arc<Health>, leadership: watch::Receiver<Leadership>) {
+        _ = self.state.set((ledgers, health, leadership));
     }
 
     pub fn count_verdict(&self, quota: &str, verdict: &str, cause: &str) {
@@ -119,7 +120,14 @@ impl Metrics {
             "When a certificate that this replica uses ends",
             expiries,
         );
-        if let Some((ledgers, leadership)) = self.state.get() {
+        let is_counting = self.state.get().is_some_and(|(_, health, _)| health.is_counting());
+        gauges(
+            &mut registry,
+            "counting",
+            "Whether the site's pods are being counted, as far as this replica knows",
+            [(Vec::new(), f64::from(is_counting))],
+        );
+        if let Some((ledgers, health, leadership)) = self.state.get() {
             self.start_verdicts_at_zero(ledgers);
             let (leading, reached) = (leadership.borrow().leading, ledgers.contact().reached().count());
             gauges(
@@ -136,6 +144,7 @@ impl Metrics {
             );
             if leading {
                 register_peers(&mut registry, ledgers);
+                register_conditions(&mut registry, ledgers, health);
                 register_quotas(&mut registry, ledgers);
             }
         }
@@ -153,21 +162,34 @@ fn register_peers(registry: &mut Registry, ledgers: &Ledgers) {
     gauges(registry, "site_peer_in_contact", "Whether this site hears another, directly or through others", peers);
 }
 
-fn register_quotas(registry: &mut Registry, ledgers: &Ledgers) {
-    let (mut quotas, mut conditions) = (Vec::new(), Vec::new());
+fn register_conditions(registry: &mut Registry, ledgers: &Ledgers, health: &Health) {
+    let (catalog, mut values) = (ledgers.catalog.borrow().clone(), Vec::new());
     for handle in ledgers.all() {
-        let (labels, snapshot) = (vec![("quota", handle.name.to_string())], handle.snapshot());
-        if let Some(report) = view::quota_report(snapshot.as_ref(), handle.problem().as_deref()) {
-            for (condition, finding) in [("Ready", report.ready), ("LimitInEffect", report.limit_in_effect)] {
-                conditions.push((
-                    [labels.clone(), vec![("condition", condition.to_owned())]].concat(),
-                    f64::from(finding.is_ok()),
-                ));
-            }
+        let Some(report) = view::quota_report(handle.snapshot().as_ref(), handle.problem().as_deref()) else {
+            continue;
+        };
+        let mut conditions = vec![("Ready", report.ready.is_ok()), ("LimitInEffect", report.limit_in_effect.is_ok())];
+        if let Some(quota) = catalog.quotas.get(&handle.name) {
+            conditions.push(("Counted", health.counted(&handle.name).is_ok()));
+            let written = quota.status.iter().flat_map(|status| &status.conditions);
+            let written = written.filter(|condition| ["Enforced", "DevicesKnown"].contains(&condition.type_.as_str()));
+            conditions.extend(written.map(|condition| (condition.type_.as_str(), condition.status == "True")));
         }
-        quotas.extend(snapshot.map(|snapshot| (labels, snapshot)));
+        for (condition, is_true) in conditions {
+            values.push((
+                vec![("quota", handle.name.to_string()), ("condition", condition.to_owned())],
+                f64::from(is_true),
+            ));
+        }
     }
-    gauges(registry, "site_quota_condition", "Whether a condition of the GpuQuota is true at this site", conditions);
+    gauges(registry, "site_quota_condition", "Whether a condition of the GpuQuota is true at this site", values);
+}
+
+fn register_quotas(registry: &mut Registry, ledgers: &Ledgers) {
+    let mut quotas = Vec::new();
+    for handle in ledgers.all() {
+        quotas.extend(handle.snapshot().map(|snapshot| (vec![("quota", handle.name.to_string())], snapshot)));
+    }
 
     let mut amounts = |name: &str, help: &str, amount: &dyn Fn(&Snapshot) -> Option<Gpus>| {
         let values = quotas

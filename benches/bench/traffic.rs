@@ -137,8 +137,15 @@ fn carry(histories: &[History]) -> [usize; 2] {
         }
         for site in (EDGE + 1..SITES).filter(|site| (step as usize + site * 7).is_multiple_of(10)) {
             let count = now.unix_millis as u64 + rng.random_range(0..4);
-            arriving
-                .push((site, Message::Pulse(vec![Beat { member: members[site].clone(), count, age: Duration::ZERO }])));
+            arriving.push((
+                site,
+                Message::Pulse(vec![Beat {
+                    member: members[site].clone(),
+                    count,
+                    age: Duration::ZERO,
+                    uncounted_since: None,
+                }]),
+            ));
         }
         for (site, message) in arriving {
             relays[..HUBS].iter_mut().for_each(|hub| _ = hub.receive(LinkId(site as u64), message.clone(), now));

@@ -47,10 +47,16 @@ webhook:
     - amd.com/qpx_
     - amd.com/cpx_
     - volcano.sh/vgpu-number
-  # Or has one of these runtime classes, or KAI's gpu-fraction or gpu-memory annotation.
+    - volcano.sh/gpu-
+    # KubeVirt's names, such as nvidia.com/GA102GL_A10 and nvidia.com/NVIDIA_A10-24Q.
+    - nvidia.com/G
+    - nvidia.com/TU
+    - nvidia.com/AD
+    - nvidia.com/NVIDIA_
+  # Or has one of these runtime classes, or one of KAI's annotations for a part of a GPU.
   runtimeClasses: [nvidia]
   # A ResourceClaim reaches it only if it names a device class that begins with one of these.
-  deviceClassPrefixes: [gpu., mig.nvidia.com, vfio.gpu.nvidia.com]
+  deviceClassPrefixes: [gpu., mig.nvidia.com, vfio.gpu.nvidia.com, gpu-vfio.intel.com, gaudi.intel.com, hami-core-gpu.]
   # Ignore lets GPU pods in while no replica answers, and so gives up the cap.
   failurePolicy: Fail
   timeoutSeconds: 10

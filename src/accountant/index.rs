@@ -1,8 +1,9 @@
 //! The GPU pods and claims of the cluster, sorted into the quotas that select their namespaces.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
+use super::ended::Ended;
 use super::namespace::Contents;
 use crate::catalog::Catalog;
 use crate::cluster::{Change, Labelled};
@@ -21,11 +22,16 @@ pub(super) struct Index {
     pods_listed: Option<Instant>,
     claims_listed: Option<Instant>,
     queue_changed: bool,
+    ended: Ended,
+    /// Whether any pod or claim may be one that cannot be read.
+    has_unreadable: bool,
 }
 
 struct Namespace {
     labels: Labels,
     quotas: Vec<QuotaName>,
+    /// When a new label was seen to bring it into a quota. Its pods owe that quota nothing from before.
+    joined: HashMap<QuotaName, Second>,
 }
 
 /// A pod in a list or a watch.
@@ -55,10 +61,12 @@ impl Index {
             pods_listed: None,
             claims_listed: None,
             queue_changed: false,
+            ended: Ended::default(),
+            has_unreadable: false,
         }
     }
 
-    pub fn pods_changed(&mut self, change: Change<Sighting>) -> Output {
+    pub fn pods_changed(&mut self, change: Change<Sighting>, now: Second) -> Output {
         let (Sighting { namespace, uid, holder }, deleted) = match change {
             Change::Lost => {
                 self.pods_listed = None;
@@ -69,6 +77,7 @@ impl Index {
                 self.contents.values_mut().for_each(|contents| contents.pods.retain(|uid, _| listed.contains(uid)));
                 for Sighting { namespace, uid, holder } in items {
                     self.pods_seen += 1;
+                    self.has_unreadable |= holder.as_ref().is_some_and(|pod| pod.unreadable);
                     self.contents.entry(namespace).or_default().put_pod(&uid, holder, self.pods_seen);
                 }
                 self.pods_listed = Some(began);
@@ -77,6 +86,10 @@ impl Index {
             Change::Applied(pod) => (pod, false),
             Change::Deleted(pod) => (pod, true),
         };
+        self.has_unreadable |= holder.as_ref().is_some_and(|pod| pod.unreadable);
+        if deleted && self.began().is_none() {
+            self.note_end(&namespace, &uid, now, |contents| contents.put_pod(&uid, holder.clone(), 0));
+        }
         let before = self.contents.get(&namespace).and_then(|contents| contents.pods.get(&uid)).map(|(pod, _)| pod);
         if before == holder.as_ref() && (!deleted || before.is_none()) {
             return Output::Nothing;
@@ -108,14 +121,19 @@ impl Index {
                 let is_news = self.claims_listed.replace(began) <= self.pods_listed.max(self.namespaces_listed)
                     || !items.is_empty();
                 for (claim, namespace) in items {
+                    self.has_unreadable |= claim.unreadable;
                     self.contents.entry(namespace).or_default().put_claim(claim, now);
                 }
                 return if is_news { self.recount(false) } else { Output::Nothing };
             }
             Change::Applied((claim, namespace)) => {
+                self.has_unreadable |= claim.unreadable;
                 self.alter(&namespace, &claim.uid.clone(), |contents| contents.put_claim(claim, now))
             }
             Change::Deleted((claim, namespace)) => {
+                if self.began().is_none() {
+                    self.note_end(&namespace, &claim.uid, now, |contents| contents.put_claim(claim.clone(), now));
+                }
                 self.alter(&namespace, &claim.uid, |contents| contents.remove_claim(&claim.uid))
             }
         };
@@ -135,22 +153,25 @@ impl Index {
         self.if_complete(Output::Events(events))
     }
 
-    pub fn namespaces_changed(&mut self, change: Change<Labelled>) -> Output {
+    pub fn namespaces_changed(&mut self, change: Change<Labelled>, now: Second) -> Output {
         match change {
             Change::Lost => {
                 self.namespaces_listed = None;
                 Output::Lost
             }
             Change::Listed { began, items } => {
-                self.namespaces.clear();
-                items.into_iter().for_each(|namespace| _ = self.insert(namespace));
+                let listed: HashSet<&String> = items.iter().map(|namespace| &namespace.metadata.name).collect();
+                self.namespaces.retain(|name, _| listed.contains(name));
+                for namespace in items {
+                    self.insert(namespace, now);
+                }
                 self.namespaces_listed = Some(began);
                 self.recount(false)
             }
             Change::Applied(namespace) => {
                 let has_contents = self.contents.contains_key(&namespace.metadata.name);
                 self.queue_changed |= has_contents;
-                if self.insert(namespace) && has_contents { self.recount(true) } else { Output::Nothing }
+                if self.insert(namespace, now) && has_contents { self.recount(true) } else { Output::Nothing }
             }
             Change::Deleted(Labelled { metadata }) => {
                 // The pod watch may be behind, and its deletions must still reach their quotas.
@@ -182,21 +203,49 @@ impl Index {
         self.recount(true)
     }
 
-    /// Gives each quota's census once. A quota that does not exist here has no pods.
-    pub fn census(&self, regrouped: bool) -> impl FnMut(&QuotaName) -> Census {
+    /// What to tell each of `quotas`, in order. One that does not exist here has no pods.
+    pub fn census(&mut self, quotas: &[QuotaName], regrouped: bool) -> Vec<(QuotaName, Event)> {
+        let mut ended = std::mem::take(&mut self.ended);
         let mut by_quota = HashMap::<&QuotaName, Vec<Pod>>::new();
         for (namespace, contents) in &self.contents {
             for (quota, rates) in self.quotas_of(namespace) {
-                by_quota.entry(quota).or_default().extend(contents.all_entries(rates, &self.catalog.nodes));
+                let entries = contents.all_entries(rates, &self.catalog.nodes);
+                by_quota.entry(quota).or_default().extend(entries.map(|pod| self.since_joining(namespace, quota, pod)));
             }
         }
-        let began = self.began().unwrap_or_default();
-        move |quota| Census {
-            began,
-            regrouped,
-            scope: self.catalog.scope(quota),
-            pods: by_quota.remove(quota).unwrap_or_default(),
+        let (began, mut events) = (self.began().unwrap_or_default(), Vec::new());
+        for quota in quotas {
+            let (scope, mut pods) = (self.catalog.scope(quota), by_quota.remove(quota).unwrap_or_default());
+            let gone = ended.take(quota, scope, &pods);
+            pods.extend(gone.iter().cloned());
+            events.push((quota.clone(), Event::Census(Census { began, regrouped, scope, pods })));
+            events.extend(gone.into_iter().map(|pod| (quota.clone(), Event::PodDeleted(pod.uid))));
         }
+        events
+    }
+
+    /// For each quota, the pods and claims that it charges at their worst.
+    pub fn unreadable(&mut self) -> BTreeMap<QuotaName, Vec<String>> {
+        let mut named = BTreeMap::<QuotaName, Vec<String>>::new();
+        if !std::mem::take(&mut self.has_unreadable) {
+            return named;
+        }
+        let mut found_any = false;
+        for (namespace, contents) in &self.contents {
+            for (uid, kind, name) in contents.unreadable() {
+                found_any = true;
+                for (quota, rates) in self.quotas_of(namespace) {
+                    if !contents.entries(uid, rates, &self.catalog.nodes).is_empty() {
+                        named.entry(quota.clone()).or_default().push(format!("{kind} {namespace}/{name}"));
+                    }
+                }
+            }
+        }
+        self.has_unreadable = found_any;
+        for names in named.values_mut() {
+            names.sort();
+        }
+        named
     }
 
     pub fn take_queue_change(&mut self) -> bool {
@@ -230,13 +279,35 @@ impl Index {
         for (((quota, _), before), after) in self.quotas_of(namespace).zip(before).zip(entries(&contents)) {
             let gone = before.iter().filter(|old| after.iter().all(|new| new.uid != old.uid));
             let gone = gone.map(|old| Event::PodDeleted(old.uid.clone()));
-            let changed = after.iter().filter(|new| !before.contains(new)).cloned().map(Event::Pod);
+            let changed = after.iter().filter(|new| !before.contains(new));
+            let changed = changed.map(|pod| Event::Pod(self.since_joining(namespace, quota, pod.clone())));
             events.extend(gone.chain(changed).map(|event| (quota.clone(), event)));
         }
         if !contents.is_empty() {
             self.contents.insert(name, contents);
         }
         events
+    }
+
+    /// For a pod or claim that is deleted while the picture is partial. `put` enters it as it was last.
+    fn note_end(&mut self, namespace: &str, uid: &PodUid, now: Second, put: impl FnOnce(&mut Contents)) {
+        self.alter(namespace, uid, put);
+        let Some(contents) = self.contents.get(namespace) else { return };
+        let mut ends = Vec::new();
+        for (quota, rates) in self.quotas_of(namespace) {
+            // The others are claims that stand for it, and they end by themselves.
+            let own = contents.entries(uid, rates, &self.catalog.nodes).into_iter();
+            let own = own.filter(|entry| entry.uid.as_str().starts_with(uid.as_str()));
+            ends.extend(own.map(|entry| (quota.clone(), self.since_joining(namespace, quota, entry))));
+        }
+        for (quota, entry) in ends {
+            self.ended.add(self.catalog.scope(&quota), quota, entry, now);
+        }
+    }
+
+    fn since_joining(&self, namespace: &str, quota: &QuotaName, pod: Pod) -> Pod {
+        let joined = self.namespaces.get(namespace).and_then(|namespace| namespace.joined.get(quota));
+        Pod { bound: pod.bound.map(|bound| joined.map_or(bound, |joined| bound.max(*joined))), ..pod }
     }
 
     fn began(&self) -> Option<Instant> {
@@ -255,10 +326,17 @@ impl Index {
     }
 
     /// Returns whether the namespace's quotas have changed.
-    fn insert(&mut self, Labelled { metadata }: Labelled) -> bool {
+    fn insert(&mut self, Labelled { metadata }: Labelled, now: Second) -> bool {
         let quotas = select(&self.catalog, &metadata.labels);
         let changed = !quotas.iter().eq(self.quotas_of(&metadata.name).map(|(quota, _)| quota));
-        self.namespaces.insert(metadata.name, Namespace { labels: metadata.labels, quotas });
+        let mut joined = HashMap::new();
+        if let Some(before) = self.namespaces.get(&metadata.name) {
+            for quota in &quotas {
+                let at = if before.quotas.contains(quota) { before.joined.get(quota).copied() } else { Some(now) };
+                joined.extend(at.map(|at| (quota.clone(), at)));
+            }
+        }
+        self.namespaces.insert(metadata.name, Namespace { labels: metadata.labels, quotas, joined });
         changed
     }
 }
@@ -268,5 +346,5 @@ fn select(catalog: &Catalog, labels: &Labels) -> Vec<QuotaName> {
 }
 
 fn rates(catalog: &Catalog) -> HashMap<QuotaName, Rates> {
-    catalog.quotas.iter().map(|(name, quota)| (name.clone(), Rates::of(&quota.spec))).collect()
+    catalog.quotas.iter().map(|(name, quota)| (name.clone(), catalog.rates(quota))).collect()
 }

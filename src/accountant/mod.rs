@@ -1,6 +1,7 @@
 //! While this replica has the Lease, watches pods and claims, tells each quota's machine about its
 //! own, and lets queued pods go.
 
+mod ended;
 mod index;
 mod namespace;
 mod queue;
@@ -13,12 +14,14 @@ use index::{Index, Output, Sighting};
 use k8s_openapi::api::core::v1::{Namespace, Pod};
 use kube::Client;
 use tokio::sync::watch;
+use tokio::time::{MissedTickBehavior, interval};
 
 use crate::clock;
-use crate::cluster::{Events, Labelled, Leadership, follow, follow_path};
+use crate::cluster::{Events, Follower, Labelled, Leadership};
+use crate::health::Health;
 use crate::ledger::Ledgers;
 use crate::metrics::Metrics;
-use crate::protocol::Event;
+use crate::protocol::{Event, Handover};
 use crate::sync::{self, lock};
 use crate::workload::{self, Claim};
 
@@ -26,6 +29,7 @@ pub struct Accountant {
     pub client: Client,
     pub ledgers: Arc<Ledgers>,
     pub events: Events,
+    pub health: Arc<Health>,
     pub metrics: Arc<Metrics>,
 }
 
@@ -35,8 +39,10 @@ impl Accountant {
             while !leadership.borrow_and_update().leading {
                 sync::changed(&mut leadership).await;
             }
+            let (index, lease) = (Mutex::new(Index::new(self.ledgers.configure())), self.health.lease.borrow().clone());
+            let handover = Handover { counted_until: lease.progress.counted_until, clock_error: lease.clock_error };
             self.ledgers.broadcast(&Event::Leading(true));
-            let index = Mutex::new(Index::new(self.ledgers.configure()));
+            self.ledgers.broadcast(&Event::Handover(handover));
             tokio::select! {
                 never = self.count(&index) => return never,
                 never = queue::run(&self, &index) => return never,
@@ -48,7 +54,8 @@ impl Accountant {
 
     /// Namespaces are listed anew with the pods: a stale one would hide its pods from their quota.
     async fn count(&self, index: &Mutex<Index>) -> Infallible {
-        let (client, resync, now) = (&self.client, &self.ledgers.pod_resync, || clock::now().second());
+        let (resync, outages) = (self.ledgers.pod_resync.clone(), self.health.outages.clone());
+        let (follower, now) = (Follower { client: self.client.clone(), resync, outages }, || clock::now().second());
         let keep = |pod: workload::Pod| {
             Some(Sighting {
                 holder: pod.holder().map(Box::new),
@@ -56,22 +63,27 @@ impl Accountant {
                 namespace: pod.metadata.namespace,
             })
         };
-        let pods = follow::<Pod, _, _>(client, resync, keep, |change| {
-            self.update(index, |index| index.pods_changed(change));
+        let pods = follower.follow::<Pod, _, _>(keep, |change| {
+            self.update(index, |index| index.pods_changed(change, now()));
         });
         let (path, keep) = (Claim::path(None), |claim: Claim| Some((claim.read(), claim.metadata.namespace)));
-        let claims = follow_path(client, &path, true, resync, keep, |change| {
+        let claims = follower.follow_path(&path, true, keep, |change| {
             self.update(index, |index| index.claims_changed(change, now()));
         });
-        let namespaces = follow::<Namespace, Labelled, _>(client, resync, Some, |change| {
-            self.update(index, |index| index.namespaces_changed(change));
+        let namespaces = follower.follow::<Namespace, Labelled, _>(Some, |change| {
+            self.update(index, |index| index.namespaces_changed(change, now()));
         });
         let quotas = async {
-            let mut catalog = self.ledgers.catalog.clone();
+            let (mut catalog, mut seconds) = (self.ledgers.catalog.clone(), interval(Duration::from_secs(1)));
+            seconds.set_missed_tick_behavior(MissedTickBehavior::Delay);
             loop {
                 self.update(index, |index| index.set_catalog(self.ledgers.configure()));
-                if tokio::time::timeout(Duration::from_secs(1), sync::changed(&mut catalog)).await.is_err() {
-                    self.update(index, |index| index.end_doubts(now()));
+                tokio::select! {
+                    () = sync::changed(&mut catalog) => {}
+                    _ = seconds.tick() => {
+                        self.update(index, |index| index.end_doubts(now()));
+                        self.health.set_unreadable(&self.ledgers, lock(index).unreadable());
+                    }
                 }
             }
         };
@@ -80,14 +92,20 @@ impl Accountant {
 
     fn update(&self, index: &Mutex<Index>, change: impl FnOnce(&mut Index) -> Output) {
         let (mut index, ledgers) = (lock(index), &self.ledgers);
-        match change(&mut index) {
-            Output::Nothing => {}
-            Output::Lost => ledgers.broadcast(&Event::WatchLost),
-            Output::Events(events) => events.into_iter().for_each(|(quota, event)| ledgers.get(&quota).send(event)),
-            Output::Census { regrouped } => {
-                let mut census = index.census(regrouped);
-                ledgers.all().iter().for_each(|handle| handle.send(Event::Census(census(&handle.name))));
+        let events = match change(&mut index) {
+            Output::Nothing => Vec::new(),
+            Output::Lost => {
+                ledgers.broadcast(&Event::WatchLost);
+                Vec::new()
             }
+            Output::Events(events) => events,
+            Output::Census { regrouped } => {
+                let quotas: Vec<_> = ledgers.all().iter().map(|handle| handle.name.clone()).collect();
+                index.census(&quotas, regrouped)
+            }
+        };
+        for (quota, event) in events {
+            ledgers.get(&quota).send(event);
         }
         if index.take_queue_change() {
             ledgers.queue_change.notify_one();

@@ -40,6 +40,13 @@ impl Contents {
         self.claims.keys()
     }
 
+    /// The UID, kind and name of each object that could not be read.
+    pub fn unreadable(&self) -> impl Iterator<Item = (&PodUid, &'static str, &str)> {
+        let pods = self.pods.values().filter(|(pod, _)| pod.unreadable).map(|(pod, _)| (&pod.uid, "Pod", &*pod.name));
+        let claims = self.claims.values().filter(|claim| claim.unreadable);
+        pods.chain(claims.map(|claim| (&claim.uid, "ResourceClaim", claim.name.as_str())))
+    }
+
     /// `pod` is absent if nothing in it could be charged any more.
     pub fn put_pod(&mut self, uid: &PodUid, pod: Option<Box<Holder>>, number: u64) {
         let before = self.pods.remove(uid);

@@ -25,6 +25,7 @@ pub const MAX_LIMIT: Gpus = Gpus::whole(1_000_000);
     printcolumn = r#"{"name": "Enforcement", "type": "string", "jsonPath": ".spec.enforcement"}"#,
     printcolumn = r#"{"name": "Ready", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"Ready\")].status"}"#,
     printcolumn = r#"{"name": "Status", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"LimitInEffect\")].reason"}"#,
+    printcolumn = r#"{"name": "Counted", "type": "string", "priority": 1, "jsonPath": ".status.conditions[?(@.type==\"Counted\")].status"}"#,
     printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
 )]
 #[serde(rename_all = "camelCase")]
@@ -49,13 +50,13 @@ pub struct GpuQuotaSpec {
     #[schemars(length(max = 512), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub sites: Vec<SitePolicy>,
     /// GPUs for each unit of a resource, over the built-in table, in which a whole or time-sliced
-    /// device is 1 and a MIG slice of n is n/7. 0 removes an entry. The webhook must be sent the
+    /// device is 1 and a MIG profile its part of the card. 0 removes an entry. The webhook must be sent the
     /// resource too; the condition Enforced says whether it is.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     #[schemars(extend("maxProperties" = 64))]
     pub resources: BTreeMap<String, Quantity>,
-    /// The same for each device of a DRA device class. Built in, as 1: gpu.nvidia.com, mig.nvidia.com,
-    /// vfio.gpu.nvidia.com, gpu.amd.com and gpu.intel.com.
+    /// The same for each device of a DRA device class. The GPU classes of NVIDIA, AMD, Intel and HAMi
+    /// are built in, as 1.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     #[schemars(extend("maxProperties" = 64))]
     pub device_classes: BTreeMap<String, Quantity>,
@@ -79,6 +80,12 @@ pub struct Budget {
     /// GPU-hours for each month (UTC), over all sites. From 80% a new pod gets a warning, and from
     /// 100% it does not fit. Running pods are not stopped, so the budget can be overrun.
     pub gpu_hours_per_month: Quantity,
+}
+
+impl GpuQuotaSpec {
+    pub fn site(&self, name: &str) -> Option<&SitePolicy> {
+        self.sites.iter().find(|entry| entry.name == name)
+    }
 }
 
 impl Budget {
@@ -111,6 +118,10 @@ pub struct SitePolicy {
     /// The most that the site's pods may hold. If absent, the limit.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max: Option<Quantity>,
+    /// With a nodeLabelSelector: whether an autoscaler may bring such nodes to the site while it has none.
+    /// If true, a pod counts until it is bound unless it rules them out. If absent, false.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scales_from_zero: Option<bool>,
 }
 
 /// The quota as this site sees it.
@@ -133,8 +144,9 @@ pub struct GpuQuotaStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// Ready: this site can hold share and admit pods. LimitInEffect: the share in circulation is
-    /// this spec's limit. Enforced: the webhook is sent the pods that the quota counts. WithinBudget,
-    /// if there is a budget: this month's is not spent.
+    /// this spec's limit. Enforced: the webhook is sent the pods that the quota counts. Counted: its
+    /// pods at this site are being counted now. DevicesKnown: it has a rate for all that looks like a GPU
+    /// here. WithinBudget, if there is a budget: this month's is not spent.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,

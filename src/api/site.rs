@@ -60,7 +60,8 @@ pub struct GpuSiteStatus {
     /// fleet has nothing to write.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_heard: Option<Time>,
-    /// Connected: the site is in contact, directly or through others.
+    /// Connected: the site is in contact, directly or through others. Counted, only while it is false:
+    /// the site says that it has not counted its pods since the condition's lastTransitionTime.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,

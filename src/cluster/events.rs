@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::ObjectReference;
-use kube::runtime::events::{Event, EventType, Recorder, Reporter};
-use kube::{Client, Resource};
+use k8s_openapi::api::events::v1::Event;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use kube::api::{ObjectMeta, PostParams};
+use kube::{Api, Client, Resource};
 use tokio::sync::mpsc;
 
 use super::call;
@@ -18,44 +19,63 @@ const QUEUE: usize = 256;
 const REPEAT_AFTER: Duration = Duration::from_secs(10);
 /// The API server refuses a longer note.
 const NOTE_BYTES: usize = 1000;
+/// An event's name is its object's and a suffix, and may have 253 characters in all.
+const NAME_BYTES: usize = 200;
+const INSTANCE_BYTES: usize = 128;
 
 #[derive(Clone)]
-pub struct Events(mpsc::Sender<(ObjectReference, Event)>);
+pub struct Events {
+    queue: mpsc::Sender<Event>,
+    instance: String,
+}
 
 impl Events {
     /// Also returns the task that sends them.
-    pub fn new(client: Client, instance: String) -> (Self, impl Future<Output = Infallible>) {
-        let (sender, mut queue) = mpsc::channel::<(ObjectReference, Event)>(QUEUE);
-        let reporter = Reporter { controller: "gpupact".to_owned(), instance: Some(instance) };
+    pub fn new(client: Client, instance: &str) -> (Self, impl Future<Output = Infallible> + use<>) {
+        let (sender, mut queue) = mpsc::channel::<Event>(QUEUE);
         let send = async move {
-            let mut recent = HashMap::<(Option<String>, String), Instant>::new();
-            while let Some((object, event)) = queue.recv().await {
+            let mut recent = HashMap::<(Option<String>, Option<String>), Instant>::new();
+            while let Some(event) = queue.recv().await {
                 let now = clock::mono();
                 recent.retain(|_, sent| now.since(*sent) < REPEAT_AFTER);
-                let key = (object.uid.clone(), event.reason.clone());
+                let key = (event.regarding.as_ref().and_then(|object| object.uid.clone()), event.reason.clone());
                 if recent.contains_key(&key) {
                     continue;
                 }
                 recent.insert(key, now);
-                // A recorder that is kept would fold a new note into the series of an old one.
-                if let Err(error) = call(Recorder::new(client.clone(), reporter.clone()).publish(&event, &object)).await
-                {
+                let api = Api::namespaced(client.clone(), event.metadata.namespace.as_deref().unwrap_or("default"));
+                if let Err(error) = call(api.create(&PostParams::default(), &event)).await {
                     tracing::warn!(%error, reason = event.reason, "cannot record an event");
                 }
             }
             std::future::pending().await
         };
-        (Self(sender), send)
+        (Self { queue: sender, instance: cut(instance, INSTANCE_BYTES).to_owned() }, send)
     }
 
     pub fn record(&self, object: &impl Resource<DynamicType = ()>, warning: bool, reason: &str, note: &str) {
-        let event = Event {
-            type_: if warning { EventType::Warning } else { EventType::Normal },
-            reason: reason.to_owned(),
-            note: Some(note[..note.floor_char_boundary(NOTE_BYTES)].to_owned()),
-            action: "Report".to_owned(),
-            secondary: None,
+        let (regarding, now) = (object.object_ref(&()), jiff::Timestamp::now());
+        let stem = cut(regarding.name.as_deref().unwrap_or_default(), NAME_BYTES).trim_end_matches(['-', '.']);
+        let metadata = ObjectMeta {
+            name: Some(format!("{stem}.{:x}", now.as_nanosecond())),
+            namespace: regarding.namespace.clone(),
+            ..ObjectMeta::default()
         };
-        _ = self.0.try_send((object.object_ref(&()), event));
+        _ = self.queue.try_send(Event {
+            metadata,
+            regarding: Some(regarding),
+            event_time: Some(MicroTime(now)),
+            type_: Some(if warning { "Warning" } else { "Normal" }.to_owned()),
+            action: Some("Report".to_owned()),
+            reason: Some(reason.to_owned()),
+            note: Some(cut(note, NOTE_BYTES).to_owned()),
+            reporting_controller: Some("gpupact".to_owned()),
+            reporting_instance: Some(self.instance.clone()),
+            ..Event::default()
+        });
     }
+}
+
+fn cut(text: &str, bytes: usize) -> &str {
+    &text[..text.floor_char_boundary(bytes)]
 }

@@ -6,11 +6,11 @@ use std::time::Duration;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::api::PostParams;
-use kube::{Api, Client, ResourceExt};
+use kube::{Api, ResourceExt};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::{CallError, call};
+use super::{CallError, Progress, call};
 use crate::protocol::Instant;
 use crate::{clock, sync};
 
@@ -30,7 +30,21 @@ pub struct Leadership {
     pub stranded: bool,
 }
 
+/// What the Lease has shown, beyond who holds it.
+#[derive(Clone, Debug, Default)]
+pub struct LeaseNews {
+    /// Of the other replica that holds it, or of the accountant before this one.
+    pub progress: Progress,
+    /// Why this replica's last call for it failed.
+    pub problem: Option<String>,
+    /// By how many seconds the API server's clock differed from ours when we last wrote it.
+    pub clock_error: Option<u64>,
+}
+
 pub struct Election {
+    news: watch::Sender<LeaseNews>,
+    /// What to say in the Lease while this replica holds it.
+    progress: watch::Receiver<Progress>,
     api: Api<Lease>,
     identity: String,
     address: Option<SocketAddr>,
@@ -40,8 +54,14 @@ pub struct Election {
 
 impl Election {
     /// A restart under the same `identity` gets the Lease back without waiting for it to run out.
-    pub fn new(client: Client, namespace: &str, identity: String, address: Option<SocketAddr>) -> Self {
-        Self { api: Api::namespaced(client, namespace), identity, address, unchanged: (None, clock::mono()) }
+    pub fn new(
+        api: Api<Lease>,
+        identity: String,
+        address: Option<SocketAddr>,
+        news: watch::Sender<LeaseNews>,
+        progress: watch::Receiver<Progress>,
+    ) -> Self {
+        Self { news, progress, api, identity, address, unchanged: (None, clock::mono()) }
     }
 
     /// Runs until `resign`, and then gives the Lease up.
@@ -49,8 +69,9 @@ impl Election {
         let mut held_until = Instant::default();
         while !resign.is_cancelled() {
             let began = clock::mono();
-            let outcome = self.contend().await;
             let was = state.borrow().clone();
+            let outcome = self.contend(was.leading).await;
+            self.news.send_modify(|news| news.problem = outcome.as_ref().err().map(ToString::to_string));
             let leadership = match outcome {
                 Ok(leadership) => {
                     held_until = began + DURATION;
@@ -78,10 +99,15 @@ impl Election {
         }
     }
 
-    async fn contend(&mut self) -> Result<Leadership, CallError> {
+    async fn contend(&mut self, was_leading: bool) -> Result<Leadership, CallError> {
         let mut lease = call(self.api.get_opt(LEASE)).await?.unwrap_or_default();
         if lease.resource_version() != self.unchanged.0 {
             self.unchanged = (lease.resource_version(), clock::mono());
+        }
+        // A new accountant has counted nothing yet, so it passes on what the one before it said.
+        let progress = if was_leading { self.progress.borrow().clone() } else { Progress::read(&lease) };
+        if !was_leading {
+            self.news.send_modify(|news| news.progress = progress.clone());
         }
         let spec = lease.spec.get_or_insert_default();
         let ours = spec.holder_identity.as_ref() == Some(&self.identity);
@@ -102,11 +128,14 @@ impl Election {
             Some(address) => lease.annotations_mut().insert(ADDRESS.to_owned(), address.to_string()),
             None => lease.annotations_mut().remove(ADDRESS),
         };
-        if lease.metadata.name.replace(LEASE.to_owned()).is_some() {
-            call(self.api.replace(LEASE, &PostParams::default(), &lease)).await?;
-        } else {
-            call(self.api.create(&PostParams::default(), &lease)).await?;
-        }
+        progress.write(&mut lease);
+        let written = match lease.metadata.name.replace(LEASE.to_owned()) {
+            Some(_) => call(self.api.replace(LEASE, &PostParams::default(), &lease)).await?,
+            None => call(self.api.create(&PostParams::default(), &lease)).await?,
+        };
+        // The API server dates each write by its own clock.
+        let dated = written.managed_fields().iter().filter_map(|entry| Some(entry.time.as_ref()?.0.as_second())).max();
+        self.news.send_modify(|news| news.clock_error = dated.map(|at| at.abs_diff(clock::now().second())));
         Ok(Leadership { leading: true, leader: None, stranded: false })
     }
 

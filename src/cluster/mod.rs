@@ -1,20 +1,28 @@
 //! Talking to this site's API server.
 
+pub mod decode;
 mod events;
 mod follow;
 mod lease;
+mod outages;
+mod progress;
+mod read;
+mod split;
 
 use std::time::Duration;
 
+pub use decode::{Identity, Labelled, Object};
 pub use events::Events;
-pub use follow::{Change, Labelled, Resync, Versioned, follow, follow_path};
+pub use follow::{Change, Follower, Resync, STALL};
 use hyper::header::{ACCEPT, HeaderValue};
-use kube::api::{GetParams, ObjectMeta, Patch, PatchParams, PostParams};
+use kube::api::{ObjectMeta, Patch, PatchParams, PostParams};
 use kube::core::Request;
 use kube::{Api, Client, Resource};
-pub use lease::{Election, LEASE, Leadership};
+pub use lease::{Election, LEASE, Leadership, LeaseNews};
+pub use outages::{Outage, Outages};
+pub use progress::{Lapse, Progress};
+pub use read::{Lister, get, list};
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 
 /// The client has no timeout of its own, so every call gets this one.
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(5);
@@ -27,6 +35,8 @@ pub enum CallError {
     Refused(Box<kube::core::Status>),
     #[error("the API server could not be reached: {}", root_cause(.0))]
     Failed(Box<kube::Error>),
+    #[error("the API server's answer cannot be read: {0}")]
+    Undecodable(#[from] decode::Undecodable),
 }
 
 impl From<kube::Error> for CallError {
@@ -68,18 +78,16 @@ pub async fn missing_crds(client: &Client) -> Result<Vec<String>, CallError> {
     Ok(missing.filter_map(|crd| crd.metadata.name).collect())
 }
 
-/// One object of the collection at `path`, by a consistent read, as any type that can read it.
-pub async fn get<T: DeserializeOwned>(
+/// Applies a strategic merge patch to a pod.
+pub async fn patch_pod(
     client: &Client,
-    path: &str,
+    namespace: &str,
     name: &str,
+    patch: &serde_json::Value,
     limit: Duration,
-) -> Result<Option<T>, CallError> {
-    let request = Request::new(path).get(name, &GetParams::default()).map_err(kube::Error::BuildRequest)?;
-    match call_within(limit, client.request(request)).await {
-        Err(error) if error.has_code(404) => Ok(None),
-        answer => answer.map(Some),
-    }
+) -> Result<(), CallError> {
+    let pods = Request::new(format!("/api/v1/namespaces/{namespace}/pods"));
+    call_within(limit, send(client, pods.patch_metadata(name, &PatchParams::default(), &Patch::Strategic(patch)))).await
 }
 
 /// Replaces an object, or its `subresource`, and asks for only its metadata back.
@@ -106,14 +114,24 @@ pub async fn replace<K: Resource + Serialize + Clone>(
 }
 
 /// Replaces an object's whole status, whoever wrote the one before.
-pub async fn set_status<K: DeserializeOwned>(
+pub async fn set_status<K: Resource + Clone>(
     api: &Api<K>,
     name: &str,
     status: &impl Serialize,
-) -> Result<K, CallError> {
+) -> Result<(), CallError> {
     let patch = serde_json::from_value(serde_json::json!([{"op": "add", "path": "/status", "value": status}]));
     let patch = Patch::<()>::Json(patch.map_err(kube::Error::SerdeError)?);
-    call(api.patch_status(name, &PatchParams::default(), &patch)).await
+    let request = Request::new(api.resource_url()).patch_subresource("status", name, &PatchParams::default(), &patch);
+    call(send(&api.clone().into_client(), request)).await
+}
+
+/// For a write whose answer others can shape, and that is therefore not parsed.
+async fn send(
+    client: &Client,
+    request: Result<hyper::Request<Vec<u8>>, kube::core::request::Error>,
+) -> kube::Result<()> {
+    let answer = client.request_stream(request.map_err(kube::Error::BuildRequest)?).await?;
+    futures::io::copy_buf(answer, &mut futures::io::sink()).await.map(drop).map_err(kube::Error::ReadEvents)
 }
 
 fn root_cause(error: &kube::Error) -> String {

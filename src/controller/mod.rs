@@ -20,9 +20,10 @@ use tracing_subscriber::EnvFilter;
 
 use crate::accountant::Accountant;
 use crate::catalog::{self, Catalog};
-use crate::cluster::{self, CallError, Election, Events, Leadership};
+use crate::cluster::{self, CallError, Election, Events, Follower, Leadership};
 use crate::connect::{ConnectError, Connection};
 use crate::gossip::{self, Gossip};
+use crate::health::Health;
 use crate::ledger::Ledgers;
 use crate::metrics::Metrics;
 use crate::net::{BindError, Listener};
@@ -120,14 +121,18 @@ async fn start(options: &Options) -> Result<Running, StartError> {
     let has_peers = peer_tls.is_some();
     let (publish, mut catalog) = watch::channel(Arc::new(Catalog::unread(member.site.clone())));
     let ledgers = Ledgers::new(client.clone(), member, options.settings(), catalog.clone());
-    tokio::spawn(catalog::run(client.clone(), publish, ledgers.config_resync.clone(), has_peers));
+    let health = Health::new();
+    let follower =
+        Follower { client: client.clone(), resync: ledgers.config_resync.clone(), outages: health.outages.clone() };
+    tokio::spawn(catalog::run(follower, publish, has_peers));
     tokio::spawn(ledgers.clone().run());
     _ = catalog.wait_for(|catalog| catalog.is_read()).await;
 
     let identity = format!("{}_{}", gethostname::gethostname().to_string_lossy(), options.webhook_listen);
-    let (events, send_events) = Events::new(client.clone(), identity.clone());
+    let (events, send_events) = Events::new(client.clone(), &identity);
     let (lead, leadership) = watch::channel(Leadership::default());
-    metrics.read_from(ledgers.clone(), leadership.clone());
+    metrics.read_from(ledgers.clone(), health.clone(), leadership.clone());
+    tokio::spawn(health.clone().run(ledgers.clone(), leadership.clone()));
     tokio::spawn(send_events);
     if let Some(tls) = peer_tls {
         let listener = Listener::bind(options.peer_listen, "peers", gossip::CONNECTIONS)?;
@@ -143,18 +148,20 @@ async fn start(options: &Options) -> Result<Running, StartError> {
     let listener = Listener::bind(options.webhook_listen, "the webhook", webhook::CONNECTIONS)?;
 
     let [resign, drain, stop] = [(); 3].map(|()| CancellationToken::new());
-    let election = Election::new(client.clone(), &namespace, identity, options.sibling_address());
+    let (leases, address) = (Api::namespaced(client.clone(), &namespace), options.sibling_address());
+    let election = Election::new(leases, identity, address, health.lease.clone(), health.progress.subscribe());
     let election = tokio::spawn(election.run(lead, resign.clone()));
     tokio::spawn(
         Accountant {
             client: client.clone(),
             ledgers: ledgers.clone(),
             events: events.clone(),
+            health: health.clone(),
             metrics: metrics.clone(),
         }
         .run(leadership.clone()),
     );
-    tokio::spawn(Reconciler::new(client.clone(), ledgers.clone(), events.clone(), has_peers).run(leadership));
+    tokio::spawn(Reconciler::new(client.clone(), ledgers.clone(), events.clone(), health, has_peers).run(leadership));
     let admitter = Admitter::new(client, ledgers.clone(), events, metrics);
     let webhook = tokio::spawn(webhook::serve(listener, tls, routes, admitter, drain.clone(), stop.clone()));
     ready.store(true, Ordering::Relaxed);

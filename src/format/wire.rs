@@ -51,7 +51,7 @@ struct Greeting {
     oldest_version: u32,
 }
 
-/// Has one field set. A frame with none is of a later release, and is skipped.
+/// Has one kind of content. A frame with none is of a later release, and is skipped.
 #[derive(Serialize, Deserialize, Default)]
 #[serde(default)]
 struct Frame {
@@ -61,6 +61,9 @@ struct Frame {
     /// For the sites of the heartbeat before, in its order: how far each count has moved, and each age.
     #[serde(skip_serializing_if = "Option::is_none")]
     beats: Option<(Vec<i64>, Vec<u32>)>,
+    /// Beside either kind of heartbeat: since when each `site/cluster` that is not counting is not.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    uncounted: BTreeMap<String, i64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     summary: Option<BTreeMap<String, u64>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -144,10 +147,15 @@ impl Codec {
         };
         // Each side's own rows and quotas come on top of what it accepts from others.
         let (most_rows, most_quotas) = (2 * bounds::ROWS, 2 * bounds::QUOTAS);
+        let uncounted_since = |member: &Member| match frame.uncounted.is_empty() {
+            true => None,
+            false => frame.uncounted.get(&member.to_string()).copied(),
+        };
         Ok(Some(if let Some(beats) = frame.pulse {
             at_most("beats", most_rows, beats.len())?;
             let beats = beats.iter().map(|(member, (count, age))| {
-                Ok(Beat { member: record::member(member)?, count: *count, age: Duration::from_millis((*age).into()) })
+                let (member, age) = (record::member(member)?, Duration::from_millis((*age).into()));
+                Ok(Beat { uncounted_since: uncounted_since(&member), member, count: *count, age })
             });
             let mut beats: Vec<Beat> = beats.collect::<Result<_, Malformed>>()?;
             beats.sort_by(|one, other| one.member.cmp(&other.member));
@@ -159,7 +167,8 @@ impl Codec {
             }
             let beats = self.counts.iter_mut().zip(steps).zip(ages).map(|(((member, count), step), age)| {
                 *count = count.wrapping_add_signed(step);
-                Beat { member: member.clone(), count: *count, age: AGE_UNIT.saturating_mul(age) }
+                let age = AGE_UNIT.saturating_mul(age);
+                Beat { member: member.clone(), count: *count, age, uncounted_since: uncounted_since(member) }
             });
             Message::Pulse(beats.collect())
         } else if let Some(quotas) = frame.summary {
@@ -185,6 +194,10 @@ impl Codec {
         let age = |beat: &Beat, unit: Duration| {
             u32::try_from(beat.age.as_millis().div_ceil(unit.as_millis())).unwrap_or(u32::MAX)
         };
+        frame.uncounted = beats
+            .iter()
+            .filter_map(|beat| beat.uncounted_since.map(|since| (beat.member.to_string(), since)))
+            .collect();
         let same_sites = beats.iter().map(|beat| &beat.member).eq(self.counts.iter().map(|(member, _)| member));
         // Among a few sites the names cost little.
         if same_sites && beats.len() > 8 && self.nameless < NAMELESS_PULSES {

@@ -20,7 +20,7 @@ use tokio::sync::Notify;
 
 use crate::api::GpuLedger;
 use crate::catalog::{Catalog, CatalogReceiver};
-use crate::cluster::{Change, Resync, follow};
+use crate::cluster::{Change, Follower, Resync};
 use crate::protocol::{Contact, Event, Machine, Member, QuotaName, ReplicaId, Settings};
 use crate::sync::{self, lock};
 
@@ -135,6 +135,12 @@ impl Ledgers {
         }
     }
 
+    pub fn mark_all_changed(&self) {
+        for handle in self.all() {
+            self.mark_changed(&handle.name);
+        }
+    }
+
     /// Resolves once `take_changed` may have something.
     pub async fn changed(&self) {
         self.change.notified().await;
@@ -154,8 +160,8 @@ impl Ledgers {
             }
         };
         let handle = |ledger: &GpuLedger| self.get(&ledger.name_any().as_str().into());
-        let unprompted = Resync::default();
-        let watch = follow::<GpuLedger, GpuLedger, _>(&self.client, &unprompted, Some, |change| match change {
+        let follower = Follower::new(&self.client);
+        let watch = follower.follow::<GpuLedger, GpuLedger, _>(Some, |change| match change {
             Change::Listed { items, .. } => {
                 items.iter().for_each(|ledger| _ = handle(ledger));
                 // After a gap, an old version may be one that a restore brought back.

@@ -7,7 +7,7 @@ use kube::api::{ObjectMeta, PostParams};
 use kube::{Api, Client};
 
 use crate::api::GpuLedger;
-use crate::cluster::{self, CallError, Versioned, call};
+use crate::cluster::{self, CallError, Identity, Object, call};
 use crate::format::stored::{self, Encoder, Unreadable};
 use crate::protocol::{Event, Found, Ledger, QuotaName};
 
@@ -33,15 +33,24 @@ pub(super) enum StoreError {
     Conflict,
     #[error("its GpuLedger cannot be read or written: {0}")]
     Call(#[from] CallError),
+    #[error("the CRD gpuledgers.gpupact.internal is not installed; `kubectl apply -f crds/` brings it back")]
+    NoCrd,
     #[error("a gated pod cannot be read: {0}")]
     Gated(CallError),
     #[error(transparent)]
     Newer(Unreadable),
 }
 
-impl Versioned for GpuLedger {
+impl Object for GpuLedger {
     fn version(&self) -> &str {
         self.metadata.resource_version.as_deref().unwrap_or_default()
+    }
+
+    /// An empty one, which has its quota read the real one and report what is wrong with it.
+    fn stand_in(identity: Identity, _: &str) -> Option<Self> {
+        let mut ledger = Self::new(&identity.name, stored::empty());
+        ledger.metadata.resource_version = Some(identity.resource_version);
+        Some(ledger)
     }
 }
 
@@ -77,9 +86,12 @@ impl Store {
 
     pub async fn read(&mut self) -> Result<Found, StoreError> {
         self.failed_writes = 0;
-        let Some(object) = call(self.api.get_opt(self.name.as_str())).await? else {
-            self.metadata = None;
-            return Ok(Found::Nothing);
+        let object = match call(self.api.get(self.name.as_str())).await {
+            Err(error) if error.has_code(404) => {
+                self.metadata = None;
+                return Ok(Found::Nothing);
+            }
+            found => found?,
         };
         let found = match stored::open(&object) {
             Ok(found) => found,
@@ -98,9 +110,12 @@ impl Store {
         let metadata = match self.metadata.clone() {
             Some(metadata) => metadata,
             None => {
-                let created = swapped(
-                    call(self.api.create(&params, &GpuLedger::new(self.name.as_str(), stored::empty()))).await,
-                )?;
+                let created =
+                    call(self.api.create(&params, &GpuLedger::new(self.name.as_str(), stored::empty()))).await;
+                if created.as_ref().is_err_and(|error| error.has_code(404)) {
+                    return Err(StoreError::NoCrd);
+                }
+                let created = swapped(created)?;
                 self.remember(created.metadata.clone());
                 created.metadata
             }

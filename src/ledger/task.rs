@@ -18,6 +18,8 @@ use crate::{clock, view};
 
 /// How long to leave a ledger of a later release alone before looking again.
 const NEWER_RETRY: Duration = Duration::from_secs(5);
+/// A machine that still has something to write asks again within this time of its next read.
+const RETRY_WINDOW: Duration = Duration::from_millis(500);
 
 pub struct Handle {
     pub name: QuotaName,
@@ -33,6 +35,8 @@ struct State {
     watched: Option<Watched>,
     /// Why the last read or write failed, and whether trying again could help.
     problem: Option<(String, bool)>,
+    /// Since when this replica does not count the quota's pods, or cannot store its count.
+    uncounted_since: Option<Instant>,
 }
 
 enum Watched {
@@ -79,14 +83,26 @@ impl Handle {
                 turn: Turn::default(),
                 watched: None,
                 problem: None,
+                uncounted_since: Some(clock::mono()),
             }),
             wake: Notify::new(),
         }
     }
 
     pub fn send(&self, event: Event) {
-        lock(&self.state).machine.handle(event, clock::now());
+        let mut state = lock(&self.state);
+        // The time before this replica became the accountant is not its to answer for.
+        if matches!(event, Event::Leading(_)) {
+            state.uncounted_since = None;
+        }
+        state.machine.handle(event, clock::now());
+        let counts = state.machine.is_counting() && state.problem.is_none();
+        state.uncounted_since = (!counts).then(|| state.uncounted_since.unwrap_or_else(clock::mono));
         self.wake.notify_one();
+    }
+
+    pub fn uncounted_since(&self) -> Option<Instant> {
+        lock(&self.state).uncounted_since
     }
 
     /// Nothing until the ledger has been read: not knowing must never be shown as nothing in use.
@@ -178,13 +194,20 @@ impl State {
     }
 
     fn refused(&self, refusal: Refusal) -> Refused {
-        Refused::Judged(refusal, Box::new(self.machine.snapshot()))
+        match &self.problem {
+            // A site that cannot store a ledger cannot be enrolled.
+            Some((problem, _)) if refusal == Refusal::NotEnrolled => Refused::Unavailable(problem.clone()),
+            _ => Refused::Judged(refusal, Box::new(self.machine.snapshot())),
+        }
     }
 }
 
 pub(super) async fn drive(ledgers: Arc<Ledgers>, handle: Arc<Handle>) {
     let mut store = Store::new(ledgers.client.clone(), handle.name.clone());
     let mut row: Option<RowKey> = None;
+    // A read that succeeds says nothing of a write that failed. That problem ends with the next write that
+    // lands, or at `moot_at` if the machine has asked for no other by then.
+    let (mut write_failed, mut moot_at) = (false, None::<Instant>);
     loop {
         let event = handle.take_watched().and_then(|watched| match watched {
             Watched::Stored(object) => store.follow(*object),
@@ -202,6 +225,7 @@ pub(super) async fn drive(ledgers: Arc<Ledgers>, handle: Arc<Handle>) {
         for effect in effects {
             call = perform(&ledgers, &handle, effect).or(call);
         }
+        let is_write = matches!(call, Some(Effect::Write { .. }));
         let outcome = match call {
             Some(Effect::Write { ledger, gated }) => match look_up::ungated(&ledgers.client, gated).await {
                 Err(error) => Err(StoreError::Gated(error)),
@@ -215,12 +239,28 @@ pub(super) async fn drive(ledgers: Arc<Ledgers>, handle: Arc<Handle>) {
                 }),
             },
             Some(_) => store.read().await.map(Event::Loaded),
+            None if moot_at.is_some_and(|at| at <= clock::mono()) => {
+                write_failed = false;
+                Ok(Event::Touched)
+            }
             None => {
+                let wake_at = wake_at.into_iter().chain(moot_at).min();
                 tokio::select! { () = handle.wake.notified() => {}, () = clock::sleep_until(wake_at) => {} }
                 continue;
             }
         };
-        report(&ledgers, &handle, outcome).await;
+        if is_write {
+            write_failed = outcome.as_ref().is_err_and(|error| !matches!(error, StoreError::Conflict));
+        }
+        if is_write && write_failed {
+            // A checkpoint that failed would otherwise wait out its interval, and seem moot.
+            handle.send(Event::Checkpoint);
+        }
+        moot_at = (write_failed && outcome.is_ok()).then(|| clock::mono() + RETRY_WINDOW);
+        match outcome {
+            Ok(loaded) if write_failed => handle.send(loaded),
+            outcome => report(&ledgers, &handle, outcome).await,
+        }
 
         // The pods that waited for this write have their answers before the next is planned.
         let effects = lock(&handle.state).machine.take_effects();

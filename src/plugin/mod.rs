@@ -23,6 +23,8 @@ use kube::Client;
 use crate::cluster::CallError;
 use crate::connect::{ConnectError, Connection, allow_v1_client_certificates};
 
+const INSTALL_NAMESPACE: &str = "gpupact-system";
+
 /// Operate gpupact. Exits with 0 for yes, 1 for no or a failed check, and 2 if it could not tell.
 #[derive(Parser)]
 #[command(name = "kubectl-gpupact", bin_name = "kubectl gpupact", version)]
@@ -44,7 +46,8 @@ struct Target {
     #[arg(long, global = true, value_name = "NAME")]
     context: Option<String>,
     /// Where gpupact is installed
-    #[arg(long, short, global = true, value_name = "NS", default_value = "gpupact-system")]
+    #[arg(long, short, global = true, value_name = "NS", default_value = INSTALL_NAMESPACE)]
+    #[arg(visible_alias = "install-namespace")]
     namespace: String,
 }
 

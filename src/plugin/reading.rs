@@ -7,7 +7,7 @@ use kube::{Api, Client, ResourceExt};
 
 use super::{Failure, site};
 use crate::api::{GpuQuota, GpuSite, GpuUsage, GpuUsageStatus, SiteUsage, parse_quantity};
-use crate::cluster::{LEASE, call};
+use crate::cluster::{LEASE, Progress, call};
 use crate::format::is_name;
 use crate::protocol::{GpuTime, Gpus, Month, Second};
 use crate::view;
@@ -22,6 +22,10 @@ pub(super) struct Reading {
     pub sites: Vec<GpuSite>,
     /// When the controller last showed that it runs, if that can be read.
     pub alive_at: Option<Second>,
+    /// How far it had counted then.
+    pub progress: Progress,
+    /// Why that cannot be read, if it cannot.
+    pub unread_lease: Option<String>,
     pub now: Second,
 }
 
@@ -45,7 +49,23 @@ impl Reading {
         };
         let usages =
             usages.map_err(unreadable)?.into_iter().filter_map(|usage| Some((usage.name_any(), usage.status?)));
+        let unread_lease = lease.as_ref().err().map(|error| match error.has_code(404) {
+            true => format!(
+                "no gpupact has run in the namespace {namespace}. -n says where gpupact is installed; to pick a team, \
+                 name its quota"
+            ),
+            false => format!("cannot tell whether the controller runs: {error}"),
+        });
+        // With the default, a script that was written for an install elsewhere still gets its figures.
+        if let Some(problem) = unread_lease.clone()
+            && lease.as_ref().is_err_and(|error| error.has_code(404))
+            && namespace != super::INSTALL_NAMESPACE
+        {
+            return Err(Failure::CouldNotTell(problem));
+        }
         let mut reading = Self {
+            progress: lease.as_ref().map(Progress::read).unwrap_or_default(),
+            unread_lease,
             usages: usages.collect(),
             quotas: quotas.map_err(unreadable)?.items,
             sites: sites.map_err(unreadable)?.items,
@@ -69,13 +89,33 @@ impl Reading {
         self.quotas.iter().find(|quota| quota.metadata.name.as_deref() == Some(name))
     }
 
+    pub fn site(&self, name: &str) -> Option<&GpuSite> {
+        self.sites.iter().find(|site| site.metadata.name.as_deref() == Some(name))
+    }
+
     /// When a silent site was last heard.
     pub fn last_heard(&self, name: &str) -> Option<Second> {
-        let site = self.sites.iter().find(|site| site.metadata.name.as_deref() == Some(name))?;
-        Some(site.status.as_ref()?.last_heard.as_ref()?.0.as_second())
+        Some(self.site(name)?.status.as_ref()?.last_heard.as_ref()?.0.as_second())
+    }
+
+    /// Since when a site is not counting its pods, if it has said so.
+    pub fn uncounted_since(&self, name: &str) -> Option<Second> {
+        let condition =
+            self.site(name)?.status.as_ref()?.conditions.iter().find(|condition| condition.type_ == "Counted")?;
+        Some(condition.last_transition_time.0.as_second())
     }
 
     /// Why the figures may be out of date, if they may.
+    pub fn warning(&self) -> Option<String> {
+        let lapse = self
+            .progress
+            .lapse
+            .as_ref()
+            .map(|lapse| format!("this site is not counting. {}", lapse.message.trim_end_matches('.')));
+        self.staleness().or(lapse).or(self.unread_lease.clone())
+    }
+
+    /// If no controller runs, for how long none has.
     pub fn staleness(&self) -> Option<String> {
         let age = Some(self.since(self.alive_at?)).filter(|age| age.as_secs() > STALE_AFTER.unsigned_abs())?;
         Some(format!("no controller has reported here for {}, by this machine's clock", view::span(age)))
@@ -135,6 +175,8 @@ pub(super) mod examples {
             quotas: vec![from_value(json!({"metadata": {"name": "vision"}, "spec": quota})).unwrap()],
             sites: vec![from_value(desk).unwrap()],
             alive_at: Some(NOW - 1),
+            progress: super::Progress { counted_until: Some(NOW - 1), lapse: None },
+            unread_lease: None,
             now: NOW,
         }
     }

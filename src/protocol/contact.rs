@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::{Instant, Member, Now, SiteName, bounds};
+use super::{Instant, Member, Now, Second, SiteName, bounds};
 
 /// How often each link carries heartbeats.
 pub const PULSE_INTERVAL: Duration = Duration::from_secs(1);
@@ -22,6 +22,8 @@ pub struct Beat {
     pub count: u64,
     /// How long ago it left its site, as near as the sender knows.
     pub age: Duration,
+    /// The site is not counting its pods, so its rows and its bill stand as they did at this time.
+    pub uncounted_since: Option<Second>,
 }
 
 /// Every other site that this process has heard from.
@@ -29,6 +31,8 @@ pub struct Beat {
 pub struct Contact {
     /// When a silent site was last heard. Nothing, for one that is in contact.
     pub silent_since: BTreeMap<Member, Option<Instant>>,
+    /// The sites that were not counting when they were last heard.
+    pub uncounted_since: BTreeMap<Member, Second>,
 }
 
 impl Contact {
@@ -51,6 +55,7 @@ pub(super) struct Heartbeats {
     count: u64,
     /// It relays the others' beats, and has none of its own.
     pub muted: bool,
+    pub uncounted_since: Option<Second>,
     others: BTreeMap<Member, Heard>,
 }
 
@@ -58,8 +63,17 @@ pub(super) struct Heartbeats {
 struct Heard {
     count: u64,
     at: Instant,
+    uncounted: Option<Uncounted>,
     /// The links that have brought the site's beats.
     routes: BTreeMap<LinkId, Route>,
+}
+
+/// The latest beat that said that its site is not counting.
+#[derive(Clone, Copy)]
+struct Uncounted {
+    since: Second,
+    count: u64,
+    heard_at: Instant,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -72,7 +86,7 @@ struct Route {
 
 impl Heartbeats {
     pub fn new(own: Member) -> Self {
-        Self { own, count: 0, muted: false, others: BTreeMap::new() }
+        Self { own, count: 0, muted: false, uncounted_since: None, others: BTreeMap::new() }
     }
 
     /// Returns whether a site came into contact.
@@ -88,6 +102,7 @@ impl Heartbeats {
                 if beat.count > heard.count {
                     (heard.count, heard.at) = (beat.count, left.max(heard.at));
                 }
+                heard.note_counting(beat.uncounted_since, beat.count);
                 if beat.age < SILENCE && heard.routes.get(&link).is_none_or(|route| route.count < beat.count) {
                     heard.routes.insert(link, Route { count: beat.count, left: left.min(heard.at), arrived: now });
                 }
@@ -106,7 +121,12 @@ impl Heartbeats {
     /// The beats to send on `link`: our own, and those that came by other links.
     pub fn pulse(&mut self, link: LinkId, now: Now) -> Vec<Beat> {
         self.count = self.count.saturating_add(1).max(now.unix_millis.unsigned_abs());
-        let own = Beat { member: self.own.clone(), count: self.count, age: Duration::ZERO };
+        let own = Beat {
+            member: self.own.clone(),
+            count: self.count,
+            age: Duration::ZERO,
+            uncounted_since: self.uncounted_since,
+        };
         let relayed = self.others.iter().filter(|(_, heard)| {
             heard.routes.iter().any(|(id, route)| match *id == link {
                 false => now.mono.since(route.left) < SILENCE,
@@ -119,6 +139,8 @@ impl Heartbeats {
             member: member.clone(),
             count: heard.count,
             age: now.mono.since(heard.at),
+            // Only with the beat that said so, or the word would go round in circles.
+            uncounted_since: heard.uncounted.filter(|said| said.count == heard.count).map(|said| said.since),
         };
         (!self.muted).then_some(own).into_iter().chain(relayed.map(beat)).collect()
     }
@@ -130,11 +152,23 @@ impl Heartbeats {
 
     pub fn contact(&self, now: Instant) -> Contact {
         let since = |heard: &Heard| (!heard.is_live(now)).then_some(heard.at);
-        Contact { silent_since: self.others.iter().map(|(member, heard)| (member.clone(), since(heard))).collect() }
+        let uncounted = |(member, heard): (&Member, &Heard)| heard.uncounted.map(|said| (member.clone(), said.since));
+        Contact {
+            silent_since: self.others.iter().map(|(member, heard)| (member.clone(), since(heard))).collect(),
+            uncounted_since: self.others.iter().filter_map(uncounted).collect(),
+        }
     }
 }
 
 impl Heard {
+    /// An earlier release relays beats without this word. So it stands until no beat has brought it for a while.
+    fn note_counting(&mut self, uncounted_since: Option<Second>, count: u64) {
+        if let Some(since) = uncounted_since.filter(|_| self.uncounted.is_none_or(|said| said.count < count)) {
+            self.uncounted = Some(Uncounted { since, count, heard_at: self.at });
+        }
+        self.uncounted.take_if(|said| self.at.since(said.heard_at) > SILENCE);
+    }
+
     fn is_live(&self, now: Instant) -> bool {
         self.routes.values().any(|route| now.since(route.left) < SILENCE)
     }

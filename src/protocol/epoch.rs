@@ -3,9 +3,16 @@
 //! A site that has forgotten what it gave away would spend it twice. So it never repairs a row: it
 //! starts another, with no share, and a recount mints what the old one had.
 
-use super::{Epoch, Gauges, Hasher, Ledger, Member, Now, ReplicaId, Row, RowKey, Table};
+use super::{Epoch, Gauges, Hasher, Ledger, Member, Now, ReplicaId, Row, RowKey, Second, Table};
 
 const RANDOM_PART: u64 = 1_000_000;
+
+impl Epoch {
+    /// When it began, by its site's clock.
+    pub fn began(self) -> Second {
+        (self.0 / RANDOM_PART).cast_signed()
+    }
+}
 
 /// Whether `heard` shows that `ledger` is retired or has lost something. A sibling's write looks the
 /// same, so this is proof only of a ledger that was read after `heard` was heard.

@@ -4,6 +4,7 @@
 //! lost, repeated or of unknown fate needs no undoing.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use super::time::Alarm;
 use super::{Digest, GpuTime, Gpus, Instant, Month, Now, PnCounter, PodUid, Row, Second};
@@ -12,6 +13,8 @@ use super::{Digest, GpuTime, Gpus, Instant, Month, Now, PnCounter, PodUid, Row, 
 const LATE_SIGHTING: i64 = 60;
 /// A wall clock that moves this far against the monotonic one has been set.
 const CLOCK_STEP: i64 = 2;
+/// How far a checkpoint may be from where it should be, for a slow write or for clocks that differ a little.
+const CHECKPOINT_SLACK: i64 = 10;
 
 /// A pod that a quota selects.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -63,10 +66,21 @@ pub struct Census {
     pub pods: Vec<Pod>,
 }
 
+/// What a new accountant knows besides the ledger.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Handover {
+    /// The accountant before it was still counting at this time.
+    pub counted_until: Option<Second>,
+    /// By how many seconds its own clock differs from the API server's.
+    pub clock_error: Option<u64>,
+}
+
 #[derive(Debug)]
 pub(super) struct Meter {
     /// The row's starts and ends when the term began.
     base: PnCounter,
+    /// What was being billed then.
+    base_running: Gpus,
     /// Earlier terms have billed up to here.
     floor: Second,
     /// When the latest census began, and its scope.
@@ -106,6 +120,7 @@ impl Meter {
     pub fn new(row: &Row) -> Self {
         Self {
             base: row.pods,
+            base_running: row.gauges.running,
             floor: row.gauges.as_of,
             census: None,
             watching: false,
@@ -136,6 +151,28 @@ impl Meter {
             for time in starts.chain([&mut self.billed_to, &mut self.floor, self.stepped.get_or_insert(0)]) {
                 *time = time.saturating_add(step);
             }
+        }
+    }
+
+    /// Moves the point from which this term bills, before its first census.
+    ///
+    /// The last checkpoint of an idle quota can be months old. A pod that the first census shows may have
+    /// run for all that time outside the quota, and joined it only while no accountant watched. But every
+    /// change of what runs is stored at once. So until the last accountant stopped, just what the row shows
+    /// was running: that is billed here, and the census bills only the time since.
+    pub fn take_over(&mut self, handover: Handover, checkpoint_interval: Duration, now: Second) {
+        if let Some(until) = handover.counted_until.filter(|until| (self.floor..=now).contains(until)) {
+            // One that was billing and wrote no checkpoints was not counting, whatever it said.
+            let longest_gap = checkpoint_interval.as_secs().cast_signed() + CHECKPOINT_SLACK;
+            if !self.base_running.is_positive() || until.saturating_sub(self.floor) <= longest_gap {
+                self.charge(self.base_running, self.floor, until);
+                (self.floor, self.billed_to) = (until, until);
+            }
+        }
+        // A checkpoint by a clock that was ahead would stop the bill until that time came.
+        let clock_is_right = handover.clock_error.is_some_and(|error| error <= CHECKPOINT_SLACK.unsigned_abs());
+        if clock_is_right && self.floor > now + CHECKPOINT_SLACK {
+            (self.floor, self.billed_to) = (now, now);
         }
     }
 
@@ -236,6 +273,10 @@ impl Meter {
         }
         row.pods.down = row.pods.up - self.in_use;
         row.gauges.running = self.running;
+    }
+
+    pub fn is_watching(&self, scope: Digest) -> bool {
+        self.watching && self.census.is_some_and(|(_, counted)| counted == scope)
     }
 
     pub fn is_billing(&self) -> bool {

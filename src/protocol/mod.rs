@@ -40,7 +40,7 @@ pub use home::{Awaited, Recount};
 pub use ledger::{ConfigStamp, Fence, Ledger, Reservation};
 pub use line::{Backlog, Entrant, Line, Party, Turn};
 pub use machine::{Effect, Event, Found, Machine, Refusal, Request, Verdict};
-pub use meter::{Census, Life, Pod};
+pub use meter::{Census, Handover, Life, Pod};
 pub use names::{ClusterId, Epoch, Member, PodName, PodUid, QuotaName, ReplicaId, RowKey, SiteName, Ticket};
 pub use relay::{Message, Overflow, Relay};
 pub use row::{Claim, Echo, Gauges, RecentUse, Row, Urgency, Want};

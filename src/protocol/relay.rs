@@ -14,7 +14,7 @@ use super::contact::Heartbeats;
 use super::trickle::{Sweep, Trickle};
 use super::{
     Beat, Charter, Contact, Digest, Hasher, Instant, LinkId, Member, News, Now, PULSE_INTERVAL, QuotaName, Row, RowKey,
-    Table, bounds,
+    Second, Table, bounds,
 };
 
 /// How many links get a change at once, besides those to the sites that it concerns.
@@ -129,6 +129,11 @@ impl Relay {
     /// others it must be silent.
     pub fn set_muted(&mut self, muted: bool) {
         self.heartbeats.muted = muted;
+    }
+
+    /// For the heartbeat to carry, so that no other site calls this one's bill complete.
+    pub fn set_uncounted_since(&mut self, since: Option<Second>) {
+        self.heartbeats.uncounted_since = since;
     }
 
     /// Spreads what this site has stored.

@@ -1,13 +1,15 @@
 //! While this replica is the accountant, writes what people read: each `GpuUsage`, and the status of
 //! each `GpuQuota` and `GpuSite`. It writes only what has changed, and at a bounded rate.
 
+mod devices;
 mod gating;
 mod quota;
 mod site;
 mod usage;
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -18,6 +20,7 @@ use tokio::sync::watch;
 use crate::api::{Condition, carry_transition_times};
 use crate::catalog::Catalog;
 use crate::cluster::{Events, Leadership};
+use crate::health::Health;
 use crate::ledger::Ledgers;
 use crate::protocol::QuotaName;
 use crate::sync;
@@ -33,19 +36,25 @@ pub struct Reconciler {
     ledgers: Arc<Ledgers>,
     events: Events,
     has_peers: bool,
-    /// What the webhook is sent. Absent if it has no configuration.
-    interception: watch::Sender<Option<Interception>>,
+    health: Arc<Health>,
+    /// What the webhook is sent, or why that cannot be read. Absent if it has no configuration.
+    interception: watch::Sender<Result<Option<Interception>, String>>,
+    /// The condition `DevicesKnown` of each quota.
+    devices: Mutex<BTreeMap<QuotaName, Result<Finding, Finding>>>,
 }
 
 impl Reconciler {
-    pub fn new(client: Client, ledgers: Arc<Ledgers>, events: Events, has_peers: bool) -> Self {
-        Self { client, ledgers, events, has_peers, interception: watch::Sender::default() }
+    pub fn new(client: Client, ledgers: Arc<Ledgers>, events: Events, health: Arc<Health>, has_peers: bool) -> Self {
+        let interception = watch::Sender::new(Ok(None));
+        Self { client, ledgers, events, has_peers, health, interception, devices: Mutex::default() }
     }
 
     pub async fn run(self, mut leadership: watch::Receiver<Leadership>) -> Infallible {
         loop {
             while !leadership.borrow_and_update().leading {
-                sync::changed(&mut leadership).await;
+                if tokio::time::timeout(PAUSE * 4, sync::changed(&mut leadership)).await.is_err() {
+                    self.report_vacancy().await;
+                }
             }
             let usages = usage::Usages::new(self.client.clone(), self.ledgers.clone());
             tokio::select! {
@@ -53,6 +62,7 @@ impl Reconciler {
                 never = self.report_quotas(&usages) => return never,
                 never = self.follow_interception() => return never,
                 never = self.switch_gating() => return never,
+                never = self.survey_devices() => return never,
                 never = self.report_sites() => return never,
                 _ = leadership.wait_for(|state| !state.leading) => {}
             }
@@ -60,12 +70,10 @@ impl Reconciler {
     }
 
     async fn report_quotas(&self, usages: &usage::Usages) -> Infallible {
-        while !self.read_interception().await {
-            tokio::time::sleep(PAUSE).await;
-        }
+        self.read_interception().await;
         let mut catalogs = self.ledgers.catalog.clone();
         let mut before: Option<Arc<Catalog>> = None;
-        self.ledgers.all().iter().for_each(|handle| self.ledgers.mark_changed(&handle.name));
+        self.ledgers.mark_all_changed();
         loop {
             catalogs.mark_unchanged();
             let catalog = self.ledgers.configure();
@@ -88,6 +96,8 @@ impl Reconciler {
     async fn report(&self, name: QuotaName, catalog: &Catalog, usages: &usage::Usages) {
         let handle = self.ledgers.get(&name);
         let mut outcome = usages.write(&handle).await;
+        let problem = outcome.as_ref().err().filter(|error| !error.has_code(409));
+        self.health.set_unwritten(&name, problem.map(ToString::to_string));
         if let Some(quota) = catalog.quotas.get(&name) {
             outcome = self.report_quota(quota, &handle).await.and(outcome);
         }

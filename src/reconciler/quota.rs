@@ -11,7 +11,8 @@ use super::{Reconciler, conditions};
 use crate::api::{GpuQuota, GpuQuotaStatus};
 use crate::cluster::{CallError, call, set_status};
 use crate::ledger::Handle;
-use crate::view;
+use crate::sync::lock;
+use crate::view::{self, Finding};
 use crate::workload::{CONFIGURATION, Interception};
 
 const INTERCEPTION_INTERVAL: Duration = Duration::from_secs(5);
@@ -25,28 +26,55 @@ impl Reconciler {
         }
     }
 
-    /// Returns whether it could be read.
-    pub(super) async fn read_interception(&self) -> bool {
+    pub(super) async fn read_interception(&self) {
         let read = call(Api::<ValidatingWebhookConfiguration>::all(self.client.clone()).get_opt(CONFIGURATION)).await;
-        let Ok(configuration) =
-            read.inspect_err(|error| tracing::warn!(%error, "cannot read the webhook configuration"))
-        else {
-            return false;
-        };
-        let interception = configuration.as_ref().map(Interception::of);
-        if self.interception.send_replace(interception.clone()) != interception {
-            self.ledgers.all().iter().for_each(|handle| self.ledgers.mark_changed(&handle.name));
+        let interception = read.map(|found| found.as_ref().map(Interception::of)).map_err(|error| {
+            tracing::warn!(%error, "cannot read the webhook configuration");
+            error.to_string()
+        });
+        if *self.interception.borrow() != interception {
+            self.interception.send_replace(interception).ok();
+            self.ledgers.mark_all_changed();
         }
-        true
+    }
+
+    /// While no replica is the accountant, any says so: the conditions would otherwise stay true.
+    pub(super) async fn report_vacancy(&self) {
+        let quotas = self.ledgers.catalog.borrow().quotas.clone();
+        for (name, quota) in quotas {
+            let Some(vacancy) = self.health.vacancy() else { return };
+            let before = quota.status.clone().unwrap_or_default();
+            let mut status = before.clone();
+            status.conditions.retain(|condition| condition.type_ != "Counted");
+            let counted = conditions(&[("Counted", &Err(vacancy))], quota.metadata.generation, &before.conditions);
+            if counted.iter().all(|condition| before.conditions.contains(condition)) {
+                continue;
+            }
+            status.conditions.extend(counted);
+            match set_status(&Api::<GpuQuota>::all(self.client.clone()), name.as_str(), &status).await {
+                Ok(()) => self.announce(&*quota, &status.conditions, &before.conditions),
+                Err(error) => tracing::warn!(quota = %name, %error, "cannot write the quota's status"),
+            }
+        }
     }
 
     pub(super) async fn report_quota(&self, quota: &GpuQuota, handle: &Handle) -> Result<(), CallError> {
         let snapshot = handle.snapshot();
         let Some(report) = view::quota_report(snapshot.as_ref(), handle.problem().as_deref()) else { return Ok(()) };
-        let enforced = view::enforced(&quota.spec, self.interception.borrow().as_ref());
+        let unread_fields = self.ledgers.catalog.borrow().unread_fields.get(&handle.name).cloned();
+        let enforced = match (unread_fields, &*self.interception.borrow()) {
+            (Some(fields), _) => Err(view::not_understood(&fields)),
+            (None, Ok(interception)) => view::enforced(&quota.spec, interception.as_ref()),
+            (None, Err(problem)) => {
+                Err(Finding::new("WebhookUnknown", format!("The webhook's configuration cannot be read: {problem}.")))
+            }
+        };
+        let (counted, devices) = (self.health.counted(&handle.name), lock(&self.devices).get(&handle.name).cloned());
         let budget = handle.budget().map(|(used, budget)| view::within_budget(used, budget));
         let mut findings =
             vec![("Ready", &report.ready), ("LimitInEffect", &report.limit_in_effect), ("Enforced", &enforced)];
+        findings.push(("Counted", &counted));
+        findings.extend(devices.as_ref().map(|devices| ("DevicesKnown", devices)));
         findings.extend(budget.as_ref().map(|budget| ("WithinBudget", budget)));
         let waiting: BTreeSet<_> = findings
             .iter()

@@ -7,7 +7,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::Api;
 
 use super::{PAUSE, Reconciler, conditions};
-use crate::api::{GpuSite, GpuSiteStatus};
+use crate::api::{Condition, GpuSite, GpuSiteStatus};
 use crate::clock;
 use crate::cluster::set_status;
 use crate::protocol::{Contact, SiteName, bounds};
@@ -26,14 +26,15 @@ impl Reconciler {
             for (place, (name, site)) in catalog.sites.iter().enumerate() {
                 let before = site.status.clone().unwrap_or_default();
                 let connected = self.connection(name, site, &contact, place);
-                let status = GpuSiteStatus {
+                let mut status = GpuSiteStatus {
                     cluster_ids: self.clusters(name, &contact, &before),
                     last_heard: connected.as_ref().err().and_then(|_| last_heard(name, &contact, &before)),
                     conditions: conditions(&[("Connected", &connected)], site.metadata.generation, &before.conditions),
                 };
+                status.conditions.extend(not_counted(name, site, &contact, &before));
                 if status != before {
                     match set_status(&api, name.as_str(), &status).await {
-                        Ok(_) => self.announce(&**site, &status.conditions, &before.conditions),
+                        Ok(()) => self.announce(&**site, &status.conditions, &before.conditions),
                         Err(error) => tracing::warn!(site = %name, %error, "cannot write the site's status"),
                     }
                 }
@@ -75,6 +76,18 @@ impl Reconciler {
         ids.truncate(CLUSTERS_KEPT);
         ids
     }
+}
+
+/// Only for a site that says that it is not counting. The word stands while the site is silent, across restarts.
+fn not_counted(name: &SiteName, site: &GpuSite, contact: &Contact, before: &GpuSiteStatus) -> Option<Condition> {
+    let said = contact.uncounted_since.iter().filter(|(member, _)| member.site == *name).map(|(_, since)| *since).min();
+    let Some(since) = said.filter(|_| !site.spec.retired) else {
+        let last_word = before.conditions.iter().find(|condition| condition.type_ == "Counted");
+        return last_word.filter(|_| !contact.reaches_site(name) && !site.spec.retired).cloned();
+    };
+    let finding = Finding::new("NotCounting", format!("It is not counting its pods. Run doctor at {name}."));
+    let condition = conditions(&[("Counted", &Err(finding))], site.metadata.generation, &[]).pop()?;
+    Some(Condition { last_transition_time: Time(Timestamp::from_second(since).unwrap_or_default()), ..condition })
 }
 
 /// Once written it stands, so that it outlives a restart and does not move with rounding.

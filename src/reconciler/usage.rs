@@ -10,7 +10,7 @@ use kube::core::DeserializeGuard;
 use kube::{Api, Client, Resource, ResourceExt};
 
 use crate::api::{GpuUsage, GpuUsageStatus};
-use crate::cluster::{self, CallError, Change, Labelled, Resync, call, follow};
+use crate::cluster::{self, CallError, Change, Follower, Labelled, call};
 use crate::ledger::{Handle, Ledgers};
 use crate::protocol::{Event, Instant, QuotaName};
 use crate::sync::lock;
@@ -46,16 +46,17 @@ impl Usages {
                 self.ledgers.mark_changed(&name);
             }
         };
-        follow::<GpuUsage, _, _>(&self.client, &Resync::default(), Some, |change| match change {
-            Change::Listed { items, .. } => {
-                lock(&self.known).drain().for_each(|(name, _)| self.ledgers.mark_changed(&name));
-                items.into_iter().for_each(|usage| seen(usage, false));
-            }
-            Change::Applied(usage) => seen(usage, false),
-            Change::Deleted(usage) => seen(usage, true),
-            Change::Lost => {}
-        })
-        .await
+        Follower::new(&self.client)
+            .follow::<GpuUsage, _, _>(Some, |change| match change {
+                Change::Listed { items, .. } => {
+                    lock(&self.known).drain().for_each(|(name, _)| self.ledgers.mark_changed(&name));
+                    items.into_iter().for_each(|usage| seen(usage, false));
+                }
+                Change::Applied(usage) => seen(usage, false),
+                Change::Deleted(usage) => seen(usage, true),
+                Change::Lost => {}
+            })
+            .await
     }
 
     pub async fn write(&self, handle: &Handle) -> Result<(), CallError> {

@@ -170,7 +170,7 @@ impl Fleet {
     fn connect(&mut self) {
         let connected = self.sites.iter().filter(|site| site.is_connected()).map(|site| &site.member);
         let silent_since = connected.chain(&self.outsiders).map(|member| (member.clone(), None)).collect();
-        let (together, alone) = (Arc::new(Contact { silent_since }), Arc::<Contact>::default());
+        let (together, alone) = (Arc::new(Contact { silent_since, ..Contact::default() }), Arc::<Contact>::default());
         for at in 0..self.sites.len() {
             self.send(at, Event::Contact(if self.sites[at].cut_off { alone.clone() } else { together.clone() }));
         }

@@ -81,6 +81,15 @@ pub fn enforced(spec: &GpuQuotaSpec, interception: Option<&Interception>) -> Res
     }
 }
 
+/// In place of `enforced`, for a quota with values of a later release.
+pub fn not_understood(fields: &[String]) -> Finding {
+    let message = format!(
+        "This release cannot read {}, and enforces the quota without that. Upgrade the controller, or change the spec.",
+        list(fields, ", ")
+    );
+    Finding::new("SpecNotUnderstood", message)
+}
+
 /// Whether this site can hold share.
 pub(super) fn readiness(snapshot: &Snapshot) -> Result<Finding, Finding> {
     let (me, config) = (&snapshot.member, &snapshot.config);

@@ -2,6 +2,7 @@
 
 mod budget;
 mod conditions;
+mod devices;
 mod queue;
 mod reading;
 mod refusal;
@@ -10,7 +11,8 @@ mod usage;
 use std::fmt::Display;
 
 pub use budget::{budget_warning, hours, short_hours, within_budget};
-pub use conditions::{Finding, QuotaReport, enforced, quota_report};
+pub use conditions::{Finding, QuotaReport, enforced, not_understood, quota_report};
+pub use devices::{Gap, device_gaps, devices_known};
 pub use queue::{cannot_fit, place_in_queue};
 pub use reading::snapshot_of;
 pub use refusal::{Cause, Explanation, LEDGER_SLOW, explain, explain_unavailable, span};

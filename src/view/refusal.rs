@@ -84,8 +84,13 @@ pub fn explain(quota: &QuotaName, request: Gpus, refusal: Refusal, snapshot: &Sn
         }
     };
     let limit = charter.map_or_else(|| "an unknown limit".to_owned(), |charter| charter.limit.to_string());
-    let figures =
-        format!("requested: {}, free at {site}: {free}, in use across sites: {held} of {limit}", gpus(request));
+    let reserved: Gpus = snapshot.current().map(|row| row.gauges.reserved).sum();
+    let unseen = reserved.is_positive().then(|| format!(" ({reserved} reserved for pods that have not been seen yet)"));
+    let figures = format!(
+        "requested: {}, free at {site}: {free}, in use across sites: {held} of {limit}{}",
+        gpus(request),
+        unseen.unwrap_or_default()
+    );
     Explanation { cause, message: format!("exceeded quota: {quota}, {figures}. {cause:?}: {detail}."), detail }
 }
 

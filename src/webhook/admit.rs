@@ -6,6 +6,7 @@ use std::time::Duration;
 use kube::Client;
 
 use super::namespaces::Namespaces;
+use super::quotas::Quotas;
 use super::review::{Answer, Review, Subject};
 use crate::api::{Enforcement, GpuQuota};
 use crate::clock;
@@ -21,11 +22,15 @@ const WRITE_TIME: Duration = Duration::from_secs(3);
 /// A pod whose name may be taken is reserved for, until that is known, only out of so many times its
 /// cost in free share. Another pod is then unlikely to miss it.
 const AMPLE: i64 = 16;
+/// A pod that some quota charges may be judged by a list of quotas that is this old. So under load the list is
+/// read once in this time. A pod that none charges is let in only by a list that is newer than the pod.
+const QUOTAS_TRUSTED: Duration = Duration::from_secs(1);
 
 pub struct Admitter {
     pub(super) client: Client,
     pub(super) ledgers: Arc<Ledgers>,
     pub(super) namespaces: Namespaces,
+    quotas: Quotas,
     events: Events,
     metrics: Arc<Metrics>,
 }
@@ -60,7 +65,8 @@ impl PartialEq for Charge {
 
 impl Admitter {
     pub fn new(client: Client, ledgers: Arc<Ledgers>, events: Events, metrics: Arc<Metrics>) -> Self {
-        Self { namespaces: Namespaces::new(client.clone()), client, ledgers, events, metrics }
+        let (namespaces, quotas) = (Namespaces::new(client.clone()), Quotas::new(client.clone(), ledgers.clone()));
+        Self { client, ledgers, namespaces, quotas, events, metrics }
     }
 
     /// `flaw` is why the object's cost cannot be told, if it cannot.
@@ -74,7 +80,12 @@ impl Admitter {
         let arrived = clock::now();
         let answer = self.judge(review, cost, flaw, arrived, allowed).await.unwrap_or_else(|error| {
             let message = format!("cannot tell which GPU quotas apply to namespace {}: {error}", review.namespace);
-            Answer::Refuse { code: 503, reason: "ServiceUnavailable", message }
+            match self.could_refuse(cost) {
+                true => Answer::Refuse { code: 503, reason: "ServiceUnavailable", message },
+                false => {
+                    Answer::Allow { warnings: vec![format!("{message}. It was let in, as none would refuse it.")] }
+                }
+            }
         });
         self.metrics.time_admission(clock::mono().since(arrived.mono));
         answer
@@ -84,11 +95,18 @@ impl Admitter {
     pub(super) fn charges(&self, labels: &Labels, cost: Cost<'_>) -> Vec<Charge> {
         let catalog = self.ledgers.configure();
         let charges = catalog.selecting(labels).map(|(name, quota)| Charge {
-            gpus: cost(&Rates::of(&quota.spec), &catalog.nodes),
+            gpus: cost(&catalog.rates(quota), &catalog.nodes),
             name: name.clone(),
             quota: quota.clone(),
         });
         charges.filter(|charge| charge.gpus.is_positive()).collect()
+    }
+
+    /// Whether any quota could refuse the object, in whatever namespace. With none known, one may be new.
+    fn could_refuse(&self, cost: Cost<'_>) -> bool {
+        let catalog = self.ledgers.configure();
+        let mut enforcing = catalog.quotas.values().filter(|quota| quota.spec.enforcement != Enforcement::Warn);
+        catalog.quotas.is_empty() || enforcing.any(|quota| cost(&catalog.rates(quota), &catalog.nodes).is_positive())
     }
 
     async fn judge<T: Subject>(
@@ -100,7 +118,10 @@ impl Admitter {
         allowed: Duration,
     ) -> Result<Answer, CallError> {
         if self.ledgers.catalog.borrow().quotas.is_empty() {
-            return Ok(Answer::ALLOW);
+            self.quotas.confirm(arrived.mono, allowed / 2).await?;
+            if self.ledgers.catalog.borrow().quotas.is_empty() {
+                return Ok(Answer::ALLOW);
+            }
         }
         // A create under a taken name is bound to fail, and would hold share for the whole reservation time.
         let may_be_taken = review.operation == "CREATE" && !review.object.metadata().has_generated_name();
@@ -113,12 +134,25 @@ impl Admitter {
                 || charge.gpus.milli() * margin <= self.ledgers.get(&charge.name).free().milli()
         };
         let guess = self.namespaces.guess(&review.namespace).filter(|_| flaw.is_none());
-        let guess = guess.map(|labels| self.charges(&labels, cost)).filter(|charges| charges.iter().all(is_at_hand));
+        let guess = guess.map(|labels| self.charges(&labels, cost));
+        let seems_charged = guess.as_ref().is_some_and(|charges| !charges.is_empty());
+        let quotas_as_of =
+            if seems_charged { Instant(arrived.mono.0.saturating_sub(QUOTAS_TRUSTED)) } else { arrived.mono };
+        let guess = guess.filter(|charges| charges.iter().all(is_at_hand));
         let early = async { Some(self.ask(review, guess.as_ref()?, arrived, allowed).await) };
-        let (labels, taken, early) =
-            tokio::join!(self.namespaces.read(&review.namespace, allowed / 2), is_taken, early);
+        let (labels, confirmed, taken, early) = tokio::join!(
+            self.namespaces.read(&review.namespace, allowed / 2),
+            self.quotas.confirm(quotas_as_of, allowed / 2),
+            is_taken,
+            early
+        );
 
-        let charges = self.charges(&*labels?, cost);
+        let labels = confirmed.and(labels)?;
+        let mut charges = self.charges(&labels, cost);
+        if charges.is_empty() && seems_charged {
+            self.quotas.confirm(arrived.mono, allowed / 4).await?;
+            charges = self.charges(&labels, cost);
+        }
         if taken && !charges.is_empty() {
             let message = format!("{} {:?} already exists", T::KIND.plural(), review.name().name);
             return Ok(Answer::Refuse { code: 409, reason: "AlreadyExists", message });

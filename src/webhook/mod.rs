@@ -4,6 +4,7 @@ mod admit;
 mod claims;
 mod namespaces;
 mod pods;
+mod quotas;
 pub mod review;
 mod server;
 

@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use crate::cluster::decode;
 use crate::workload::{Claim, Kind, Metadata, ObjectName, Pod};
 
 /// What the API server waits by default.
@@ -45,6 +46,8 @@ pub trait Subject: DeserializeOwned {
 pub enum InvalidReview {
     #[error("not an AdmissionReview of what this path takes: {0}")]
     Json(#[from] serde_json::Error),
+    #[error(transparent)]
+    TooLarge(#[from] decode::TooLarge),
     #[error("the object's {0} is missing, too long or has characters that Kubernetes does not allow")]
     Field(&'static str),
 }
@@ -98,7 +101,7 @@ impl<T: Subject> Review<T> {
         struct Envelope<R> {
             request: R,
         }
-        let review = serde_json::from_slice::<Envelope<Self>>(body)?.request;
+        let review = serde_json::from_str::<Envelope<Self>>(&decode::whole(body)?)?.request;
         check("namespace", &review.namespace, 63).map(|()| review)
     }
 

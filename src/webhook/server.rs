@@ -27,8 +27,8 @@ use crate::registration::{Route, Routes};
 use crate::workload::{Claim, Pod};
 
 pub const CONNECTIONS: Bounds = Bounds { all: 4096, strangers: 4096 };
-/// The API server takes objects of up to 3 MiB, and a review can carry two.
-const MAX_BODY: usize = 7 * 1024 * 1024;
+/// etcd takes objects of up to 1.5 MiB, JSON can spell each byte in six, and a review can carry two.
+const MAX_BODY: usize = 19 * 1024 * 1024;
 /// The most that all bodies being read may take together.
 const BODY_MEMORY: usize = 32 * 1024 * 1024;
 const BODY_TIMEOUT: Duration = Duration::from_secs(5);

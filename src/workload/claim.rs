@@ -3,12 +3,13 @@
 use serde::Deserialize;
 
 use super::Metadata;
+use super::object::pairs;
 use super::placement::{Labels, NodeSelector, Placement};
-use crate::cluster::Versioned;
+use crate::cluster::{Identity, Object};
 use crate::protocol::{PodUid, Second};
 
 /// What ResourceQuota charges for `allocationMode: All`: the most that a claim can be given.
-const ALL: i64 = 32;
+pub(super) const ALL: i64 = 32;
 
 /// A claim for devices of any kind. Each quota decides which of them are GPUs.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,6 +26,8 @@ pub struct DeviceClaim {
     pub says_extended: bool,
     /// A pod other than its owner uses it.
     pub shared: bool,
+    /// It could not be read, and the rest is the worst that its text allows.
+    pub unreadable: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,6 +45,8 @@ pub struct Claim {
     pub metadata: Metadata,
     spec: Devices<Requests>,
     status: Status,
+    #[serde(skip)]
+    unreadable: bool,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -72,6 +77,8 @@ struct Choice {
     device_class_name: String,
     allocation_mode: Option<String>,
     count: Option<i64>,
+    /// It only looks at devices that others hold. The API server allows that in labelled namespaces alone.
+    admin_access: bool,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -100,9 +107,27 @@ struct Consumer {
     uid: String,
 }
 
-impl Versioned for Claim {
+impl Object for Claim {
     fn version(&self) -> &str {
         &self.metadata.resource_version
+    }
+
+    /// A request has one of the forms that we know, or else one of a later Kubernetes.
+    fn is_understood(&self) -> bool {
+        self.spec.devices.requests.iter().all(|request| request.choices().next().is_some())
+    }
+
+    /// As many devices as a claim can have, of the dearest class that its text names.
+    fn stand_in(identity: Identity, text: &str) -> Option<Self> {
+        let classes = pairs(text).filter(|(key, _)| *key == "deviceClassName");
+        let all_of = |(_, class): (&str, &str)| Choice {
+            device_class_name: class.to_owned(),
+            count: Some(ALL),
+            ..Choice::default()
+        };
+        let requests = vec![Request { first_available: classes.map(all_of).collect(), ..Request::default() }];
+        let spec = Devices { devices: Requests { requests }, node_selector: None };
+        Some(Self { metadata: identity.into(), spec, status: Status::default(), unreadable: true })
     }
 }
 
@@ -114,9 +139,11 @@ impl Claim {
     }
 
     pub fn read(&self) -> DeviceClaim {
-        let Self { metadata, spec, status } = self;
+        let Self { metadata, spec, status, unreadable } = self;
         let owner = metadata.controller().filter(|owner| owner.kind == "Pod");
-        let options = |request: &Request| request.choices().map(Choice::worst_case).collect();
+        let options = |request: &Request| {
+            request.choices().filter(|choice| !choice.admin_access).map(Choice::worst_case).collect()
+        };
         DeviceClaim {
             uid: metadata.uid.as_str().into(),
             name: metadata.name.clone(),
@@ -130,13 +157,14 @@ impl Claim {
             owner: owner.map(|owner| (owner.name.clone(), owner.uid.as_str().into())),
             says_extended: metadata.annotations.extended_resource_claim.as_deref() == Some("true"),
             shared: status.reserved_for.iter().any(|consumer| owner.is_none_or(|owner| owner.uid != consumer.uid)),
+            unreadable: *unreadable,
         }
     }
 
     fn class_of(&self, path: &str) -> Option<String> {
         let (name, option) = path.split_once('/').unwrap_or((path, ""));
         let request = self.spec.devices.requests.iter().find(|request| request.name == name)?;
-        Some(request.choices().find(|choice| choice.name == option)?.device_class_name.clone())
+        Some(request.choices().find(|choice| choice.name == option && !choice.admin_access)?.device_class_name.clone())
     }
 }
 

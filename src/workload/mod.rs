@@ -3,15 +3,18 @@
 mod claim;
 mod fraction;
 mod gate;
+mod hardware;
 mod interception;
 mod name;
 mod object;
 mod placement;
 mod pod;
 mod rates;
+pub mod vendors;
 
 pub use claim::{Claim, DeviceClaim};
 pub use gate::{GATE, Gates, Group, gate_removal};
+pub use hardware::{Hardware, Node, device_classes};
 pub use interception::{
     CONFIGURATION, Interception, can_spare_runtime_classes, spare_no_runtime_class, spare_runtime_classes_but,
     webhook_path,
@@ -20,7 +23,8 @@ pub use name::{Kind, ObjectName};
 pub use object::Metadata;
 pub use placement::{Labels, Nodes};
 pub use pod::{Holder, Pod};
-pub use rates::{GPU_RESOURCES, MAX_COST, Rates, resource_name};
+pub use rates::{MAX_COST, Rates, resource_name};
+pub use vendors::GPU_RESOURCES;
 
 /// The webhook is not called for a namespace with this label.
 pub const BYPASS: &str = "gpupact.internal/bypass";

@@ -1,9 +1,16 @@
 //! The metadata of a pod or a claim. Only what matters here is parsed.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use jiff::Timestamp;
 use serde::Deserialize;
 
+use crate::cluster::Identity;
 use crate::protocol::Second;
+
+/// The API server makes a name of so much of `generateName`, and five of these characters.
+const LONGEST_STEM: usize = 58;
+const SUFFIX_ALPHABET: &str = "bcdfghjklmnpqrstvwxz2456789";
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
@@ -30,14 +37,14 @@ pub(super) struct Labels {
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
-#[serde(rename_all = "kebab-case", default)]
+#[serde(from = "BTreeMap<String, String>")]
 pub(super) struct Annotations {
     pub gpu_fraction: Option<String>,
     pub gpu_memory: Option<String>,
     pub gpu_fraction_num_devices: Option<String>,
-    #[serde(rename = "gpupact.internal/group-size")]
+    /// How many containers have `nvidia.com/container.<name>.gpu-memory.request` or `.limit`.
+    pub containers_with_gpu_memory: usize,
     pub group_size: Option<String>,
-    #[serde(rename = "resource.kubernetes.io/extended-resource-claim")]
     pub extended_resource_claim: Option<String>,
 }
 
@@ -68,6 +75,36 @@ impl From<Option<String>> for Time {
     }
 }
 
+impl From<BTreeMap<String, String>> for Annotations {
+    fn from(mut all: BTreeMap<String, String>) -> Self {
+        let mut containers = BTreeSet::new();
+        for key in all.keys().filter_map(|key| key.strip_prefix("nvidia.com/container.")) {
+            containers.extend(key.strip_suffix(".gpu-memory.request").or(key.strip_suffix(".gpu-memory.limit")));
+        }
+        Self {
+            containers_with_gpu_memory: containers.len(),
+            gpu_fraction: all.remove("gpu-fraction"),
+            gpu_memory: all.remove("gpu-memory"),
+            gpu_fraction_num_devices: all.remove("gpu-fraction-num-devices"),
+            group_size: all.remove("gpupact.internal/group-size"),
+            extended_resource_claim: all.remove("resource.kubernetes.io/extended-resource-claim"),
+        }
+    }
+}
+
+impl From<Identity> for Metadata {
+    fn from(Identity { name, namespace, uid, resource_version, creation_timestamp }: Identity) -> Self {
+        Self {
+            name,
+            namespace,
+            uid,
+            resource_version,
+            creation_timestamp: creation_timestamp.into(),
+            ..Self::default()
+        }
+    }
+}
+
 impl Metadata {
     pub(super) fn controller(&self) -> Option<&Owner> {
         self.owner_references.iter().find(|owner| owner.controller == Some(true))
@@ -79,8 +116,26 @@ impl Metadata {
         writers.filter_map(|manager| manager.time.0).max()
     }
 
-    /// A generated name is all but never taken.
+    /// A generated name is all but never taken. A StatefulSet sets `generateName` too, and names the pod itself.
     pub fn has_generated_name(&self) -> bool {
-        !self.generate_name.is_empty() && self.name.starts_with(&self.generate_name)
+        let stem = &self.generate_name[..self.generate_name.floor_char_boundary(LONGEST_STEM)];
+        let suffix = self.name.strip_prefix(stem).filter(|suffix| !stem.is_empty() && suffix.len() == 5);
+        // One of digits alone could be an ordinal.
+        suffix
+            .is_some_and(|suffix| suffix.chars().all(|c| SUFFIX_ALPHABET.contains(c)) && suffix.parse::<u32>().is_err())
     }
+}
+
+/// Each key in the text of an object that cannot be read, at any depth, with the string or number after it.
+/// It takes every quote for a boundary, so a string's content can add pairs and cannot hide any.
+pub(super) fn pairs(text: &str) -> impl Iterator<Item = (&str, &str)> {
+    text.match_indices("\":").map(|(at, _)| {
+        let key = text[..at].rsplit('"').next().unwrap_or_default();
+        let rest = &text[at + 2..];
+        let value = match rest.strip_prefix('"') {
+            Some(string) => string.split('"').next(),
+            None => rest.split([',', '}', '"']).next(),
+        };
+        (key, value.unwrap_or_default())
+    })
 }

@@ -11,12 +11,25 @@ pub type Labels = BTreeMap<String, String>;
 /// The site's nodes, by name.
 pub type Nodes = BTreeMap<String, Arc<Labels>>;
 
+/// How many requirements and values a placement may have. Judging one takes time in the square of that.
+const MOST_VALUES: usize = 512;
+
+/// The nodes that a quota counts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct NodeScope {
+    pub selector: LabelSelector,
+    /// The site may get such a node for any pod that does not rule it out.
+    pub scales_from_zero: bool,
+}
+
 /// Taints, and what a node has free, are left out: they can change after the pod is admitted.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Placement {
     node: Option<Box<str>>,
     /// Any one of these will do. None means any node.
     terms: Box<[Term]>,
+    /// Its terms were too many to keep, so it may ask for any node.
+    unbounded: bool,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -43,7 +56,13 @@ struct Requirement {
 
 impl Placement {
     pub(super) fn new(node: &str, labels: &Labels, affinity: Option<&NodeSelector>) -> Self {
-        let mut terms = affinity.map(|affinity| affinity.node_selector_terms.clone()).unwrap_or_default();
+        let node = (!node.is_empty()).then(|| node.into());
+        let terms = affinity.map(|affinity| affinity.node_selector_terms.as_slice()).unwrap_or_default();
+        let values = terms.iter().map(Term::size).sum::<usize>() + labels.len().saturating_mul(terms.len().max(1));
+        if values > MOST_VALUES {
+            return Self { node, terms: Box::default(), unbounded: true };
+        }
+        let mut terms = terms.to_vec();
         if terms.is_empty() && !labels.is_empty() {
             terms.push(Term::default());
         }
@@ -54,11 +73,12 @@ impl Placement {
                 values: vec![value.clone()],
             }));
         }
-        Self { node: (!node.is_empty()).then(|| node.into()), terms: terms.into() }
+        Self { node, terms: terms.into(), unbounded: false }
     }
 
-    /// Whether it is on a node that `selector` selects or, with no known node yet, may come to be.
-    pub(super) fn falls_under(&self, selector: &LabelSelector, nodes: &Nodes) -> bool {
+    /// Whether it is on a node of `scope` or, with no known node yet, may come to be.
+    pub(super) fn falls_under(&self, scope: &NodeScope, nodes: &Nodes) -> bool {
+        let NodeScope { selector, scales_from_zero } = scope;
         if let Some(labels) = self.node.as_deref().and_then(|name| nodes.get(name)) {
             return selector.matches(labels);
         }
@@ -66,7 +86,12 @@ impl Placement {
             selector.matches(labels)
                 && (self.terms.is_empty() || self.terms.iter().any(|term| term.admits(name, labels)))
         };
-        self.terms.iter().any(|term| term.asks_for(selector)) || nodes.iter().any(could_go_to)
+        // An autoscaler may bring such a node, though the site has none yet.
+        let could_bring = |term: &Term| (*scales_from_zero || term.names(selector)) && term.allows(selector);
+        self.unbounded
+            || (*scales_from_zero && self.terms.is_empty())
+            || self.terms.iter().any(could_bring)
+            || nodes.iter().any(could_go_to)
     }
 }
 
@@ -76,10 +101,19 @@ impl Term {
             && self.match_fields.iter().all(|requirement| requirement.holds(Some(name)))
     }
 
-    /// Whether it names a label that `selector` looks for, and rules out none. An autoscaler may
-    /// then bring such a node, though the site has none yet.
-    fn asks_for(&self, selector: &LabelSelector) -> bool {
-        let mut named = false;
+    fn size(&self) -> usize {
+        let requirements = self.match_expressions.iter().chain(&self.match_fields);
+        1 + requirements.map(|requirement| requirement.values.len().max(1)).sum::<usize>()
+    }
+
+    /// Whether it asks for a value of a label that `selector` looks at.
+    fn names(&self, selector: &LabelSelector) -> bool {
+        let mut asked = self.match_expressions.iter().filter(|requirement| requirement.operator == "In");
+        asked.any(|requirement| selector.keys().any(|key| *key == requirement.key))
+    }
+
+    /// Whether some node could suit both it and `selector`.
+    fn allows(&self, selector: &LabelSelector) -> bool {
         for key in selector.keys() {
             let requirements = || self.match_expressions.iter().filter(|requirement| requirement.key == *key);
             let suits_both = |value: Option<&String>| {
@@ -90,9 +124,8 @@ impl Term {
             if !listed.chain([&another]).map(Some).chain([None]).any(suits_both) {
                 return false;
             }
-            named |= requirements().any(|requirement| requirement.operator == "In");
         }
-        named
+        true
     }
 }
 
@@ -126,7 +159,7 @@ mod tests {
         let node_of = |model: &&str| (model.to_string(), from_value(json!({"model": model, "memory": "80"})).unwrap());
         let selector = from_value(json!({"matchLabels": {"model": "h100"}})).unwrap();
         Placement::new(node, &from_value(labels).unwrap(), affinity.as_ref())
-            .falls_under(&selector, &site.iter().map(node_of).collect())
+            .falls_under(&NodeScope { selector, scales_from_zero: false }, &site.iter().map(node_of).collect())
     }
 
     #[test]
@@ -140,6 +173,12 @@ mod tests {
         assert!(!counts("", json!({}), Some(("model", "Exists", &[])), &["orin"]));
         assert!(counts("", json!({}), Some(("memory", "Gt", &["40"])), &both));
         assert!(!counts("", json!({}), Some(("memory", "Lt", &["40"])), &both));
+    }
+
+    #[test]
+    fn terms_too_many_to_keep_count_as_any_node() {
+        let labels: Value = (0..=MOST_VALUES).map(|number| (format!("label-{number}"), "a")).collect();
+        assert!(counts("", labels.clone(), None, &["orin"]) && !counts("orin", labels, None, &["orin"]));
     }
 
     #[test]

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use super::object::Time;
+use super::claim::ALL;
+use super::object::{Time, pairs};
 use super::placement::{Labels, NodeSelector, Placement};
 use super::{GATE, Gates, Group, Metadata, fraction};
 use crate::api::parse_quantity;
-use crate::cluster::Versioned;
+use crate::cluster::{Identity, Object};
 use crate::protocol::{Gpus, Life, PodUid, Second};
 
 /// A pod that may hold devices of any kind. Each quota decides which of them are GPUs.
@@ -30,6 +31,8 @@ pub struct Holder {
     pub group: Option<Box<Group>>,
     /// The claim that the scheduler has made for its extended resources.
     pub extended_claim: Option<Box<str>>,
+    /// It could not be read, and the rest is the worst that its text allows.
+    pub unreadable: bool,
 }
 
 /// The parts of a pod that matter here. The rest is never parsed.
@@ -39,6 +42,8 @@ pub struct Pod {
     pub metadata: Metadata,
     spec: Spec,
     status: Status,
+    #[serde(skip)]
+    unreadable: bool,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -138,7 +143,7 @@ impl Holder {
     }
 }
 
-impl Versioned for Pod {
+impl Object for Pod {
     fn version(&self) -> &str {
         &self.metadata.resource_version
     }
@@ -146,12 +151,32 @@ impl Versioned for Pod {
     fn is_worth_listing(&self) -> bool {
         self.may_hold()
     }
+
+    /// A pod that runs until it is deleted, with every amount that its text has beside a resource's name.
+    fn stand_in(identity: Identity, text: &str) -> Option<Self> {
+        let (mut spec, mut annotations) = (Spec::default(), BTreeMap::new());
+        let mut units = BTreeMap::<&str, i64>::new();
+        for (key, value) in pairs(text) {
+            if key == "runtimeClassName" {
+                spec.runtime_class_name = Some(value.to_owned());
+            } else if key.starts_with("gpu-") || key.starts_with("nvidia.com/container.") {
+                annotations.insert(key.to_owned(), value.to_owned());
+            } else if key.contains('/') {
+                let sum = units.entry(key).or_default();
+                *sum = sum.saturating_add(whole_units(value).unwrap_or(ALL));
+            }
+        }
+        spec.overhead = units.into_iter().map(|(name, sum)| (name.to_owned(), sum.to_string())).collect();
+        let mut metadata = Metadata::from(identity);
+        metadata.annotations = annotations.into();
+        Some(Self { metadata, spec, status: Status::default(), unreadable: true })
+    }
 }
 
 impl Pod {
     /// Nothing, if no quota could charge it and it does not wait for us.
     pub fn holder(&self) -> Option<Holder> {
-        let Self { metadata, spec, status } = self;
+        let Self { metadata, spec, status, unreadable } = self;
         self.may_hold().then(|| Holder {
             uid: metadata.uid.as_str().into(),
             name: metadata.name.as_str().into(),
@@ -170,6 +195,7 @@ impl Pod {
             gates: self.gates(),
             group: Group::of(metadata).ok().flatten().map(Box::new),
             extended_claim: status.extended_resource_claim_status.resource_claim_name.clone(),
+            unreadable: *unreadable,
         })
     }
 
@@ -194,10 +220,16 @@ impl Pod {
     }
 
     fn may_hold(&self) -> bool {
-        self.spec.devices().next().is_some()
+        let asks = self.spec.devices().next().is_some()
             || self.spec.runtime_class_name.is_some()
-            || fraction::read(&self.metadata.annotations).0.is_positive()
-            || self.gates().ours
+            || fraction::read(&self.metadata.annotations).0.is_positive();
+        (asks && !self.is_kai_reservation()) || self.gates().ours
+    }
+
+    /// KAI holds each shared GPU with a pod of its own, and the pods that share it are charged already. It is
+    /// known by its namespace, as a tenant can copy all else.
+    fn is_kai_reservation(&self) -> bool {
+        self.metadata.namespace == "kai-resource-reservation" && self.metadata.name.starts_with("gpu-reservation-")
     }
 
     /// A pod that was created with its node has no condition to say when.
@@ -209,7 +241,7 @@ impl Pod {
             .find(|condition| condition.r#type == "PodScheduled" && condition.status == "True");
         let time =
             scheduled.and_then(|condition| condition.last_transition_time.0).or(self.metadata.creation_timestamp.0);
-        time.filter(|_| self.names_its_node())
+        time.filter(|_| self.names_its_node() || self.unreadable)
     }
 
     fn life(&self) -> Life {
@@ -269,8 +301,12 @@ impl Status {
 
 /// The API server sends only whole numbers of these. Were one not valid, it must not come free.
 fn extended(amounts: &Amounts) -> impl Iterator<Item = (&str, i64)> {
-    let units = |text: &str| parse_quantity(text).map_or(i64::MAX, |amount| amount.milli().saturating_add(999) / 1000);
-    amounts.iter().filter(|(name, _)| name.contains('/')).map(move |(name, amount)| (name.as_str(), units(amount)))
+    let amounts = amounts.iter().filter(|(name, _)| name.contains('/'));
+    amounts.map(|(name, amount)| (name.as_str(), whole_units(amount).unwrap_or(i64::MAX)))
+}
+
+fn whole_units(text: &str) -> Option<i64> {
+    parse_quantity(text).ok().map(|amount| amount.milli().saturating_add(999) / 1000)
 }
 
 #[cfg(test)]

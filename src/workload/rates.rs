@@ -2,36 +2,30 @@
 
 use std::collections::BTreeMap;
 
-use super::placement::Placement;
-use super::{DeviceClaim, Holder, Nodes};
+use super::placement::{NodeScope, Placement};
+use super::{DeviceClaim, Holder, Labels, Nodes, vendors};
 use crate::api::{GpuQuotaSpec, LabelSelector, Quantity};
 use crate::protocol::{Gpus, Life, Pod};
 
-/// Each unit of these is one whole GPU, unless a quota says otherwise.
-pub const GPU_RESOURCES: [&str; 5] =
-    ["nvidia.com/gpu", "amd.com/gpu", "gpu.intel.com/i915", "gpu.intel.com/xe", "habana.ai/gaudi"];
-/// And each device of these classes.
-const GPU_CLASSES: [&str; 5] =
-    ["gpu.nvidia.com", "mig.nvidia.com", "vfio.gpu.nvidia.com", "gpu.amd.com", "gpu.intel.com"];
-/// Into how many parts each of AMD's partition modes cuts a GPU.
-const AMD_PARTITIONS: [(&str, i64); 5] = [("spx", 1), ("dpx", 2), ("tpx", 3), ("qpx", 4), ("cpx", 8)];
 /// A pod can ask for a device class as for a resource, under this prefix.
 pub(super) const CLASS_AS_RESOURCE: &str = "deviceclass.resource.kubernetes.io/";
 
 /// No pod is charged more. It is above any limit, and far below where a counter would saturate.
 pub const MAX_COST: Gpus = Gpus::whole(10_000_000);
-const WHOLE: Gpus = Gpus::whole(1);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Rates {
     resources: BTreeMap<String, Gpus>,
     device_classes: BTreeMap<String, Gpus>,
     runtime_classes: BTreeMap<String, Gpus>,
-    nodes: Option<LabelSelector>,
+    nodes: Option<NodeScope>,
 }
 
 impl Rates {
-    pub fn of(spec: &GpuQuotaSpec) -> Self {
+    /// As they are at `site`.
+    pub fn of(spec: &GpuQuotaSpec, site: &str) -> Self {
+        let selector = spec.node_label_selector.clone().filter(|selector| *selector != LabelSelector::default());
+        let scales_from_zero = spec.site(site).is_some_and(|entry| entry.scales_from_zero == Some(true));
         let read = |rates: &BTreeMap<String, Quantity>, name: fn(&str) -> &str| {
             rates.iter().map(|(written, rate)| (name(written).to_owned(), rate.gpus().unwrap_or(MAX_COST))).collect()
         };
@@ -39,12 +33,29 @@ impl Rates {
             resources: read(&spec.resources, resource_name),
             device_classes: read(&spec.device_classes, |name| name),
             runtime_classes: read(&spec.runtime_classes, |name| name),
-            nodes: spec.node_label_selector.clone().filter(|selector| *selector != LabelSelector::default()),
+            nodes: selector.map(|selector| NodeScope { selector, scales_from_zero }),
         }
     }
 
     pub fn counts(&self, resource: &str) -> bool {
-        self.resource(resource).is_positive()
+        self.resource(resource, 1).is_positive()
+    }
+
+    pub fn counts_class(&self, class: &str) -> bool {
+        self.class(class).is_positive()
+    }
+
+    /// Whether the quota has a rate of its own for it, be that 0.
+    pub fn overrides(&self, resource: &str) -> bool {
+        self.resources.contains_key(resource)
+    }
+
+    pub fn overrides_class(&self, class: &str) -> bool {
+        self.device_classes.contains_key(class)
+    }
+
+    pub fn selects(&self, node: &Labels) -> bool {
+        self.nodes.as_ref().is_none_or(|scope| scope.selector.matches(node))
     }
 
     pub fn selects_nodes(&self) -> bool {
@@ -53,7 +64,7 @@ impl Rates {
 
     /// What a pod holds once it has no gate.
     pub fn cost(&self, pod: &Holder, nodes: &Nodes) -> Gpus {
-        let asked = pod.devices.iter().map(|(resource, units)| times(self.resource(resource), *units));
+        let asked = pod.devices.iter().map(|(resource, units)| self.resource(resource, *units));
         let asked = asked.sum::<Gpus>() + pod.fraction;
         let by_runtime = || {
             // Slices that this quota leaves to another are still how the pod gets its GPU.
@@ -82,7 +93,10 @@ impl Rates {
     /// The claim as the protocol counts it: one entry that holds share, and one that bills its allocation.
     pub fn count_claim(&self, claim: &DeviceClaim, prepaid: Gpus, nodes: &Nodes) -> impl Iterator<Item = Pod> + use<> {
         let gpus = self.claim_cost(claim, prepaid, nodes);
-        let held = Pod { billed: Gpus::ZERO, ..Pod::live(claim.uid.clone(), gpus, None) };
+        let held = match claim.unreadable {
+            true => Pod::live(claim.uid.clone(), gpus, Some(claim.created)),
+            false => Pod { billed: Gpus::ZERO, ..Pod::live(claim.uid.clone(), gpus, None) },
+        };
         let allocation = claim.allocation.as_ref().filter(|allocation| self.covers(&allocation.placement, nodes));
         let billed = allocation.map(|allocation| Pod {
             uid: format!("{}/allocation", claim.uid).as_str().into(),
@@ -95,21 +109,20 @@ impl Rates {
     }
 
     fn covers(&self, placement: &Placement, nodes: &Nodes) -> bool {
-        self.nodes.as_ref().is_none_or(|selector| placement.falls_under(selector, nodes))
+        self.nodes.as_ref().is_none_or(|scope| placement.falls_under(scope, nodes))
     }
 
     fn class(&self, name: &str) -> Gpus {
-        self.device_classes.get(name).copied().or(GPU_CLASSES.contains(&name).then_some(WHOLE)).unwrap_or_default()
+        self.device_classes.get(name).copied().unwrap_or_else(|| vendors::class_rate(name))
     }
 
-    fn resource(&self, name: &str) -> Gpus {
+    fn resource(&self, name: &str, units: i64) -> Gpus {
         if let Some(rate) = self.resources.get(name) {
-            *rate
+            times(*rate, units)
         } else if let Some(class) = name.strip_prefix(CLASS_AS_RESOURCE) {
-            self.class(class)
+            times(self.class(class), units)
         } else {
-            // Only the node knows into how many turns a time-sliced device is cut, so each is the whole device.
-            built_in(name.strip_suffix(".shared").unwrap_or(name)).unwrap_or_default()
+            times(vendors::resource_rate(name), if name == vendors::MEMORY_OF_ONE_GPU { 1 } else { units })
         }
     }
 }
@@ -117,21 +130,6 @@ impl Rates {
 /// People write `requests.nvidia.com/gpu`, as a ResourceQuota needs. It must not mean "unlimited".
 pub fn resource_name(written: &str) -> &str {
     written.strip_prefix("requests.").or(written.strip_prefix("limits.")).unwrap_or(written)
-}
-
-/// Never by prefix alone: `nvidia.com/gpumem` counts megabytes.
-fn built_in(name: &str) -> Option<Gpus> {
-    let is_number = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
-    if let Some(profile) = name.strip_prefix("nvidia.com/mig-") {
-        // `1g.10gb`, `1g.10gb.me`, or `1c.2g.20gb` for a part of an instance, which keeps all its memory.
-        let slices = profile.split('.').filter_map(|part| part.strip_suffix('g')).find(|count| is_number(count))?;
-        return Some(Gpus::from_milli(slices.parse::<i64>().ok()?.min(7) * 1000 / 7));
-    }
-    if let Some((mode, memory)) = name.strip_prefix("amd.com/").and_then(|rest| rest.split_once("_nps")) {
-        let (_, parts) = AMD_PARTITIONS.iter().find(|(known, _)| *known == mode && is_number(memory))?;
-        return Some(Gpus::from_milli(1000 / parts));
-    }
-    (GPU_RESOURCES.contains(&name) || name == "volcano.sh/vgpu-number").then_some(WHOLE)
 }
 
 fn times(rate: Gpus, units: i64) -> Gpus {
@@ -147,7 +145,7 @@ mod tests {
 
     fn rates(mut spec: Value) -> Rates {
         (spec["limit"], spec["home"], spec["namespaceSelector"]) = (json!(1), json!("a"), json!({}));
-        Rates::of(&from_value(spec).unwrap())
+        Rates::of(&from_value(spec).unwrap(), "a")
     }
 
     fn cost(rates: &Rates, limits: Value, runtime: Option<&str>) -> i64 {
@@ -163,6 +161,15 @@ mod tests {
             ("nvidia.com/mig-3g.40gb.shared", 428),
             ("nvidia.com/mig-1c.2g.20gb", 285),
             ("nvidia.com/mig-7g.80gb", 1000),
+            ("nvidia.com/mig-4g.96gb", 1000),
+            ("nvidia.com/mig-2g.48gb-me", 500),
+            ("nvidia.com/mig-1g.6gb.me", 250),
+            ("nvidia.com/mig-2g.24gb", 285),
+            ("nvidia.com/GA102GL_A10", 1000),
+            ("nvidia.com/NVIDIA_A10-24Q", 1000),
+            ("nvidia.com/GH100_H100_NVSwitch", 0),
+            ("nvidia.com/GA102_HIGH_DEFINITION_AUDIO_CONTROLLER", 0),
+            ("volcano.sh/gpu-number", 1000),
             ("nvidia.com/gpu.shared", 1000),
             ("amd.com/cpx_nps4", 125),
             ("volcano.sh/vgpu-number", 1000),
@@ -176,6 +183,13 @@ mod tests {
         ] {
             assert_eq!(cost(&Rates::default(), json!({name: "1"}), None), milli, "{name}");
         }
+    }
+
+    #[test]
+    fn any_amount_of_volcanos_memory_is_one_gpu_unless_the_quota_has_a_rate_for_it() {
+        let limits = json!({"volcano.sh/gpu-memory": "3000"});
+        let own = rates(json!({"resources": {"volcano.sh/gpu-memory": "1m"}}));
+        assert_eq!([cost(&Rates::default(), limits.clone(), None), cost(&own, limits, None)], [1000, 3000]);
     }
 
     #[test]

@@ -59,7 +59,7 @@ async fn only_the_api_servers_certificate_can_hold_share_and_bad_bodies_get_clea
 
     let api_server = fleet.authority.issue("kube-apiserver");
     assert_says(&post(site, Some(&api_server), 2, "{}").await, "400 Bad Request");
-    assert_says(&post(site, Some(&api_server), 8 << 20, "").await, "a review may have at most 7340032 bytes");
+    assert_says(&post(site, Some(&api_server), 20 << 20, "").await, "a review may have at most 19922944 bytes");
     assert_says(&post(site, Some(&api_server), 100, "{").await, "408 Request Timeout");
     run(site, 4).await.unwrap();
 }

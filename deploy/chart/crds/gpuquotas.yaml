@@ -32,6 +32,10 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="LimitInEffect")].reason
       name: Status
       type: string
+    - jsonPath: .status.conditions[?(@.type=="Counted")].status
+      name: Counted
+      priority: 1
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -67,7 +71,9 @@ spec:
                   minimum: 0.0
                   pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|k|Ki|[eE][+-]?[0-9])?$
                   x-kubernetes-int-or-string: true
-                description: "The same for each device of a DRA device class. Built in, as 1: gpu.nvidia.com, mig.nvidia.com, vfio.gpu.nvidia.com, gpu.amd.com and gpu.intel.com."
+                description: >-
+                  The same for each device of a DRA device class. The GPU classes of NVIDIA, AMD,
+                  Intel and HAMi are built in, as 1.
                 maxProperties: 64
                 type: object
               enforcement:
@@ -197,8 +203,9 @@ spec:
                   x-kubernetes-int-or-string: true
                 description: >-
                   GPUs for each unit of a resource, over the built-in table, in which a whole or
-                  time-sliced device is 1 and a MIG slice of n is n/7. 0 removes an entry. The
-                  webhook must be sent the resource too; the condition Enforced says whether it is.
+                  time-sliced device is 1 and a MIG profile its part of the card. 0 removes an
+                  entry. The webhook must be sent the resource too; the condition Enforced says whether
+                  it is.
                 maxProperties: 64
                 type: object
               runtimeClasses:
@@ -248,6 +255,10 @@ spec:
                       nullable: true
                       pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|k|Ki|[eE][+-]?[0-9])?$
                       x-kubernetes-int-or-string: true
+                    scalesFromZero:
+                      description: "With a nodeLabelSelector: whether an autoscaler may bring such nodes to the site while it has none. If true, a pod counts until it is bound unless it rules them out. If absent, false."
+                      nullable: true
+                      type: boolean
                   required:
                   - name
                   type: object
@@ -266,7 +277,7 @@ spec:
             nullable: true
             properties:
               conditions:
-                description: "Ready: this site can hold share and admit pods. LimitInEffect: the share in circulation is this spec's limit. Enforced: the webhook is sent the pods that the quota counts. WithinBudget, if there is a budget: this month's is not spent."
+                description: "Ready: this site can hold share and admit pods. LimitInEffect: the share in circulation is this spec's limit. Enforced: the webhook is sent the pods that the quota counts. Counted: its pods at this site are being counted now. DevicesKnown: it has a rate for all that looks like a GPU here. WithinBudget, if there is a budget: this month's is not spent."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API

@@ -75,17 +75,21 @@ namespaceSelector:
 
 {{/*
 CEL: whether a pod may hold GPUs. An error here would refuse ordinary pods, so every field that can be
-absent is guarded. Only a device class can be requested with no limit, but that is enough to need both.
+absent is guarded. Running out of its cost budget is an error too, so a pod too large to search is sent unsearched.
+Only a device class can be requested with no limit, but that is enough to need both.
 */}}
 {{- define "gpupact.asksForGpus" -}}
 {{- $prefixes := .resourcePrefixes }}
 {{- range .deviceClassPrefixes }}
 {{- $prefixes = append $prefixes (print "deviceclass.resource.kubernetes.io/" .) }}
 {{- end -}}
+size(object.spec.containers) + size(object.spec.?initContainers.orValue([])) > 100 ||
 (object.spec.containers + object.spec.?initContainers.orValue([])).exists(c,
-[c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({}), object.spec.?overhead.orValue({})].exists(amounts, amounts.exists(name, name.contains('/') && amounts[name] != '0' &&
+[c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({}), object.spec.?overhead.orValue({})].exists(amounts,
+size(amounts) > 12 || amounts.exists(name, name.contains('/') && amounts[name] != '0' &&
 {{ toJson $prefixes }}.exists(prefix, name.startsWith(prefix)))))
-|| ['gpu-fraction', 'gpu-memory'].exists(name, name in object.metadata.?annotations.orValue({}))
+|| size(object.metadata.?annotations.orValue({})) > 1000 || object.metadata.?annotations.orValue({}).exists(name,
+name in ['gpu-fraction', 'gpu-memory'] || name.startsWith('nvidia.com/container.') && name.contains('.gpu-memory.'))
 {{- with .runtimeClasses }}
 || object.spec.?runtimeClassName.orValue('') in {{ toJson . }}
 {{- end }}

@@ -21,6 +21,10 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
     verbs: [get, list, watch]
+  # To name those that look like GPUs and are not counted.
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses]
+    verbs: [list]
   # To ask whether the maker of a claim is a scheduler.
   - apiGroups: [authorization.k8s.io]
     resources: [subjectaccessreviews]

@@ -77,6 +77,13 @@ spec:
   matchConstraints:
     {{- include "gpupact.namespaces" . | nindent 4 }}
     {{- include "gpupact.constraints" (list "" "pods" "[UPDATE]") | nindent 4 }}
+  variables:
+    {{- range $name, $pod := dict "before" "oldObject" "after" "object" }}
+    - name: {{ $name }}
+      expression: >-
+        {{ $pod }}.metadata.?annotations.orValue({}).filter(name, name.startsWith('nvidia.com/container.') &&
+        (name.endsWith('.gpu-memory.request') || name.endsWith('.gpu-memory.limit'))).map(name, name.substring(0, name.lastIndexOf('.')))
+    {{- end }}
   validations:
     - expression: >-
         size(oldObject.spec.?schedulingGates.orValue([])) > 0 ||
@@ -84,6 +91,14 @@ spec:
         object.metadata.?annotations[?name].orValue('-') == oldObject.metadata.?annotations[?name].orValue('-'))
       reason: Forbidden
       message: "a pod's gpu-fraction, gpu-memory and gpu-fraction-num-devices annotations are fixed once it is admitted. Create a new pod"
+    # KAI itself repeats those as one container's memory, or its limit as its request.
+    - expression: >-
+        size(oldObject.spec.?schedulingGates.orValue([])) > 0 ||
+        object.metadata.?annotations == oldObject.metadata.?annotations || sets.equivalent(variables.after, variables.before) ||
+        size(variables.before) == 0 && variables.after.all(name, name == variables.after[0]) &&
+        ['gpu-fraction', 'gpu-memory'].exists(name, name in oldObject.metadata.?annotations.orValue({}))
+      reason: Forbidden
+      message: "the containers that have nvidia.com/container.NAME.gpu-memory annotations are fixed once a pod is admitted. Create a new pod"
 {{- range $name, $action := dict "gpupact-fractions" "Deny" "gpupact-quotas" "Deny" "gpupact-sites" "Deny" "gpupact-warnings" "Warn" }}
 ---
 {{ include "gpupact.binding" (list $ $name $action) }}

@@ -51,7 +51,7 @@ webhooks:
     matchConditions:
       - name: asks-for-gpus
         expression: >-
-          object.?spec.?devices.?requests.orValue([]).exists(request,
+          object.?spec.?devices.?requests.orValue([]) != null && object.?spec.?devices.?requests.orValue([]).exists(request,
           ([request.?exactly.orValue({})] + request.?firstAvailable.orValue([])).exists(option,
           {{ toJson .deviceClassPrefixes }}.exists(prefix, option.?deviceClassName.orValue('').startsWith(prefix))))
   {{- end }}

@@ -5,14 +5,11 @@ use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
 use futures::StreamExt;
-use k8s_openapi::api::core::v1::Pod;
-use kube::Api;
-use kube::api::{Patch, PatchParams};
 
 use super::parties::{Member, Waiting};
 use crate::accountant::Accountant;
 use crate::clock;
-use crate::cluster::{CALL_TIMEOUT, CallError, call_within};
+use crate::cluster::{CALL_TIMEOUT, CallError, patch_pod};
 use crate::ledger::{Refused, Reserved};
 use crate::protocol::PodUid;
 use crate::workload::gate_removal;
@@ -45,8 +42,7 @@ pub(super) async fn release(accountant: &Accountant, party: Waiting) -> Vec<(Pod
             }
         }
     }
-    let pods = Api::<Pod>::namespaced(accountant.client.clone(), &party.namespace);
-    let removals = futures::stream::iter(party.members).map(|member| remove_gate(accountant, &pods, member));
+    let removals = futures::stream::iter(party.members).map(|member| remove_gate(accountant, &party.namespace, member));
     let outcomes: Vec<_> = removals.buffered(CONCURRENT_PATCHES).collect().await;
     // Otherwise they are dropped, and only those that the webhook has renewed stay.
     if outcomes.iter().all(|(_, outcome)| *outcome == Outcome::Released) {
@@ -55,14 +51,14 @@ pub(super) async fn release(accountant: &Accountant, party: Waiting) -> Vec<(Pod
     outcomes
 }
 
-async fn remove_gate(accountant: &Accountant, pods: &Api<Pod>, member: Member) -> (PodUid, Outcome) {
-    let (patch, params) = (Patch::Strategic(gate_removal(member.uid.as_str())), PatchParams::default());
+async fn remove_gate(accountant: &Accountant, namespace: &str, member: Member) -> (PodUid, Outcome) {
+    let patch = gate_removal(member.uid.as_str());
     // A pod of the same name with another UID is refused as a change of that field.
     let is_gone = |error: &CallError| error.has_code(404) || error.to_string().contains("metadata.uid");
-    let attempt = || call_within(PATCH_TIMEOUT, pods.patch_metadata(&member.name, &params, &patch));
+    let attempt = || patch_pod(&accountant.client, namespace, &member.name, &patch, PATCH_TIMEOUT);
     let pauses = ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_max_times(4);
     let outcome = match attempt.retry(pauses).when(|error| !is_gone(error)).await {
-        Ok(_) => {
+        Ok(()) => {
             let waited = clock::now().unix_millis.saturating_sub(member.created.saturating_mul(1000));
             accountant.metrics.time_queueing(Duration::from_millis(waited.max(0).unsigned_abs()));
             Outcome::Released

@@ -1,20 +1,12 @@
-//! Sites, quotas and nodes.
+//! Sites and quotas.
 
-use std::collections::BTreeSet;
-
-use k8s_openapi::api::core::v1::{Namespace, Node};
 use kube::ResourceExt;
 
 use super::Doctor;
 use super::install::Install;
 use crate::api::{Condition, GpuQuota, GpuSite};
+use crate::cluster::{self, Labelled};
 use crate::view::list;
-use crate::workload::Rates;
-
-/// A node's resource with one of these in its name is taken for a GPU, or a part of one.
-const GPU_WORDS: [&str; 5] = ["gpu", "/mig-", "gaudi", "px_nps", "i915"];
-/// Unless it has one of these: it then measures something else.
-const OTHER_WORDS: [&str; 4] = ["mem", "cores", "monitoring", "tiles"];
 
 impl Doctor<'_> {
     pub(super) fn check_sites(&mut self, install: &Install, sites: &[GpuSite]) {
@@ -38,6 +30,9 @@ impl Doctor<'_> {
                 self.fail(&check, "no controller has reported on it", "check that the controller runs");
                 continue;
             };
+            if site.status.iter().flat_map(|status| &status.conditions).any(|condition| condition.type_ == "Counted") {
+                self.fail(&check, "it is not counting its pods", format!("run doctor at {name}"));
+            }
             match reason.as_str() {
                 "ThisSite" | "InContact" => in_contact.push(name),
                 "NoPeerCertificate" => self.fail(&check, message, "set the chart's peers.enabled to true"),
@@ -64,16 +59,21 @@ impl Doctor<'_> {
     }
 
     pub(super) async fn check_quotas(&mut self, install: &Install, sites: &[GpuSite], quotas: &[GpuQuota]) {
-        let namespaces = self.list::<Namespace>("namespaces").await;
+        let namespaces = cluster::list::<Labelled>(&self.client, "/api/v1/namespaces").await;
+        let namespaces = self.learn("namespaces", namespaces);
         let mut names: Vec<String> =
             sites.iter().filter(|site| !site.spec.retired).map(ResourceExt::name_any).collect();
         if names.is_empty() {
             names.extend(install.site.clone());
         }
+        // The other two have checks of their own, which need no controller to have written them.
+        let is_failure = |condition: &&Condition| {
+            condition.status != "True" && !["Counted", "DevicesKnown"].contains(&condition.type_.as_str())
+        };
         for quota in quotas {
             let (name, home, check) = (quota.name_any(), &quota.spec.home, format!("quota {}", quota.name_any()));
             let selected = namespaces.as_ref().map(|all| {
-                all.iter().filter(|namespace| quota.spec.namespace_selector.matches(namespace.labels())).count()
+                all.iter().filter(|namespace| quota.spec.namespace_selector.matches(&namespace.metadata.labels)).count()
             });
             let conditions = quota.status.as_ref().map(|status| status.conditions.as_slice()).unwrap_or_default();
             let before = self.report.checks.len();
@@ -83,7 +83,7 @@ impl Doctor<'_> {
                     format!("its home, {home}, is no site"),
                     format!("set spec.home to one of {}, at every site", list(&names, ", ")),
                 );
-            } else if let Some(condition) = conditions.iter().find(|condition| condition.status != "True") {
+            } else if let Some(condition) = conditions.iter().find(is_failure) {
                 self.fail(
                     &check,
                     format!("{}: {}", condition.reason, condition.message),
@@ -120,43 +120,6 @@ impl Doctor<'_> {
                     ),
                 );
             }
-        }
-    }
-
-    pub(super) async fn check_nodes(&mut self, install: &Install, quotas: &[GpuQuota]) {
-        let (Some(nodes), Some(interception)) = (self.list::<Node>("nodes").await, &install.interception) else {
-            return;
-        };
-        let rates: Vec<Rates> = quotas.iter().map(|quota| Rates::of(&quota.spec)).chain([Rates::default()]).collect();
-        let is_counted = |resource: &str| rates.iter().any(|rates| rates.counts(resource));
-        let has_any = |resource: &str, words: &[&str]| words.iter().any(|word| resource.contains(word));
-        let capacities = nodes.iter().filter_map(|node| node.status.as_ref()?.capacity.as_ref()).flatten();
-        let offered = capacities.filter(|(_, amount)| amount.0 != "0").map(|(resource, _)| resource.as_str());
-        let gpus: BTreeSet<&str> = offered
-            .filter(|resource| {
-                is_counted(resource) || (has_any(resource, &GPU_WORDS) && !has_any(resource, &OTHER_WORDS))
-            })
-            .collect();
-        for resource in &gpus {
-            let count = format!("give it a rate in each GpuQuota's spec.resources, such as {resource}: 1");
-            match (interception.covers(resource), is_counted(resource)) {
-                (true, true) => self.pass("nodes", format!("{resource} is counted and intercepted")),
-                (true, false) => self.fail("nodes", format!("they offer {resource}, which no quota counts"), count),
-                (false, counted) => {
-                    let fix = format!(
-                        "add it to the chart's webhook.resourcePrefixes{}",
-                        if counted { String::new() } else { format!(", and {count}") }
-                    );
-                    self.fail(
-                        "nodes",
-                        format!("they offer {resource}, which is not intercepted, so its pods are never refused"),
-                        fix,
-                    );
-                }
-            }
-        }
-        if gpus.is_empty() {
-            self.note("nodes", "none offers a GPU", "if some have one, check its device plugin");
         }
     }
 }

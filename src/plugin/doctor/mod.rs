@@ -1,6 +1,7 @@
 //! `doctor`: checks an install end to end. It changes nothing.
 
 mod certificates;
+mod counting;
 mod fleet;
 mod install;
 
@@ -63,6 +64,7 @@ pub(super) async fn run(arguments: Arguments, target: &Target) -> Result<(), Fai
         doctor.check_sites(&install, &sites);
         let quotas = doctor.list("quotas").await.unwrap_or_default();
         doctor.check_quotas(&install, &sites, &quotas).await;
+        doctor.check_counting(&quotas).await;
         doctor.check_nodes(&install, &quotas).await;
     }
     let report = doctor.report;

@@ -148,7 +148,7 @@ impl Status {
         // A deleted quota's history is for `report`, unless it is all that was asked for.
         let quotas = quotas.filter(|(name, _)| reading.quota(name).is_some() || reading.quotas.is_empty());
         Self {
-            warning: reading.staleness(),
+            warning: reading.warning(),
             quotas: quotas.map(|(name, usage)| Quota::of(name, usage, reading)).collect(),
         }
     }

@@ -10,7 +10,7 @@ use super::Effect;
 use crate::protocol::meter::Meter;
 use crate::protocol::time::Alarm;
 use crate::protocol::{
-    Census, Digest, Epoch, Fence, Gpus, Instant, Ledger, Now, PodName, PodUid, ReplicaId, Settings, Ticket,
+    Census, Digest, Epoch, Fence, Gpus, Handover, Instant, Ledger, Now, PodName, PodUid, ReplicaId, Settings, Ticket,
 };
 
 /// How long to wait for a look-up before asking again.
@@ -19,6 +19,7 @@ const LOOK_AGAIN: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub(super) struct Accounting {
     leading: bool,
+    pub handover: Handover,
     term: Option<Term>,
 }
 
@@ -48,8 +49,12 @@ impl Accounting {
     pub fn set_leading(&mut self, leading: bool) {
         self.leading = leading;
         if !leading {
-            self.term = None;
+            (self.term, self.handover) = (None, Handover::default());
         }
+    }
+
+    pub fn is_counting(&self, scope: Digest) -> bool {
+        self.term.as_ref().is_some_and(|term| term.meter.is_watching(scope))
     }
 
     pub fn is_leading(&self) -> bool {
@@ -75,8 +80,11 @@ impl Accounting {
         }
     }
 
-    pub fn take_census(&mut self, census: &Census, counted: Option<Digest>, now: Now) {
+    pub fn take_census(&mut self, census: &Census, counted: Option<Digest>, settings: &Settings, now: Now) {
         if let Some(term) = self.term.as_mut().filter(|term| census.began > term.began) {
+            if term.meter.census.is_none() {
+                term.meter.take_over(self.handover, settings.checkpoint_interval, now.second());
+            }
             term.meter.take_census(census, counted, now.second());
         }
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::protocol::{
-    Census, Config, Contact, Entrant, Instant, Ledger, Line, News, Pod, PodName, PodUid, Ticket, Turn,
+    Census, Config, Contact, Entrant, Handover, Instant, Ledger, Line, News, Pod, PodName, PodUid, Ticket, Turn,
 };
 
 #[derive(Clone, Debug)]
@@ -33,6 +33,8 @@ pub enum Event {
 
     /// Whether the Lease names this replica as the accountant.
     Leading(bool),
+    /// What the Lease told a replica that has just become the accountant.
+    Handover(Handover),
     Census(Census),
     Pod(Pod),
     PodDeleted(PodUid),

@@ -128,9 +128,10 @@ impl Machine {
                     self.admission.line = None;
                 }
             }
+            Event::Handover(handover) => self.accounting.handover = handover,
             Event::Census(census) => {
                 let counted = self.store.ledger.as_ref().and_then(|ledger| ledger.counted);
-                self.accounting.take_census(&census, counted, now);
+                self.accounting.take_census(&census, counted, &self.settings, now);
             }
             Event::Pod(pod) => self.accounting.with_meter(|meter| meter.observe(&pod, now.second())),
             Event::PodDeleted(uid) => self.accounting.with_meter(|meter| meter.observe_deletion(&uid, now.second())),
@@ -188,6 +189,11 @@ impl Machine {
     /// Whether the ledger has been read, so that a verdict or a snapshot means something.
     pub fn is_loaded(&self) -> bool {
         self.stamp_seen.is_some() && self.config.is_some()
+    }
+
+    /// Whether this replica is the accountant, and sees the quota's pods change.
+    pub fn is_counting(&self) -> bool {
+        self.config.as_ref().is_some_and(|configured| self.accounting.is_counting(configured.config.scope()))
     }
 
     /// The free share in the stored ledger.

@@ -93,6 +93,12 @@ impl Api {
         self.call(Method::POST, path, object).await
     }
 
+    /// For a body or an answer that is no text, or too large to parse. Returns the API server's message if it refuses.
+    pub async fn post_bytes(&self, path: &str, body: Vec<u8>) -> Result<(), String> {
+        let request = Request::post(path).header("content-type", "application/json").body(body).expect("a request");
+        self.client.request_stream(request).await.map(drop).map_err(|error| error.to_string())
+    }
+
     /// An array is a JSON patch, and an object a merge patch.
     pub async fn try_patch(&self, path: &str, patch: &Value) -> Result<Value, Refusal> {
         self.call(Method::PATCH, path, patch).await

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
+use futures::{AsyncBufReadExt, TryStreamExt};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::{Frame, Incoming};
@@ -24,6 +25,8 @@ pub enum Action {
     Fail,
     /// Answers 200, and then never sends a byte.
     Stall,
+    /// Passes the call on, and replaces some text in the answer, as a server of a later version might.
+    Rewrite(&'static str, &'static str),
     /// Passes the call on once the token is cancelled, even if its caller has gone; to another URI if given.
     Hold(CancellationToken, Option<String>),
 }
@@ -68,6 +71,12 @@ async fn answer(request: Request<Incoming>, action: Action, upstream: Api) -> Re
     let body = body.collect().await?.to_bytes();
     let gate = match action {
         Action::Pass => None,
+        Action::Rewrite(from, to) => {
+            parts.headers.remove("host");
+            let lines = upstream.client.request_stream(Request::from_parts(parts, body.to_vec())).await?.lines();
+            let frames = lines.map_ok(move |line| Frame::data(Bytes::from(line.replace(from, to) + "\n")));
+            return Ok(Response::new(StreamBody::new(frames.map_err(kube::Error::ReadEvents)).boxed_unsync()));
+        }
         Action::Fail => {
             let body = Full::from("a fault made by the test").map_err(|never: Infallible| match never {});
             return Ok(Response::builder().status(500).body(body.boxed_unsync())?);

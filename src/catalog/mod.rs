@@ -1,0 +1,129 @@
+//! This site's `GpuQuota`s, `GpuSite`s and nodes, kept current for everyone who needs them.
+
+mod follow;
+mod lenient;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+pub use follow::run;
+use kube::ResourceExt;
+use tokio::sync::watch;
+
+use crate::api::{Budget, GpuQuota, GpuSite, MAX_LIMIT, Quantity};
+use crate::protocol::{Config, Digest, Gpus, Hasher, Instant, Listing, Policy, Quota, QuotaName, SiteName};
+use crate::workload::{Nodes, Rates};
+
+#[derive(Clone)]
+pub struct Catalog {
+    pub quotas: BTreeMap<QuotaName, Arc<GpuQuota>>,
+    pub sites: BTreeMap<SiteName, Arc<GpuSite>>,
+    /// The fields of each quota that this release cannot read, and takes as absent.
+    pub unread_fields: BTreeMap<QuotaName, Vec<String>>,
+    pub nodes: Arc<Nodes>,
+    /// The lists of quotas and sites were begun at this time or later.
+    pub as_of: Instant,
+    site: SiteName,
+    listings: Arc<BTreeMap<SiteName, Listing>>,
+}
+
+pub type CatalogReceiver = watch::Receiver<Arc<Catalog>>;
+
+impl Catalog {
+    /// What stands in until the first lists arrive. Its `as_of` is before any moment.
+    pub fn unread(site: SiteName) -> Self {
+        Self {
+            quotas: BTreeMap::new(),
+            sites: BTreeMap::new(),
+            unread_fields: BTreeMap::new(),
+            nodes: Arc::default(),
+            as_of: Instant::default(),
+            site,
+            listings: Arc::default(),
+        }
+    }
+
+    /// From lists that were made by hand. `sites` is absent for a fleet of one.
+    pub fn of(site: SiteName, quota: GpuQuota, sites: Option<&[GpuSite]>) -> Self {
+        let by_name = |site: &GpuSite| (site.name_any().as_str().into(), Arc::new(site.clone()));
+        let sites: Option<BTreeMap<_, _>> = sites.map(|sites| sites.iter().map(by_name).collect());
+        Self {
+            quotas: [(quota.name_any().as_str().into(), Arc::new(quota))].into(),
+            listings: Arc::new(listings(sites.as_ref(), &site)),
+            sites: sites.unwrap_or_default(),
+            ..Self::unread(site)
+        }
+    }
+
+    pub fn is_read(&self) -> bool {
+        self.as_of > Instant::default()
+    }
+
+    /// The quotas that select a namespace with these labels, in name order.
+    pub fn selecting(&self, labels: &BTreeMap<String, String>) -> impl Iterator<Item = (&QuotaName, &Arc<GpuQuota>)> {
+        self.quotas.iter().filter(|(_, quota)| quota.spec.namespace_selector.matches(labels))
+    }
+
+    pub fn rates(&self, quota: &GpuQuota) -> Rates {
+        Rates::of(&quota.spec, self.site.as_str())
+    }
+
+    pub fn config(&self, name: &QuotaName) -> Config {
+        Config { quota: self.quotas.get(name).map(|quota| self.read_quota(quota)), sites: self.listings.clone() }
+    }
+
+    /// Whether `config` is sure to be as it was `before`. It is quick, as most changes are of a status.
+    pub fn has_same_config(&self, before: &Self, name: &QuotaName) -> bool {
+        Arc::ptr_eq(&self.listings, &before.listings) && self.has_same_spec(before, name)
+    }
+
+    pub fn has_same_spec(&self, before: &Self, name: &QuotaName) -> bool {
+        match (self.quotas.get(name), before.quotas.get(name)) {
+            (Some(new), Some(old)) => Arc::ptr_eq(new, old) || new.spec == old.spec,
+            (new, old) => new.is_none() && old.is_none(),
+        }
+    }
+
+    /// Changes exactly when the set of pods that a quota counts may.
+    pub fn scope(&self, name: &QuotaName) -> Digest {
+        self.quotas.get(name).map(|quota| scope(quota, &self.site)).unwrap_or_default()
+    }
+
+    fn read_quota(&self, quota: &GpuQuota) -> Quota {
+        // The schema lets in no quantity that does not parse. Were there one, 0 is the safe reading.
+        let gpus = |quantity: &Quantity| -> Gpus { quantity.gpus().unwrap_or_default().min(MAX_LIMIT) };
+        let entry = quota.spec.site(self.site.as_str());
+        let mut policy = entry.map_or_else(Policy::default, |entry| Policy {
+            min: entry.min.as_ref().map(gpus).unwrap_or_default(),
+            max: entry.max.as_ref().map(gpus),
+            resting: entry.resting_share.as_ref().map(gpus),
+        });
+        policy.min = policy.capped(policy.min);
+        Quota {
+            limit: gpus(&quota.spec.limit),
+            home: quota.spec.home.as_str().into(),
+            policy,
+            budget: quota.spec.budget.as_ref().map(Budget::time),
+            scope: scope(quota, &self.site),
+        }
+    }
+}
+
+fn listings(sites: Option<&BTreeMap<SiteName, Arc<GpuSite>>>, own: &SiteName) -> BTreeMap<SiteName, Listing> {
+    let listing = |(name, site): (&SiteName, &Arc<GpuSite>)| {
+        (name.clone(), Listing { retired: site.spec.retired, cluster: site.spec.cluster_id.as_deref().map(Into::into) })
+    };
+    sites.map_or_else(|| [(own.clone(), Listing::default())].into(), |sites| sites.iter().map(listing).collect())
+}
+
+fn scope(quota: &GpuQuota, site: &SiteName) -> Digest {
+    let spec = &quota.spec;
+    let rates = [&spec.resources, &spec.device_classes, &spec.runtime_classes];
+    let fields = (&spec.namespace_selector, rates, &spec.node_label_selector);
+    let mut hash = Hasher::default();
+    hash.text(&serde_json::to_string(&fields).unwrap_or_default());
+    if spec.site(site.as_str()).is_some_and(|entry| entry.scales_from_zero == Some(true)) {
+        hash.text("scalesFromZero");
+    }
+    hash.finish()
+}
