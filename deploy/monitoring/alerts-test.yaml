@@ -155,3 +155,54 @@ tests:
               summary: "desk refuses pods of vision while share lies idle at silent sites."
               runbook: docs/runbook.md#a-site-is-offline
       - {eval_time: 91m, alertname: GpupactShareStranded, exp_alerts: []}
+  # Shelf stops counting 5 s before a rule is evaluated. At desk one replica still knows that all is well.
+  - interval: 5s
+    input_series:
+      - {series: 'gpupact_counting{site="shelf", pod="a"}', values: 1x22 0x60 1x20}
+      - {series: 'gpupact_counting{site="shelf", pod="b"}', values: 1x22 0x60 1x20}
+      - {series: 'gpupact_counting{site="desk", pod="a"}', values: 0x100}
+      - {series: 'gpupact_counting{site="desk", pod="b"}', values: 1x100}
+      - {series: 'gpupact_site_quota_condition{site="shelf", quota="vision", condition="Counted"}', values: 1x22 0x60 1x20}
+      - {series: 'gpupact_site_quota_condition{site="desk", quota="vision", condition="Counted"}', values: 0x100}
+      - {series: 'gpupact_site_quota_condition{site="desk", quota="speech", condition="Counted"}', values: 1x100}
+    alert_rule_test:
+      - {eval_time: 1m, alertname: GpupactNotCounting, exp_alerts: []}
+      - eval_time: 2m
+        alertname: GpupactNotCounting
+        exp_alerts:
+          - exp_labels: {severity: critical, site: shelf}
+            exp_annotations:
+              summary: "shelf is not counting its pods, so none frees share, leaves the queue or is billed."
+              runbook: docs/runbook.md#a-site-is-not-counting
+      - {eval_time: 8m, alertname: GpupactNotCounting, exp_alerts: []}
+      - {eval_time: 1m, alertname: GpupactQuotaNotCounted, exp_alerts: []}
+      - eval_time: 6m
+        alertname: GpupactQuotaNotCounted
+        exp_alerts:
+          - exp_labels: {severity: critical, site: desk, quota: vision, condition: Counted}
+            exp_annotations:
+              summary: "desk does not count the pods of vision, so they free no share and are not billed."
+              runbook: docs/runbook.md#a-site-is-not-counting
+  - interval: 1m
+    input_series:
+      - {series: 'gpupact_site_quota_condition{site="shelf", quota="vision", condition="Enforced"}', values: 0x20}
+      - {series: 'gpupact_site_quota_condition{site="shelf", quota="vision", condition="DevicesKnown"}', values: 1x20}
+      - {series: 'gpupact_site_quota_condition{site="desk", quota="vision", condition="Enforced"}', values: 1x20}
+      - {series: 'gpupact_site_quota_condition{site="desk", quota="vision", condition="DevicesKnown"}', values: 0x20}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: GpupactQuotaNotEnforced, exp_alerts: []}
+      - eval_time: 6m
+        alertname: GpupactQuotaNotEnforced
+        exp_alerts:
+          - exp_labels: {severity: critical, site: shelf, quota: vision, condition: Enforced}
+            exp_annotations:
+              summary: "Pods of vision can avoid the webhook at shelf, and so pass the limit."
+              runbook: docs/runbook.md#a-device-is-not-counted
+      - {eval_time: 9m, alertname: GpupactDeviceNotCounted, exp_alerts: []}
+      - eval_time: 11m
+        alertname: GpupactDeviceNotCounted
+        exp_alerts:
+          - exp_labels: {severity: warning, site: desk, quota: vision, condition: DevicesKnown}
+            exp_annotations:
+              summary: "desk has a device that looks like a GPU, and that vision does not count."
+              runbook: docs/runbook.md#a-device-is-not-counted

@@ -39,6 +39,31 @@ groups:
         annotations:
           summary: "{{ $labels.site }} cannot admit pods of {{ $labels.quota }}."
           runbook: docs/runbook.md#a-quota-waits
+      - alert: GpupactQuotaNotCounted
+        expr: >-
+          max by (site, quota, condition) (gpupact_site_quota_condition{condition="Counted"}) == 0
+          unless on (site) max by (site) (gpupact_counting) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.site }} does not count the pods of {{ $labels.quota }}, so they free no share and are not billed."
+          runbook: docs/runbook.md#a-site-is-not-counting
+      - alert: GpupactQuotaNotEnforced
+        expr: >-
+          max by (site, quota, condition) (gpupact_site_quota_condition{condition="Enforced"}) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Pods of {{ $labels.quota }} can avoid the webhook at {{ $labels.site }}, and so pass the limit."
+          runbook: docs/runbook.md#a-device-is-not-counted
+      - alert: GpupactDeviceNotCounted
+        expr: >-
+          max by (site, quota, condition) (gpupact_site_quota_condition{condition="DevicesKnown"}) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.site }} has a device that looks like a GPU, and that {{ $labels.quota }} does not count."
+          runbook: docs/runbook.md#a-device-is-not-counted
       - alert: GpupactLimitNotInEffect
         expr: >-
           max by (site, quota, condition) (gpupact_site_quota_condition{condition="LimitInEffect"}) == 0
@@ -83,3 +108,14 @@ groups:
         annotations:
           summary: "The {{ $labels.certificate }} certificate of {{ $labels.site }} ends within three weeks."
           runbook: docs/runbook.md#a-certificate-is-ending
+  # The metric already waits out a change of accountant, so this rule is evaluated often and has no `for`.
+  - name: gpupact-counting
+    interval: 5s
+    rules:
+      - alert: GpupactNotCounting
+        expr: >-
+          max by (site) (gpupact_counting) == 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.site }} is not counting its pods, so none frees share, leaves the queue or is billed."
+          runbook: docs/runbook.md#a-site-is-not-counting

@@ -7,7 +7,11 @@ use crate::*;
 
 fn rules() -> Vec<Value> {
     let file: Value = serde_saphyr::from_str(include_str!("../../deploy/monitoring/alerts.yaml")).unwrap();
-    file["groups"][0]["rules"].as_array().unwrap().clone()
+    rules_of(&file)
+}
+
+fn rules_of(file: &Value) -> Vec<Value> {
+    file["groups"].as_array().unwrap().iter().flat_map(|group| group["rules"].as_array().unwrap().clone()).collect()
 }
 
 async fn query(prometheus: &Api, expression: &str) -> Vec<Value> {
@@ -59,6 +63,8 @@ async fn the_demo_plays_out_prometheus_scrapes_it_and_every_query_evaluates() {
         (r#"sum(gpupact_verdicts_total{cause="ShareStranded"})"#, "2"),
         (r#"count(gpupact_verdicts_total{cause="LedgerUnavailable"} == 0)"#, "3"),
         ("sum(gpupact_borrow_duration_seconds_count)", "1"),
+        ("sum(gpupact_counting)", "3"),
+        (r#"sum(gpupact_site_quota_condition{condition=~"Counted|Enforced|DevicesKnown"})"#, "9"),
         ("sum(gpupact_site_peer_in_contact)", "6"),
         ("count(gpupact_certificate_expiry_timestamp_seconds > time())", "12"),
     ] {
@@ -87,8 +93,8 @@ async fn the_demo_plays_out_prometheus_scrapes_it_and_every_query_evaluates() {
         }
     }
     wait_until("the rules' health", vec![json!("ok"); rules().len()], async || {
-        let loaded = prometheus.get("/api/v1/rules").await["data"]["groups"][0]["rules"].take();
-        loaded.as_array().unwrap().iter().map(|rule| rule["health"].clone()).collect::<Vec<_>>()
+        let loaded = rules_of(&prometheus.get("/api/v1/rules").await["data"]);
+        loaded.iter().map(|rule| rule["health"].clone()).collect::<Vec<_>>()
     })
     .await;
     process.kill().unwrap();
