@@ -108,14 +108,18 @@ impl Health {
             let (news, leading, now) = (self.lease.borrow().clone(), leadership.borrow().leading, clock::now());
             if last_told != news.progress.counted_until {
                 last_told = news.progress.counted_until;
-                (counted_until, moved_at) = (last_told, now.mono);
+                // A process that is restarted again and again must not get new patience each time.
+                let is_old = |at: Second| now.second().saturating_sub(at) > PATIENCE.as_secs().cast_signed();
+                let starts_behind = counted_until.is_none() && last_told.is_some_and(is_old);
+                (counted_until, moved_at) = (last_told, if starts_behind { Instant::default() } else { now.mono });
             }
+            let was_behind = now.mono.since(moved_at) > PATIENCE;
             if !leading {
                 lock(&self.state).unwritten.clear();
             }
             let mut lapses = Lapses::default();
             let lapse = if leading {
-                if self.look_for_lapses(&ledgers, &mut lapses) {
+                if self.look_for_lapses(&ledgers, was_behind, &mut lapses) {
                     (counted_until, moved_at) = (Some(now.second()), now.mono);
                 }
                 lapses.first()
@@ -146,9 +150,9 @@ impl Health {
     }
 
     /// Notes the pauses that have lasted too long. Returns whether there is no pause at all.
-    fn look_for_lapses(&self, ledgers: &Arc<Ledgers>, lapses: &mut Lapses) -> bool {
+    fn look_for_lapses(&self, ledgers: &Arc<Ledgers>, was_behind: bool, lapses: &mut Lapses) -> bool {
         let has_lasted = |since: Instant, failed: bool| {
-            clock::mono().since(since) > if failed { PATIENCE_WITH_FAILURE } else { PATIENCE }
+            clock::mono().since(since) > if failed || was_behind { PATIENCE_WITH_FAILURE } else { PATIENCE }
         };
         let outages = self.outages.all();
         let mut all_is_counted = outages.is_empty();

@@ -57,11 +57,12 @@ impl Accountant {
         let (resync, outages) = (self.ledgers.pod_resync.clone(), self.health.outages.clone());
         let (follower, now) = (Follower { client: self.client.clone(), resync, outages }, || clock::now().second());
         let keep = |pod: workload::Pod| {
-            Some(Sighting {
-                holder: pod.holder().map(Box::new),
-                uid: pod.metadata.uid.as_str().into(),
-                namespace: pod.metadata.namespace,
-            })
+            let mut holder = pod.holder().map(Box::new);
+            if let Some(holder) = &mut holder {
+                let catalog = self.ledgers.catalog.borrow().clone();
+                holder.shed_devices(|name| catalog.has_rate_for(name));
+            }
+            Some(Sighting { holder, uid: pod.metadata.uid.as_str().into(), namespace: pod.metadata.namespace })
         };
         let pods = follower.follow::<Pod, _, _>(keep, |change| {
             self.update(index, |index| index.pods_changed(change, now()));

@@ -1,7 +1,7 @@
 //! Reads a `GpuQuota` or `GpuSite` that a later release's CRD has let in.
 //!
 //! A quota that was left out would limit nothing. So each value that cannot be read is taken as absent:
-//! enforcement is then `Deny`, and a selector selects more.
+//! enforcement is then `Deny`, and a selector selects more. A budget or a rate is lost, and `Enforced` says so.
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -75,7 +75,7 @@ mod tests {
     use crate::api::{Enforcement, GpuQuota};
 
     #[test]
-    fn what_cannot_be_read_is_named_and_leaves_the_quota_no_looser() {
+    fn what_cannot_be_read_is_named_and_taken_as_absent() {
         let expressions = json!([{"key": "a", "operator": "Like"}, {"key": "b", "operator": "Exists"}]);
         let spec = json!({"limit": {"gpus": 4}, "home": "shelf", "enforcement": "Audit", "namespaceSelector": {"matchExpressions": expressions}});
         let raw = json!({"metadata": {"name": "vision"}, "spec": spec, "status": {"conditions": 7}});

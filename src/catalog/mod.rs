@@ -12,7 +12,7 @@ use tokio::sync::watch;
 
 use crate::api::{Budget, GpuQuota, GpuSite, MAX_LIMIT, Quantity};
 use crate::protocol::{Config, Digest, Gpus, Hasher, Instant, Listing, Policy, Quota, QuotaName, SiteName};
-use crate::workload::{Nodes, Rates};
+use crate::workload::{Nodes, Rates, resource_name};
 
 #[derive(Clone)]
 pub struct Catalog {
@@ -66,6 +66,14 @@ impl Catalog {
 
     pub fn rates(&self, quota: &GpuQuota) -> Rates {
         Rates::of(&quota.spec, self.site.as_str())
+    }
+
+    /// Whether the built-in table or any quota knows a resource.
+    pub fn has_rate_for(&self, resource: &str) -> bool {
+        let specs = || self.quotas.values().map(|quota| &quota.spec);
+        Rates::default().counts(resource)
+            || specs().flat_map(|spec| spec.resources.keys()).any(|written| resource_name(written) == resource)
+            || specs().flat_map(|spec| spec.device_classes.keys()).any(|class| resource.ends_with(class))
     }
 
     pub fn config(&self, name: &QuotaName) -> Config {

@@ -8,13 +8,13 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
-use kube::api::WatchParams;
+use kube::api::{ListParams, WatchParams};
 use kube::core::{Request, Status};
 use kube::{Client, Resource};
 use tokio::sync::watch;
 
 use super::decode::{self, Object, Splitter, WatchEvent};
-use super::read::{Body, Lister};
+use super::read::{Body, list_with};
 use super::{CallError, Outages};
 use crate::clock;
 use crate::protocol::Instant;
@@ -85,7 +85,7 @@ impl Follower {
         mut on: impl FnMut(Change<T>),
     ) -> Infallible {
         let resource = path.rsplit('/').next().unwrap_or_default();
-        let (outage, mut lister) = (self.outages.begin(resource), Lister::new(path));
+        let outage = self.outages.begin(resource);
         let pauses =
             ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_max_delay(Duration::from_secs(2));
         let mut backoff = pauses.with_jitter().without_max_times().build();
@@ -94,7 +94,7 @@ impl Follower {
         let mut last_watch: Option<Watch> = None;
         loop {
             let began = clock::mono();
-            let error = match self.list(&mut lister, last_watch.take(), &keep, &mut on).await {
+            let error = match self.list(path, last_watch.take(), &keep, &mut on).await {
                 Err(error) if optional && error.has_code(404) => {
                     outage.end();
                     on(Change::Listed { began, items: Vec::new() });
@@ -147,7 +147,7 @@ impl Follower {
     /// on beside the list, and passes on the deletions that the list's own watch will not show.
     async fn list<V: Object, T>(
         &self,
-        lister: &mut Lister,
+        path: &str,
         last_watch: Option<Watch>,
         keep: &impl Fn(V) -> Option<T>,
         on: &mut impl FnMut(Change<T>),
@@ -171,7 +171,7 @@ impl Follower {
         let (items, version) = tokio::select! {
             biased;
             never = gather => match never {},
-            listed = lister.list(&self.client, keep) => listed?,
+            listed = list_with(&self.client, path, ListParams::default(), keep) => listed?,
         };
         for (deleted_at, object) in deletions {
             if version.parse().is_ok_and(|listed_at: u64| deleted_at <= listed_at) {

@@ -21,7 +21,7 @@ use kube::{Api, Client, Resource};
 pub use lease::{Election, LEASE, Leadership, LeaseNews};
 pub use outages::{Outage, Outages};
 pub use progress::{Lapse, Progress};
-pub use read::{Lister, get, list};
+pub use read::{get, list, list_with};
 use serde::Serialize;
 
 /// The client has no timeout of its own, so every call gets this one.

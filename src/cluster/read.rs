@@ -13,17 +13,11 @@ use super::decode::{self, Object, Splitter, Undecodable};
 use super::{CallError, call_within};
 
 const LARGEST_PAGE: u32 = 250;
-/// The API server may build a page whole, and gives up on it after a minute. So pages are kept near this size.
+const SMALLEST_PAGE: u32 = 10;
+/// The API server may build a page whole, and gives up on it after a minute. So pages shrink after one of this size.
 const PAGE_BYTES: usize = 16 * 1024 * 1024;
 /// How long a page may take to begin, and then to go on.
 const PAGE_PATIENCE: Duration = Duration::from_secs(30);
-
-/// Lists one collection, in pages that shrink where its objects are large.
-pub struct Lister {
-    request: Request,
-    params: ListParams,
-    page_size: u32,
-}
 
 /// An answer that is still arriving.
 pub(super) struct Body {
@@ -34,53 +28,46 @@ pub(super) struct Body {
     bytes_read: usize,
 }
 
-impl Lister {
-    pub fn new(path: &str) -> Self {
-        Self { request: Request::new(path), params: ListParams::default(), page_size: LARGEST_PAGE }
-    }
-
-    pub fn with_fields(self, selector: &str) -> Self {
-        Self { params: self.params.fields(selector), ..self }
-    }
-
-    /// What `keep` makes of each object, and the version of the list.
-    pub async fn list<V: Object, T>(
-        &mut self,
-        client: &Client,
-        keep: impl Fn(V) -> Option<T>,
-    ) -> Result<(Vec<T>, String), CallError> {
-        let (mut params, mut items) = (self.params.clone(), Vec::new());
-        loop {
-            params.limit = Some(self.page_size);
-            let get = if V::METADATA_ONLY { self.request.list_metadata(&params) } else { self.request.list(&params) };
-            let page = async {
-                let mut body = Body::open(client, get, Splitter::list(), PAGE_PATIENCE).await?;
-                while let Some(text) = body.next().await? {
-                    items.extend(Some(decode::object(&text)?).filter(V::is_worth_listing).and_then(&keep));
-                }
-                Ok::<_, CallError>((body.bytes_read, decode::page_end(body.splitter)?))
-            };
-            let (bytes, end) = page.await.inspect_err(|error| {
-                if !matches!(error, CallError::Refused(status) if status.code != 504) {
-                    self.page_size = self.page_size.div_ceil(4);
-                }
-            })?;
-            if bytes > PAGE_BYTES {
-                self.page_size = self.page_size.div_ceil(2);
-            } else if bytes < PAGE_BYTES / 4 {
-                self.page_size = LARGEST_PAGE.min(self.page_size * 4);
-            }
-            if end.next_page.is_empty() {
-                return Ok((items, end.resource_version));
-            }
-            params.continue_token = Some(end.next_page);
-        }
-    }
-}
-
 /// All objects of the collection at `path`.
 pub async fn list<T: Object>(client: &Client, path: &str) -> Result<Vec<T>, CallError> {
-    Ok(Lister::new(path).list(client, Some).await?.0)
+    Ok(list_with(client, path, ListParams::default(), Some).await?.0)
+}
+
+/// What `keep` makes of each object, and the version of the list.
+pub async fn list_with<V: Object, T>(
+    client: &Client,
+    path: &str,
+    mut params: ListParams,
+    keep: impl Fn(V) -> Option<T>,
+) -> Result<(Vec<T>, String), CallError> {
+    let (request, mut items, mut page_size) = (Request::new(path), Vec::new(), LARGEST_PAGE);
+    loop {
+        params.limit = Some(page_size);
+        let get = if V::METADATA_ONLY { request.list_metadata(&params) } else { request.list(&params) };
+        let page = async {
+            let (mut body, mut kept) = (Body::open(client, get, Splitter::list(), PAGE_PATIENCE).await?, Vec::new());
+            while let Some(text) = body.next().await? {
+                kept.extend(Some(decode::object(&text)?).filter(V::is_worth_listing).and_then(&keep));
+            }
+            Ok::<_, CallError>((kept, body.bytes_read, decode::page_end(body.splitter)?))
+        };
+        let (kept, bytes, end) = match page.await {
+            Ok(page) => page,
+            Err(CallError::Refused(status)) if status.code != 504 => return Err(CallError::Refused(status)),
+            Err(error) if page_size == SMALLEST_PAGE => return Err(error),
+            // It may have been too large to send in time, and would be so again in a new list.
+            Err(_) => {
+                page_size = SMALLEST_PAGE;
+                continue;
+            }
+        };
+        items.extend(kept);
+        if end.next_page.is_empty() {
+            return Ok((items, end.resource_version));
+        }
+        params.continue_token = Some(end.next_page);
+        page_size = if bytes > PAGE_BYTES { SMALLEST_PAGE } else { LARGEST_PAGE.min(page_size * 2) };
+    }
 }
 
 /// One object of the collection at `path`.

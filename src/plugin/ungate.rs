@@ -1,11 +1,12 @@
 //! `ungate`: takes our scheduling gate off pods, for when no controller is left to do it.
 
 use clap::Args;
+use kube::api::ListParams;
 use serde_json::json;
 
 use super::output::Change;
 use super::{Failure, Target};
-use crate::cluster::{CALL_TIMEOUT, Lister, patch_pod};
+use crate::cluster::{CALL_TIMEOUT, list_with, patch_pod};
 use crate::view;
 use crate::workload::{Metadata, Pod, gate_removal};
 
@@ -23,7 +24,7 @@ pub(super) async fn run(Arguments { namespaces, change }: Arguments, target: &Ta
     let is_wanted =
         |pod: &Pod| pod.gates().ours && (namespaces.is_empty() || namespaces.contains(&pod.metadata.namespace));
     let keep = |pod: Pod| is_wanted(&pod).then_some(pod.metadata);
-    let (gated, _) = Lister::new("/api/v1/pods").with_fields("spec.nodeName=").list(&client, keep).await?;
+    let (gated, _) = list_with(&client, "/api/v1/pods", ListParams::default().fields("spec.nodeName="), keep).await?;
     let (mut patches, mut refusals) = (Vec::new(), Vec::new());
     for Metadata { namespace, name, uid, .. } in gated {
         let mut patch = gate_removal(&uid);

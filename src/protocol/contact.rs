@@ -164,6 +164,8 @@ impl Heard {
     /// An earlier release relays beats without this word. So it stands until no beat has brought it for a while.
     fn note_counting(&mut self, uncounted_since: Option<Second>, count: u64) {
         if let Some(since) = uncounted_since.filter(|_| self.uncounted.is_none_or(|said| said.count < count)) {
+            // The site's replicas may differ by a little.
+            let since = self.uncounted.map_or(since, |said| said.since.min(since));
             self.uncounted = Some(Uncounted { since, count, heard_at: self.at });
         }
         self.uncounted.take_if(|said| self.at.since(said.heard_at) > SILENCE);
@@ -171,5 +173,25 @@ impl Heard {
 
     fn is_live(&self, now: Instant) -> bool {
         self.routes.values().any(|route| now.since(route.left) < SILENCE)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn word_of_a_lapse_outlasts_a_relay_that_drops_it_and_ends_when_no_beat_brings_it() {
+        let member = |site: &str| Member { site: site.into(), cluster: "c".into() };
+        let mut heartbeats = Heartbeats::new(member("shelf"));
+        let mut hear = |second: u64, uncounted_since: Option<Second>| {
+            let now = Instant(Duration::from_secs(100 + second));
+            let beat = Beat { member: member("desk"), count: second, age: Duration::ZERO, uncounted_since };
+            heartbeats.receive(LinkId(0), vec![beat], now);
+            heartbeats.contact(now).uncounted_since.get(&member("desk")).copied()
+        };
+        let heard =
+            [hear(1, None), hear(2, Some(50)), hear(3, None), hear(4, Some(51)), hear(10, None), hear(11, None)];
+        assert_eq!(heard, [None, Some(50), Some(50), Some(50), Some(50), None]);
     }
 }

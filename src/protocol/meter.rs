@@ -79,8 +79,9 @@ pub struct Handover {
 pub(super) struct Meter {
     /// The row's starts and ends when the term began.
     base: PnCounter,
-    /// What was being billed then.
+    /// What was being billed then, and what was reserved.
     base_running: Gpus,
+    base_reserved: Gpus,
     /// Earlier terms have billed up to here.
     floor: Second,
     /// When the latest census began, and its scope.
@@ -121,6 +122,7 @@ impl Meter {
         Self {
             base: row.pods,
             base_running: row.gauges.running,
+            base_reserved: row.gauges.reserved,
             floor: row.gauges.as_of,
             census: None,
             watching: false,
@@ -162,9 +164,11 @@ impl Meter {
     /// was running: that is billed here, and the census bills only the time since.
     pub fn take_over(&mut self, handover: Handover, checkpoint_interval: Duration, now: Second) {
         if let Some(until) = handover.counted_until.filter(|until| (self.floor..=now).contains(until)) {
-            // One that was billing and wrote no checkpoints was not counting, whatever it said.
+            // One that had pods and wrote no checkpoints was not counting. Release 0.1.0 does not say so.
             let longest_gap = checkpoint_interval.as_secs().cast_signed() + CHECKPOINT_SLACK;
-            if !self.base_running.is_positive() || until.saturating_sub(self.floor) <= longest_gap {
+            if !(self.base_running + self.base_reserved).is_positive()
+                || until.saturating_sub(self.floor) <= longest_gap
+            {
                 self.charge(self.base_running, self.floor, until);
                 (self.floor, self.billed_to) = (until, until);
             }
@@ -363,5 +367,44 @@ impl Meter {
                 *self.bill.entry(month).or_default() += gpus.during(seconds);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::{Epoch, Member, RowKey};
+
+    const DAY: Second = 86_400;
+
+    /// What a new accountant has billed at 1010, whose first census at 1000 shows a 1-GPU pod that was bound at 100.
+    fn billed(as_of: Second, running: i64, reserved: i64, handover: Handover) -> i64 {
+        let mut row = Row::new(RowKey { member: Member { site: "a".into(), cluster: "b".into() }, epoch: Epoch(1) });
+        (row.gauges.as_of, row.gauges.running, row.gauges.reserved) =
+            (as_of, Gpus::whole(running), Gpus::whole(reserved));
+        let pods = vec![Pod::live("pod".into(), Gpus::whole(1), Some(100))];
+        let mut meter = Meter::new(&row);
+        meter.take_over(handover, Duration::from_secs(30), 1000);
+        meter.take_census(&Census { began: Instant::default(), regrouped: false, scope: Digest(0), pods }, None, 1000);
+        meter.checkpoint(&mut row, 1010);
+        row.time.total().units()
+    }
+
+    #[test]
+    fn a_new_accountant_bills_the_row_until_the_last_one_stopped_and_the_pods_from_then_on() {
+        let stopped = Handover { counted_until: Some(990), clock_error: Some(0) };
+        assert_eq!([billed(0, 0, 0, stopped), billed(970, 3, 0, stopped)], [20, 3 * 20 + 20]);
+    }
+
+    #[test]
+    fn one_that_had_pods_and_made_no_checkpoint_is_not_believed_to_have_counted() {
+        let claimed = Handover { counted_until: Some(990), clock_error: Some(0) };
+        assert_eq!([billed(0, 0, 1, claimed), billed(500, 1, 0, claimed)], [910, 510]);
+    }
+
+    #[test]
+    fn a_checkpoint_that_lies_ahead_is_overruled_only_by_a_clock_that_is_right() {
+        let with = |clock_error| billed(1000 + DAY, 1, 0, Handover { counted_until: Some(1000 + DAY), clock_error });
+        assert_eq!([with(Some(1)), with(Some(86_400)), with(None)], [10, 0, 0]);
     }
 }

@@ -29,8 +29,11 @@ impl Reconciler {
         let nodes = follower.follow_path(Node::PATH, false, keep, |change| lock(&offers).apply(change));
         let classes = async {
             loop {
-                let listed = device_classes(&self.client).await.map_err(|error| error.to_string());
-                lock(&offers).classes = Some(listed);
+                let listed = device_classes(&self.client).await;
+                // After a passing failure, the last list stands.
+                if listed.as_ref().err().is_none_or(|error| error.has_code(403)) || lock(&offers).classes.is_none() {
+                    lock(&offers).classes = Some(listed.map_err(|error| error.to_string()));
+                }
                 tokio::time::sleep(CLASS_INTERVAL).await;
             }
         };

@@ -70,7 +70,7 @@ impl Reconciler {
     }
 
     async fn report_quotas(&self, usages: &usage::Usages) -> Infallible {
-        self.read_interception().await;
+        self.set_interception(self.read_interception().await);
         let mut catalogs = self.ledgers.catalog.clone();
         let mut before: Option<Arc<Catalog>> = None;
         self.ledgers.mark_all_changed();

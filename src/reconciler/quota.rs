@@ -16,24 +16,34 @@ use crate::view::{self, Finding};
 use crate::workload::{CONFIGURATION, Interception};
 
 const INTERCEPTION_INTERVAL: Duration = Duration::from_secs(5);
+/// Until then the last reading stands, so that a restart of the API server raises no alarm.
+const FAILURES_BEFORE_UNKNOWN: u32 = 4;
 
 impl Reconciler {
     /// Keeps `interception` current. RBAC lets us read our own configuration, but not watch them all.
     pub(super) async fn follow_interception(&self) -> Infallible {
+        let mut failures = 0;
         loop {
             tokio::time::sleep(INTERCEPTION_INTERVAL).await;
-            self.read_interception().await;
+            let read = self.read_interception().await;
+            failures = if read.is_ok() { 0 } else { failures + 1 };
+            if read.is_ok() || failures >= FAILURES_BEFORE_UNKNOWN {
+                self.set_interception(read);
+            }
         }
     }
 
-    pub(super) async fn read_interception(&self) {
+    pub(super) async fn read_interception(&self) -> Result<Option<Interception>, String> {
         let read = call(Api::<ValidatingWebhookConfiguration>::all(self.client.clone()).get_opt(CONFIGURATION)).await;
-        let interception = read.map(|found| found.as_ref().map(Interception::of)).map_err(|error| {
+        read.map(|found| found.as_ref().map(Interception::of)).map_err(|error| {
             tracing::warn!(%error, "cannot read the webhook configuration");
             error.to_string()
-        });
+        })
+    }
+
+    pub(super) fn set_interception(&self, interception: Result<Option<Interception>, String>) {
         if *self.interception.borrow() != interception {
-            self.interception.send_replace(interception).ok();
+            self.interception.send_modify(|known| *known = interception);
             self.ledgers.mark_all_changed();
         }
     }

@@ -10,7 +10,7 @@ use super::{PAUSE, Reconciler, conditions};
 use crate::api::{Condition, GpuSite, GpuSiteStatus};
 use crate::clock;
 use crate::cluster::set_status;
-use crate::protocol::{Contact, SiteName, bounds};
+use crate::protocol::{Contact, Member, SiteName, bounds};
 use crate::view::Finding;
 
 /// How many cluster IDs a status keeps.
@@ -80,7 +80,9 @@ impl Reconciler {
 
 /// Only for a site that says that it is not counting. The word stands while the site is silent, across restarts.
 fn not_counted(name: &SiteName, site: &GpuSite, contact: &Contact, before: &GpuSiteStatus) -> Option<Condition> {
-    let said = contact.uncounted_since.iter().filter(|(member, _)| member.site == *name).map(|(_, since)| *since).min();
+    // A cluster that was replaced never takes its word back.
+    let speaks = |member: &Member| member.site == *name && (contact.reaches(member) || !contact.reaches_site(name));
+    let said = contact.uncounted_since.iter().filter(|(member, _)| speaks(member)).map(|(_, since)| *since).min();
     let Some(since) = said.filter(|_| !site.spec.retired) else {
         let last_word = before.conditions.iter().find(|condition| condition.type_ == "Counted");
         return last_word.filter(|_| !contact.reaches_site(name) && !site.spec.retired).cloned();

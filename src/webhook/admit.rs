@@ -106,7 +106,9 @@ impl Admitter {
     fn could_refuse(&self, cost: Cost<'_>) -> bool {
         let catalog = self.ledgers.configure();
         let mut enforcing = catalog.quotas.values().filter(|quota| quota.spec.enforcement != Enforcement::Warn);
-        catalog.quotas.is_empty() || enforcing.any(|quota| cost(&catalog.rates(quota), &catalog.nodes).is_positive())
+        self.quotas.is_behind()
+            || catalog.quotas.is_empty()
+            || enforcing.any(|quota| cost(&catalog.rates(quota), &catalog.nodes).is_positive())
     }
 
     async fn judge<T: Subject>(

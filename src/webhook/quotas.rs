@@ -1,5 +1,6 @@
 //! Makes sure that the catalog has every quota: a watch that has stalled looks like one with nothing to say.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -18,12 +19,19 @@ pub(super) struct Quotas {
     ledgers: Arc<Ledgers>,
     /// When the last list began with which the catalog was found to agree.
     confirmed: Mutex<Instant>,
+    /// A later list has shown that it does not.
+    behind: AtomicBool,
     reading: tokio::sync::Mutex<()>,
 }
 
 impl Quotas {
     pub fn new(client: Client, ledgers: Arc<Ledgers>) -> Self {
-        Self { client, ledgers, confirmed: Mutex::default(), reading: tokio::sync::Mutex::default() }
+        let (confirmed, behind, reading) = Default::default();
+        Self { client, ledgers, confirmed, behind, reading }
+    }
+
+    pub fn is_behind(&self) -> bool {
+        self.behind.load(Ordering::Relaxed)
     }
 
     /// Returns once the catalog has the quotas as they were at `moment`, or later. Calls that wait together
@@ -46,10 +54,12 @@ impl Quotas {
             };
             let mut catalog = self.ledgers.catalog.clone();
             if !agrees(&catalog.borrow(), &listed) {
+                self.behind.store(true, Ordering::Relaxed);
                 self.ledgers.config_resync.after(began);
                 _ = catalog.wait_for(|catalog| catalog.as_of > began || agrees(catalog, &listed)).await;
             }
             *lock(&self.confirmed) = began;
+            self.behind.store(false, Ordering::Relaxed);
             Ok(())
         };
         tokio::time::timeout(limit, confirm).await.map_err(|_| CallError::TimedOut(limit))?

@@ -12,6 +12,8 @@ use crate::api::parse_quantity;
 use crate::cluster::{Identity, Object};
 use crate::protocol::{Gpus, Life, PodUid, Second};
 
+const DEVICE_NAMES_KEPT: usize = 32;
+
 /// A pod that may hold devices of any kind. Each quota decides which of them are GPUs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Holder {
@@ -137,6 +139,13 @@ struct Terminated {
 }
 
 impl Holder {
+    /// A tenant can invent names of resources by the thousand. Of so many, only those are kept that `matters` picks.
+    pub fn shed_devices(&mut self, matters: impl Fn(&str) -> bool) {
+        if self.devices.len() > DEVICE_NAMES_KEPT {
+            self.devices = std::mem::take(&mut self.devices).into_iter().filter(|(name, _)| matters(name)).collect();
+        }
+    }
+
     /// Whether a scheduler could be making a claim for its extended resources just now.
     pub fn awaits_claim(&self) -> bool {
         self.extended_claim.is_none() && self.bound.is_none() && self.life == Life::Live && !self.gates.any()

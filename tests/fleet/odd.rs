@@ -97,6 +97,11 @@ async fn nulls_stray_bytes_and_megabytes_stop_no_count_and_fail_no_condition() {
     site.dry_run(QUOTA, &greedy).await.unwrap();
     greedy["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] = json!("5");
     refused(site.dry_run(QUOTA, &greedy).await, "LimitReached");
+    greedy["spec"]["containers"][0]["resources"]["limits"] = names(100);
+    greedy["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] = json!("1");
+    let greedy = site.create_pod(QUOTA, &greedy).await.unwrap();
+    holds(site, "1").await;
+    site.remove_pod(&greedy).await;
 
     // The removal of its gate brings the webhook two copies of it. And its name leaves no room for an event's.
     site.patch(QUOTA_PATH, json!({"spec": {"enforcement": "Queue"}})).await;

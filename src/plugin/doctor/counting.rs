@@ -36,8 +36,13 @@ impl Doctor<'_> {
         let written = written.map(|(_, condition)| format!("{}: {}", condition.reason, condition.message));
         let lapse = match age {
             Some(age) if age <= ABANDONED => {
-                let said = lease.as_ref().and_then(|lease| Progress::read(lease).lapse);
-                said.map(|lapse| format!("{}: {}", lapse.reason, lapse.message)).or(written)
+                let Progress { counted_until, lapse } = lease.as_ref().map(Progress::read).unwrap_or_default();
+                let lag = renewed.zip(counted_until).map(|(time, until)| time.0.as_second().saturating_sub(until));
+                let lag = lag.map(|seconds| Duration::from_secs(seconds.max(0).unsigned_abs()));
+                let restarting = lag.filter(|lag| *lag > ABANDONED).map(|lag| {
+                    format!("the accountant has just started, and no pod has been counted for {}", view::span(lag))
+                });
+                lapse.map(|lapse| format!("{}: {}", lapse.reason, lapse.message)).or(written).or(restarting)
             }
             Some(age) => written.or(Some(format!(
                 "no replica has been the accountant for {}, by this machine's clock, so nothing is freed or billed",
