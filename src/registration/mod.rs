@@ -41,7 +41,8 @@ const PAUSE: Duration = Duration::from_millis(100);
 /// How long a path stands before it may be replaced. Every replica reads it in that time.
 const SETTLE: Duration = Duration::from_secs(4);
 /// The API server quotes the path to whoever made a call that failed. Calls fail while no replica
-/// is ready, so the secrets are renewed soon after each start, and then from time to time.
+/// is ready, so the secrets are renewed soon after each start. They are also renewed when a call is
+/// seen to fail, and from time to time, for the failures that no replica sees.
 const FIRST_RENEWAL: Duration = Duration::from_secs(15);
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(600);
 
@@ -123,6 +124,9 @@ impl Registration {
             tokio::try_join!(call(self.validating.get_opt(CONFIGURATION)), call(self.mutating.get_opt(CONFIGURATION)))?;
         self.routes.serve(configuration::named(&mut validating, &mut mutating), began);
 
+        if self.routes.take_exposure() {
+            self.renew_at = began;
+        }
         let all_pods_are_current = self.pods.are_all_current().await?;
         let paths = if !all_pods_are_current {
             Paths::Open
@@ -147,7 +151,10 @@ impl Registration {
                 workload::spare_no_runtime_class(configuration);
             } else if self.leadership.borrow().leading {
                 // Only one replica, as two whose catalogs differ would undo each other.
-                workload::spare_runtime_classes_but(configuration, &charged_runtime_classes(&self.catalog.borrow()));
+                match charged_runtime_classes(&self.catalog.borrow()) {
+                    Some(charged) => workload::spare_runtime_classes_but(configuration, &charged),
+                    None => workload::spare_no_runtime_class(configuration),
+                }
             }
             configuration::store(&self.validating, configuration, &before).await?;
         }
@@ -159,7 +166,11 @@ impl Registration {
     }
 }
 
-fn charged_runtime_classes(catalog: &Catalog) -> BTreeSet<String> {
+/// Absent if a quota's cannot be read.
+fn charged_runtime_classes(catalog: &Catalog) -> Option<BTreeSet<String>> {
+    if catalog.unread_fields.values().flatten().any(|field| field.starts_with("spec.runtimeClasses")) {
+        return None;
+    }
     let rates = catalog.quotas.values().flat_map(|quota| &quota.spec.runtime_classes);
-    rates.filter(|(_, rate)| rate.gpus() != Ok(Gpus::ZERO)).map(|(class, _)| class.clone()).collect()
+    Some(rates.filter(|(_, rate)| rate.gpus() != Ok(Gpus::ZERO)).map(|(class, _)| class.clone()).collect())
 }

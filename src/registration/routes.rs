@@ -1,6 +1,7 @@
 //! Which paths the webhook serves, and what each is for.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use tokio::sync::{Notify, watch};
@@ -25,6 +26,13 @@ pub enum Route {
 pub struct Routes {
     table: watch::Sender<Table>,
     doubt: Notify,
+    exposed: AtomicBool,
+}
+
+/// A call under way. If it is dropped unanswered, the API server may have told its path to a tenant.
+pub struct Pending<'a> {
+    routes: &'a Routes,
+    answered: bool,
 }
 
 /// Its maps hash with a random key, so the time of a look-up says nothing of how near a guess was.
@@ -63,7 +71,7 @@ impl Default for Routes {
     fn default() -> Self {
         let named = Route::open_paths().collect();
         let table = Table { named, earlier: HashMap::new(), changed_at: Instant::now(), read_at: None };
-        Self { table: watch::Sender::new(table), doubt: Notify::new() }
+        Self { table: watch::Sender::new(table), doubt: Notify::new(), exposed: AtomicBool::new(false) }
     }
 }
 
@@ -79,6 +87,15 @@ impl Routes {
         let is_settled = |table: &Table| table.read_at >= Some(asked_at) || table.find(path).is_some();
         let table = tokio::time::timeout(CALL_TIMEOUT, tables.wait_for(is_settled)).await.ok()?.ok()?;
         table.find(path)
+    }
+
+    pub fn begin_call(&self) -> Pending<'_> {
+        Pending { routes: self, answered: false }
+    }
+
+    /// Whether a call has gone unanswered since this was last asked.
+    pub(super) fn take_exposure(&self) -> bool {
+        self.exposed.swap(false, Ordering::Relaxed)
     }
 
     /// Waits until a call comes to a path that is not known.
@@ -107,6 +124,20 @@ impl Routes {
 
     pub(super) fn unchanged_for(&self) -> Duration {
         self.table.borrow().changed_at.elapsed()
+    }
+}
+
+impl Pending<'_> {
+    pub fn answered(mut self) {
+        self.answered = true;
+    }
+}
+
+impl Drop for Pending<'_> {
+    fn drop(&mut self) {
+        if !self.answered {
+            self.routes.exposed.store(true, Ordering::Relaxed);
+        }
     }
 }
 

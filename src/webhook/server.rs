@@ -6,8 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
+use axum::body::BodyDataStream;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use futures::StreamExt;
 use hyper::Request;
 use hyper::body::{Body, Incoming};
 use hyper::server::conn::http1;
@@ -32,6 +34,8 @@ const MAX_BODY: usize = 19 * 1024 * 1024;
 /// The most that all bodies being read may take together.
 const BODY_MEMORY: usize = 32 * 1024 * 1024;
 const BODY_TIMEOUT: Duration = Duration::from_secs(5);
+/// For the rest of a body that is turned down.
+const DISCARD_TIMEOUT: Duration = Duration::from_secs(3);
 /// Longer than the API server keeps an idle connection, so that it is the one to close it.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long calls under way may take to finish once the listener is closed.
@@ -106,25 +110,45 @@ impl Server {
             return Err((StatusCode::NOT_FOUND, "no webhook configuration names this path".to_owned()));
         };
         place.trust();
+        let pending = self.routes.begin_call();
         let allowed = review::time_allowed(request.uri().query()).saturating_sub(MARGIN + arrived.elapsed());
-        let Ok(call) = tokio::time::timeout(BODY_TIMEOUT, self.read(request.into_body(), route)).await else {
-            return Err((StatusCode::REQUEST_TIMEOUT, "the body did not arrive in time".to_owned()));
+        let mut body = axum::body::Body::new(request.into_body()).into_data_stream();
+        let too_slow = |_| Err((StatusCode::REQUEST_TIMEOUT, "the body did not arrive in time".to_owned()));
+        let call = match tokio::time::timeout(BODY_TIMEOUT, self.read(&mut body, route)).await.unwrap_or_else(too_slow)
+        {
+            Ok(call) => call,
+            Err(rejection) => {
+                // An API server that is cut off while it writes reports that, with the path, and not our answer.
+                let rest = async { while let Some(Ok(_)) = body.next().await {} };
+                if tokio::time::timeout(DISCARD_TIMEOUT, rest).await.is_ok() {
+                    pending.answered();
+                }
+                return Err(rejection);
+            }
         };
-        let response = match call? {
+        let response = match call {
             Call::ValidatePod(review) => review.respond(self.admitter.admit_pod(&review, allowed).await),
             Call::ValidateClaim(review) => review.respond(self.admitter.admit_claim(&review, allowed).await),
             Call::MutatePod(review) => review.respond(self.admitter.gate(&review, allowed).await),
         };
+        pending.answered();
         Ok(Json(response).into_response())
     }
 
-    async fn read(&self, body: Incoming, route: Route) -> Result<Call, Rejection> {
+    async fn read(&self, body: &mut BodyDataStream, route: Route) -> Result<Call, Rejection> {
         let too_large = || (StatusCode::PAYLOAD_TOO_LARGE, format!("a review may have at most {MAX_BODY} bytes"));
-        let declared = body.size_hint().exact().unwrap_or(MAX_BODY as u64);
+        let declared = Body::size_hint(body).exact().unwrap_or(MAX_BODY as u64);
         let size = u32::try_from(declared).ok().filter(|size| *size as usize <= MAX_BODY).ok_or_else(too_large)?;
         let _memory = self.body_memory.acquire_many(size).await;
-        let body = axum::body::to_bytes(axum::body::Body::new(body), MAX_BODY).await.map_err(|_| too_large())?;
-        Call::decode(&body, route).map_err(|error| (StatusCode::BAD_REQUEST, error.to_string()))
+        let mut whole = Vec::with_capacity(size as usize);
+        while let Some(part) = body.next().await {
+            let part = part.map_err(|error| (StatusCode::BAD_REQUEST, error.to_string()))?;
+            if whole.len() + part.len() > MAX_BODY {
+                return Err(too_large());
+            }
+            whole.extend_from_slice(&part);
+        }
+        Call::decode(&whole, route).map_err(|error| (StatusCode::BAD_REQUEST, error.to_string()))
     }
 }
 

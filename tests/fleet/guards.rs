@@ -116,6 +116,35 @@ async fn on_a_default_install_a_forged_call_reserves_nothing_and_a_leaked_secret
 }
 
 #[tokio::test]
+async fn a_body_that_is_too_large_is_read_to_its_end_and_a_call_that_fails_renews_the_secret() {
+    let fleet = alone(fleet(), 1).await;
+    let site = &fleet["shelf"];
+    let ca = site.secret("gpupact-webhook-ca", "tls.crt").await;
+    let begin = async |length: usize| {
+        let mut stream =
+            connect(site.replicas[0].webhook, "gpupact-webhook.gpupact-system.svc", &ca, None).await.unwrap();
+        let path = site.webhook_paths().await.remove(0);
+        let head = format!("POST {path} HTTP/1.1\r\nhost: gpupact\r\ncontent-length: {length}\r\n\r\n");
+        stream.write_all(head.as_bytes()).await.unwrap();
+        stream
+    };
+    // A write that failed would have the API server quote the path.
+    let body = vec![b' '; 20 << 20];
+    let (mut stream, mut status) = (begin(body.len()).await, [0; 12]);
+    stream.write_all(&body).await.unwrap();
+    stream.flush().await.unwrap();
+    stream.read_exact(&mut status).await.unwrap();
+    assert_eq!(&status, b"HTTP/1.1 413");
+
+    // Twice, as the renewal after the start could pass for one.
+    for _ in 0..2 {
+        let before = site.webhook_paths().await;
+        let _stalled = begin(100).await;
+        wait_until("new secrets", true, async || site.webhook_paths().await[0] != before[0]).await;
+    }
+}
+
+#[tokio::test]
 async fn webhooks_that_lose_their_paths_are_served_until_they_have_new_secrets() {
     let fleet = alone(fleet(), 1).await;
     let site = &fleet["shelf"];
