@@ -2,12 +2,15 @@
 //! `make test-node` runs this inside `scripts/with-node`.
 
 use std::cell::Cell;
+use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
 use harness::{Api, Builder, Output, Sandbox, gpu_pod, second, wait_for, wait_until};
 use serde_json::{Value, json};
+use tokio::net::TcpStream;
 
 const REPOSITORY: &str = "localhost/gpupact";
+const OWN_PODS: &str = "/api/v1/namespaces/gpupact-system/pods";
 const RELEASE: &str = "gpupact deploy/chart --namespace gpupact-system --kube-context shelf";
 
 /// A shell at the root of the repository, with the plugin on its PATH.
@@ -81,8 +84,11 @@ async fn gpupact_is_installed_joined_used_upgraded_and_removed() {
     let _desk_address = fleet["desk"].expose(format!("{node_address}:7946").parse().unwrap()).await;
     join(&operator, &shelf, &fleet["desk"], &node_address).await;
     run_a_job(&operator, &shelf, &fleet["desk"]).await;
+    listen_at_every_address(&shelf).await;
     upgrade_under_load(&operator, &shelf).await;
-    take_peers_at_a_node_port(&operator, &shelf, &fleet["desk"], &node_address).await;
+    take_peers_at_a_node_port(&operator, &shelf, &fleet["desk"]).await;
+    move_to_the_hosts_network(&operator, &shelf).await;
+    sync_without_drift(&operator, &shelf).await;
     uninstall(&operator, &shelf).await;
     install_without_helm(&operator, &shelf).await;
 }
@@ -100,7 +106,7 @@ async fn join(operator: &Operator, shelf: &Api, desk: &harness::Site, node_addre
     desk.start().await;
     shelf.wait_for_reason("gpusites/desk", "Connected", "InContact").await;
 
-    let processes = shelf.get("/api/v1/namespaces/gpupact-system/pods").await["items"].take();
+    let processes = shelf.get(OWN_PODS).await["items"].take();
     assert_eq!(processes.as_array().unwrap().len(), 2);
     assert!(!operator.try_run("kubectl -n gpupact-system exec deployment/gpupact -- /bin/sh -c true").await.success);
 }
@@ -153,6 +159,28 @@ async fn run_a_job(operator: &Operator, shelf: &Api, desk: &Api) {
     operator.run("kubectl get gpuusage").await;
 }
 
+async fn listen_at_every_address(shelf: &Api) {
+    for pod in shelf.list(OWN_PODS).await {
+        assert_eq!(address(&pod["status"]["podIP"]).is_ipv6(), variable("NODE_IP").contains(':'));
+        for entry in pod["status"]["podIPs"].as_array().unwrap() {
+            for port in [9443, 7946, 8080] {
+                let listener = SocketAddr::new(address(&entry["ip"]), port);
+                TcpStream::connect(listener).await.unwrap_or_else(|error| panic!("{listener}: {error}"));
+                println!("{listener} takes connections");
+            }
+        }
+    }
+}
+
+fn address(text: &Value) -> IpAddr {
+    text.as_str().unwrap().parse().unwrap()
+}
+
+async fn assert_paths_are_secret(shelf: &Api) {
+    let paths = shelf.webhook_paths().await;
+    assert!(paths.len() == 3 && paths.iter().all(|path| path.len() > 32), "{paths:?}");
+}
+
 async fn upgrade_under_load(operator: &Operator, shelf: &Api) {
     let quota =
         json!({"load": {"limit": 1000, "home": "shelf", "namespaceSelector": {"matchLabels": {"team": "load"}}}});
@@ -175,7 +203,10 @@ async fn upgrade_under_load(operator: &Operator, shelf: &Api) {
         }
     };
     let upgrade = async {
-        operator.run(&format!("helm upgrade {RELEASE} --reuse-values --wait --set checkpointInterval=20s")).await;
+        // The port that private GKE lets through, and a user such as OpenShift assigns.
+        let values = "ports.webhook=10250,podSecurityContext.runAsUser=1000650000,podSecurityContext.runAsGroup=0";
+        operator.run(&format!("helm upgrade {RELEASE} --reuse-values --wait --set {values}")).await;
+        assert_paths_are_secret(shelf).await;
         for pod in old_pods.lines() {
             let path = pod.replace("pod/", "/api/v1/namespaces/gpupact-system/pods/");
             wait_until("an old replica", Some(404), async || shelf.try_get(&path).await.err().map(|gone| gone.code))
@@ -191,8 +222,10 @@ async fn upgrade_under_load(operator: &Operator, shelf: &Api) {
         json!([row["inUse"], row["reserved"]])
     })
     .await;
+}
 
-    // What a GitOps tool does: render, compare with the cluster, and apply.
+/// What a GitOps tool does: render, compare with the cluster, and apply.
+async fn sync_without_drift(operator: &Operator, shelf: &Api) {
     let values = operator.sandbox.dir().join("values.yaml").display().to_string();
     operator.run(&format!("helm get values gpupact --namespace gpupact-system -o yaml >{values}")).await;
     let render = format!("helm template {RELEASE} --values {values}");
@@ -206,10 +239,11 @@ async fn upgrade_under_load(operator: &Operator, shelf: &Api) {
             .trim()
             != "0"
     );
+    assert_paths_are_secret(shelf).await;
     assert_eq!(shelf.create_pod("load", &unschedulable(1001)).await.unwrap_err().code, 403);
 }
 
-async fn take_peers_at_a_node_port(operator: &Operator, shelf: &Api, desk: &harness::Site, node_address: &str) {
+async fn take_peers_at_a_node_port(operator: &Operator, shelf: &Api, desk: &harness::Site) {
     operator
         .run(&format!(
             "helm upgrade {RELEASE} --reuse-values --set peers.service.type=NodePort,peers.service.nodePort=30946"
@@ -217,8 +251,28 @@ async fn take_peers_at_a_node_port(operator: &Operator, shelf: &Api, desk: &harn
         .await;
     let dials = || desk.replicas[0].log().matches(" connected peer=shelf").count();
     let before = dials();
-    operator.run(&format!("kubectl gpupact --context desk site add shelf --peer --address {node_address}:30946")).await;
+    let node_port = format!("{}:30946", variable("NODE_HOST"));
+    operator.run(&format!("kubectl gpupact --context desk site add shelf --peer --address '{node_port}'")).await;
     wait_until("desk to dial shelf", true, async || dials() > before).await;
+    shelf.wait_for_reason("gpusites/desk", "Connected", "InContact").await;
+}
+
+/// The node has room for one replica, and the kubelet and desk have taken two of its ports.
+async fn move_to_the_hosts_network(operator: &Operator, shelf: &Api) {
+    operator
+        .run("kubectl label --overwrite namespace gpupact-system pod-security.kubernetes.io/enforce=privileged")
+        .await;
+    let upgrade = format!("helm upgrade {RELEASE} --reuse-values --wait");
+    let values = "hostNetwork=true,replicas=1,ports.webhook=19443,ports.peer=17946,ports.metrics=18080";
+    operator.run(&format!("{upgrade} --set {values}")).await;
+    // The next pod needs the ports of this one.
+    operator.run(&format!("{upgrade} --set checkpointInterval=20s")).await;
+    wait_until("the pods' addresses", [variable("NODE_IP")], async || {
+        shelf.list(OWN_PODS).await.iter().map(|pod| pod["status"]["podIP"].clone()).collect::<Vec<_>>()
+    })
+    .await;
+    shelf.remove_pod(&wait_for("a pod", async || shelf.create_pod("load", &unschedulable(1)).await).await).await;
+    assert_eq!(shelf.create_pod("load", &unschedulable(1001)).await.unwrap_err().code, 403);
     shelf.wait_for_reason("gpusites/desk", "Connected", "InContact").await;
 }
 
@@ -238,5 +292,13 @@ async fn install_without_helm(operator: &Operator, shelf: &Api) {
     shelf.wait_for_reason("gpuquotas/plain", "LimitInEffect", "InEffect").await;
     wait_for("a pod", async || shelf.create_pod("load", &unschedulable(2)).await).await;
     assert_eq!(shelf.create_pod("load", &unschedulable(1)).await.unwrap_err().code, 403);
+    assert_paths_are_secret(shelf).await;
     operator.run("kubectl apply -k examples/overlay --dry-run=server").await;
+
+    // kustomize takes only relative paths.
+    let dir = operator.sandbox.dir().display();
+    operator.sandbox.write("kustomization.yaml", "{resources: [deploy], components: [deploy/gitops]}");
+    let sync = format!("--server-side --field-manager gitops --kustomize {dir}");
+    operator.run(&format!("cp -R deploy {dir} && kubectl apply {sync} >/dev/null && kubectl diff {sync}")).await;
+    assert_paths_are_secret(shelf).await;
 }
