@@ -5,8 +5,10 @@
 
 mod chart;
 mod flags;
+mod helm;
 mod load;
 mod outputs;
+mod pods;
 mod rolling;
 mod workloads;
 

@@ -9,10 +9,11 @@
 use std::cell::Cell;
 
 use futures::future::join_all;
-use harness::{Builder, Fleet, LinkState, Replica, Site, wait_for};
+use harness::{Builder, Fleet, LinkState, Site, wait_for};
 
+use crate::pods::replace;
 use crate::workloads::Workloads;
-use crate::{Build, load, outputs, release, today};
+use crate::{load, outputs, pods, release, today};
 
 #[tokio::test]
 async fn a_fleet_of_the_last_release_upgrades_under_load_and_no_create_fails_and_no_figure_is_lost() {
@@ -24,6 +25,9 @@ async fn a_fleet_of_the_last_release_upgrades_under_load_and_no_create_fails_and
         .flag("--checkpoint-interval=2s")
         .start(&["shelf", "desk", "bench"])
         .await;
+    for site in &fleet.sites {
+        pods::create_all(site, &release()).await;
+    }
     fleet.set_links("shelf", "bench", LinkState::Cut);
     let mut workloads = Workloads::set_up(&fleet).await;
     let released_names = outputs::names(&fleet, &release()).await;
@@ -52,7 +56,7 @@ async fn upgrade(fleet: &Fleet, workloads: &mut Workloads<'_>) {
 
     // Only the image changes at bench, as where the manifests are kept in Git.
     for replica in &bench.replicas {
-        replace(replica, &today()).await;
+        replace(bench, replica, &today()).await;
     }
     workloads.set_limit(9).await;
     workloads.check("bench runs today's controller under the release's manifests, and the home is old").await;
@@ -60,32 +64,26 @@ async fn upgrade(fleet: &Fleet, workloads: &mut Workloads<'_>) {
     // Shelf gets the manifests first, as from Helm. Its replicas then take each other's places.
     apply_todays_manifests(shelf).await;
     let (first, second) = shelf.pair().await;
-    replace(second, &today()).await;
+    replace(shelf, second, &today()).await;
     load::wait_until_every_replica_admits(shelf).await;
     workloads.check("shelf has today's manifests, an old accountant and a new replica").await;
     assert_eq!(shelf.accountant().await.webhook, first.webhook);
 
     // An old pod may start again in the middle of a rollout, on a ledger that a new accountant has written.
-    replace(first, &release()).await;
+    replace(shelf, first, &release()).await;
     load::wait_until_every_replica_admits(shelf).await;
     workloads.check("shelf has a new accountant and an old replica").await;
     assert_eq!(shelf.accountant().await.webhook, second.webhook);
 
-    replace(first, &today()).await;
+    replace(shelf, first, &today()).await;
     workloads.set_limit(6).await;
     workloads.check("shelf and bench are new, and the relay between them is old").await;
 
     tokio::join!(apply_todays_manifests(desk), apply_todays_manifests(bench));
     for replica in &desk.replicas {
-        replace(replica, &today()).await;
+        replace(desk, replica, &today()).await;
     }
     workloads.check("every site is new").await;
-}
-
-async fn replace(replica: &Replica, build: &Build) {
-    assert!(replica.terminate().await, "a replica did not stop cleanly");
-    replica.set_binary(&build.controller);
-    replica.start().await;
 }
 
 async fn apply_todays_manifests(site: &Site) {
