@@ -120,6 +120,12 @@ impl<'a> Workloads<'a> {
             tokio::join!(borrow_everything(fleet, site, limit), self.pass_the_turn());
         }
         self.wait_for_queue().await;
+
+        // An accountant of the release does not say how far it has counted, and that must raise no alarm.
+        for replica in fleet.sites.iter().flat_map(|site| &site.replicas) {
+            let is_alarmed = async || replica.metric("gpupact_counting", "").await == Some(0.0);
+            wait_until("whether a replica says that its site is not counting", false, is_alarmed).await;
+        }
     }
 
     /// Ends the pod that has the queue's GPU. The oldest that waits gets it, and its site queues another.
