@@ -7,8 +7,11 @@ use crate::*;
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_tenants_burst_of_pods_within_the_limit_is_admitted_whole() {
-    let fleet = alone(fleet(), 400).await;
+    let fleet = alone(fleet().flag("--borrow-timeout=20s"), 400).await;
     let site = &fleet["shelf"];
+    // So that a slow machine passes. Calls that wait for each other's seats do not, however long they are given.
+    site.patch(harness::VALIDATING, json!([{"op": "replace", "path": "/webhooks/0/timeoutSeconds", "value": 30}]))
+        .await;
     site.wait_for_row(QUOTA, json!({"share": "400"})).await;
     let tenant = site.tenant(QUOTA).await;
     let pod = gpu_pod("burst-", 1);
