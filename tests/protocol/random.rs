@@ -59,7 +59,9 @@ impl Fault {
             LostLedger | RestoredCopy | LostSite => &[Exception::BlindRecount],
             Rollback => &[Exception::RolledBack, Exception::BlindRecount],
             // Of two rebuilds of one site, the first may be pinned last, which dismisses the second.
-            Rebuild | Twin | RetiredAlive => &[Exception::RetiredAlive, Exception::BlindRecount],
+            // A cluster that is copied before the quota has reached it runs pods without it.
+            Rebuild | Twin => &[Exception::RetiredAlive, Exception::BlindRecount, Exception::Unadmitted],
+            RetiredAlive => &[Exception::RetiredAlive, Exception::BlindRecount],
             DeletedQuota => &[Exception::Unadmitted, Exception::BlindRecount],
             Smuggle => &[Exception::Unadmitted],
         }

@@ -19,7 +19,8 @@ pub(super) struct Specs {
     /// The limit of the last spec that named this site as the home and that it wrote under. It stands
     /// while the site holds the charter, even if its spec has named another home since.
     last_limit: Gpus,
-    /// Whether the site has had the quota, and last wrote under a spec without it.
+    /// Whether it last wrote under a spec without the quota, because that was deleted or because the
+    /// cluster was built anew without it. A first rollout is over too soon to let a pod go uncounted.
     pub lost_quota: bool,
 }
 
@@ -39,6 +40,8 @@ impl World {
 
     pub(super) fn follow_spec(&mut self, at: usize, stored: Option<&Ledger>, next: &Ledger, version: u64) {
         let known_to_all = self.running_at(at).into_iter().map(|id| self.process(id).config.0).fold(version, u64::min);
+        let site = &self.clusters[at].member.site;
+        let has_predecessor = self.clusters[..at].iter().any(|earlier| earlier.member.site == *site);
         let specs = &mut self.oracle.records[at].specs;
         specs.oldest = specs.oldest.max(known_to_all);
         if stored.is_none_or(|stored| stored.config != next.config) {
@@ -47,8 +50,8 @@ impl World {
             specs.oldest = specs.oldest.max(version);
         }
         specs.last_limit = home_limit(specs.version(version), &self.clusters[at].member).unwrap_or(specs.last_limit);
-        specs.lost_quota = specs.version(version).quota.is_none()
-            && specs.history[..version as usize].iter().any(|earlier| earlier.quota.is_some());
+        let had_quota = specs.history[..version as usize].iter().any(|earlier| earlier.quota.is_some());
+        specs.lost_quota = specs.version(version).quota.is_none() && (had_quota || has_predecessor);
     }
 
     pub(super) fn lower_bound(&mut self) {
