@@ -18,6 +18,7 @@ mod routes;
 use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use k8s_openapi::api::admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration};
@@ -42,7 +43,8 @@ const PAUSE: Duration = Duration::from_millis(100);
 const SETTLE: Duration = Duration::from_secs(4);
 /// The API server quotes the path to whoever made a call that failed. Calls fail while no replica
 /// is ready, so the secrets are renewed soon after each start. They are also renewed when a call is
-/// seen to fail, and from time to time, for the failures that no replica sees.
+/// seen to fail, and from time to time, for the failures that no replica sees. A secret that nobody
+/// uses does no harm, so that waits for a call, and an idle site writes nothing.
 const FIRST_RENEWAL: Duration = Duration::from_secs(15);
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(600);
 
@@ -54,6 +56,8 @@ pub struct Registration {
     leadership: watch::Receiver<Leadership>,
     routes: Arc<Routes>,
     renew_at: Instant,
+    /// A call may have failed since the last renewal.
+    is_exposed: bool,
 }
 
 impl Registration {
@@ -71,6 +75,7 @@ impl Registration {
             leadership,
             routes: Arc::default(),
             renew_at: Instant::now() + FIRST_RENEWAL,
+            is_exposed: true,
         }
     }
 
@@ -125,14 +130,14 @@ impl Registration {
         self.routes.serve(configuration::named(&mut validating, &mut mutating), began);
 
         if self.routes.take_exposure() {
-            self.renew_at = began;
+            (self.renew_at, self.is_exposed) = (began, true);
         }
         let all_pods_are_current = self.pods.are_all_current().await?;
         let paths = if !all_pods_are_current {
             Paths::Open
         } else if self.routes.unchanged_for() < settle {
             Paths::AsTheyAre
-        } else if began < self.renew_at {
+        } else if began < self.renew_at || !(self.is_exposed || self.routes.called.load(Ordering::Relaxed)) {
             Paths::Secret
         } else {
             Paths::NewSecret
@@ -160,7 +165,8 @@ impl Registration {
         }
         self.routes.serve(configuration::named(&mut validating, &mut mutating), began);
         if paths == Paths::NewSecret {
-            self.renew_at = began + RENEWAL_INTERVAL;
+            (self.renew_at, self.is_exposed) = (began + RENEWAL_INTERVAL, false);
+            self.routes.called.store(false, Ordering::Relaxed);
         }
         Ok(())
     }

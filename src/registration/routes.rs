@@ -27,6 +27,8 @@ pub struct Routes {
     table: watch::Sender<Table>,
     doubt: Notify,
     exposed: AtomicBool,
+    /// A call has come since the secrets were last renewed.
+    pub(super) called: AtomicBool,
 }
 
 /// A call under way. If it is dropped unanswered, the API server may have told its path to a tenant.
@@ -71,7 +73,8 @@ impl Default for Routes {
     fn default() -> Self {
         let named = Route::open_paths().collect();
         let table = Table { named, earlier: HashMap::new(), changed_at: Instant::now(), read_at: None };
-        Self { table: watch::Sender::new(table), doubt: Notify::new(), exposed: AtomicBool::new(false) }
+        let (doubt, exposed, called) = Default::default();
+        Self { table: watch::Sender::new(table), doubt, exposed, called }
     }
 }
 
@@ -90,6 +93,7 @@ impl Routes {
     }
 
     pub fn begin_call(&self) -> Pending<'_> {
+        self.called.store(true, Ordering::Relaxed);
         Pending { routes: self, answered: false }
     }
 
