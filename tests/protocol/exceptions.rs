@@ -117,6 +117,20 @@ fn a_home_retired_while_it_runs_also_mints_a_raised_limit_beside_the_new_home() 
 }
 
 #[test]
+fn a_retired_site_that_makes_itself_the_home_passes_the_cap_by_the_whole_limit() {
+    let mut world = World::founded(6, &[6, 0]);
+    world.surround(B, Wire::Cut);
+    world.list(A, B, Listing { retired: true, cluster: None });
+    world.settle();
+    // Each has now retired the other: A is granted its share of 6, and B the limit.
+    world.oracle.expect(Exception::RetiredAlive, gpus(6 + 6));
+    world.list(B, A, Listing { retired: true, cluster: None });
+    world.apply_quota(B, 6, B);
+    world.settle();
+    assert_eq!(world.fill(), 12);
+}
+
+#[test]
 fn a_rolled_back_site_passes_the_cap_by_the_gift_that_it_forgot() {
     let mut world = with_a_forgotten_gift();
     assert_eq!(world.fill(), 10);

@@ -125,6 +125,24 @@ impl World {
         }
     }
 
+    /// A stray row may take the charter only after it was left out. Its recount knows of no share
+    /// elsewhere, so it is granted the whole limit.
+    pub(super) fn note_stray_mint(&mut self, at: usize, minter: &RowKey) {
+        let (mut stray, mut is_noted) = (None, false);
+        for excuse in &self.oracle.excuses {
+            match &excuse.cause {
+                Some(Cause::Stray { row, .. }) if row == minter => stray = Some(excuse.exception),
+                Some(Cause::SecondHome { row, .. }) if row == minter => is_noted = true,
+                _ => {}
+            }
+        }
+        if let Some(exception) = stray
+            && !is_noted
+        {
+            self.grant(exception, Gpus::ZERO, Some(Cause::SecondHome { at, row: minter.clone(), minted: Gpus::ZERO }));
+        }
+    }
+
     /// A raised limit is minted by both homes, and so is granted once more.
     pub(super) fn excuse_second_homes(&mut self) {
         let bound = self.oracle.bound;

@@ -170,6 +170,7 @@ impl World {
         }
         let has_minted = next.row.issued.up > stored.map_or(Gpus::ZERO, |stored| stored.row.issued.up);
         if has_minted {
+            self.note_stray_mint(at, key);
             self.excuse_blind_mint(next.held_charter().expect("a site minted without the charter"));
         }
         self.oracle.rows.entry(key.clone()).or_insert_with(|| next.row.clone()).merge(&next.row);
