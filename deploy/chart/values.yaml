@@ -119,8 +119,8 @@ annotations: {}
 serviceMonitor:
   enabled: false
   labels: {}
-  # Default: that of your Prometheus.
-  interval: ""
+  # Short, so that a site that stops counting is known within 30 s. Empty: that of your Prometheus.
+  interval: 5s
 prometheusRule:
   enabled: false
   labels: {}

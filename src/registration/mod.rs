@@ -47,6 +47,7 @@ const SETTLE: Duration = Duration::from_secs(4);
 /// uses does no harm, so that waits for a call, and an idle site writes nothing.
 const FIRST_RENEWAL: Duration = Duration::from_secs(15);
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(600);
+const RENEWAL_RETRY: Duration = Duration::from_secs(30);
 
 pub struct Registration {
     validating: Api<ValidatingWebhookConfiguration>,
@@ -143,10 +144,16 @@ impl Registration {
             Paths::NewSecret
         };
 
+        // One that cannot be written must neither hold the other back, nor have it renewed in every round.
+        let mut outcome = Ok(());
         if let Some(configuration) = &mut mutating {
             let before = configuration.clone();
             configuration.set_paths(paths);
-            configuration::store(&self.mutating, configuration, &before).await?;
+            match configuration::store(&self.mutating, configuration, &before).await {
+                // Another replica is at work, and goes on to the other.
+                Err(error) if error.has_code(409) => return Err(error),
+                stored => outcome = stored,
+            }
         }
         if let Some(configuration) = &mut validating {
             let before = configuration.clone();
@@ -161,7 +168,13 @@ impl Registration {
                     None => workload::spare_no_runtime_class(configuration),
                 }
             }
-            configuration::store(&self.validating, configuration, &before).await?;
+            outcome = outcome.and(configuration::store(&self.validating, configuration, &before).await);
+        }
+        if let Err(error) = outcome {
+            if paths == Paths::NewSecret && !error.has_code(409) {
+                self.renew_at = began + RENEWAL_RETRY;
+            }
+            return Err(error);
         }
         self.routes.serve(configuration::named(&mut validating, &mut mutating), began);
         if paths == Paths::NewSecret {

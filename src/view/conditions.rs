@@ -57,6 +57,11 @@ pub fn enforced(spec: &GpuQuotaSpec, interception: Option<&Interception>) -> Res
         );
         return Err(Finding::new("NoWebhook", message));
     };
+    if interception.has_outdated_condition {
+        let message = "The webhook's condition is-not-spared is older than the chart's lists, so some pods may be counted \
+                       but never refused. If this lasts, the controller cannot update it: take it off, as docs/install.md says.";
+        return Err(Finding::new("OutdatedCondition", message.to_owned()));
+    }
     let missed = |rates: &BTreeMap<String, Quantity>, is_covered: &dyn Fn(&str) -> bool| -> Vec<String> {
         let counted =
             rates.iter().filter(|(_, rate)| rate.gpus() != Ok(Gpus::ZERO)).map(|(name, _)| resource_name(name));

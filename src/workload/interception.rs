@@ -28,6 +28,8 @@ pub struct Interception {
     resource_prefixes: Vec<String>,
     device_class_prefixes: Vec<String>,
     runtime_classes: Vec<String>,
+    /// The controller's condition was made from other lists than these, and may hold back what they add.
+    pub has_outdated_condition: bool,
 }
 
 impl Interception {
@@ -36,7 +38,12 @@ impl Interception {
         if let Some(unspared) = unspared_runtime_classes(configuration) {
             runtime_classes.retain(|class| unspared.contains(class));
         }
+        let is_current = |expression: &str| {
+            let asks_by_name = expression.rsplit_once(OR_HAS_CLASS).map(|(asks_by_name, _)| asks_by_name);
+            asks_by_name == configuration.annotations().get(ASKS_BY_NAME).map(String::as_str)
+        };
         Self {
+            has_outdated_condition: sparing(configuration).is_some_and(|expression| !is_current(expression)),
             resource_prefixes: listed(configuration, "resource-prefixes"),
             device_class_prefixes: listed(configuration, "device-class-prefixes"),
             runtime_classes,
@@ -91,12 +98,16 @@ pub fn spare_no_runtime_class(configuration: &mut ValidatingWebhookConfiguration
     }
 }
 
-/// Absent if the configuration does not have the controller's condition.
-fn unspared_runtime_classes(configuration: &ValidatingWebhookConfiguration) -> Option<Vec<String>> {
+/// The controller's condition, if the configuration has it.
+fn sparing(configuration: &ValidatingWebhookConfiguration) -> Option<&str> {
     let mut conditions =
         configuration.webhooks.iter().flatten().flat_map(|webhook| webhook.match_conditions.iter().flatten());
-    let expression = &conditions.find(|condition| condition.name == SPARING)?.expression;
-    let classes = expression.rsplit_once(OR_HAS_CLASS).and_then(|(_, list)| serde_json::from_str(list).ok());
+    Some(&conditions.find(|condition| condition.name == SPARING)?.expression)
+}
+
+fn unspared_runtime_classes(configuration: &ValidatingWebhookConfiguration) -> Option<Vec<String>> {
+    let classes =
+        sparing(configuration)?.rsplit_once(OR_HAS_CLASS).and_then(|(_, list)| serde_json::from_str(list).ok());
     Some(classes.unwrap_or_default())
 }
 
@@ -104,4 +115,25 @@ fn listed(configuration: &ValidatingWebhookConfiguration, annotation: &str) -> V
     let text = configuration.annotations().get(&format!("gpupact.internal/{annotation}"));
     let items = text.into_iter().flat_map(|text| text.split(',')).map(str::trim);
     items.filter(|item| !item.is_empty()).map(str::to_owned).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_condition_that_was_made_from_other_lists_is_known_to_be_outdated() {
+        let webhook =
+            json!({"name": POD_WEBHOOK, "admissionReviewVersions": [], "clientConfig": {}, "sideEffects": "None"});
+        let configuration = json!({"metadata": {"annotations": {ASKS_BY_NAME: "a"}}, "webhooks": [webhook]});
+        let mut configuration: ValidatingWebhookConfiguration = serde_json::from_value(configuration).unwrap();
+        spare_runtime_classes_but(&mut configuration, &BTreeSet::new());
+        let mut is_outdated_with = |asks_by_name: Option<&str>| {
+            configuration.metadata.annotations = asks_by_name.map(|text| [(ASKS_BY_NAME.into(), text.into())].into());
+            Interception::of(&configuration).has_outdated_condition
+        };
+        assert_eq!([Some("a"), Some("a || b"), None].map(&mut is_outdated_with), [false, true, true]);
+    }
 }

@@ -36,8 +36,9 @@ spec:
     matchLabels: { {{- include "gpupact.selector" . -}} }
   policyTypes: [Ingress]
   ingress:
-    - ports: [{port: {{ $ports.peer }}}, {port: {{ $ports.metrics }}}]
-    - ports: [{port: {{ $ports.webhook }}}]
+    # The default ports too, which the old pods have while a change of port rolls out.
+    - ports: [{{ range uniq (list (int $ports.peer) (int $ports.metrics) 7946 8080) }}{port: {{ . }}}, {{ end }}]
+    - ports: [{{ range uniq (list (int $ports.webhook) 9443) }}{port: {{ . }}}, {{ end }}]
       from:
         {{- range . }}
         - ipBlock: {cidr: {{ quote . }}}

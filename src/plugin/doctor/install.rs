@@ -136,7 +136,7 @@ impl Doctor<'_> {
             self.fail("webhook", format!("the API server does not trust it, as the CA bundle is wrong: {cause}"), fix);
         } else {
             let fix = format!(
-                "kubectl -n {namespace} logs deployment/gpupact; if it runs, let the API server reach port 9443, in the NetworkPolicy too"
+                "kubectl -n {namespace} logs deployment/gpupact; if it runs, let the API server reach its port (ports.webhook, 9443 by default), in the NetworkPolicy too"
             );
             self.fail("webhook", format!("the API server cannot reach it, so every GPU pod is refused: {cause}"), fix);
         }
