@@ -80,6 +80,7 @@ async fn a_site_that_cannot_see_its_pods_says_so_and_no_site_calls_its_bill_comp
     assert_says(&plugin(&fleet, "desk", "report").await.ok(), "warning: this site is not counting");
     shelf.wait_for_reason("gpusites/desk", "Counted", "NotCounting").await;
     assert_says(&plugin(&fleet, "shelf", "doctor").await.text, "FAIL  site desk: it is not counting its pods");
+    assert_says(&plugin(&fleet, "shelf", "status").await.ok(), "Not counting, so its figures are old: desk.");
     let said = harness::second(&shelf.condition("gpusites/desk", "Counted").await["lastTransitionTime"]);
     assert!(said <= blind_since.as_second() + 14, "desk says that it counted until {said}");
     for site in ["desk", "shelf"] {

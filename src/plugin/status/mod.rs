@@ -62,7 +62,7 @@ struct Quota {
     #[serde(serialize_with = "as_text")]
     admissible_if_cut_off: Gpus,
     budget: Option<Burn>,
-    /// The messages of the conditions that are false.
+    /// The messages of the conditions that are false, and the sites that are not counting.
     problems: Vec<String>,
     sites: Vec<Site>,
 }
@@ -169,11 +169,20 @@ impl Quota {
         let admissible =
             admissible.map(|site| max.map_or(site.idle, |max| site.idle.min(max.above(site.in_use + site.reserved))));
         let conditions = status.iter().flat_map(|status| &status.conditions);
+        let warning = reading.warning().unwrap_or_default();
         let mut problems: Vec<String> = conditions
             .filter(|condition| condition.status != "True")
+            .filter(|condition| {
+                condition.type_ != "Counted" || !warning.contains(condition.message.trim_end_matches('.'))
+            })
             .map(|condition| condition.message.clone())
             .collect();
         problems.dedup();
+        let uncounted =
+            Vec::from_iter(sites.iter().map(|site| &site.name).filter(|name| reading.uncounted_since(name).is_some()));
+        if !uncounted.is_empty() {
+            problems.push(format!("Not counting, so its figures are old: {}.", view::list(uncounted, ", ")));
+        }
         Self {
             name,
             here: usage.here.name.clone(),
