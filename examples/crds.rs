@@ -15,9 +15,16 @@ fn main() -> anyhow::Result<()> {
             "helm.sh/resource-policy": "keep",
             "kustomize.toolkit.fluxcd.io/prune": "disabled",
         });
-        let path =
-            dir.join(format!("{}.yaml", crd["spec"]["names"]["plural"].as_str().context("a CRD has no plural")?));
-        let yaml = format!("# Generated from src/api by `make generate`.\n{}", serde_saphyr::to_string(&crd)?);
+        let path = dir.join(format!(
+            "{}.yaml",
+            crd["spec"]["names"]["plural"]
+                .as_str()
+                .context("a CRD has no plural")?
+        ));
+        let yaml = format!(
+            "# Generated from src/api by `make generate`.\n{}",
+            serde_saphyr::to_string(&crd)?
+        );
         std::fs::write(&path, yaml).with_context(|| format!("cannot write {}", path.display()))?;
     }
     Ok(())

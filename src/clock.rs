@@ -15,7 +15,10 @@ pub fn mono() -> Instant {
 }
 
 pub fn now() -> Now {
-    Now { mono: mono(), unix_millis: jiff::Timestamp::now().as_millisecond() }
+    Now {
+        mono: mono(),
+        unix_millis: jiff::Timestamp::now().as_millisecond(),
+    }
 }
 
 /// Sleeps until `at`, or for ever if there is none.

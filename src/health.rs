@@ -69,11 +69,19 @@ impl Health {
     /// The condition `Counted`. Only the accountant knows it for each quota.
     pub fn counted(&self, quota: &QuotaName) -> Result<Finding, Finding> {
         let state = lock(&self.state);
-        if let Some(lapse) = state.lapses.site.as_ref().or(state.lapses.quotas.get(quota)) {
+        if let Some(lapse) = state
+            .lapses
+            .site
+            .as_ref()
+            .or(state.lapses.quotas.get(quota))
+        {
             return Err(lapse.clone());
         }
         Ok(match state.unreadable.get(quota) {
-            None => Finding::new("UpToDate", "Its pods at this site are being counted.".to_owned()),
+            None => Finding::new(
+                "UpToDate",
+                "Its pods at this site are being counted.".to_owned(),
+            ),
             Some(names) => Finding::new(
                 "ChargedAtWorst",
                 format!(
@@ -86,12 +94,18 @@ impl Health {
 
     /// For a replica that is not the accountant: why no other is, if none is.
     pub fn vacancy(&self) -> Option<Finding> {
-        lock(&self.state).lapses.site.clone().filter(|lapse| lapse.reason == NO_ACCOUNTANT)
+        lock(&self.state)
+            .lapses
+            .site
+            .clone()
+            .filter(|lapse| lapse.reason == NO_ACCOUNTANT)
     }
 
     pub fn set_unwritten(&self, quota: &QuotaName, problem: Option<String>) {
         let unwritten = &mut lock(&self.state).unwritten;
-        let since = unwritten.remove(quota).map_or_else(clock::mono, |(since, _)| since);
+        let since = unwritten
+            .remove(quota)
+            .map_or_else(clock::mono, |(since, _)| since);
         unwritten.extend(problem.map(|problem| (quota.clone(), (since, problem))));
     }
 
@@ -101,17 +115,33 @@ impl Health {
         }
     }
 
-    pub async fn run(self: Arc<Self>, ledgers: Arc<Ledgers>, leadership: watch::Receiver<Leadership>) -> Infallible {
+    pub async fn run(
+        self: Arc<Self>,
+        ledgers: Arc<Ledgers>,
+        leadership: watch::Receiver<Leadership>,
+    ) -> Infallible {
         let (mut counted_until, mut moved_at) = (None::<Second>, clock::mono());
         let mut last_told = None;
         loop {
-            let (news, leading, now) = (self.lease.borrow().clone(), leadership.borrow().leading, clock::now());
+            let (news, leading, now) = (
+                self.lease.borrow().clone(),
+                leadership.borrow().leading,
+                clock::now(),
+            );
             if last_told != news.progress.counted_until {
                 last_told = news.progress.counted_until;
                 // A process that is restarted again and again must not get new patience each time.
-                let is_old = |at: Second| now.second().saturating_sub(at) > PATIENCE.as_secs().cast_signed();
+                let is_old =
+                    |at: Second| now.second().saturating_sub(at) > PATIENCE.as_secs().cast_signed();
                 let starts_behind = counted_until.is_none() && last_told.is_some_and(is_old);
-                (counted_until, moved_at) = (last_told, if starts_behind { Instant::default() } else { now.mono });
+                (counted_until, moved_at) = (
+                    last_told,
+                    if starts_behind {
+                        Instant::default()
+                    } else {
+                        now.mono
+                    },
+                );
             }
             let was_behind = now.mono.since(moved_at) > PATIENCE;
             if !leading {
@@ -128,7 +158,10 @@ impl Health {
                 news.progress.lapse
             } else {
                 let is_overdue = now.mono.since(moved_at) > PATIENCE_WITH_LEASE;
-                lapses.site = news.problem.filter(|_| is_overdue).map(|problem| no_accountant(&problem));
+                lapses.site = news
+                    .problem
+                    .filter(|_| is_overdue)
+                    .map(|problem| no_accountant(&problem));
                 lapses.first()
             };
             match (&self.progress.borrow().lapse, &lapse) {
@@ -140,8 +173,16 @@ impl Health {
             }
             let is_behind = lapse.is_some() || now.mono.since(moved_at) > PATIENCE;
             let uncounted_since = is_behind.then(|| counted_until.unwrap_or_default());
-            ledgers.exchange.peek(|relay| relay.set_uncounted_since(uncounted_since));
-            sync::set(&self.progress, Progress { counted_until, lapse });
+            ledgers
+                .exchange
+                .peek(|relay| relay.set_uncounted_since(uncounted_since));
+            sync::set(
+                &self.progress,
+                Progress {
+                    counted_until,
+                    lapse,
+                },
+            );
             if std::mem::replace(&mut lock(&self.state).lapses, lapses.clone()) != lapses {
                 ledgers.mark_all_changed();
             }
@@ -150,27 +191,51 @@ impl Health {
     }
 
     /// Notes the pauses that have lasted too long. Returns whether there is no pause at all.
-    fn look_for_lapses(&self, ledgers: &Arc<Ledgers>, was_behind: bool, lapses: &mut Lapses) -> bool {
+    fn look_for_lapses(
+        &self,
+        ledgers: &Arc<Ledgers>,
+        was_behind: bool,
+        lapses: &mut Lapses,
+    ) -> bool {
         let has_lasted = |since: Instant, failed: bool| {
-            clock::mono().since(since) > if failed || was_behind { PATIENCE_WITH_FAILURE } else { PATIENCE }
+            clock::mono().since(since)
+                > if failed || was_behind {
+                    PATIENCE_WITH_FAILURE
+                } else {
+                    PATIENCE
+                }
         };
         let outages = self.outages.all();
         let mut all_is_counted = outages.is_empty();
-        if let Some(outage) = outages.iter().find(|outage| has_lasted(outage.since, outage.problem.is_some())) {
+        if let Some(outage) = outages
+            .iter()
+            .find(|outage| has_lasted(outage.since, outage.problem.is_some()))
+        {
             let resource = &outage.resource;
             lapses.site = Some(match &outage.problem {
-                Some(problem) => {
-                    not_counted("CannotWatch", &format!("{resource} cannot be listed and watched: {problem}"))
-                }
-                None => not_counted("Listing", &format!("the list of {resource} has not arrived yet")),
+                Some(problem) => not_counted(
+                    "CannotWatch",
+                    &format!("{resource} cannot be listed and watched: {problem}"),
+                ),
+                None => not_counted(
+                    "Listing",
+                    &format!("the list of {resource} has not arrived yet"),
+                ),
             });
         }
-        if self.lease.borrow().clock_error.is_some_and(|error| error > WRONG_CLOCK.as_secs()) {
+        if self
+            .lease
+            .borrow()
+            .clock_error
+            .is_some_and(|error| error > WRONG_CLOCK.as_secs())
+        {
             let message = format!(
                 "Its bill cannot be trusted, because the accountant's clock is over {} from the API server's.",
                 view::span(WRONG_CLOCK)
             );
-            lapses.site.get_or_insert(Finding::new("ClockWrong", message));
+            lapses
+                .site
+                .get_or_insert(Finding::new("ClockWrong", message));
             all_is_counted = false;
         }
         let catalog = ledgers.catalog.borrow().clone();
@@ -179,14 +244,18 @@ impl Health {
             let (uncounted_since, problem) = (handle.uncounted_since(), handle.problem());
             let unwritten = lock(&self.state).unwritten.get(name).cloned();
             all_is_counted &= uncounted_since.is_none() && unwritten.is_none();
-            let lapse = if uncounted_since.is_some_and(|since| has_lasted(since, problem.is_some())) {
+            let lapse = if uncounted_since.is_some_and(|since| has_lasted(since, problem.is_some()))
+            {
                 match problem {
                     Some(problem) => not_counted("LedgerUnavailable", &problem),
                     None => not_counted("Listing", "its pods have not been listed yet"),
                 }
-            } else if let Some((_, problem)) = unwritten.filter(|(since, _)| has_lasted(*since, true)) {
-                let message =
-                    format!("Its figures here are out of date, because its GpuUsage cannot be written: {problem}.");
+            } else if let Some((_, problem)) =
+                unwritten.filter(|(since, _)| has_lasted(*since, true))
+            {
+                let message = format!(
+                    "Its figures here are out of date, because its GpuUsage cannot be written: {problem}."
+                );
                 Finding::new("UsageUnavailable", message)
             } else {
                 continue;
@@ -202,17 +271,28 @@ impl Lapses {
     fn first(&self) -> Option<Lapse> {
         let (finding, message) = match (&self.site, self.quotas.first_key_value()) {
             (Some(finding), _) => (finding, finding.message.clone()),
-            (None, Some((quota, finding))) => (finding, format!("Quota {quota}: {}", finding.message)),
+            (None, Some((quota, finding))) => {
+                (finding, format!("Quota {quota}: {}", finding.message))
+            }
             (None, None) => return None,
         };
-        Some(Lapse { reason: finding.reason.to_owned(), message })
+        Some(Lapse {
+            reason: finding.reason.to_owned(),
+            message,
+        })
     }
 }
 
 fn not_counted(reason: &'static str, cause: &str) -> Finding {
-    Finding::new(reason, format!("Pods that end here free no share, and nothing is billed, because {cause}."))
+    Finding::new(
+        reason,
+        format!("Pods that end here free no share, and nothing is billed, because {cause}."),
+    )
 }
 
 fn no_accountant(problem: &str) -> Finding {
-    not_counted(NO_ACCOUNTANT, &format!("no replica can take the Lease {LEASE}: {problem}"))
+    not_counted(
+        NO_ACCOUNTANT,
+        &format!("no replica can take the Lease {LEASE}: {problem}"),
+    )
 }

@@ -66,8 +66,16 @@ pub struct BindError {
 
 impl Listener {
     /// `[::]` stands for every address, of both IP families or of the one that the kernel has.
-    pub fn bind(address: SocketAddr, purpose: &'static str, bounds: Bounds) -> Result<Self, BindError> {
-        let socket = listen(address).map_err(|source| BindError { address, purpose, source })?;
+    pub fn bind(
+        address: SocketAddr,
+        purpose: &'static str,
+        bounds: Bounds,
+    ) -> Result<Self, BindError> {
+        let socket = listen(address).map_err(|source| BindError {
+            address,
+            purpose,
+            source,
+        })?;
         tracing::info!(address = %socket.local_addr().unwrap_or(address), purpose, "listening");
         Ok(Self {
             socket,
@@ -92,25 +100,41 @@ impl Listener {
             };
             if let Some(place) = self.find_place().await {
                 _ = stream.set_nodelay(true);
-                return Accepted { stream, from: SocketAddr::new(from.ip().to_canonical(), from.port()), place };
+                return Accepted {
+                    stream,
+                    from: SocketAddr::new(from.ip().to_canonical(), from.port()),
+                    place,
+                };
             }
         }
     }
 
     async fn find_place(&mut self) -> Option<Place> {
-        if self.permits.available_permits() == 0 || lock(&self.strangers).len() >= self.bounds.strangers {
+        if self.permits.available_permits() == 0
+            || lock(&self.strangers).len() >= self.bounds.strangers
+        {
             let Some((_, oldest)) = lock(&self.strangers).pop_first() else {
-                self.warn(&format!("refusing connections, as {} are open already", self.bounds.all));
+                self.warn(&format!(
+                    "refusing connections, as {} are open already",
+                    self.bounds.all
+                ));
                 return None;
             };
             oldest.cancel();
-            self.warn("too many connections are open; closing the oldest that has not shown who it is");
+            self.warn(
+                "too many connections are open; closing the oldest that has not shown who it is",
+            );
         }
         let permit = self.permits.clone().acquire_owned().await.ok()?;
         let lost = CancellationToken::new();
         self.arrivals += 1;
         lock(&self.strangers).insert(self.arrivals, lost.clone());
-        Some(Place { arrival: self.arrivals, strangers: self.strangers.clone(), lost, _permit: permit })
+        Some(Place {
+            arrival: self.arrivals,
+            strangers: self.strangers.clone(),
+            lost,
+            _permit: permit,
+        })
     }
 
     fn warn(&mut self, warning: &str) {

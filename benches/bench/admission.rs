@@ -29,17 +29,34 @@ pub async fn floor() {
 }
 
 async fn compare(site: &Site, what: &str) {
-    site.create_namespace(BASELINE, json!({"gpupact.internal/bypass": "true"})).await;
-    let (quotas, gpus) = ("/api/v1/namespaces/baseline/resourcequotas", "requests.nvidia.com/gpu");
-    site.post(quotas, &json!({"metadata": {"name": "gpus"}, "spec": {"hard": {gpus: "100k"}}})).await.expect("a quota");
-    // No controller manager runs, so the baseline is spared its work.
-    site.patch(&format!("{quotas}/gpus/status"), json!({"status": {"hard": {gpus: "100k"}, "used": {gpus: "0"}}}))
+    site.create_namespace(BASELINE, json!({"gpupact.internal/bypass": "true"}))
         .await;
+    let (quotas, gpus) = (
+        "/api/v1/namespaces/baseline/resourcequotas",
+        "requests.nvidia.com/gpu",
+    );
+    site.post(
+        quotas,
+        &json!({"metadata": {"name": "gpus"}, "spec": {"hard": {gpus: "100k"}}}),
+    )
+    .await
+    .expect("a quota");
+    // No controller manager runs, so the baseline is spared its work.
+    site.patch(
+        &format!("{quotas}/gpus/status"),
+        json!({"status": {"hard": {gpus: "100k"}, "used": {gpus: "0"}}}),
+    )
+    .await;
 
     let targets = [(site, QUOTA), (site, BASELINE)];
     for (named, how) in [(false, "generated names"), (true, "given names")] {
         let [ours, theirs] = latencies(targets, named).await;
-        report_times(&format!("one create, p50, {how}, {what}"), ours, theirs, "ResourceQuota");
+        report_times(
+            &format!("one create, p50, {how}, {what}"),
+            ours,
+            theirs,
+            "ResourceQuota",
+        );
     }
     let mut rates = [Vec::new(), Vec::new()];
     for _ in 0..5 {
@@ -49,19 +66,33 @@ async fn compare(site: &Site, what: &str) {
     }
     let [ours, theirs] = rates.map(median);
     let figure = format!("{ours:.0} = {:.2}x", ours / theirs);
-    report(&format!("creates a second, 32 clients, {what}"), figure, format!("ResourceQuota: {theirs:.0}"));
+    report(
+        &format!("creates a second, 32 clients, {what}"),
+        figure,
+        format!("ResourceQuota: {theirs:.0}"),
+    );
 }
 
 /// Each create takes the quota's one GPU from the other site.
 pub async fn borrowing() {
     let fleet = fleet().start(&SITES[..2]).await;
-    fleet.add_quota(QUOTA, json!({"limit": 1, "sites": [{"name": "desk", "restingShare": 1}]})).await;
+    fleet
+        .add_quota(
+            QUOTA,
+            json!({"limit": 1, "sites": [{"name": "desk", "restingShare": 1}]}),
+        )
+        .await;
     fleet.set_links("*", "*", LinkState::Delayed(Duration::from_millis(25)));
     let (site, mut times) = (&fleet["shelf"], Vec::new());
     for _ in 0..21 {
         fleet.wait_for_shares(QUOTA, &[0, 1], 0).await;
         let began = Instant::now();
-        let pod = site.plane.admin.create_pod(QUOTA, &gpu_pod("train-", 1)).await.expect("a pod");
+        let pod = site
+            .plane
+            .admin
+            .create_pod(QUOTA, &gpu_pod("train-", 1))
+            .await
+            .expect("a pod");
         times.push(millis_since(began));
         fleet.wait_for_shares(QUOTA, &[1, 0], 1).await;
         site.remove_pod(&pod).await;
@@ -86,10 +117,17 @@ pub async fn idle_writes() {
     for site in &fleet.sites {
         let writes = writes.clone();
         site.api_proxy().set_rule(move |call| {
-            writes.fetch_add(usize::from(!call.starts_with("GET ") && !call.contains("/leases")), Ordering::Relaxed);
+            writes.fetch_add(
+                usize::from(!call.starts_with("GET ") && !call.contains("/leases")),
+                Ordering::Relaxed,
+            );
             Action::Pass
         });
     }
     tokio::time::sleep(Duration::from_secs(65)).await;
-    report("API writes of an idle fleet in 65 s, Leases aside", writes.load(Ordering::Relaxed), "");
+    report(
+        "API writes of an idle fleet in 65 s, Leases aside",
+        writes.load(Ordering::Relaxed),
+        "",
+    );
 }

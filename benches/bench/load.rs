@@ -23,8 +23,15 @@ pub async fn ample(builder: harness::Builder) -> Fleet {
 }
 
 pub async fn add_ample_quota(fleet: &Fleet) {
-    fleet.add_quota(QUOTA, json!({"limit": 100_000, "sites": [{"name": "shelf", "restingShare": 100_000}]})).await;
-    fleet["shelf"].wait_for_row(QUOTA, json!({"share": "100000"})).await;
+    fleet
+        .add_quota(
+            QUOTA,
+            json!({"limit": 100_000, "sites": [{"name": "shelf", "restingShare": 100_000}]}),
+        )
+        .await;
+    fleet["shelf"]
+        .wait_for_row(QUOTA, json!({"share": "100000"}))
+        .await;
     call_directly(&fleet["shelf"]).await;
 }
 
@@ -33,7 +40,13 @@ pub async fn call_directly(site: &Site) {
     if let [replica] = site.replicas.as_slice() {
         site.point_webhooks_at(replica.webhook).await;
     }
-    wait_for("the webhook", async || site.plane.admin.dry_run("default", &gpu_pod("probe-", 1)).await).await;
+    wait_for("the webhook", async || {
+        site.plane
+            .admin
+            .dry_run("default", &gpu_pod("probe-", 1))
+            .await
+    })
+    .await;
 }
 
 pub fn millis_since(began: Instant) -> f64 {
@@ -41,10 +54,25 @@ pub fn millis_since(began: Instant) -> f64 {
 }
 
 /// Returns creates a second.
-pub async fn create_many(site: &Site, namespace: &str, pod: &Value, count: usize, clients: usize) -> f64 {
+pub async fn create_many(
+    site: &Site,
+    namespace: &str,
+    pod: &Value,
+    count: usize,
+    clients: usize,
+) -> f64 {
     let began = Instant::now();
-    let create = async |_| _ = site.plane.admin.create_pod(namespace, pod).await.expect("a pod");
-    stream::iter(0..count).for_each_concurrent(clients, create).await;
+    let create = async |_| {
+        _ = site
+            .plane
+            .admin
+            .create_pod(namespace, pod)
+            .await
+            .expect("a pod")
+    };
+    stream::iter(0..count)
+        .for_each_concurrent(clients, create)
+        .await;
     count as f64 / began.elapsed().as_secs_f64()
 }
 
@@ -54,9 +82,17 @@ pub async fn latencies<const N: usize>(targets: [(&Site, &str); N], named: bool)
     for _ in 0..TURNS {
         for ((site, namespace), times) in targets.iter().zip(&mut times) {
             for _ in 0..CREATES_A_TURN {
-                let name = if named { format!("train-{:x}", rand::random::<u64>()) } else { "train-".to_owned() };
+                let name = if named {
+                    format!("train-{:x}", rand::random::<u64>())
+                } else {
+                    "train-".to_owned()
+                };
                 let (pod, began) = (gpu_pod(&name, 1), Instant::now());
-                site.plane.admin.create_pod(namespace, &pod).await.expect("a pod");
+                site.plane
+                    .admin
+                    .create_pod(namespace, &pod)
+                    .await
+                    .expect("a pod");
                 times.push(millis_since(began));
             }
         }
@@ -66,5 +102,8 @@ pub async fn latencies<const N: usize>(targets: [(&Site, &str); N], named: bool)
 
 /// The controller's resident memory in MiB: `VmRSS` now, or `VmHWM` at its peak.
 pub fn memory(site: &Site, figure: &str) -> f64 {
-    site.replicas[0].memory(figure).expect("a running controller on Linux") as f64 / 1024.0
+    site.replicas[0]
+        .memory(figure)
+        .expect("a running controller on Linux") as f64
+        / 1024.0
 }

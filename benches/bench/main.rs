@@ -12,8 +12,18 @@ mod traffic;
 
 use std::fmt::Display;
 
-const SECTIONS: [&str; 10] =
-    ["admission", "floor", "borrow", "idle", "queue", "sites", "quotas", "pods", "traffic", "refusals"];
+const SECTIONS: [&str; 10] = [
+    "admission",
+    "floor",
+    "borrow",
+    "idle",
+    "queue",
+    "sites",
+    "quotas",
+    "pods",
+    "traffic",
+    "refusals",
+];
 
 /// One line of the results.
 fn report(what: &str, figure: impl Display, baseline: impl Display) {
@@ -22,7 +32,11 @@ fn report(what: &str, figure: impl Display, baseline: impl Display) {
 
 /// The same for two times in milliseconds.
 fn report_times(what: &str, ours: f64, baseline: f64, name: &str) {
-    report(what, format!("{ours:.2} ms = {:.2}x", ours / baseline), format!("{name}: {baseline:.2} ms"));
+    report(
+        what,
+        format!("{ours:.2} ms = {:.2}x", ours / baseline),
+        format!("{name}: {baseline:.2} ms"),
+    );
 }
 
 fn median(mut figures: Vec<f64>) -> f64 {
@@ -36,9 +50,18 @@ fn fleet() -> harness::Builder {
 
 #[tokio::main]
 async fn main() {
-    let asked: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with("--")).collect();
-    assert!(asked.iter().all(|name| SECTIONS.contains(&name.as_str())), "the sections are {SECTIONS:?}");
-    for section in SECTIONS.into_iter().filter(|name| asked.is_empty() || asked.iter().any(|asked| asked == name)) {
+    let asked: Vec<String> = std::env::args()
+        .skip(1)
+        .filter(|word| !word.starts_with("--"))
+        .collect();
+    assert!(
+        asked.iter().all(|name| SECTIONS.contains(&name.as_str())),
+        "the sections are {SECTIONS:?}"
+    );
+    for section in SECTIONS
+        .into_iter()
+        .filter(|name| asked.is_empty() || asked.iter().any(|asked| asked == name))
+    {
         println!("\n# {section}");
         match section {
             "admission" => admission::against_resource_quota().await,

@@ -26,27 +26,47 @@ pub struct Case {
 
 pub fn run() {
     let Ok(path) = std::env::var("TRACE") else {
-        return println!("not run: give TRACE=openb_pod_list_default.csv, as docs/performance.md says");
+        return println!(
+            "not run: give TRACE=openb_pod_list_default.csv, as docs/performance.md says"
+        );
     };
     let bytes = std::fs::read(&path).unwrap_or_else(|error| panic!("cannot read {path}: {error}"));
-    let trace = Trace::read(&bytes, Hints::default()).unwrap_or_else(|error| panic!("cannot read {path}: {error}"));
+    let trace = Trace::read(&bytes, Hints::default())
+        .unwrap_or_else(|error| panic!("cannot read {path}: {error}"));
     let seeds = std::env::var("SEEDS").unwrap_or_else(|_| "101".to_owned());
-    let seeds: Vec<u64> = seeds.split(',').map(|seed| seed.parse().expect("SEEDS such as 101,102")).collect();
+    let seeds: Vec<u64> = seeds
+        .split(',')
+        .map(|seed| seed.parse().expect("SEEDS such as 101,102"))
+        .collect();
 
     let mut cases = Vec::new();
-    for (outages, spread) in [false, true].into_iter().flat_map(|outages| SPREADS.map(|spread| (outages, spread))) {
-        for (limit, sites) in LIMITS.into_iter().flat_map(|limit| SITES.map(|sites| (limit, sites))) {
-            cases.push(Case { outages, spread, limit, sites, needless: [0.0; 3] });
+    for (outages, spread) in [false, true]
+        .into_iter()
+        .flat_map(|outages| SPREADS.map(|spread| (outages, spread)))
+    {
+        for (limit, sites) in LIMITS
+            .into_iter()
+            .flat_map(|limit| SITES.map(|sites| (limit, sites)))
+        {
+            cases.push(Case {
+                outages,
+                spread,
+                limit,
+                sites,
+                needless: [0.0; 3],
+            });
         }
     }
     let unmeasured = Mutex::new(cases.iter_mut());
     let work = || {
         while let Some(case) = { unmeasured.lock().expect("the cases").next() } {
             for seed in &seeds {
-                let mut scenario = Scenario::dealt(trace.jobs.clone(), case.sites, case.spread, *seed);
+                let mut scenario =
+                    Scenario::dealt(trace.jobs.clone(), case.sites, case.spread, *seed);
                 scenario.add_random_outages(if case.outages { 0.1 } else { 0.0 }, *seed);
                 for (policy, mean) in Policy::ALL.into_iter().zip(&mut case.needless) {
-                    *mean += replay(&scenario, Gpus::whole(case.limit), policy, drop).needless_percent()
+                    *mean += replay(&scenario, Gpus::whole(case.limit), policy, drop)
+                        .needless_percent()
                         / seeds.len() as f64;
                 }
             }
@@ -55,10 +75,23 @@ pub fn run() {
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     std::thread::scope(|scope| (0..threads).for_each(|_| _ = scope.spawn(work)));
 
-    for Case { outages, spread, limit, sites, needless: [ours, hub, split] } in &cases {
-        let what =
-            format!("{}, {spread:?}, limit {limit}, {sites} sites", if *outages { "cut off 10%" } else { "connected" });
-        report(&what, format!("{ours:.2}%"), format!("hub: {hub:.2}%, fixed split: {split:.2}%"));
+    for Case {
+        outages,
+        spread,
+        limit,
+        sites,
+        needless: [ours, hub, split],
+    } in &cases
+    {
+        let what = format!(
+            "{}, {spread:?}, limit {limit}, {sites} sites",
+            if *outages { "cut off 10%" } else { "connected" }
+        );
+        report(
+            &what,
+            format!("{ours:.2}%"),
+            format!("hub: {hub:.2}%, fixed split: {split:.2}%"),
+        );
     }
     if let Ok(path) = std::env::var("PLOT") {
         std::fs::write(path, plot::draw(&cases)).expect("a place for the plot");

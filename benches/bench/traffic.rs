@@ -41,20 +41,50 @@ struct History {
 
 pub fn run() {
     let histories: Vec<History> = (0..SITES / BUSY).map(history).collect();
-    let largest = histories.iter().map(|history| history.largest_object).max().unwrap_or_default();
+    let largest = histories
+        .iter()
+        .map(|history| history.largest_object)
+        .max()
+        .unwrap_or_default();
     let [received, sent] = carry(&histories).map(|bytes| bytes as f64 / MEASURED as f64);
     let what = "traffic of an edge site that dials 2 others, both ways";
-    report(what, format!("{:.2} kB/s", received + sent), format!("in: {received:.2}, out: {sent:.2}"));
-    report("largest stored object", format!("{:.1} KiB", largest as f64 / 1024.0), "");
+    report(
+        what,
+        format!("{:.2} kB/s", received + sent),
+        format!("in: {received:.2}, out: {sent:.2}"),
+    );
+    report(
+        "largest stored object",
+        format!("{:.1} KiB", largest as f64 / 1024.0),
+        "",
+    );
 }
 
 fn history(group: usize) -> History {
-    let (mut rng, busy) = (SmallRng::seed_from_u64(group as u64), group * BUSY..(group + 1) * BUSY);
-    let listings = Arc::new((0..SITES).map(|number| (member(number).site, Listing::default())).collect());
+    let (mut rng, busy) = (
+        SmallRng::seed_from_u64(group as u64),
+        group * BUSY..(group + 1) * BUSY,
+    );
+    let listings = Arc::new(
+        (0..SITES)
+            .map(|number| (member(number).site, Listing::default()))
+            .collect(),
+    );
     let (limit, home) = (Gpus::whole(64), member(busy.start).site);
-    let quota = Quota { limit, home, policy: Policy::default(), budget: None, scope: Digest(1) };
-    let config = Config { quota: Some(quota), sites: listings };
-    let sites = (0..SITES).map(|number| (member(number), config.clone())).collect();
+    let quota = Quota {
+        limit,
+        home,
+        policy: Policy::default(),
+        budget: None,
+        scope: Digest(1),
+    };
+    let config = Config {
+        quota: Some(quota),
+        sites: listings,
+    };
+    let sites = (0..SITES)
+        .map(|number| (member(number), config.clone()))
+        .collect();
     let mut fleet = Fleet::new(sites, Vec::new(), SETTINGS, START);
     fleet.advance_to(START + 60_000);
 
@@ -81,11 +111,21 @@ fn history(group: usize) -> History {
 
     let snapshot = fleet.snapshot(busy.start).expect("the home");
     assert!(
-        snapshot.table.rows().filter(|row| row.gauges.running.is_positive() && row.time.folded().is_some()).count()
+        snapshot
+            .table
+            .rows()
+            .filter(|row| row.gauges.running.is_positive() && row.time.folded().is_some())
+            .count()
             == BUSY
     );
-    let usage = serde_json::to_vec(&view::usage(&"vision".into(), &snapshot)).expect("JSON").len();
-    let ledger = |site| serde_json::to_vec(&stored::encode(fleet.ledger(site)?, "uid")).ok().map(|json| json.len());
+    let usage = serde_json::to_vec(&view::usage(&"vision".into(), &snapshot))
+        .expect("JSON")
+        .len();
+    let ledger = |site| {
+        serde_json::to_vec(&stored::encode(fleet.ledger(site)?, "uid"))
+            .ok()
+            .map(|json| json.len())
+    };
     let largest_object = (0..SITES).filter_map(ledger).fold(usage, usize::max);
 
     // Steady pods only bill, whoever hears of it, so the rest need not be told here.
@@ -99,29 +139,42 @@ fn history(group: usize) -> History {
             }
         }
     }
-    History { known: snapshot.table.everything(), published, largest_object }
+    History {
+        known: snapshot.table.everything(),
+        published,
+        largest_object,
+    }
 }
 
 /// Returns the bytes that the edge site received and sent. Only it and the hubs keep rows; the other
 /// sites' heartbeats and changes reach the hubs as they would, and what they are sent is dropped.
 fn carry(histories: &[History]) -> [usize; 2] {
-    let quotas =
-        |group: usize| (0..QUOTAS_A_SITE).map(move |number| QuotaName::from(format!("team-{group}-{number}").as_str()));
+    let quotas = |group: usize| {
+        (0..QUOTAS_A_SITE)
+            .map(move |number| QuotaName::from(format!("team-{group}-{number}").as_str()))
+    };
     let mut relays: Vec<Relay> = (0..=EDGE).map(|site| Relay::new(member(site))).collect();
     let mut changes = BTreeMap::<Millis, Vec<(usize, QuotaName, &News)>>::new();
     for (group, history) in histories.iter().enumerate() {
         for (number, quota) in quotas(group).enumerate() {
-            relays.iter_mut().for_each(|relay| relay.publish(&quota, &history.known));
+            relays
+                .iter_mut()
+                .for_each(|relay| relay.publish(&quota, &history.known));
             for (time, site, news) in &history.published {
-                changes.entry((time + 6000 * number as Millis) / STEP).or_default().push((*site, quota.clone(), news));
+                changes
+                    .entry((time + 6000 * number as Millis) / STEP)
+                    .or_default()
+                    .push((*site, quota.clone(), news));
             }
         }
     }
-    let peers = |site: usize| (0..if site < HUBS { SITES } else { HUBS }).filter(move |peer| *peer != site);
+    let peers =
+        |site: usize| (0..if site < HUBS { SITES } else { HUBS }).filter(move |peer| *peer != site);
     for (site, relay) in relays.iter_mut().enumerate() {
         peers(site).for_each(|peer| relay.open(LinkId(peer as u64), member(peer)));
     }
-    let (members, mut rng): (Vec<Member>, _) = ((0..SITES).map(member).collect(), SmallRng::seed_from_u64(0));
+    let (members, mut rng): (Vec<Member>, _) =
+        ((0..SITES).map(member).collect(), SmallRng::seed_from_u64(0));
     let (mut codecs, mut bytes) = (BTreeMap::<(usize, usize), Codec>::new(), [0, 0]);
     for step in 0..(WARM_UP + MEASURED) / STEP {
         let now = Now {
@@ -148,7 +201,9 @@ fn carry(histories: &[History]) -> [usize; 2] {
             ));
         }
         for (site, message) in arriving {
-            relays[..HUBS].iter_mut().for_each(|hub| _ = hub.receive(LinkId(site as u64), message.clone(), now));
+            relays[..HUBS]
+                .iter_mut()
+                .for_each(|hub| _ = hub.receive(LinkId(site as u64), message.clone(), now));
         }
         for from in 0..=EDGE {
             for to in peers(from).filter(|to| *to <= EDGE) {

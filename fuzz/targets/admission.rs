@@ -11,8 +11,19 @@ libfuzzer_sys::fuzz_target!(|body: &[u8]| {
     let (rates, nodes) = (Rates::default(), Nodes::new());
     let is_a_cost = |gpus: Gpus| (Gpus::ZERO..=MAX_COST).contains(&gpus);
     if let Ok(review) = Review::<Pod>::decode(body) {
-        assert!(review.object.holder().is_none_or(|holder| is_a_cost(rates.cost(&holder, &nodes))));
-        review.respond(review.object.flaw().or(review.object.group_flaw()).map_or(Answer::ALLOW, Answer::forbidden));
+        assert!(
+            review
+                .object
+                .holder()
+                .is_none_or(|holder| is_a_cost(rates.cost(&holder, &nodes)))
+        );
+        review.respond(
+            review
+                .object
+                .flaw()
+                .or(review.object.group_flaw())
+                .map_or(Answer::ALLOW, Answer::forbidden),
+        );
     }
     if let Ok(review) = Review::<Claim>::decode(body) {
         let mut entries = rates.count_claim(&review.object.read(), Gpus::ZERO, &nodes);

@@ -21,8 +21,13 @@ fn split(splitter: &mut Splitter, bytes: &[u8], chunk_size: usize) -> Vec<String
 fn charge(pod: Option<Pod>, claim: Option<Claim>) {
     let (rates, nodes) = (Rates::default(), Nodes::new());
     let is_a_cost = |gpus: Gpus| (Gpus::ZERO..=MAX_COST).contains(&gpus);
-    assert!(pod.and_then(|pod| pod.holder()).is_none_or(|holder| is_a_cost(rates.cost(&holder, &nodes))));
-    let mut entries = claim.iter().flat_map(|claim| rates.count_claim(&claim.read(), Gpus::ZERO, &nodes));
+    assert!(
+        pod.and_then(|pod| pod.holder())
+            .is_none_or(|holder| is_a_cost(rates.cost(&holder, &nodes)))
+    );
+    let mut entries = claim
+        .iter()
+        .flat_map(|claim| rates.count_claim(&claim.read(), Gpus::ZERO, &nodes));
     assert!(entries.all(|entry| is_a_cost(entry.gpus) && is_a_cost(entry.billed)));
 }
 
@@ -35,7 +40,13 @@ fn watched<T: decode::Object>(text: &str) -> Option<T> {
 
 /// Whether all that the API server itself writes in an object is in order.
 fn has_identity(object: &Value) -> bool {
-    let fields = ["name", "namespace", "uid", "resourceVersion", "creationTimestamp"];
+    let fields = [
+        "name",
+        "namespace",
+        "uid",
+        "resourceVersion",
+        "creationTimestamp",
+    ];
     let is_text = |field: &str| matches!(object["metadata"][field], Value::String(_) | Value::Null);
     object["metadata"].is_object() && fields.into_iter().all(is_text)
 }
@@ -43,16 +54,28 @@ fn has_identity(object: &Value) -> bool {
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let mut splitter = Splitter::list();
     let items = split(&mut splitter, bytes, usize::MAX);
-    assert_eq!(items, split(&mut Splitter::list(), bytes, 1 + bytes.len() % 13));
+    assert_eq!(
+        items,
+        split(&mut Splitter::list(), bytes, 1 + bytes.len() % 13)
+    );
     _ = decode::page_end(splitter);
     for text in &items {
         // Written anew, it has no key twice. Then nothing else in it may fail the list.
-        if let Some(object) = serde_json::from_str::<Value>(text).ok().filter(has_identity) {
+        if let Some(object) = serde_json::from_str::<Value>(text)
+            .ok()
+            .filter(has_identity)
+        {
             let text = decode::whole(object.to_string().as_bytes()).expect("a short input");
-            charge(Some(decode::object(&text).expect("a pod")), Some(decode::object(&text).expect("a claim")));
+            charge(
+                Some(decode::object(&text).expect("a pod")),
+                Some(decode::object(&text).expect("a claim")),
+            );
         }
         charge(decode::object(text).ok(), decode::object(text).ok());
-        _ = (decode::object::<Node>(text).map(|node| node.resources()), decode::object::<Labelled>(text));
+        _ = (
+            decode::object::<Node>(text).map(|node| node.resources()),
+            decode::object::<Labelled>(text),
+        );
     }
     for text in split(&mut Splitter::sequence(), bytes, usize::MAX) {
         charge(watched(&text), watched(&text));

@@ -11,30 +11,59 @@ use gpupact::protocol::*;
 use gpupact::view;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let member = Member { site: "shelf".into(), cluster: "c1".into() };
+    let member = Member {
+        site: "shelf".into(),
+        cluster: "c1".into(),
+    };
     let second = Duration::from_secs(1);
-    let settings = Settings { borrow_timeout: second, reservation_ttl: second, checkpoint_interval: second };
-    let mut site = Site { machine: Machine::new(member.clone(), ReplicaId(1), settings), stored: None, ticks: 0 };
+    let settings = Settings {
+        borrow_timeout: second,
+        reservation_ttl: second,
+        checkpoint_interval: second,
+    };
+    let mut site = Site {
+        machine: Machine::new(member.clone(), ReplicaId(1), settings),
+        stored: None,
+        ticks: 0,
+    };
     site.handle(Event::Leading(true));
-    site.handle(Event::Configured { config: config(), as_of: Instant::default() });
+    site.handle(Event::Configured {
+        config: config(),
+        as_of: Instant::default(),
+    });
     let (mut reader, mut writer) = (Codec::default(), Codec::default());
     let mut relay = Relay::new(member.clone());
     relay.open(LinkId(0), member);
 
     for (turn, frame) in input.split(|byte| *byte == b'\n').take(8).enumerate() {
         _ = Hello::decode(frame);
-        let Ok(Some(message)) = reader.decode(frame) else { continue };
+        let Ok(Some(message)) = reader.decode(frame) else {
+            continue;
+        };
         let relayed = Codec::default().decode(&Codec::default().encode(&message));
-        assert!(matches!(relayed, Ok(Some(_))), "what is accepted must be fit to relay");
+        assert!(
+            matches!(relayed, Ok(Some(_))),
+            "what is accepted must be fit to relay"
+        );
         let now = site.now();
         let news = relay.receive(LinkId(0), message, now);
         site.handle(Event::Contact(Arc::new(relay.contact(now.mono))));
-        std::iter::from_fn(|| relay.transmit(LinkId(0), now)).for_each(|message| _ = writer.encode(&message));
+        std::iter::from_fn(|| relay.transmit(LinkId(0), now))
+            .for_each(|message| _ = writer.encode(&message));
         let Some((quota, news)) = news else { continue };
         site.handle(Event::Heard(news));
         let (ticket, gpus) = (Ticket(turn as u64), Gpus::whole(2));
-        let (uid, name) = (turn.to_string().as_str().into(), turn.to_string().as_str().into());
-        site.handle(Event::Admit(Request { ticket, pod: Entrant { uid, name, gpus }, gated: false, since_millis: 0, deadline: now.mono + second }));
+        let (uid, name) = (
+            turn.to_string().as_str().into(),
+            turn.to_string().as_str().into(),
+        );
+        site.handle(Event::Admit(Request {
+            ticket,
+            pod: Entrant { uid, name, gpus },
+            gated: false,
+            since_millis: 0,
+            deadline: now.mono + second,
+        }));
 
         let snapshot = site.machine.snapshot();
         view::recall(&quota, &view::usage(&quota, &snapshot));
@@ -52,7 +81,10 @@ struct Site {
 impl Site {
     fn now(&mut self) -> Now {
         self.ticks += 1;
-        Now { mono: Instant(Duration::from_millis(50) * self.ticks), unix_millis: 1_798_191_507_000 }
+        Now {
+            mono: Instant(Duration::from_millis(50) * self.ticks),
+            unix_millis: 1_798_191_507_000,
+        }
     }
 
     /// Runs the machine until it is at rest, which it must reach.
@@ -65,7 +97,9 @@ impl Site {
             let later = self.now().mono;
             for effect in self.machine.poll(now) {
                 events.extend(match effect {
-                    Effect::Read => Some(Event::Loaded(self.stored.clone().map_or(Found::Nothing, Found::Ledger))),
+                    Effect::Read => Some(Event::Loaded(
+                        self.stored.clone().map_or(Found::Nothing, Found::Ledger),
+                    )),
                     Effect::Write { ledger, .. } => {
                         let read_back = stored::decode(&stored::encode(&ledger, "uid"), "uid");
                         assert!(
@@ -75,14 +109,20 @@ impl Site {
                         self.stored = Some(ledger);
                         Some(Event::Stored)
                     }
-                    Effect::ReadConfig { .. } => Some(Event::Configured { config: config(), as_of: later }),
+                    Effect::ReadConfig { .. } => Some(Event::Configured {
+                        config: config(),
+                        as_of: later,
+                    }),
                     Effect::ListPods { .. } => Some(Event::Census(Census {
                         began: later,
                         regrouped: false,
                         scope: Digest(1),
                         pods: Vec::new(),
                     })),
-                    Effect::Answer(..) | Effect::Turn(_) | Effect::Publish(_) | Effect::LookUp { .. } => None,
+                    Effect::Answer(..)
+                    | Effect::Turn(_)
+                    | Effect::Publish(_)
+                    | Effect::LookUp { .. } => None,
                 });
             }
         }
@@ -91,9 +131,19 @@ impl Site {
 }
 
 fn config() -> Config {
-    let quota = Quota { limit: Gpus::whole(6), home: "shelf".into(), policy: Policy::default(), budget: None, scope: Digest(1) };
+    let quota = Quota {
+        limit: Gpus::whole(6),
+        home: "shelf".into(),
+        policy: Policy::default(),
+        budget: None,
+        scope: Digest(1),
+    };
     Config {
         quota: Some(quota),
-        sites: Arc::new(["shelf", "desk"].map(|site| (site.into(), Listing::default())).into()),
+        sites: Arc::new(
+            ["shelf", "desk"]
+                .map(|site| (site.into(), Listing::default()))
+                .into(),
+        ),
     }
 }

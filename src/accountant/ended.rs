@@ -32,7 +32,11 @@ impl Ended {
 
     /// A restore of etcd can bring one back, so those among `listed` are left out.
     pub fn take(&mut self, quota: &QuotaName, scope: Digest, listed: &[Pod]) -> Vec<Pod> {
-        let Some((_, mut pods)) = self.0.remove(quota).filter(|(costed_under, _)| *costed_under == scope) else {
+        let Some((_, mut pods)) = self
+            .0
+            .remove(quota)
+            .filter(|(costed_under, _)| *costed_under == scope)
+        else {
             return Vec::new();
         };
         let listed: HashSet<&PodUid> = listed.iter().map(|pod| &pod.uid).collect();

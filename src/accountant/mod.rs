@@ -39,8 +39,14 @@ impl Accountant {
             while !leadership.borrow_and_update().leading {
                 sync::changed(&mut leadership).await;
             }
-            let (index, lease) = (Mutex::new(Index::new(self.ledgers.configure())), self.health.lease.borrow().clone());
-            let handover = Handover { counted_until: lease.progress.counted_until, clock_error: lease.clock_error };
+            let (index, lease) = (
+                Mutex::new(Index::new(self.ledgers.configure())),
+                self.health.lease.borrow().clone(),
+            );
+            let handover = Handover {
+                counted_until: lease.progress.counted_until,
+                clock_error: lease.clock_error,
+            };
             self.ledgers.broadcast(&Event::Leading(true));
             self.ledgers.broadcast(&Event::Handover(handover));
             tokio::select! {
@@ -55,19 +61,32 @@ impl Accountant {
     /// Namespaces are listed anew with the pods: a stale one would hide its pods from their quota.
     async fn count(&self, index: &Mutex<Index>) -> Infallible {
         let (resync, outages) = (self.ledgers.pod_resync.clone(), self.health.outages.clone());
-        let (follower, now) = (Follower { client: self.client.clone(), resync, outages }, || clock::now().second());
+        let (follower, now) = (
+            Follower {
+                client: self.client.clone(),
+                resync,
+                outages,
+            },
+            || clock::now().second(),
+        );
         let keep = |pod: workload::Pod| {
             let mut holder = pod.holder().map(Box::new);
             if let Some(holder) = &mut holder {
                 let catalog = self.ledgers.catalog.borrow().clone();
                 holder.shed_devices(|name| catalog.has_rate_for(name));
             }
-            Some(Sighting { holder, uid: pod.metadata.uid.as_str().into(), namespace: pod.metadata.namespace })
+            Some(Sighting {
+                holder,
+                uid: pod.metadata.uid.as_str().into(),
+                namespace: pod.metadata.namespace,
+            })
         };
         let pods = follower.follow::<Pod, _, _>(keep, |change| {
             self.update(index, |index| index.pods_changed(change, now()));
         });
-        let (path, keep) = (Claim::path(None), |claim: Claim| Some((claim.read(), claim.metadata.namespace)));
+        let (path, keep) = (Claim::path(None), |claim: Claim| {
+            Some((claim.read(), claim.metadata.namespace))
+        });
         let claims = follower.follow_path(&path, true, keep, |change| {
             self.update(index, |index| index.claims_changed(change, now()));
         });
@@ -75,7 +94,10 @@ impl Accountant {
             self.update(index, |index| index.namespaces_changed(change, now()));
         });
         let quotas = async {
-            let (mut catalog, mut seconds) = (self.ledgers.catalog.clone(), interval(Duration::from_secs(1)));
+            let (mut catalog, mut seconds) = (
+                self.ledgers.catalog.clone(),
+                interval(Duration::from_secs(1)),
+            );
             seconds.set_missed_tick_behavior(MissedTickBehavior::Delay);
             loop {
                 self.update(index, |index| index.set_catalog(self.ledgers.configure()));
@@ -101,7 +123,11 @@ impl Accountant {
             }
             Output::Events(events) => events,
             Output::Census { regrouped } => {
-                let quotas: Vec<_> = ledgers.all().iter().map(|handle| handle.name.clone()).collect();
+                let quotas: Vec<_> = ledgers
+                    .all()
+                    .iter()
+                    .map(|handle| handle.name.clone())
+                    .collect();
                 index.census(&quotas, regrouped)
             }
         };

@@ -42,7 +42,11 @@ impl Contents {
 
     /// The UID, kind and name of each object that could not be read.
     pub fn unreadable(&self) -> impl Iterator<Item = (&PodUid, &'static str, &str)> {
-        let pods = self.pods.values().filter(|(pod, _)| pod.unreadable).map(|(pod, _)| (&pod.uid, "Pod", &*pod.name));
+        let pods = self
+            .pods
+            .values()
+            .filter(|(pod, _)| pod.unreadable)
+            .map(|(pod, _)| (&pod.uid, "Pod", &*pod.name));
         let claims = self.claims.values().filter(|claim| claim.unreadable);
         pods.chain(claims.map(|claim| (&claim.uid, "ResourceClaim", claim.name.as_str())))
     }
@@ -52,7 +56,9 @@ impl Contents {
         let before = self.pods.remove(uid);
         let number = before.as_ref().map_or(number, |(_, number)| *number);
         // An annotation can be edited, but a pod that was admitted keeps the GPU that it was given.
-        let admitted = before.map(|(pod, _)| pod).filter(|pod| !pod.gates.any() && pod.fraction.is_positive());
+        let admitted = before
+            .map(|(pod, _)| pod)
+            .filter(|pod| !pod.gates.any() && pod.fraction.is_positive());
         let fraction = admitted.as_ref().map_or(Gpus::ZERO, |pod| pod.fraction);
         if let Some(mut pod) = pod.or(admitted) {
             pod.fraction = pod.fraction.max(fraction);
@@ -65,11 +71,18 @@ impl Contents {
         let before = self.claims.get(&claim.uid);
         claim.date_allocation(before, now);
         // The owner and the annotation are taken as first seen: adding them later gains nothing.
-        let owner = claim.owner.clone().filter(|_| claim.says_extended && before.is_none());
+        let owner = claim
+            .owner
+            .clone()
+            .filter(|_| claim.says_extended && before.is_none());
         let (uid, deadline) = (claim.uid.clone(), claim.created.min(now) + TIME_TO_BE_NAMED);
         self.claims.insert(uid.clone(), claim);
         if let Some((_, pod)) = owner {
-            let stand_in = StandIn { claim: uid, doubted_until: Some(deadline).filter(|at| *at > now), named_by: None };
+            let stand_in = StandIn {
+                claim: uid,
+                doubted_until: Some(deadline).filter(|at| *at > now),
+                named_by: None,
+            };
             self.extended.entry(pod.clone()).or_default().push(stand_in);
             self.match_up(&pod);
         }
@@ -86,7 +99,11 @@ impl Contents {
     /// The pods of whose claims one has now gone unnamed for too long.
     pub fn overdue(&self, now: Second) -> Vec<PodUid> {
         let is_overdue = |stand_in: &StandIn| stand_in.doubted_until.is_some_and(|at| at <= now);
-        self.extended.iter().filter(|(_, all)| all.iter().any(is_overdue)).map(|(pod, _)| pod.clone()).collect()
+        self.extended
+            .iter()
+            .filter(|(_, all)| all.iter().any(is_overdue))
+            .map(|(pod, _)| pod.clone())
+            .collect()
     }
 
     pub fn end_doubt(&mut self, pod: &PodUid, now: Second) {
@@ -97,35 +114,72 @@ impl Contents {
 
     /// What the protocol counts for the pod or claim with this UID, and for claims that stand for it.
     pub fn entries(&self, uid: &PodUid, rates: &Rates, nodes: &Nodes) -> Vec<Pod> {
-        let stand_ins = self.extended.get(uid).into_iter().flatten().map(|stand_in| &stand_in.claim);
-        let claims = stand_ins.chain([uid]).filter_map(|uid| self.claims.get(uid));
-        let pod = self.pods.get(uid).and_then(|(pod, _)| rates.count(pod, nodes));
-        pod.into_iter().chain(claims.flat_map(|claim| self.count_claim(claim, rates, nodes))).collect()
+        let stand_ins = self
+            .extended
+            .get(uid)
+            .into_iter()
+            .flatten()
+            .map(|stand_in| &stand_in.claim);
+        let claims = stand_ins
+            .chain([uid])
+            .filter_map(|uid| self.claims.get(uid));
+        let pod = self
+            .pods
+            .get(uid)
+            .and_then(|(pod, _)| rates.count(pod, nodes));
+        pod.into_iter()
+            .chain(claims.flat_map(|claim| self.count_claim(claim, rates, nodes)))
+            .collect()
     }
 
     pub fn all_entries(&self, rates: &Rates, nodes: &Nodes) -> impl Iterator<Item = Pod> {
-        let claims = self.claims.values().flat_map(|claim| self.count_claim(claim, rates, nodes));
-        self.pods.values().filter_map(|(pod, _)| rates.count(pod, nodes)).chain(claims)
+        let claims = self
+            .claims
+            .values()
+            .flat_map(|claim| self.count_claim(claim, rates, nodes));
+        self.pods
+            .values()
+            .filter_map(|(pod, _)| rates.count(pod, nodes))
+            .chain(claims)
     }
 
-    fn count_claim(&self, claim: &DeviceClaim, rates: &Rates, nodes: &Nodes) -> impl Iterator<Item = Pod> + use<> {
+    fn count_claim(
+        &self,
+        claim: &DeviceClaim,
+        rates: &Rates,
+        nodes: &Nodes,
+    ) -> impl Iterator<Item = Pod> + use<> {
         let prepaid = claim.owner.as_ref().and_then(|(_, owner)| {
-            let stand_in = self.extended.get(owner)?.iter().find(|stand_in| stand_in.claim == claim.uid)?;
+            let stand_in = self
+                .extended
+                .get(owner)?
+                .iter()
+                .find(|stand_in| stand_in.claim == claim.uid)?;
             let pod = self.pods.get(owner).map(|(pod, _)| pod);
             if claim.shared && pod.is_none_or(|pod| matches!(pod.life, Life::Finished(_))) {
                 return None;
             }
             // Counting any part of it would end a reservation that may be for the whole.
-            let in_doubt = stand_in.doubted_until.is_some() && pod.is_some_and(|pod| pod.awaits_claim());
-            if in_doubt { Some(MAX_PREPAID) } else { stand_in.named_by.as_ref().map(|pod| rates.cost(pod, nodes)) }
+            let in_doubt =
+                stand_in.doubted_until.is_some() && pod.is_some_and(|pod| pod.awaits_claim());
+            if in_doubt {
+                Some(MAX_PREPAID)
+            } else {
+                stand_in.named_by.as_ref().map(|pod| rates.cost(pod, nodes))
+            }
         });
         rates.count_claim(claim, prepaid.unwrap_or_default(), nodes)
     }
 
     fn match_up(&mut self, uid: &PodUid) {
-        let Some(((pod, _), stand_ins)) = self.pods.get(uid).zip(self.extended.get_mut(uid)) else { return };
+        let Some(((pod, _), stand_ins)) = self.pods.get(uid).zip(self.extended.get_mut(uid)) else {
+            return;
+        };
         for stand_in in stand_ins {
-            let name = self.claims.get(&stand_in.claim).map(|claim| claim.name.as_str());
+            let name = self
+                .claims
+                .get(&stand_in.claim)
+                .map(|claim| claim.name.as_str());
             stand_in.named_by = (pod.extended_claim.as_deref() == name).then(|| pod.clone());
         }
     }

@@ -8,7 +8,11 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 pub fn carry_transition_times(conditions: &mut [Condition], before: &[Condition]) {
     let now = Time(Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default());
     for condition in conditions {
-        let unchanged = before.iter().find(|old| old.type_ == condition.type_ && old.status == condition.status);
-        condition.last_transition_time = unchanged.map_or(&now, |old| &old.last_transition_time).clone();
+        let unchanged = before
+            .iter()
+            .find(|old| old.type_ == condition.type_ && old.status == condition.status);
+        condition.last_transition_time = unchanged
+            .map_or(&now, |old| &old.last_transition_time)
+            .clone();
     }
 }

@@ -50,12 +50,17 @@ impl JsonSchema for Quantity {
 
 /// Rounds up to a thousandth, as Kubernetes does, and saturates. A negative quantity is invalid.
 pub fn parse_quantity(text: &str) -> Result<Gpus, InvalidQuantity> {
-    milli(text).map(Gpus::from_milli).ok_or_else(|| InvalidQuantity(text.chars().take(40).collect()))
+    milli(text)
+        .map(Gpus::from_milli)
+        .ok_or_else(|| InvalidQuantity(text.chars().take(40).collect()))
 }
 
 fn milli(text: &str) -> Option<i64> {
     let text = text.strip_prefix('+').unwrap_or(text);
-    let (number, suffix) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let (number, suffix) = text.split_at(
+        text.find(|c: char| !c.is_ascii_digit() && c != '.')
+            .unwrap_or(text.len()),
+    );
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     if fraction.contains('.') || whole.len() + fraction.len() == 0 {
         return None;
@@ -65,23 +70,42 @@ fn milli(text: &str) -> Option<i64> {
         "n" => (-9, 0),
         "u" => (-6, 0),
         "m" => (-3, 0),
-        _ if let Some(step) = ["k", "M", "G", "T", "P", "E"].iter().position(|unit| *unit == suffix) => {
+        _ if let Some(step) = ["k", "M", "G", "T", "P", "E"]
+            .iter()
+            .position(|unit| *unit == suffix) =>
+        {
             (3 * (step as i64 + 1), 0)
         }
-        _ if let Some(step) = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"].iter().position(|unit| *unit == suffix) => {
+        _ if let Some(step) = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"]
+            .iter()
+            .position(|unit| *unit == suffix) =>
+        {
             (0, 10 * (step as u32 + 1))
         }
-        _ => (suffix.strip_prefix(['e', 'E'])?.parse::<i32>().ok()?.into(), 0),
+        _ => (
+            suffix.strip_prefix(['e', 'E'])?.parse::<i32>().ok()?.into(),
+            0,
+        ),
     };
 
     // Twenty digits times 2^60 fit in 128 bits. Any further digit that is not zero rounds up.
-    let digits: Vec<u8> = whole.bytes().chain(fraction.bytes()).skip_while(|digit| *digit == b'0').collect();
+    let digits: Vec<u8> = whole
+        .bytes()
+        .chain(fraction.bytes())
+        .skip_while(|digit| *digit == b'0')
+        .collect();
     let (kept, dropped) = digits.split_at(digits.len().min(20));
-    let mantissa = kept.iter().fold(0, |sum, digit| sum * 10 + u128::from(digit - b'0'));
+    let mantissa = kept
+        .iter()
+        .fold(0, |sum, digit| sum * 10 + u128::from(digit - b'0'));
     let mantissa = (mantissa + u128::from(dropped.iter().any(|digit| *digit != b'0'))) << twos;
     let exponent = tens + 3 + dropped.len() as i64 - fraction.len() as i64;
     let scale = 10_u128.saturating_pow(u32::try_from(exponent.unsigned_abs()).unwrap_or(u32::MAX));
-    let milli = if exponent >= 0 { mantissa.saturating_mul(scale) } else { mantissa.div_ceil(scale) };
+    let milli = if exponent >= 0 {
+        mantissa.saturating_mul(scale)
+    } else {
+        mantissa.div_ceil(scale)
+    };
     Some(i64::try_from(milli).unwrap_or(i64::MAX))
 }
 
@@ -116,7 +140,9 @@ mod tests {
 
     #[test]
     fn what_is_no_quantity_is_named_in_the_error() {
-        for text in ["", ".", "-1", "NaN", "1.2.3", "1 ", "1K", "1e", "1e1.5", "m", "1é"] {
+        for text in [
+            "", ".", "-1", "NaN", "1.2.3", "1 ", "1K", "1e", "1e1.5", "m", "1é",
+        ] {
             assert_eq!(parse_quantity(text), Err(InvalidQuantity(text.into())));
         }
     }

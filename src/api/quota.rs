@@ -90,7 +90,10 @@ impl GpuQuotaSpec {
 
 impl Budget {
     pub fn time(&self) -> GpuTime {
-        self.gpu_hours_per_month.gpus().unwrap_or_default().during(3600)
+        self.gpu_hours_per_month
+            .gpus()
+            .unwrap_or_default()
+            .during(3600)
     }
 }
 

@@ -49,12 +49,19 @@ impl LabelSelector {
 
     /// The labels that it looks at.
     pub fn keys(&self) -> impl Iterator<Item = &String> {
-        self.match_labels.keys().chain(self.match_expressions.iter().map(|requirement| &requirement.key))
+        self.match_labels.keys().chain(
+            self.match_expressions
+                .iter()
+                .map(|requirement| &requirement.key),
+        )
     }
 
     /// The values that it names for one label.
     pub fn values(&self, key: &str) -> impl Iterator<Item = &String> {
-        self.match_labels.get(key).into_iter().chain(self.requirements(key).flat_map(|requirement| &requirement.values))
+        self.match_labels.get(key).into_iter().chain(
+            self.requirements(key)
+                .flat_map(|requirement| &requirement.values),
+        )
     }
 
     /// Whether one label may have this value, or be absent.
@@ -68,11 +75,16 @@ impl LabelSelector {
                 Operator::DoesNotExist => value.is_none(),
             }
         };
-        self.match_labels.get(key).is_none_or(|expected| value == Some(expected)) && self.requirements(key).all(holds)
+        self.match_labels
+            .get(key)
+            .is_none_or(|expected| value == Some(expected))
+            && self.requirements(key).all(holds)
     }
 
     fn requirements(&self, key: &str) -> impl Iterator<Item = &Requirement> {
-        self.match_expressions.iter().filter(move |requirement| requirement.key == key)
+        self.match_expressions
+            .iter()
+            .filter(move |requirement| requirement.key == key)
     }
 }
 
@@ -89,7 +101,10 @@ mod tests {
         for (selector, matches) in [
             (json!({}), true),
             (json!({"matchLabels": {"team": "vision"}}), true),
-            (json!({"matchLabels": {"team": "vision", "tier": "gold"}}), false),
+            (
+                json!({"matchLabels": {"team": "vision", "tier": "gold"}}),
+                false,
+            ),
             (expression("team", "In", &["speech", "vision"]), true),
             (expression("team", "NotIn", &["vision"]), false),
             (expression("tier", "NotIn", &["gold"]), true),
@@ -97,7 +112,9 @@ mod tests {
             (expression("tier", "DoesNotExist", &[]), true),
         ] {
             assert_eq!(
-                serde_json::from_value::<LabelSelector>(selector.clone()).unwrap().matches(&labels),
+                serde_json::from_value::<LabelSelector>(selector.clone())
+                    .unwrap()
+                    .matches(&labels),
                 matches,
                 "{selector}"
             );

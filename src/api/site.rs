@@ -1,4 +1,6 @@
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{CustomResourceDefinition, JSON};
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
+    CustomResourceDefinition, JSON,
+};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::{CustomResource, CustomResourceExt};
 use schemars::JsonSchema;
@@ -45,7 +47,10 @@ pub struct GpuSiteSpec {
     /// Certificates that are refused, and whose live connections are closed: "sha256:" and the
     /// certificate's fingerprint in hexadecimal, with or without colons.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(max = 64), inner(regex(pattern = r"^sha256:([0-9A-Fa-f]{2}:?){32}$")))]
+    #[schemars(
+        length(max = 64),
+        inner(regex(pattern = r"^sha256:([0-9A-Fa-f]{2}:?){32}$"))
+    )]
     pub revoked_certificates: Vec<String>,
 }
 
@@ -70,11 +75,18 @@ pub struct GpuSiteStatus {
 /// Every field of the spec is optional, so the spec is too.
 pub(super) fn crd() -> CustomResourceDefinition {
     let mut crd = GpuSite::crd();
-    for schema in
-        crd.spec.versions.iter_mut().filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut())
+    for schema in crd
+        .spec
+        .versions
+        .iter_mut()
+        .filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut())
     {
         schema.required = None;
-        if let Some(spec) = schema.properties.as_mut().and_then(|fields| fields.get_mut("spec")) {
+        if let Some(spec) = schema
+            .properties
+            .as_mut()
+            .and_then(|fields| fields.get_mut("spec"))
+        {
             spec.default = Some(JSON(serde_json::json!({})));
         }
     }

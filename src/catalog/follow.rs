@@ -24,13 +24,22 @@ struct Objects<N, K> {
 }
 
 /// A site without peers is a list of one, whatever `GpuSite`s it has.
-pub async fn run(follower: Follower, catalog: watch::Sender<Arc<Catalog>>, has_peers: bool) -> Infallible {
+pub async fn run(
+    follower: Follower,
+    catalog: watch::Sender<Arc<Catalog>>,
+    has_peers: bool,
+) -> Infallible {
     let site = catalog.borrow().site.clone();
-    let state = Mutex::new((Objects::<QuotaName, GpuQuota>::new(), Objects::<SiteName, GpuSite>::new()));
+    let state = Mutex::new((
+        Objects::<QuotaName, GpuQuota>::new(),
+        Objects::<SiteName, GpuSite>::new(),
+    ));
     let nodes = Mutex::new(None::<Arc<Nodes>>);
     let publish = || {
         let (quotas, sites) = &*lock(&state);
-        let Some((as_of, nodes)) = quotas.listed.min(sites.listed).zip(lock(&nodes).clone()) else { return };
+        let Some((as_of, nodes)) = quotas.listed.min(sites.listed).zip(lock(&nodes).clone()) else {
+            return;
+        };
         let listings = listings(has_peers.then_some(&sites.by_name), &site);
         let before = catalog.borrow().listings.clone();
         catalog.send_replace(Arc::new(Catalog {
@@ -40,10 +49,17 @@ pub async fn run(follower: Follower, catalog: watch::Sender<Arc<Catalog>>, has_p
             nodes,
             as_of,
             site: site.clone(),
-            listings: if *before == listings { before } else { Arc::new(listings) },
+            listings: if *before == listings {
+                before
+            } else {
+                Arc::new(listings)
+            },
         }));
     };
-    let unprompted = Follower { resync: Resync::default(), ..follower.clone() };
+    let unprompted = Follower {
+        resync: Resync::default(),
+        ..follower.clone()
+    };
     tokio::select! {
         never = follower.follow::<GpuQuota, _, _>(Some, |change| {
             lock(&state).0.apply(change);
@@ -65,8 +81,10 @@ pub async fn run(follower: Follower, catalog: watch::Sender<Arc<Catalog>>, has_p
 fn relabel(nodes: &mut Option<Arc<Nodes>>, change: Change<Labelled>) -> bool {
     match (change, nodes) {
         (Change::Listed { items, .. }, nodes) => {
-            let listed: Nodes =
-                items.into_iter().map(|node| (node.metadata.name, node.metadata.labels.into())).collect();
+            let listed: Nodes = items
+                .into_iter()
+                .map(|node| (node.metadata.name, node.metadata.labels.into()))
+                .collect();
             let differs = nodes.as_deref() != Some(&listed);
             if differs {
                 *nodes = Some(Arc::new(listed));
@@ -74,26 +92,37 @@ fn relabel(nodes: &mut Option<Arc<Nodes>>, change: Change<Labelled>) -> bool {
             differs
         }
         (Change::Applied(Labelled { metadata }), Some(nodes)) => {
-            let differs = nodes.get(&metadata.name).is_none_or(|labels| **labels != metadata.labels);
+            let differs = nodes
+                .get(&metadata.name)
+                .is_none_or(|labels| **labels != metadata.labels);
             if differs {
                 Arc::make_mut(nodes).insert(metadata.name, metadata.labels.into());
             }
             differs
         }
-        (Change::Deleted(node), Some(nodes)) => Arc::make_mut(nodes).remove(&node.metadata.name).is_some(),
+        (Change::Deleted(node), Some(nodes)) => {
+            Arc::make_mut(nodes).remove(&node.metadata.name).is_some()
+        }
         _ => false,
     }
 }
 
 impl<N: Ord + Clone + for<'a> From<&'a str>, K: DeserializeOwned> Objects<N, K> {
     fn new() -> Self {
-        Self { by_name: BTreeMap::new(), unread_fields: BTreeMap::new(), listed: None }
+        Self {
+            by_name: BTreeMap::new(),
+            unread_fields: BTreeMap::new(),
+            listed: None,
+        }
     }
 
     fn apply(&mut self, change: Change<Raw>) {
         match change {
             Change::Listed { began, items } => {
-                *self = Self { listed: Some(began), ..Self::new() };
+                *self = Self {
+                    listed: Some(began),
+                    ..Self::new()
+                };
                 for item in items {
                     self.insert(item);
                 }
@@ -111,12 +140,24 @@ impl<N: Ord + Clone + for<'a> From<&'a str>, K: DeserializeOwned> Objects<N, K> 
     fn insert(&mut self, item: Raw) {
         let name = N::from(&item.metadata.name);
         let Some((object, unread)) = item.read() else {
-            return tracing::error!(name = item.metadata.name, "cannot read this GpuQuota or GpuSite at all");
+            return tracing::error!(
+                name = item.metadata.name,
+                "cannot read this GpuQuota or GpuSite at all"
+            );
         };
         if unread.is_empty() {
             self.unread_fields.remove(&name);
-        } else if self.unread_fields.insert(name.clone(), unread.clone()).as_ref() != Some(&unread) {
-            tracing::error!(name = item.metadata.name, fields = unread.join(", "), "cannot read these fields");
+        } else if self
+            .unread_fields
+            .insert(name.clone(), unread.clone())
+            .as_ref()
+            != Some(&unread)
+        {
+            tracing::error!(
+                name = item.metadata.name,
+                fields = unread.join(", "),
+                "cannot read these fields"
+            );
         }
         self.by_name.insert(name, Arc::new(object));
     }

@@ -29,16 +29,29 @@ impl Object for Raw {
 impl Raw {
     /// The object, and the fields of its spec that were left out. A status that cannot be read is written anew.
     pub fn read<K: DeserializeOwned>(&self) -> Option<(K, Vec<String>)> {
-        let Metadata { name, uid, generation, resource_version, .. } = &self.metadata;
+        let Metadata {
+            name,
+            uid,
+            generation,
+            resource_version,
+            ..
+        } = &self.metadata;
         let metadata = json!({"name": name, "uid": uid, "generation": generation, "resourceVersion": resource_version});
         let mut object = json!({"metadata": metadata, "spec": self.spec, "status": self.status});
         let mut unread = Vec::<String>::new();
         // A quota cannot do without these. With no home it is never founded, and with no limit it admits nothing.
-        let required = [("limit", json!(0)), ("home", json!("")), ("namespaceSelector", json!({}))];
+        let required = [
+            ("limit", json!(0)),
+            ("home", json!("")),
+            ("namespaceSelector", json!({})),
+        ];
         // Each turn removes a value, and what takes its place can be read.
         loop {
             for (field, value) in &required {
-                object["spec"].as_object_mut()?.entry(*field).or_insert_with(|| value.clone());
+                object["spec"]
+                    .as_object_mut()?
+                    .entry(*field)
+                    .or_insert_with(|| value.clone());
             }
             let error = match serde_path_to_error::deserialize(&object) {
                 Ok(read) => return Some((read, unread)),
@@ -63,7 +76,9 @@ fn remove(mut value: &mut Value, parents: &[&Segment], last: &Segment) -> Option
         };
     }
     match (last, value) {
-        (Segment::Seq { index }, Value::Array(items)) if *index < items.len() => Some(items.remove(*index)),
+        (Segment::Seq { index }, Value::Array(items)) if *index < items.len() => {
+            Some(items.remove(*index))
+        }
         (Segment::Map { key }, Value::Object(members)) => members.remove(key),
         _ => None,
     }
@@ -76,13 +91,31 @@ mod tests {
 
     #[test]
     fn what_cannot_be_read_is_named_and_taken_as_absent() {
-        let expressions = json!([{"key": "a", "operator": "Like"}, {"key": "b", "operator": "Exists"}]);
+        let expressions =
+            json!([{"key": "a", "operator": "Like"}, {"key": "b", "operator": "Exists"}]);
         let spec = json!({"limit": {"gpus": 4}, "home": "shelf", "enforcement": "Audit", "namespaceSelector": {"matchExpressions": expressions}});
-        let raw = json!({"metadata": {"name": "vision"}, "spec": spec, "status": {"conditions": 7}});
-        let (quota, mut unread) = serde_json::from_value::<Raw>(raw).unwrap().read::<GpuQuota>().unwrap();
+        let raw =
+            json!({"metadata": {"name": "vision"}, "spec": spec, "status": {"conditions": 7}});
+        let (quota, mut unread) = serde_json::from_value::<Raw>(raw)
+            .unwrap()
+            .read::<GpuQuota>()
+            .unwrap();
         unread.sort();
-        assert_eq!(unread, ["spec.enforcement", "spec.limit", "spec.namespaceSelector.matchExpressions[0].operator"]);
-        assert_eq!((quota.spec.enforcement, quota.spec.limit.gpus().unwrap().milli()), (Enforcement::Deny, 0));
+        assert_eq!(
+            unread,
+            [
+                "spec.enforcement",
+                "spec.limit",
+                "spec.namespaceSelector.matchExpressions[0].operator"
+            ]
+        );
+        assert_eq!(
+            (
+                quota.spec.enforcement,
+                quota.spec.limit.gpus().unwrap().milli()
+            ),
+            (Enforcement::Deny, 0)
+        );
         assert_eq!(Vec::from_iter(quota.spec.namespace_selector.keys()), ["b"]);
     }
 }

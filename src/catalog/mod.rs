@@ -11,7 +11,9 @@ use kube::ResourceExt;
 use tokio::sync::watch;
 
 use crate::api::{Budget, GpuQuota, GpuSite, MAX_LIMIT, Quantity};
-use crate::protocol::{Config, Digest, Gpus, Hasher, Instant, Listing, Policy, Quota, QuotaName, SiteName};
+use crate::protocol::{
+    Config, Digest, Gpus, Hasher, Instant, Listing, Policy, Quota, QuotaName, SiteName,
+};
 use crate::workload::{Nodes, Rates, resource_name};
 
 #[derive(Clone)]
@@ -60,8 +62,13 @@ impl Catalog {
     }
 
     /// The quotas that select a namespace with these labels, in name order.
-    pub fn selecting(&self, labels: &BTreeMap<String, String>) -> impl Iterator<Item = (&QuotaName, &Arc<GpuQuota>)> {
-        self.quotas.iter().filter(|(_, quota)| quota.spec.namespace_selector.matches(labels))
+    pub fn selecting(
+        &self,
+        labels: &BTreeMap<String, String>,
+    ) -> impl Iterator<Item = (&QuotaName, &Arc<GpuQuota>)> {
+        self.quotas
+            .iter()
+            .filter(|(_, quota)| quota.spec.namespace_selector.matches(labels))
     }
 
     pub fn rates(&self, quota: &GpuQuota) -> Rates {
@@ -72,12 +79,19 @@ impl Catalog {
     pub fn has_rate_for(&self, resource: &str) -> bool {
         let specs = || self.quotas.values().map(|quota| &quota.spec);
         Rates::default().counts(resource)
-            || specs().flat_map(|spec| spec.resources.keys()).any(|written| resource_name(written) == resource)
-            || specs().flat_map(|spec| spec.device_classes.keys()).any(|class| resource.ends_with(class))
+            || specs()
+                .flat_map(|spec| spec.resources.keys())
+                .any(|written| resource_name(written) == resource)
+            || specs()
+                .flat_map(|spec| spec.device_classes.keys())
+                .any(|class| resource.ends_with(class))
     }
 
     pub fn config(&self, name: &QuotaName) -> Config {
-        Config { quota: self.quotas.get(name).map(|quota| self.read_quota(quota)), sites: self.listings.clone() }
+        Config {
+            quota: self.quotas.get(name).map(|quota| self.read_quota(quota)),
+            sites: self.listings.clone(),
+        }
     }
 
     /// Whether `config` is sure to be as it was `before`. It is quick, as most changes are of a status.
@@ -94,12 +108,16 @@ impl Catalog {
 
     /// Changes exactly when the set of pods that a quota counts may.
     pub fn scope(&self, name: &QuotaName) -> Digest {
-        self.quotas.get(name).map(|quota| scope(quota, &self.site)).unwrap_or_default()
+        self.quotas
+            .get(name)
+            .map(|quota| scope(quota, &self.site))
+            .unwrap_or_default()
     }
 
     fn read_quota(&self, quota: &GpuQuota) -> Quota {
         // The schema lets in no quantity that does not parse. Were there one, 0 is the safe reading.
-        let gpus = |quantity: &Quantity| -> Gpus { quantity.gpus().unwrap_or_default().min(MAX_LIMIT) };
+        let gpus =
+            |quantity: &Quantity| -> Gpus { quantity.gpus().unwrap_or_default().min(MAX_LIMIT) };
         let entry = quota.spec.site(self.site.as_str());
         let mut policy = entry.map_or_else(Policy::default, |entry| Policy {
             min: entry.min.as_ref().map(gpus).unwrap_or_default(),
@@ -117,11 +135,23 @@ impl Catalog {
     }
 }
 
-fn listings(sites: Option<&BTreeMap<SiteName, Arc<GpuSite>>>, own: &SiteName) -> BTreeMap<SiteName, Listing> {
+fn listings(
+    sites: Option<&BTreeMap<SiteName, Arc<GpuSite>>>,
+    own: &SiteName,
+) -> BTreeMap<SiteName, Listing> {
     let listing = |(name, site): (&SiteName, &Arc<GpuSite>)| {
-        (name.clone(), Listing { retired: site.spec.retired, cluster: site.spec.cluster_id.as_deref().map(Into::into) })
+        (
+            name.clone(),
+            Listing {
+                retired: site.spec.retired,
+                cluster: site.spec.cluster_id.as_deref().map(Into::into),
+            },
+        )
     };
-    sites.map_or_else(|| [(own.clone(), Listing::default())].into(), |sites| sites.iter().map(listing).collect())
+    sites.map_or_else(
+        || [(own.clone(), Listing::default())].into(),
+        |sites| sites.iter().map(listing).collect(),
+    )
 }
 
 fn scope(quota: &GpuQuota, site: &SiteName) -> Digest {
@@ -130,7 +160,10 @@ fn scope(quota: &GpuQuota, site: &SiteName) -> Digest {
     let fields = (&spec.namespace_selector, rates, &spec.node_label_selector);
     let mut hash = Hasher::default();
     hash.text(&serde_json::to_string(&fields).unwrap_or_default());
-    if spec.site(site.as_str()).is_some_and(|entry| entry.scales_from_zero == Some(true)) {
+    if spec
+        .site(site.as_str())
+        .is_some_and(|entry| entry.scales_from_zero == Some(true))
+    {
         hash.text("scalesFromZero");
     }
     hash.finish()

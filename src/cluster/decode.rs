@@ -106,7 +106,9 @@ pub fn object<T: Object>(text: &str) -> Result<T, Undecodable> {
         Err(error) => error.to_string(),
     };
     let identity = serde_json::from_str::<Only<Identity>>(text)?.metadata;
-    let name = format!("{}/{}", identity.namespace, identity.name).trim_start_matches('/').to_owned();
+    let name = format!("{}/{}", identity.namespace, identity.name)
+        .trim_start_matches('/')
+        .to_owned();
     tracing::warn!(object = name, problem, "cannot read this object");
     T::stand_in(identity, text).ok_or(Undecodable::Object { name, problem })
 }
@@ -136,7 +138,11 @@ pub fn watch_event<T: Object>(text: &str) -> Result<WatchEvent<T>, Undecodable> 
     Ok(match event.r#type {
         Kind::Added | Kind::Modified => WatchEvent::Applied(object(text)?),
         Kind::Deleted => WatchEvent::Deleted(object(text)?),
-        Kind::Bookmark => WatchEvent::Bookmark(serde_json::from_str::<Only<Identity>>(text)?.metadata.resource_version),
+        Kind::Bookmark => WatchEvent::Bookmark(
+            serde_json::from_str::<Only<Identity>>(text)?
+                .metadata
+                .resource_version,
+        ),
         Kind::Error => WatchEvent::Error(serde_json::from_str(text)?),
     })
 }

@@ -38,24 +38,46 @@ impl Events {
             while let Some(event) = queue.recv().await {
                 let now = clock::mono();
                 recent.retain(|_, sent| now.since(*sent) < REPEAT_AFTER);
-                let key = (event.regarding.as_ref().and_then(|object| object.uid.clone()), event.reason.clone());
+                let key = (
+                    event
+                        .regarding
+                        .as_ref()
+                        .and_then(|object| object.uid.clone()),
+                    event.reason.clone(),
+                );
                 if recent.contains_key(&key) {
                     continue;
                 }
                 recent.insert(key, now);
-                let api = Api::namespaced(client.clone(), event.metadata.namespace.as_deref().unwrap_or("default"));
+                let api = Api::namespaced(
+                    client.clone(),
+                    event.metadata.namespace.as_deref().unwrap_or("default"),
+                );
                 if let Err(error) = call(api.create(&PostParams::default(), &event)).await {
                     tracing::warn!(%error, reason = event.reason, "cannot record an event");
                 }
             }
             std::future::pending().await
         };
-        (Self { queue: sender, instance: cut(instance, INSTANCE_BYTES).to_owned() }, send)
+        (
+            Self {
+                queue: sender,
+                instance: cut(instance, INSTANCE_BYTES).to_owned(),
+            },
+            send,
+        )
     }
 
-    pub fn record(&self, object: &impl Resource<DynamicType = ()>, warning: bool, reason: &str, note: &str) {
+    pub fn record(
+        &self,
+        object: &impl Resource<DynamicType = ()>,
+        warning: bool,
+        reason: &str,
+        note: &str,
+    ) {
         let (regarding, now) = (object.object_ref(&()), jiff::Timestamp::now());
-        let stem = cut(regarding.name.as_deref().unwrap_or_default(), NAME_BYTES).trim_end_matches(['-', '.']);
+        let stem = cut(regarding.name.as_deref().unwrap_or_default(), NAME_BYTES)
+            .trim_end_matches(['-', '.']);
         let metadata = ObjectMeta {
             name: Some(format!("{stem}.{:x}", now.as_nanosecond())),
             namespace: regarding.namespace.clone(),

@@ -57,14 +57,19 @@ pub struct Follower {
 
 impl Resync {
     pub fn after(&self, moment: Instant) {
-        self.0.send_if_modified(|latest| moment > std::mem::replace(latest, moment.max(*latest)));
+        self.0
+            .send_if_modified(|latest| moment > std::mem::replace(latest, moment.max(*latest)));
     }
 }
 
 impl Follower {
     /// One that no one prompts, and whose outages only show in the log.
     pub fn new(client: &Client) -> Self {
-        Self { client: client.clone(), resync: Resync::default(), outages: Outages::default() }
+        Self {
+            client: client.clone(),
+            resync: Resync::default(),
+            outages: Outages::default(),
+        }
     }
 
     /// Follows all objects of kind `K`, read as `V` and kept as `T`.
@@ -73,7 +78,8 @@ impl Follower {
         keep: impl Fn(V) -> Option<T>,
         on: impl FnMut(Change<T>),
     ) -> Infallible {
-        self.follow_path(&K::url_path(&(), None), false, keep, on).await
+        self.follow_path(&K::url_path(&(), None), false, keep, on)
+            .await
     }
 
     /// If the kind is `optional`, a cluster that does not serve it has none.
@@ -86,8 +92,9 @@ impl Follower {
     ) -> Infallible {
         let resource = path.rsplit('/').next().unwrap_or_default();
         let outage = self.outages.begin(resource);
-        let pauses =
-            ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_max_delay(Duration::from_secs(2));
+        let pauses = ExponentialBuilder::new()
+            .with_min_delay(Duration::from_millis(100))
+            .with_max_delay(Duration::from_secs(2));
         let mut backoff = pauses.with_jitter().without_max_times().build();
         let mut wanted = self.resync.0.subscribe();
         // The sound watch that a list on demand takes over from.
@@ -97,14 +104,25 @@ impl Follower {
             let error = match self.list(path, last_watch.take(), &keep, &mut on).await {
                 Err(error) if optional && error.has_code(404) => {
                     outage.end();
-                    on(Change::Listed { began, items: Vec::new() });
-                    _ = tokio::time::timeout(ABSENT_KIND_RETRY, wanted.wait_for(|after| *after >= began)).await;
+                    on(Change::Listed {
+                        began,
+                        items: Vec::new(),
+                    });
+                    _ = tokio::time::timeout(
+                        ABSENT_KIND_RETRY,
+                        wanted.wait_for(|after| *after >= began),
+                    )
+                    .await;
                     None
                 }
                 Err(error) => Some(error),
                 Ok((items, version)) => {
                     on(Change::Listed { began, items });
-                    let mut watch = Watch { request: Request::new(path), version, call: None };
+                    let mut watch = Watch {
+                        request: Request::new(path),
+                        version,
+                        call: None,
+                    };
                     let pass_on = async {
                         if let Err(error) = watch.open::<V>(&self.client).await {
                             return error;
@@ -174,7 +192,10 @@ impl Follower {
             listed = list_with(&self.client, path, ListParams::default(), keep) => listed?,
         };
         for (deleted_at, object) in deletions {
-            if version.parse().is_ok_and(|listed_at: u64| deleted_at <= listed_at) {
+            if version
+                .parse()
+                .is_ok_and(|listed_at: u64| deleted_at <= listed_at)
+            {
                 on(Change::Deleted(object));
             }
         }
@@ -202,7 +223,10 @@ impl Watch {
             true => self.request.watch_metadata(&params, &self.version),
             false => self.request.watch(&params, &self.version),
         };
-        self.call = Some((Body::open(client, get, Splitter::sequence(), STALL).await?, opened));
+        self.call = Some((
+            Body::open(client, get, Splitter::sequence(), STALL).await?,
+            opened,
+        ));
         Ok(())
     }
 
@@ -215,8 +239,11 @@ impl Watch {
             };
             let Some(text) = body.next().await? else {
                 // A watch that ends early means a server that is stopping, and perhaps being restored.
-                if clock::mono().since(*opened) < Duration::from_secs(u64::from(WATCH_SECONDS) - 1) {
-                    return Err(CallError::Refused(Status::failure("the watch has ended early", "Expired").boxed()));
+                if clock::mono().since(*opened) < Duration::from_secs(u64::from(WATCH_SECONDS) - 1)
+                {
+                    return Err(CallError::Refused(
+                        Status::failure("the watch has ended early", "Expired").boxed(),
+                    ));
                 }
                 self.call = None;
                 continue;

@@ -61,7 +61,14 @@ impl Election {
         news: watch::Sender<LeaseNews>,
         progress: watch::Receiver<Progress>,
     ) -> Self {
-        Self { news, progress, api, identity, address, unchanged: (None, clock::mono()) }
+        Self {
+            news,
+            progress,
+            api,
+            identity,
+            address,
+            unchanged: (None, clock::mono()),
+        }
     }
 
     /// Runs until `resign`, and then gives the Lease up.
@@ -71,7 +78,8 @@ impl Election {
             let began = clock::mono();
             let was = state.borrow().clone();
             let outcome = self.contend(was.leading).await;
-            self.news.send_modify(|news| news.problem = outcome.as_ref().err().map(ToString::to_string));
+            self.news
+                .send_modify(|news| news.problem = outcome.as_ref().err().map(ToString::to_string));
             let leadership = match outcome {
                 Ok(leadership) => {
                     held_until = began + DURATION;
@@ -81,14 +89,26 @@ impl Election {
                     if !error.has_code(409) {
                         tracing::warn!(%error, "cannot read or renew the Lease");
                     }
-                    let stranded = !matches!(&error, CallError::Refused(status) if status.code < 500);
-                    Leadership { leading: was.leading && clock::mono() < held_until, stranded, ..was.clone() }
+                    let stranded =
+                        !matches!(&error, CallError::Refused(status) if status.code < 500);
+                    Leadership {
+                        leading: was.leading && clock::mono() < held_until,
+                        stranded,
+                        ..was.clone()
+                    }
                 }
             };
             if leadership.leading != was.leading {
-                tracing::info!(accountant = leadership.leading, "this replica's role has changed");
+                tracing::info!(
+                    accountant = leadership.leading,
+                    "this replica's role has changed"
+                );
             }
-            let pause = if leadership.leading { RENEW_INTERVAL } else { POLL_INTERVAL };
+            let pause = if leadership.leading {
+                RENEW_INTERVAL
+            } else {
+                POLL_INTERVAL
+            };
             sync::set(&state, leadership);
             resign.run_until_cancelled(tokio::time::sleep(pause)).await;
         }
@@ -105,13 +125,21 @@ impl Election {
             self.unchanged = (lease.resource_version(), clock::mono());
         }
         // A new accountant has counted nothing yet, so it passes on what the one before it said.
-        let progress = if was_leading { self.progress.borrow().clone() } else { Progress::read(&lease) };
+        let progress = if was_leading {
+            self.progress.borrow().clone()
+        } else {
+            Progress::read(&lease)
+        };
         if !was_leading {
-            self.news.send_modify(|news| news.progress = progress.clone());
+            self.news
+                .send_modify(|news| news.progress = progress.clone());
         }
         let spec = lease.spec.get_or_insert_default();
         let ours = spec.holder_identity.as_ref() == Some(&self.identity);
-        if !ours && spec.holder_identity.is_some() && clock::mono().since(self.unchanged.1) < DURATION {
+        if !ours
+            && spec.holder_identity.is_some()
+            && clock::mono().since(self.unchanged.1) < DURATION
+        {
             return Ok(Leadership {
                 leading: false,
                 leader: lease.annotations().get(ADDRESS).cloned(),
@@ -125,7 +153,9 @@ impl Election {
             spec.acquire_time.clone_from(&spec.renew_time);
         }
         match self.address {
-            Some(address) => lease.annotations_mut().insert(ADDRESS.to_owned(), address.to_string()),
+            Some(address) => lease
+                .annotations_mut()
+                .insert(ADDRESS.to_owned(), address.to_string()),
             None => lease.annotations_mut().remove(ADDRESS),
         };
         progress.write(&mut lease);
@@ -134,14 +164,30 @@ impl Election {
             None => call(self.api.create(&PostParams::default(), &lease)).await?,
         };
         // The API server dates each write by its own clock.
-        let dated = written.managed_fields().iter().filter_map(|entry| Some(entry.time.as_ref()?.0.as_second())).max();
-        self.news.send_modify(|news| news.clock_error = dated.map(|at| at.abs_diff(clock::now().second())));
-        Ok(Leadership { leading: true, leader: None, stranded: false })
+        let dated = written
+            .managed_fields()
+            .iter()
+            .filter_map(|entry| Some(entry.time.as_ref()?.0.as_second()))
+            .max();
+        self.news.send_modify(|news| {
+            news.clock_error = dated.map(|at| at.abs_diff(clock::now().second()))
+        });
+        Ok(Leadership {
+            leading: true,
+            leader: None,
+            stranded: false,
+        })
     }
 
     async fn release(&self) -> Result<(), CallError> {
         let mut lease = call(self.api.get(LEASE)).await?;
-        if lease.spec.get_or_insert_default().holder_identity.take_if(|holder| *holder == self.identity).is_some() {
+        if lease
+            .spec
+            .get_or_insert_default()
+            .holder_identity
+            .take_if(|holder| *holder == self.identity)
+            .is_some()
+        {
             call(self.api.replace(LEASE, &PostParams::default(), &lease)).await?;
         }
         Ok(())

@@ -62,8 +62,13 @@ pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T
     call_within(CALL_TIMEOUT, request).await
 }
 
-pub async fn call_within<T>(limit: Duration, request: impl Future<Output = kube::Result<T>>) -> Result<T, CallError> {
-    Ok(tokio::time::timeout(limit, request).await.map_err(|_| CallError::TimedOut(limit))??)
+pub async fn call_within<T>(
+    limit: Duration,
+    request: impl Future<Output = kube::Result<T>>,
+) -> Result<T, CallError> {
+    Ok(tokio::time::timeout(limit, request)
+        .await
+        .map_err(|_| CallError::TimedOut(limit))??)
 }
 
 /// The names of our CRDs that the API server does not serve.
@@ -72,9 +77,11 @@ pub async fn missing_crds(client: &Client) -> Result<Vec<String>, CallError> {
         Err(error) if error.has_code(404) => Vec::new(),
         result => result?.resources,
     };
-    let missing = crate::api::crds()
-        .into_iter()
-        .filter(|crd| !served.iter().any(|resource| resource.name == crd.spec.names.plural));
+    let missing = crate::api::crds().into_iter().filter(|crd| {
+        !served
+            .iter()
+            .any(|resource| resource.name == crd.spec.names.plural)
+    });
     Ok(missing.filter_map(|crd| crd.metadata.name).collect())
 }
 
@@ -87,7 +94,14 @@ pub async fn patch_pod(
     limit: Duration,
 ) -> Result<(), CallError> {
     let pods = Request::new(format!("/api/v1/namespaces/{namespace}/pods"));
-    call_within(limit, send(client, pods.patch_metadata(name, &PatchParams::default(), &Patch::Strategic(patch)))).await
+    call_within(
+        limit,
+        send(
+            client,
+            pods.patch_metadata(name, &PatchParams::default(), &Patch::Strategic(patch)),
+        ),
+    )
+    .await
 }
 
 /// Replaces an object, or its `subresource`, and asks for only its metadata back.
@@ -108,9 +122,15 @@ pub async fn replace<K: Resource + Serialize + Clone>(
         None => collection.replace(name, &params, body),
     };
     let mut request = request.map_err(kube::Error::BuildRequest)?;
-    let metadata_only = HeaderValue::from_static("application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1");
+    let metadata_only =
+        HeaderValue::from_static("application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1");
     request.headers_mut().insert(ACCEPT, metadata_only);
-    Ok(api.clone().into_client().request::<Answer>(request).await?.metadata)
+    Ok(api
+        .clone()
+        .into_client()
+        .request::<Answer>(request)
+        .await?
+        .metadata)
 }
 
 /// Replaces an object's whole status, whoever wrote the one before.
@@ -119,9 +139,16 @@ pub async fn set_status<K: Resource + Clone>(
     name: &str,
     status: &impl Serialize,
 ) -> Result<(), CallError> {
-    let patch = serde_json::from_value(serde_json::json!([{"op": "add", "path": "/status", "value": status}]));
+    let patch = serde_json::from_value(
+        serde_json::json!([{"op": "add", "path": "/status", "value": status}]),
+    );
     let patch = Patch::<()>::Json(patch.map_err(kube::Error::SerdeError)?);
-    let request = Request::new(api.resource_url()).patch_subresource("status", name, &PatchParams::default(), &patch);
+    let request = Request::new(api.resource_url()).patch_subresource(
+        "status",
+        name,
+        &PatchParams::default(),
+        &patch,
+    );
     call(send(&api.clone().into_client(), request)).await
 }
 
@@ -130,11 +157,18 @@ async fn send(
     client: &Client,
     request: Result<hyper::Request<Vec<u8>>, kube::core::request::Error>,
 ) -> kube::Result<()> {
-    let answer = client.request_stream(request.map_err(kube::Error::BuildRequest)?).await?;
-    futures::io::copy_buf(answer, &mut futures::io::sink()).await.map(drop).map_err(kube::Error::ReadEvents)
+    let answer = client
+        .request_stream(request.map_err(kube::Error::BuildRequest)?)
+        .await?;
+    futures::io::copy_buf(answer, &mut futures::io::sink())
+        .await
+        .map(drop)
+        .map_err(kube::Error::ReadEvents)
 }
 
 fn root_cause(error: &kube::Error) -> String {
-    let chain = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
+    let chain = std::iter::successors(Some(error as &dyn std::error::Error), |error| {
+        error.source()
+    });
     chain.last().map(ToString::to_string).unwrap_or_default()
 }

@@ -35,7 +35,10 @@ impl Outages {
 
     /// A kind is out until it is first listed.
     pub(super) fn begin<'a>(&'a self, resource: &'a str) -> Reporter<'a> {
-        let reporter = Reporter { outages: self, resource };
+        let reporter = Reporter {
+            outages: self,
+            resource,
+        };
         reporter.resume();
         reporter
     }
@@ -44,8 +47,14 @@ impl Outages {
 impl Reporter<'_> {
     /// Begins an outage, unless one is under way.
     pub fn resume(&self) {
-        let outage = Outage { resource: self.resource.to_owned(), since: clock::mono(), problem: None };
-        lock(&self.outages.0).entry(self.resource.to_owned()).or_insert(outage);
+        let outage = Outage {
+            resource: self.resource.to_owned(),
+            since: clock::mono(),
+            problem: None,
+        };
+        lock(&self.outages.0)
+            .entry(self.resource.to_owned())
+            .or_insert(outage);
     }
 
     pub fn blame(&self, problem: String) {

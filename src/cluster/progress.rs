@@ -39,15 +39,28 @@ impl Progress {
     /// An accountant that does not say is taken to have counted for as long as it renewed.
     pub fn read(lease: &Lease) -> Self {
         let renewed = renewed(lease);
-        match lease.annotations().get(ANNOTATION).and_then(|text| serde_json::from_str::<Note>(text).ok()) {
+        match lease
+            .annotations()
+            .get(ANNOTATION)
+            .and_then(|text| serde_json::from_str::<Note>(text).ok())
+        {
             Some(note) if note.renewed == renewed => note.progress,
-            _ => Self { counted_until: renewed, lapse: None },
+            _ => Self {
+                counted_until: renewed,
+                lapse: None,
+            },
         }
     }
 
     pub(super) fn write(self, lease: &mut Lease) {
-        let note = Note { renewed: renewed(lease), progress: self };
-        lease.annotations_mut().insert(ANNOTATION.to_owned(), serde_json::to_string(&note).unwrap_or_default());
+        let note = Note {
+            renewed: renewed(lease),
+            progress: self,
+        };
+        lease.annotations_mut().insert(
+            ANNOTATION.to_owned(),
+            serde_json::to_string(&note).unwrap_or_default(),
+        );
     }
 }
 

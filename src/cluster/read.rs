@@ -30,7 +30,9 @@ pub(super) struct Body {
 
 /// All objects of the collection at `path`.
 pub async fn list<T: Object>(client: &Client, path: &str) -> Result<Vec<T>, CallError> {
-    Ok(list_with(client, path, ListParams::default(), Some).await?.0)
+    Ok(list_with(client, path, ListParams::default(), Some)
+        .await?
+        .0)
 }
 
 /// What `keep` makes of each object, and the version of the list.
@@ -43,17 +45,30 @@ pub async fn list_with<V: Object, T>(
     let (request, mut items, mut page_size) = (Request::new(path), Vec::new(), LARGEST_PAGE);
     loop {
         params.limit = Some(page_size);
-        let get = if V::METADATA_ONLY { request.list_metadata(&params) } else { request.list(&params) };
+        let get = if V::METADATA_ONLY {
+            request.list_metadata(&params)
+        } else {
+            request.list(&params)
+        };
         let page = async {
-            let (mut body, mut kept) = (Body::open(client, get, Splitter::list(), PAGE_PATIENCE).await?, Vec::new());
+            let (mut body, mut kept) = (
+                Body::open(client, get, Splitter::list(), PAGE_PATIENCE).await?,
+                Vec::new(),
+            );
             while let Some(text) = body.next().await? {
-                kept.extend(Some(decode::object(&text)?).filter(V::is_worth_listing).and_then(&keep));
+                kept.extend(
+                    Some(decode::object(&text)?)
+                        .filter(V::is_worth_listing)
+                        .and_then(&keep),
+                );
             }
             Ok::<_, CallError>((kept, body.bytes_read, decode::page_end(body.splitter)?))
         };
         let (kept, bytes, end) = match page.await {
             Ok(page) => page,
-            Err(CallError::Refused(status)) if status.code != 504 => return Err(CallError::Refused(status)),
+            Err(CallError::Refused(status)) if status.code != 504 => {
+                return Err(CallError::Refused(status));
+            }
             Err(error) if page_size == SMALLEST_PAGE => return Err(error),
             // It may have been too large to send in time, and would be so again in a new list.
             Err(_) => {
@@ -66,12 +81,21 @@ pub async fn list_with<V: Object, T>(
             return Ok((items, end.resource_version));
         }
         params.continue_token = Some(end.next_page);
-        page_size = if bytes > PAGE_BYTES { SMALLEST_PAGE } else { LARGEST_PAGE.min(page_size * 2) };
+        page_size = if bytes > PAGE_BYTES {
+            SMALLEST_PAGE
+        } else {
+            LARGEST_PAGE.min(page_size * 2)
+        };
     }
 }
 
 /// One object of the collection at `path`.
-pub async fn get<T: Object>(client: &Client, path: &str, name: &str, limit: Duration) -> Result<Option<T>, CallError> {
+pub async fn get<T: Object>(
+    client: &Client,
+    path: &str,
+    name: &str,
+    limit: Duration,
+) -> Result<Option<T>, CallError> {
     let read = async {
         let get = Request::new(path).get(name, &GetParams::default());
         let mut body = Body::open(client, get, Splitter::sequence(), limit).await?;
@@ -80,7 +104,10 @@ pub async fn get<T: Object>(client: &Client, path: &str, name: &str, limit: Dura
         body.next().await?;
         Ok::<T, CallError>(decode::object(&text)?)
     };
-    match tokio::time::timeout(limit, read).await.map_err(|_| CallError::TimedOut(limit))? {
+    match tokio::time::timeout(limit, read)
+        .await
+        .map_err(|_| CallError::TimedOut(limit))?
+    {
         Err(error) if error.has_code(404) => Ok(None),
         answer => answer.map(Some),
     }
@@ -94,15 +121,27 @@ impl Body {
         patience: Duration,
     ) -> Result<Self, CallError> {
         let mut request = request.map_err(kube::Error::BuildRequest)?;
-        request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        request
+            .headers_mut()
+            .insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         let stream = Box::pin(call_within(patience, client.request_stream(request)).await?);
-        Ok(Self { stream, splitter, patience, bytes_read: 0 })
+        Ok(Self {
+            stream,
+            splitter,
+            patience,
+            bytes_read: 0,
+        })
     }
 
     /// The text of the next object, or nothing at the end.
     pub async fn next(&mut self) -> Result<Option<String>, CallError> {
         loop {
-            let more = async { self.stream.fill_buf().await.map_err(kube::Error::ReadEvents) };
+            let more = async {
+                self.stream
+                    .fill_buf()
+                    .await
+                    .map_err(kube::Error::ReadEvents)
+            };
             let mut bytes = call_within(self.patience, more).await?;
             let arrived = bytes.len();
             let object = self.splitter.next(&mut bytes).map_err(Undecodable::from)?;

@@ -32,7 +32,10 @@ impl Splitter {
     }
 
     pub fn list() -> Self {
-        Self { is_list: true, ..Self::default() }
+        Self {
+            is_list: true,
+            ..Self::default()
+        }
     }
 
     /// Reads up to the end of the next object and returns it, or else reads all of `bytes`.
@@ -68,7 +71,13 @@ impl Splitter {
         self.text.extend_from_slice(read);
         *bytes = rest;
         if quote.is_some() {
-            let backslashes = self.text.iter().rev().skip(1).take_while(|byte| **byte == b'\\').count();
+            let backslashes = self
+                .text
+                .iter()
+                .rev()
+                .skip(1)
+                .take_while(|byte| **byte == b'\\')
+                .count();
             self.in_string = backslashes % 2 == 1;
         }
     }
@@ -93,12 +102,17 @@ impl Splitter {
         }
         self.text.push(byte);
         if byte == b'l' && self.text.ends_with(b":null") {
-            self.text.truncate(self.member.max(self.object.map_or(0, |(start, _)| start)));
+            self.text
+                .truncate(self.member.max(self.object.map_or(0, |(start, _)| start)));
         }
     }
 
     fn begins_object(&self) -> bool {
-        if self.is_list { self.depth == 2 && self.text.ends_with(b"\"items\":[") } else { self.depth == 0 }
+        if self.is_list {
+            self.depth == 2 && self.text.ends_with(b"\"items\":[")
+        } else {
+            self.depth == 0
+        }
     }
 }
 
@@ -125,7 +139,8 @@ mod tests {
             Value::Array(items) => items.iter().map(without_nulls).collect(),
             Value::Object(members) => {
                 let kept = members.iter().filter(|(_, value)| !value.is_null());
-                kept.map(|(key, value)| (key.clone(), without_nulls(value))).collect()
+                kept.map(|(key, value)| (key.clone(), without_nulls(value)))
+                    .collect()
             }
             other => other.clone(),
         }
@@ -133,10 +148,18 @@ mod tests {
 
     fn any_object() -> impl Strategy<Value = Value> {
         let text = || {
-            let pieces = prop::sample::select(&["\"", "\\", "{", "}", "[", "]", ",", ":null", "items", " ", "é"][..]);
+            let pieces = prop::sample::select(
+                &[
+                    "\"", "\\", "{", "}", "[", "]", ",", ":null", "items", " ", "é",
+                ][..],
+            );
             prop::collection::vec(pieces, 0..4).prop_map(|pieces| pieces.concat())
         };
-        let leaf = prop_oneof![Just(Value::Null), any::<i8>().prop_map(Value::from), text().prop_map(Value::from)];
+        let leaf = prop_oneof![
+            Just(Value::Null),
+            any::<i8>().prop_map(Value::from),
+            text().prop_map(Value::from)
+        ];
         let value = leaf.prop_recursive(4, 24, 4, move |inner| {
             prop_oneof![
                 prop::collection::vec(inner.clone(), 0..4).prop_map(Value::from),
@@ -148,29 +171,56 @@ mod tests {
 
     #[test]
     fn a_list_gives_its_items_without_nulls_however_it_is_cut() {
-        let mut runner = TestRunner::new_with_rng(Default::default(), TestRng::deterministic_rng(RngAlgorithm::ChaCha));
+        let mut runner = TestRunner::new_with_rng(
+            Default::default(),
+            TestRng::deterministic_rng(RngAlgorithm::ChaCha),
+        );
         let check = |(items, chunk_size): (Vec<Value>, usize)| {
             let list = json!({"a": [{"b": 1}], "items": items, "metadata": {"continue": "next", "left": null}});
-            let (objects, rest) = split(Splitter::list(), format!("{list:#}").as_bytes(), chunk_size);
-            let read: Vec<Value> = objects.iter().map(|text| serde_json::from_str(text).unwrap()).collect();
+            let (objects, rest) =
+                split(Splitter::list(), format!("{list:#}").as_bytes(), chunk_size);
+            let read: Vec<Value> = objects
+                .iter()
+                .map(|text| serde_json::from_str(text).unwrap())
+                .collect();
             prop_assert_eq!(read, items.iter().map(without_nulls).collect::<Vec<_>>());
-            prop_assert_eq!(rest, r#"{"a":[{"b":1}],"items":[],"metadata":{"continue":"next"}}"#);
+            prop_assert_eq!(
+                rest,
+                r#"{"a":[{"b":1}],"items":[],"metadata":{"continue":"next"}}"#
+            );
             Ok(())
         };
-        runner.run(&(prop::collection::vec(any_object(), 0..4), 1..20_usize), check).unwrap();
+        runner
+            .run(
+                &(prop::collection::vec(any_object(), 0..4), 1..20_usize),
+                check,
+            )
+            .unwrap();
     }
 
     #[test]
     fn bytes_that_are_no_text_are_replaced_and_a_cut_off_object_is_not_handed_out() {
-        let (objects, rest) = split(Splitter::sequence(), b"{\"a\":\"caf\xE9\"}\n{\"b\":null}\n{\"c\":", 5);
-        assert_eq!((objects, rest.as_str()), (vec!["{\"a\":\"caf\u{FFFD}\"}".to_owned(), "{}".to_owned()], "{\"c\":"));
+        let (objects, rest) = split(
+            Splitter::sequence(),
+            b"{\"a\":\"caf\xE9\"}\n{\"b\":null}\n{\"c\":",
+            5,
+        );
+        assert_eq!(
+            (objects, rest.as_str()),
+            (
+                vec!["{\"a\":\"caf\u{FFFD}\"}".to_owned(), "{}".to_owned()],
+                "{\"c\":"
+            )
+        );
     }
 
     #[test]
     fn an_object_without_end_is_refused() {
         let (mut splitter, chunk) = (Splitter::sequence(), vec![b'a'; 1024 * 1024]);
         assert_eq!(splitter.next(&mut &b"{\"a\":\""[..]), Ok(None));
-        let outcomes: Vec<_> = (0..65).map(|_| splitter.next(&mut chunk.as_slice())).collect();
+        let outcomes: Vec<_> = (0..65)
+            .map(|_| splitter.next(&mut chunk.as_slice()))
+            .collect();
         assert_eq!(outcomes[63..], [Ok(None), Err(TooLarge)]);
     }
 }

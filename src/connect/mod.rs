@@ -18,7 +18,9 @@ pub enum ConnectError {
     #[error("cannot use the cluster's configuration: {0}")]
     Client(#[from] Box<kube::Error>),
     /// It does not repeat the URL, which may hold a password.
-    #[error("{0} is no proxy's URL: it must begin with http://, https:// or socks5://, and name a host")]
+    #[error(
+        "{0} is no proxy's URL: it must begin with http://, https:// or socks5://, and name a host"
+    )]
     Proxy(&'static str),
 }
 
@@ -34,7 +36,10 @@ impl Connection {
         match Self::from_kubeconfig(file, context).await {
             Err(ConnectError::Kubeconfig(error)) if file.is_none() && context.is_none() => {
                 // A proxy in a pod's environment is its way out of the cluster, and no way to the API server.
-                Ok(Self { config: Config::incluster().map_err(|_| ConnectError::NoCluster(error))?, proxy: None })
+                Ok(Self {
+                    config: Config::incluster().map_err(|_| ConnectError::NoCluster(error))?,
+                    proxy: None,
+                })
             }
             found => found,
         }
@@ -48,13 +53,21 @@ impl Connection {
         Ok(client.map_err(Box::new)?)
     }
 
-    async fn from_kubeconfig(file: Option<&Path>, context: Option<&str>) -> Result<Self, ConnectError> {
+    async fn from_kubeconfig(
+        file: Option<&Path>,
+        context: Option<&str>,
+    ) -> Result<Self, ConnectError> {
         let kubeconfig = file.map_or_else(read_kubeconfigs, Kubeconfig::read_from)?;
         let proxy_url = proxy_url(&kubeconfig, context);
-        let options = KubeConfigOptions { context: context.map(str::to_owned), ..KubeConfigOptions::default() };
+        let options = KubeConfigOptions {
+            context: context.map(str::to_owned),
+            ..KubeConfigOptions::default()
+        };
         let mut config = Config::from_custom_kubeconfig(kubeconfig, &options).await?;
         config.proxy_url = None;
-        let proxy = proxy::choose(&config.cluster_url, proxy_url, |name| std::env::var(name).ok())?;
+        let proxy = proxy::choose(&config.cluster_url, proxy_url, |name| {
+            std::env::var(name).ok()
+        })?;
         Ok(Self { config, proxy })
     }
 }
@@ -62,16 +75,32 @@ impl Connection {
 /// Of the files in `KUBECONFIG`, kubectl skips those that are not there.
 fn read_kubeconfigs() -> Result<Kubeconfig, KubeconfigError> {
     let listed = std::env::var_os("KUBECONFIG").unwrap_or_default();
-    let files: Vec<_> = std::env::split_paths(&listed).filter(|file| file.exists()).collect();
+    let files: Vec<_> = std::env::split_paths(&listed)
+        .filter(|file| file.exists())
+        .collect();
     if files.is_empty() {
         return Kubeconfig::read();
     }
-    files.iter().try_fold(Kubeconfig::default(), |merged, file| merged.merge(Kubeconfig::read_from(file)?))
+    files
+        .iter()
+        .try_fold(Kubeconfig::default(), |merged, file| {
+            merged.merge(Kubeconfig::read_from(file)?)
+        })
 }
 
 fn proxy_url(kubeconfig: &Kubeconfig, context: Option<&str>) -> Option<String> {
     let context = context.or(kubeconfig.current_context.as_deref())?;
-    let context = kubeconfig.contexts.iter().find(|named| named.name == context)?.context.as_ref()?;
-    let cluster = kubeconfig.clusters.iter().find(|named| named.name == context.cluster)?.cluster.as_ref()?;
+    let context = kubeconfig
+        .contexts
+        .iter()
+        .find(|named| named.name == context)?
+        .context
+        .as_ref()?;
+    let cluster = kubeconfig
+        .clusters
+        .iter()
+        .find(|named| named.name == context.cluster)?
+        .cluster
+        .as_ref()?;
     cluster.proxy_url.clone().filter(|url| !url.is_empty())
 }

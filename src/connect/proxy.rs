@@ -27,36 +27,66 @@ pub fn choose(
     proxy_url: Option<String>,
     environment: impl Fn(&str) -> Option<String>,
 ) -> Result<Option<Proxy>, ConnectError> {
-    let variable =
-        |name: &str| [name, &name.to_lowercase()].into_iter().filter_map(&environment).find(|value| !value.is_empty());
-    let name = if server.scheme_str() == Some("http") { "HTTP_PROXY" } else { "HTTPS_PROXY" };
+    let variable = |name: &str| {
+        [name, &name.to_lowercase()]
+            .into_iter()
+            .filter_map(&environment)
+            .find(|value| !value.is_empty())
+    };
+    let name = if server.scheme_str() == Some("http") {
+        "HTTP_PROXY"
+    } else {
+        "HTTPS_PROXY"
+    };
     let (source, url) = match (proxy_url, variable(name)) {
         (Some(url), _) => ("the kubeconfig's proxy-url", url),
-        (None, Some(url)) if !is_exempt(server, &variable("NO_PROXY").unwrap_or_default()) => (name, url),
+        (None, Some(url)) if !is_exempt(server, &variable("NO_PROXY").unwrap_or_default()) => {
+            (name, url)
+        }
         _ => return Ok(None),
     };
     match Matcher::builder().all(url).build().intercept(server) {
-        Some(proxy) if !matches!(proxy.uri().scheme_str(), Some("socks4" | "socks4a")) => Ok(Some(Proxy(proxy))),
+        Some(proxy) if !matches!(proxy.uri().scheme_str(), Some("socks4" | "socks4a")) => {
+            Ok(Some(Proxy(proxy)))
+        }
         _ => Err(ConnectError::Proxy(source)),
     }
 }
 
 fn is_exempt(server: &Uri, no_proxy: &str) -> bool {
     let host = server.host().unwrap_or_default().trim_matches(['[', ']']);
-    if host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback()) {
+    if host == "localhost"
+        || host
+            .parse::<IpAddr>()
+            .is_ok_and(|address| address.is_loopback())
+    {
         return true;
     }
     // The matcher knows neither `host:port` nor `*.domain`, and takes `*` for names alone.
-    let default_port = if server.scheme_str() == Some("http") { 80 } else { 443 };
+    let default_port = if server.scheme_str() == Some("http") {
+        80
+    } else {
+        443
+    };
     let port = format!(":{}", server.port_u16().unwrap_or(default_port));
     let mut entries = Vec::new();
     for entry in no_proxy.split(',').map(str::trim) {
         if entry == "*" {
             return true;
         }
-        entries.push(entry.strip_suffix(&port).unwrap_or(entry).trim_matches(['*', '[', ']']));
+        entries.push(
+            entry
+                .strip_suffix(&port)
+                .unwrap_or(entry)
+                .trim_matches(['*', '[', ']']),
+        );
     }
-    Matcher::builder().all("http://proxy").no(entries.join(",")).build().intercept(server).is_none()
+    Matcher::builder()
+        .all("http://proxy")
+        .no(entries.join(","))
+        .build()
+        .intercept(server)
+        .is_none()
 }
 
 impl Proxy {
@@ -73,22 +103,37 @@ impl Proxy {
             return client_over(config.rustls_https_connector_with_connector(socks)?, config);
         }
         // Like kubectl, it checks an https:// proxy against the cluster's CA bundle.
-        let mut tunnel = Tunnel::new(proxy.uri().clone(), config.rustls_https_connector_with_connector(tcp)?);
+        let mut tunnel = Tunnel::new(
+            proxy.uri().clone(),
+            config.rustls_https_connector_with_connector(tcp)?,
+        );
         if let Some(login) = proxy.basic_auth() {
             tunnel = tunnel.with_auth(login.clone());
         }
-        client_over(config.rustls_https_connector_with_connector(tunnel)?, config)
+        client_over(
+            config.rustls_https_connector_with_connector(tunnel)?,
+            config,
+        )
     }
 }
 
-fn client_over(connector: impl Connect + Clone + Send + Sync + 'static, config: &Config) -> kube::Result<Client> {
+fn client_over(
+    connector: impl Connect + Clone + Send + Sync + 'static,
+    config: &Config,
+) -> kube::Result<Client> {
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
-        .option_layer(config.default_retry.then(|| RetryLayer::new(RetryPolicy::server_retry())))
+        .option_layer(
+            config
+                .default_retry
+                .then(|| RetryLayer::new(RetryPolicy::server_retry())),
+        )
         .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?)
         .map_err(BoxError::from)
-        .service(hyper_util::client::legacy::Client::builder(TokioExecutor::new()).build(connector));
+        .service(
+            hyper_util::client::legacy::Client::builder(TokioExecutor::new()).build(connector),
+        );
     Ok(Client::new(service, &config.default_namespace))
 }
 
@@ -100,10 +145,24 @@ mod tests {
     fn no_proxy_takes_names_domains_ports_addresses_and_ranges() {
         let exempt = |server: &str, no_proxy: &str| is_exempt(&server.parse().unwrap(), no_proxy);
         let named = "https://api.lab.example.com:6443";
-        for no_proxy in ["*", "example.com", ".example.com", "*.example.com", "EXAMPLE.com:6443", ",a, example.com ,"] {
+        for no_proxy in [
+            "*",
+            "example.com",
+            ".example.com",
+            "*.example.com",
+            "EXAMPLE.com:6443",
+            ",a, example.com ,",
+        ] {
             assert!(exempt(named, no_proxy), "{no_proxy}");
         }
-        for no_proxy in ["", ",", "ample.com", "example.com:443", "example.org", "192.0.2.0/24"] {
+        for no_proxy in [
+            "",
+            ",",
+            "ample.com",
+            "example.com:443",
+            "example.org",
+            "192.0.2.0/24",
+        ] {
             assert!(!exempt(named, no_proxy), "{no_proxy}");
         }
         for no_proxy in ["a,*", "192.0.2.7", "192.0.2.7:443", "192.0.2.0/24"] {
@@ -112,7 +171,11 @@ mod tests {
         for no_proxy in ["2001:db8::7", "[2001:db8::7]:6443", "2001:db8::/32"] {
             assert!(exempt("https://[2001:db8::7]:6443", no_proxy), "{no_proxy}");
         }
-        for server in ["https://localhost:6443", "https://127.0.0.2", "https://[::1]:6443"] {
+        for server in [
+            "https://localhost:6443",
+            "https://127.0.0.2",
+            "https://[::1]:6443",
+        ] {
             assert!(exempt(server, ""), "{server}");
         }
     }

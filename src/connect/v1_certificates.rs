@@ -11,10 +11,17 @@ use rustls::sign::{Signer, SigningKey};
 use rustls::{SignatureAlgorithm, SignatureScheme};
 
 /// It holds for the whole process, so it is not for the controller, which must notice a mismatch in its own files.
-#[expect(deprecated, reason = "rustls flags ring for having no post-quantum key exchange")]
+#[expect(
+    deprecated,
+    reason = "rustls flags ring for having no post-quantum key exchange"
+)]
 pub fn allow_v1_client_certificates() {
     // It fails only if it has been done already.
-    _ = CryptoProvider { key_provider: &OpaqueKeys, ..ring::default_provider() }.install_default();
+    _ = CryptoProvider {
+        key_provider: &OpaqueKeys,
+        ..ring::default_provider()
+    }
+    .install_default();
 }
 
 #[derive(Debug)]
@@ -24,7 +31,10 @@ struct OpaqueKeys;
 struct OpaqueKey(Arc<dyn SigningKey>);
 
 impl KeyProvider for OpaqueKeys {
-    fn load_private_key(&self, der: PrivateKeyDer<'static>) -> Result<Arc<dyn SigningKey>, rustls::Error> {
+    fn load_private_key(
+        &self,
+        der: PrivateKeyDer<'static>,
+    ) -> Result<Arc<dyn SigningKey>, rustls::Error> {
         Ok(Arc::new(OpaqueKey(ring::sign::any_supported_type(&der)?)))
     }
 }

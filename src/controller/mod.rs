@@ -66,8 +66,12 @@ struct Running {
 }
 
 pub fn init_logging(format: LogFormat) {
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("info,kube_client=off"));
-    let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).with_target(false);
+    let filter = EnvFilter::try_from_default_env()
+        .unwrap_or_else(|_| EnvFilter::new("info,kube_client=off"));
+    let log = tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(std::io::stderr)
+        .with_target(false);
     match format {
         LogFormat::Json => log.json().flatten_event(true).init(),
         LogFormat::Text => log.with_ansi(std::io::stderr().is_terminal()).init(),
@@ -80,11 +84,15 @@ pub fn init_logging(format: LogFormat) {
 }
 
 pub async fn run(options: Options) -> Result<(), StartError> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
     let mut stopped = async || {
         tokio::select! { _ = terminate.recv() => options.shutdown_delay, _ = interrupt.recv() => Duration::ZERO }
     };
-    let running = tokio::select! { running = start(&options) => running?, _ = stopped() => return Ok(()) };
+    let running =
+        tokio::select! { running = start(&options) => running?, _ = stopped() => return Ok(()) };
     let delay = stopped().await;
     tokio::select! { () = running.stop(delay) => {}, _ = stopped() => {} }
     Ok(())
@@ -96,7 +104,10 @@ async fn start(options: &Options) -> Result<Running, StartError> {
             "--reservation-ttl is not above the 34s that a create can take, so a slow one could pass the limit"
         );
     }
-    let (metrics, ready) = (Arc::new(Metrics::new(options.site.to_string())), Arc::new(AtomicBool::new(false)));
+    let (metrics, ready) = (
+        Arc::new(Metrics::new(options.site.to_string())),
+        Arc::new(AtomicBool::new(false)),
+    );
     let peer_tls = options
         .peer_tls_dir
         .as_deref()
@@ -113,22 +124,35 @@ async fn start(options: &Options) -> Result<Running, StartError> {
     let mut connection = Connection::find(None, None).await?;
     // A retry would hide that a write's fate is unknown.
     connection.config.default_retry = false;
-    let namespace = options.namespace.clone().unwrap_or_else(|| connection.config.default_namespace.clone());
+    let namespace = options
+        .namespace
+        .clone()
+        .unwrap_or_else(|| connection.config.default_namespace.clone());
     let client = connection.client()?;
-    let member = Member { site: options.site.clone(), cluster: find_cluster(&client).await? };
+    let member = Member {
+        site: options.site.clone(),
+        cluster: find_cluster(&client).await?,
+    };
     tracing::info!(site = %member.site, cluster = %member.cluster, version = env!("CARGO_PKG_VERSION"), "starting");
 
     let has_peers = peer_tls.is_some();
     let (publish, mut catalog) = watch::channel(Arc::new(Catalog::unread(member.site.clone())));
     let ledgers = Ledgers::new(client.clone(), member, options.settings(), catalog.clone());
     let health = Health::new();
-    let follower =
-        Follower { client: client.clone(), resync: ledgers.config_resync.clone(), outages: health.outages.clone() };
+    let follower = Follower {
+        client: client.clone(),
+        resync: ledgers.config_resync.clone(),
+        outages: health.outages.clone(),
+    };
     tokio::spawn(catalog::run(follower, publish, has_peers));
     tokio::spawn(ledgers.clone().run());
     _ = catalog.wait_for(|catalog| catalog.is_read()).await;
 
-    let identity = format!("{}_{}", gethostname::gethostname().to_string_lossy(), options.webhook_listen);
+    let identity = format!(
+        "{}_{}",
+        gethostname::gethostname().to_string_lossy(),
+        options.webhook_listen
+    );
     let (events, send_events) = Events::new(client.clone(), &identity);
     let (lead, leadership) = watch::channel(Leadership::default());
     metrics.read_from(ledgers.clone(), health.clone(), leadership.clone());
@@ -140,16 +164,34 @@ async fn start(options: &Options) -> Result<Running, StartError> {
     }
     let webhook_identity = match given_identity {
         Some(identity) => identity,
-        None => SelfSigned::new(client.clone(), &namespace, metrics.expiries.clone()).start().await,
+        None => {
+            SelfSigned::new(client.clone(), &namespace, metrics.expiries.clone())
+                .start()
+                .await
+        }
     };
-    let callers = CallerCheck { ca: options.webhook_client_ca.clone(), names: options.webhook_client_name.clone() };
+    let callers = CallerCheck {
+        ca: options.webhook_client_ca.clone(),
+        names: options.webhook_client_name.clone(),
+    };
     let tls = WebhookTls::new(webhook_identity, callers)?;
-    let routes = Registration::new(client.clone(), &namespace, catalog, leadership.clone()).start().await;
+    let routes = Registration::new(client.clone(), &namespace, catalog, leadership.clone())
+        .start()
+        .await;
     let listener = Listener::bind(options.webhook_listen, "the webhook", webhook::CONNECTIONS)?;
 
     let [resign, drain, stop] = [(); 3].map(|()| CancellationToken::new());
-    let (leases, address) = (Api::namespaced(client.clone(), &namespace), options.sibling_address());
-    let election = Election::new(leases, identity, address, health.lease.clone(), health.progress.subscribe());
+    let (leases, address) = (
+        Api::namespaced(client.clone(), &namespace),
+        options.sibling_address(),
+    );
+    let election = Election::new(
+        leases,
+        identity,
+        address,
+        health.lease.clone(),
+        health.progress.subscribe(),
+    );
     let election = tokio::spawn(election.run(lead, resign.clone()));
     tokio::spawn(
         Accountant {
@@ -161,12 +203,36 @@ async fn start(options: &Options) -> Result<Running, StartError> {
         }
         .run(leadership.clone()),
     );
-    tokio::spawn(Reconciler::new(client.clone(), ledgers.clone(), events.clone(), health, has_peers).run(leadership));
+    tokio::spawn(
+        Reconciler::new(
+            client.clone(),
+            ledgers.clone(),
+            events.clone(),
+            health,
+            has_peers,
+        )
+        .run(leadership),
+    );
     let admitter = Admitter::new(client, ledgers.clone(), events, metrics);
-    let webhook = tokio::spawn(webhook::serve(listener, tls, routes, admitter, drain.clone(), stop.clone()));
+    let webhook = tokio::spawn(webhook::serve(
+        listener,
+        tls,
+        routes,
+        admitter,
+        drain.clone(),
+        stop.clone(),
+    ));
     ready.store(true, Ordering::Relaxed);
     tracing::info!("ready");
-    Ok(Running { ledgers, ready, election, webhook, resign, drain, stop })
+    Ok(Running {
+        ledgers,
+        ready,
+        election,
+        webhook,
+        resign,
+        drain,
+        stop,
+    })
 }
 
 impl Running {
@@ -188,7 +254,9 @@ impl Running {
 async fn find_cluster(client: &Client) -> Result<ClusterId, StartError> {
     let check = async || {
         let missing = cluster::missing_crds(client).await?.into_iter().next();
-        let system = cluster::call(Api::<Namespace>::all(client.clone()).get_metadata("kube-system")).await?;
+        let system =
+            cluster::call(Api::<Namespace>::all(client.clone()).get_metadata("kube-system"))
+                .await?;
         Ok::<_, CallError>((missing, system.metadata.uid.unwrap_or_default()))
     };
     // A CRD or a role that was applied a moment ago takes a little while to be served.

@@ -20,7 +20,12 @@ pub struct Options {
     pub namespace: Option<String>,
 
     /// Admission, over HTTPS.
-    #[arg(long, env = "GPUPACT_WEBHOOK_LISTEN", value_name = "ADDR", default_value = "[::]:9443")]
+    #[arg(
+        long,
+        env = "GPUPACT_WEBHOOK_LISTEN",
+        value_name = "ADDR",
+        default_value = "[::]:9443"
+    )]
     pub webhook_listen: SocketAddr,
 
     /// Holds tls.crt and tls.key. Without it the controller makes and renews its own.
@@ -42,7 +47,12 @@ pub struct Options {
     pub webhook_client_name: Vec<String>,
 
     /// Gossip, over mutual TLS.
-    #[arg(long, env = "GPUPACT_PEER_LISTEN", value_name = "ADDR", default_value = "[::]:7946")]
+    #[arg(
+        long,
+        env = "GPUPACT_PEER_LISTEN",
+        value_name = "ADDR",
+        default_value = "[::]:7946"
+    )]
     pub peer_listen: SocketAddr,
 
     /// Holds ca.crt, tls.crt and tls.key. Without it the site is a fleet of one.
@@ -54,7 +64,12 @@ pub struct Options {
     pub pod_ip: Option<IpAddr>,
 
     /// /metrics, /healthz and /readyz, over HTTP.
-    #[arg(long, env = "GPUPACT_METRICS_LISTEN", value_name = "ADDR", default_value = "[::]:8080")]
+    #[arg(
+        long,
+        env = "GPUPACT_METRICS_LISTEN",
+        value_name = "ADDR",
+        default_value = "[::]:8080"
+    )]
     pub metrics_listen: SocketAddr,
 
     /// The longest that a pod's creation waits for share.
@@ -74,7 +89,12 @@ pub struct Options {
     pub shutdown_delay: Duration,
 
     /// The form of the log. RUST_LOG sets its level.
-    #[arg(long, env = "GPUPACT_LOG_FORMAT", value_name = "FORMAT", default_value = "json")]
+    #[arg(
+        long,
+        env = "GPUPACT_LOG_FORMAT",
+        value_name = "FORMAT",
+        default_value = "json"
+    )]
     pub log_format: LogFormat,
 }
 
@@ -86,29 +106,50 @@ pub enum LogFormat {
 
 impl Options {
     pub(super) fn settings(&self) -> Settings {
-        let Self { borrow_timeout, reservation_ttl, checkpoint_interval, .. } = *self;
-        Settings { borrow_timeout, reservation_ttl, checkpoint_interval }
+        let Self {
+            borrow_timeout,
+            reservation_ttl,
+            checkpoint_interval,
+            ..
+        } = *self;
+        Settings {
+            borrow_timeout,
+            reservation_ttl,
+            checkpoint_interval,
+        }
     }
 
     /// Where siblings dial this replica. With no IP to go by, they can only be on this machine.
     pub(super) fn sibling_address(&self) -> Option<SocketAddr> {
         let listening = Some(self.peer_listen.ip()).filter(|ip| !ip.is_unspecified());
-        let ip = self.pod_ip.or(listening).unwrap_or(IpAddr::from([127, 0, 0, 1]));
-        self.peer_tls_dir.as_ref().map(|_| SocketAddr::new(ip, self.peer_listen.port()))
+        let ip = self
+            .pod_ip
+            .or(listening)
+            .unwrap_or(IpAddr::from([127, 0, 0, 1]));
+        self.peer_tls_dir
+            .as_ref()
+            .map(|_| SocketAddr::new(ip, self.peer_listen.port()))
     }
 }
 
 fn site_name(text: &str) -> Result<SiteName, &'static str> {
-    is_name(text).then(|| text.into()).ok_or("a site's name has up to 63 lower-case letters, digits, dashes and dots")
+    is_name(text)
+        .then(|| text.into())
+        .ok_or("a site's name has up to 63 lower-case letters, digits, dashes and dots")
 }
 
 fn duration(text: &str) -> Result<Duration, &'static str> {
-    let parsed = text.parse::<jiff::SignedDuration>().ok().and_then(|span| Duration::try_from(span).ok());
+    let parsed = text
+        .parse::<jiff::SignedDuration>()
+        .ok()
+        .and_then(|span| Duration::try_from(span).ok());
     parsed
         .filter(|span| *span <= Duration::from_secs(86_400))
         .ok_or("expected a time of up to 24h with its unit, such as 500ms, 45s or 2m")
 }
 
 fn positive_duration(text: &str) -> Result<Duration, &'static str> {
-    Some(duration(text)?).filter(|span| *span >= Duration::from_millis(100)).ok_or("it must be at least 100ms")
+    Some(duration(text)?)
+        .filter(|span| *span >= Duration::from_millis(100))
+        .ok_or("it must be at least 100ms")
 }

@@ -18,11 +18,18 @@ use crate::net::{Accepted, Bounds, Listener};
 /// As `/readyz`, but release 0.1.0 does not answer here. The chart's probe uses it.
 pub(crate) const READINESS_PATH: &str = "/readyz/secret-path";
 /// Nobody here shows who they are, so the newest connections are the ones served.
-pub(super) const CONNECTIONS: Bounds = Bounds { all: 256, strangers: 256 };
+pub(super) const CONNECTIONS: Bounds = Bounds {
+    all: 256,
+    strangers: 256,
+};
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-pub(super) async fn serve(mut listener: Listener, metrics: Arc<Metrics>, ready: Arc<AtomicBool>) -> Infallible {
+pub(super) async fn serve(
+    mut listener: Listener,
+    metrics: Arc<Metrics>,
+    ready: Arc<AtomicBool>,
+) -> Infallible {
     let readiness = move || match ready.load(Ordering::Relaxed) {
         true => (StatusCode::OK, "ok\n"),
         false => (StatusCode::SERVICE_UNAVAILABLE, "starting or stopping\n"),
@@ -32,12 +39,21 @@ pub(super) async fn serve(mut listener: Listener, metrics: Arc<Metrics>, ready: 
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", readiness.clone())
         .route(READINESS_PATH, readiness)
-        .route("/metrics", get(move || std::future::ready(([(header::CONTENT_TYPE, OPENMETRICS)], metrics.render()))));
+        .route(
+            "/metrics",
+            get(move || {
+                std::future::ready(([(header::CONTENT_TYPE, OPENMETRICS)], metrics.render()))
+            }),
+        );
     loop {
         let Accepted { stream, place, .. } = listener.accept().await;
         let mut http = http1::Builder::new();
-        http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
-        let connection = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router.clone()));
+        http.timer(TokioTimer::new())
+            .header_read_timeout(IDLE_TIMEOUT);
+        let connection = http.serve_connection(
+            TokioIo::new(stream),
+            TowerToHyperService::new(router.clone()),
+        );
         tokio::spawn(async move { place.hold(async { _ = connection.await }).await });
     }
 }

@@ -12,13 +12,18 @@ use super::record::at_most;
 /// Returns `head`, followed by `plain` deflated.
 pub fn deflate(head: Vec<u8>, plain: &[u8]) -> Option<Vec<u8>> {
     let mut deflater = DeflateEncoder::new(head, Compression::new(2));
-    deflater.write_all(plain).and_then(|()| deflater.finish()).ok()
+    deflater
+        .write_all(plain)
+        .and_then(|()| deflater.finish())
+        .ok()
 }
 
 /// `what` names the bytes, of which there may be `most`.
 pub fn inflate(deflated: &[u8], what: &'static str, most: usize) -> Result<Vec<u8>, Malformed> {
     let mut plain = Vec::new();
-    let read = DeflateDecoder::new(deflated).take(most as u64 + 1).read_to_end(&mut plain);
+    let read = DeflateDecoder::new(deflated)
+        .take(most as u64 + 1)
+        .read_to_end(&mut plain);
     read.map_err(|_| Malformed::Invalid("deflated data"))?;
     at_most(what, most, plain.len()).map(|()| plain)
 }

@@ -17,14 +17,19 @@ const UNKNOWN_BYTES: usize = 16 * 1024;
 /// Whether `text` could name a `GpuSite` or a `GpuQuota`.
 pub fn is_name(text: &str) -> bool {
     let label = |label: &str| {
-        let plain = label.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-');
+        let plain = label
+            .bytes()
+            .all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-');
         plain && !label.is_empty() && !label.starts_with('-') && !label.ends_with('-')
     };
     text.len() <= 63 && text.split('.').all(label)
 }
 
 pub fn is_cluster_id(text: &str) -> bool {
-    (1..=63).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+    (1..=63).contains(&text.len())
+        && text
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
 }
 
 /// `site/cluster/epoch`
@@ -84,7 +89,11 @@ pub type Claims = Vec<Claim>;
 
 /// Since when in milliseconds, how much, and whether it waits in a queue.
 #[derive(Serialize, Deserialize, PartialEq)]
-pub struct Claim(i64, i64, #[serde(default, skip_serializing_if = "is_default")] bool);
+pub struct Claim(
+    i64,
+    i64,
+    #[serde(default, skip_serializing_if = "is_default")] bool,
+);
 
 #[derive(Serialize, Deserialize, Default)]
 #[serde(default)]
@@ -150,8 +159,15 @@ impl Row {
             burned: row.issued.down.milli(),
             given: write_moves(row.given.iter()),
             taken: write_moves(row.taken.iter()),
-            gpu_seconds: row.time.iter().map(|(month, time)| (month.to_string(), time.milli())).collect(),
-            folded: row.time.folded().map(|(month, time)| (month.to_string(), time.milli())),
+            gpu_seconds: row
+                .time
+                .iter()
+                .map(|(month, time)| (month.to_string(), time.milli()))
+                .collect(),
+            folded: row
+                .time
+                .folded()
+                .map(|(month, time)| (month.to_string(), time.milli())),
             as_of: gauges.as_of,
             reserved: gauges.reserved.milli(),
             running: gauges.running.milli(),
@@ -162,14 +178,21 @@ impl Row {
             }),
             recent: (gauges.recent.score.milli(), gauges.recent.at),
             claims: write_claims(&gauges.claims),
-            backlog: (gauges.backlog.pods, gauges.backlog.gpus.milli(), gauges.backlog.since_millis),
+            backlog: (
+                gauges.backlog.pods,
+                gauges.backlog.gpus.milli(),
+                gauges.backlog.since_millis,
+            ),
             want: gauges.want.as_ref().map(Want::of),
-            echo: gauges.echo.as_ref().map(|p::Echo { charter, roster }| Echo {
-                term: charter.term,
-                holder: charter.holder.to_string(),
-                version: charter.version,
-                roster: roster.0,
-            }),
+            echo: gauges
+                .echo
+                .as_ref()
+                .map(|p::Echo { charter, roster }| Echo {
+                    term: charter.term,
+                    holder: charter.holder.to_string(),
+                    version: charter.version,
+                    roster: roster.0,
+                }),
             waited: gauges.waited,
             recalled_share: gauges.recalled_share.map(p::Gpus::milli),
             unknown: write_unknown(gauges.unknown.as_deref()),
@@ -179,23 +202,52 @@ impl Row {
     pub fn read(self) -> Result<p::Row, Malformed> {
         at_most("months", bounds::MONTHS, self.gpu_seconds.len())?;
         let month = |(month, time): (&String, &i64)| -> Result<(p::Month, p::GpuTime), Malformed> {
-            let month = month.parse::<p::Month>().map_err(|_| Malformed::Invalid("month"))?;
+            let month = month
+                .parse::<p::Month>()
+                .map_err(|_| Malformed::Invalid("month"))?;
             Ok((month, p::GpuTime::from_milli(amount(*time)?.milli())))
         };
-        let mut time = p::Bill::folded_at(self.folded.as_ref().map(|(last, sum)| month((last, sum))).transpose()?);
-        time.extend(self.gpu_seconds.iter().map(month).collect::<Result<Vec<_>, _>>()?);
+        let mut time = p::Bill::folded_at(
+            self.folded
+                .as_ref()
+                .map(|(last, sum)| month((last, sum)))
+                .transpose()?,
+        );
+        time.extend(
+            self.gpu_seconds
+                .iter()
+                .map(month)
+                .collect::<Result<Vec<_>, _>>()?,
+        );
         let optional = |milli: Option<i64>| milli.map(amount).transpose();
         let policy = |policy: Policy| -> Result<p::Policy, Malformed> {
-            Ok(p::Policy { min: amount(policy.min)?, max: optional(policy.max)?, resting: optional(policy.resting)? })
+            Ok(p::Policy {
+                min: amount(policy.min)?,
+                max: optional(policy.max)?,
+                resting: optional(policy.resting)?,
+            })
         };
         let echo = |echo: Echo| -> Result<p::Echo, Malformed> {
-            let charter = p::CharterId { term: echo.term, holder: key(&echo.holder)?, version: echo.version };
-            Ok(p::Echo { charter, roster: p::Digest(echo.roster) })
+            let charter = p::CharterId {
+                term: echo.term,
+                holder: key(&echo.holder)?,
+                version: echo.version,
+            };
+            Ok(p::Echo {
+                charter,
+                roster: p::Digest(echo.roster),
+            })
         };
         Ok(p::Row {
             key: key(&self.key)?,
-            pods: p::PnCounter { up: amount(self.started)?, down: amount(self.ended)? },
-            issued: p::PnCounter { up: amount(self.minted)?, down: amount(self.burned)? },
+            pods: p::PnCounter {
+                up: amount(self.started)?,
+                down: amount(self.ended)?,
+            },
+            issued: p::PnCounter {
+                up: amount(self.minted)?,
+                down: amount(self.burned)?,
+            },
             given: read_moves(&self.given)?,
             taken: read_moves(&self.taken)?,
             time,
@@ -205,7 +257,10 @@ impl Row {
                 reserved: amount(self.reserved)?,
                 running: amount(self.running)?,
                 policy: self.policy.map(policy).transpose()?,
-                recent: p::RecentUse { score: amount(self.recent.0)?, at: self.recent.1 },
+                recent: p::RecentUse {
+                    score: amount(self.recent.0)?,
+                    at: self.recent.1,
+                },
                 claims: read_claims(&self.claims)?,
                 backlog: p::Backlog {
                     pods: self.backlog.0,
@@ -230,7 +285,11 @@ impl Want {
             p::Urgency::Pods => Urgency::Pods,
             p::Urgency::Rest => Urgency::Rest,
         };
-        Self { urgency, reach: want.reach.milli(), asks: write_moves(want.asks.iter().map(|(key, gpus)| (key, *gpus))) }
+        Self {
+            urgency,
+            reach: want.reach.milli(),
+            asks: write_moves(want.asks.iter().map(|(key, gpus)| (key, *gpus))),
+        }
     }
 
     fn read(self) -> Result<p::Want, Malformed> {
@@ -240,15 +299,25 @@ impl Want {
             Urgency::Pods => p::Urgency::Pods,
             Urgency::Rest => p::Urgency::Rest,
         };
-        Ok(p::Want { urgency, reach: amount(self.reach)?, asks: read_moves(&self.asks)? })
+        Ok(p::Want {
+            urgency,
+            reach: amount(self.reach)?,
+            asks: read_moves(&self.asks)?,
+        })
     }
 }
 
 impl Charter {
     pub fn of(charter: &p::Charter) -> Self {
         let keys = |closed: bool| {
-            let entries = charter.roster.entries().iter().filter(|(_, entry)| entry.closed == closed);
-            entries.map(|(member, entry)| format!("{member}/{}", entry.epoch.0)).collect()
+            let entries = charter
+                .roster
+                .entries()
+                .iter()
+                .filter(|(_, entry)| entry.closed == closed);
+            entries
+                .map(|(member, entry)| format!("{member}/{}", entry.epoch.0))
+                .collect()
         };
         Self {
             term: charter.id.term,
@@ -266,12 +335,33 @@ impl Charter {
     }
 
     pub fn read(self) -> Result<p::Charter, Malformed> {
-        at_most("roster entries", bounds::ROWS, self.enrolled.len() + self.closed.len())?;
-        let entries = self.enrolled.iter().map(|text| (text, false)).chain(self.closed.iter().map(|text| (text, true)));
-        let entries =
-            entries.map(|(text, closed)| key(text).map(|key| (key.member, p::Enrolment { epoch: key.epoch, closed })));
+        at_most(
+            "roster entries",
+            bounds::ROWS,
+            self.enrolled.len() + self.closed.len(),
+        )?;
+        let entries = self
+            .enrolled
+            .iter()
+            .map(|text| (text, false))
+            .chain(self.closed.iter().map(|text| (text, true)));
+        let entries = entries.map(|(text, closed)| {
+            key(text).map(|key| {
+                (
+                    key.member,
+                    p::Enrolment {
+                        epoch: key.epoch,
+                        closed,
+                    },
+                )
+            })
+        });
         Ok(p::Charter {
-            id: p::CharterId { term: self.term, holder: key(&self.holder)?, version: self.version },
+            id: p::CharterId {
+                term: self.term,
+                holder: key(&self.holder)?,
+                version: self.version,
+            },
             home: name(&self.home)?,
             limit: amount(self.limit)?,
             circulation: amount(self.circulation)?,
@@ -283,33 +373,55 @@ impl Charter {
 }
 
 pub fn name<'a, N: From<&'a str>>(text: &'a str) -> Result<N, Malformed> {
-    is_name(text).then(|| text.into()).ok_or(Malformed::Invalid("name"))
+    is_name(text)
+        .then(|| text.into())
+        .ok_or(Malformed::Invalid("name"))
 }
 
 /// `site/cluster`
 pub fn member(text: &str) -> Result<p::Member, Malformed> {
-    let (site, cluster) =
-        text.split_once('/').filter(|(_, id)| is_cluster_id(id)).ok_or(Malformed::Invalid("cluster ID"))?;
-    Ok(p::Member { site: name(site)?, cluster: cluster.into() })
+    let (site, cluster) = text
+        .split_once('/')
+        .filter(|(_, id)| is_cluster_id(id))
+        .ok_or(Malformed::Invalid("cluster ID"))?;
+    Ok(p::Member {
+        site: name(site)?,
+        cluster: cluster.into(),
+    })
 }
 
 pub fn amount(milli: i64) -> Result<p::Gpus, Malformed> {
-    (milli >= 0).then_some(p::Gpus::from_milli(milli)).ok_or(Malformed::Invalid("negative amount"))
+    (milli >= 0)
+        .then_some(p::Gpus::from_milli(milli))
+        .ok_or(Malformed::Invalid("negative amount"))
 }
 
 pub fn at_most(what: &'static str, most: usize, count: usize) -> Result<(), Malformed> {
-    if count <= most { Ok(()) } else { Err(Malformed::TooMany(what, most)) }
+    if count <= most {
+        Ok(())
+    } else {
+        Err(Malformed::TooMany(what, most))
+    }
 }
 
 pub fn write_claims(claims: &[p::Claim]) -> Claims {
-    claims.iter().map(|claim| Claim(claim.since_millis, claim.gpus.milli(), claim.queued)).collect()
+    claims
+        .iter()
+        .map(|claim| Claim(claim.since_millis, claim.gpus.milli(), claim.queued))
+        .collect()
 }
 
 pub fn read_claims(claims: &Claims) -> Result<Vec<p::Claim>, Malformed> {
     at_most("claims", bounds::CLAIMS, claims.len())?;
     claims
         .iter()
-        .map(|&Claim(since_millis, gpus, queued)| Ok(p::Claim { since_millis, gpus: amount(gpus)?, queued }))
+        .map(|&Claim(since_millis, gpus, queued)| {
+            Ok(p::Claim {
+                since_millis,
+                gpus: amount(gpus)?,
+                queued,
+            })
+        })
         .collect()
 }
 
@@ -319,21 +431,35 @@ pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 
 fn key(text: &str) -> Result<p::RowKey, Malformed> {
     let (rest, epoch) = text.rsplit_once('/').ok_or(Malformed::Invalid("row key"))?;
-    let epoch = epoch.parse().ok().filter(|epoch| *epoch < p::Epoch::END).ok_or(Malformed::Invalid("epoch"))?;
-    Ok(p::RowKey { member: member(rest)?, epoch: p::Epoch(epoch) })
+    let epoch = epoch
+        .parse()
+        .ok()
+        .filter(|epoch| *epoch < p::Epoch::END)
+        .ok_or(Malformed::Invalid("epoch"))?;
+    Ok(p::RowKey {
+        member: member(rest)?,
+        epoch: p::Epoch(epoch),
+    })
 }
 
 pub fn write_moves<'a>(moves: impl Iterator<Item = (&'a p::RowKey, p::Gpus)>) -> Moves {
-    moves.map(|(key, gpus)| (key.to_string(), gpus.milli())).collect()
+    moves
+        .map(|(key, gpus)| (key.to_string(), gpus.milli()))
+        .collect()
 }
 
 pub fn read_moves<M: FromIterator<(p::RowKey, p::Gpus)>>(moves: &Moves) -> Result<M, Malformed> {
     at_most("rows", bounds::ROWS, moves.len())?;
-    moves.iter().map(|(text, milli)| Ok((key(text)?, amount(*milli)?))).collect()
+    moves
+        .iter()
+        .map(|(text, milli)| Ok((key(text)?, amount(*milli)?)))
+        .collect()
 }
 
 fn write_unknown(fields: Option<&str>) -> Map<String, Value> {
-    fields.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+    fields
+        .and_then(|text| serde_json::from_str(text).ok())
+        .unwrap_or_default()
 }
 
 fn read_unknown(mut fields: Map<String, Value>) -> Result<Option<Arc<str>>, Malformed> {

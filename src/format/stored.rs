@@ -28,7 +28,9 @@ const MAX_PACKED: usize = 2 * 1024 * 1024;
 #[derive(Debug, thiserror::Error)]
 pub enum Unreadable {
     /// Must be left as it is.
-    #[error("its GpuLedger has format {0}, and this release reads up to format {VERSION}: upgrade the controller")]
+    #[error(
+        "its GpuLedger has format {0}, and this release reads up to format {VERSION}: upgrade the controller"
+    )]
     Newer(u32),
     /// As good as lost.
     #[error("its GpuLedger does not match its checksum")]
@@ -69,7 +71,11 @@ struct Packed {
 }
 
 /// What a [`Packed`] is made of.
-type Parts = (p::Charter, p::GrowOnly<p::RowKey, p::Gpus>, p::GrowOnly<p::RowKey, p::Gpus>);
+type Parts = (
+    p::Charter,
+    p::GrowOnly<p::RowKey, p::Gpus>,
+    p::GrowOnly<p::RowKey, p::Gpus>,
+);
 
 /// Writes one quota's ledgers. It keeps what it last packed, which seldom changes.
 #[derive(Default)]
@@ -88,7 +94,11 @@ struct Reservation {
 
 /// What to create an object with. Its UID is not known yet, and a ledger is bound to that.
 pub fn empty() -> GpuLedgerSpec {
-    GpuLedgerSpec { format: VERSION, state: String::new(), checksum: String::new() }
+    GpuLedgerSpec {
+        format: VERSION,
+        state: String::new(),
+        checksum: String::new(),
+    }
 }
 
 impl Encoder {
@@ -98,7 +108,10 @@ impl Encoder {
             gpus: held.gpus.milli(),
             ticket: held.ticket.0,
             renewed: held.renewed,
-            behind: held.behind.as_ref().map(|(uid, gpus)| (uid.to_string(), gpus.milli())),
+            behind: held
+                .behind
+                .as_ref()
+                .map(|(uid, gpus)| (uid.to_string(), gpus.milli())),
         };
         let (packed, mut row) = (self.pack(ledger), ledger.row.clone());
         if packed.is_some() {
@@ -107,27 +120,52 @@ impl Encoder {
         let state = State {
             object: object_uid.to_owned(),
             row: record::Row::of(&row),
-            charter: ledger.charter.as_ref().filter(|_| packed.is_none()).map(record::Charter::of),
+            charter: ledger
+                .charter
+                .as_ref()
+                .filter(|_| packed.is_none())
+                .map(record::Charter::of),
             packed,
-            reservations: ledger.reservations.iter().map(|(uid, held)| (uid.to_string(), reservation(held))).collect(),
-            claims: ledger.claims.iter().map(|(replica, claims)| (replica.0, record::write_claims(claims))).collect(),
+            reservations: ledger
+                .reservations
+                .iter()
+                .map(|(uid, held)| (uid.to_string(), reservation(held)))
+                .collect(),
+            claims: ledger
+                .claims
+                .iter()
+                .map(|(replica, claims)| (replica.0, record::write_claims(claims)))
+                .collect(),
             queue: record::write_claims(&ledger.queue),
             accountant: ledger.accountant.map(|fence| (fence.term, fence.replica.0)),
             config: ledger.config.map(|stamp| (stamp.digest.0, stamp.changes)),
             counted: ledger.counted.map(|scope| scope.0),
         };
         let state = serde_json::to_string(&state).unwrap_or_default();
-        GpuLedgerSpec { format: VERSION, checksum: checksum(&state), state }
+        GpuLedgerSpec {
+            format: VERSION,
+            checksum: checksum(&state),
+            state,
+        }
     }
 
     fn pack(&mut self, ledger: &p::Ledger) -> Option<String> {
-        let charter = ledger.charter.clone().filter(|charter| charter.roster.entries().len() > SHORT_ROSTER)?;
+        let charter = ledger
+            .charter
+            .clone()
+            .filter(|charter| charter.roster.entries().len() > SHORT_ROSTER)?;
         let parts = (charter, ledger.row.given.clone(), ledger.row.taken.clone());
         let text = match self.0.take() {
             Some((last, text)) if last == parts => text,
             _ => {
-                let [given, taken] = [&parts.1, &parts.2].map(|moves| record::write_moves(moves.iter()));
-                let json = serde_json::to_vec(&Packed { charter: record::Charter::of(&parts.0), given, taken }).ok()?;
+                let [given, taken] =
+                    [&parts.1, &parts.2].map(|moves| record::write_moves(moves.iter()));
+                let json = serde_json::to_vec(&Packed {
+                    charter: record::Charter::of(&parts.0),
+                    given,
+                    taken,
+                })
+                .ok()?;
                 BASE64_STANDARD.encode(deflate(Vec::new(), &json)?)
             }
         };
@@ -141,7 +179,10 @@ pub fn encode(ledger: &p::Ledger, object_uid: &str) -> GpuLedgerSpec {
 }
 
 pub fn open(object: &GpuLedger) -> Result<Found, Unreadable> {
-    decode(&object.spec, object.metadata.uid.as_deref().unwrap_or_default())
+    decode(
+        &object.spec,
+        object.metadata.uid.as_deref().unwrap_or_default(),
+    )
 }
 
 pub fn decode(spec: &GpuLedgerSpec, object_uid: &str) -> Result<Found, Unreadable> {
@@ -157,7 +198,11 @@ pub fn decode(spec: &GpuLedgerSpec, object_uid: &str) -> Result<Found, Unreadabl
     let state: State = serde_json::from_str(&spec.state).map_err(Malformed::from)?;
     let is_original = state.object == object_uid;
     let ledger = Arc::new(state.read()?);
-    Ok(if is_original { Found::Ledger(ledger) } else { Found::Copy(ledger) })
+    Ok(if is_original {
+        Found::Ledger(ledger)
+    } else {
+        Found::Copy(ledger)
+    })
 }
 
 impl State {
@@ -168,17 +213,27 @@ impl State {
                 gpus: record::amount(held.gpus)?,
                 ticket: p::Ticket(held.ticket),
                 renewed: held.renewed,
-                behind: held.behind.map(|(uid, gpus)| (uid.as_str().into(), p::Gpus::from_milli(gpus))),
+                behind: held
+                    .behind
+                    .map(|(uid, gpus)| (uid.as_str().into(), p::Gpus::from_milli(gpus))),
             };
             Ok((uid.as_str().into(), reservation))
         });
-        let claims =
-            self.claims.iter().map(|(replica, claims)| Ok((p::ReplicaId(*replica), record::read_claims(claims)?)));
+        let claims = self
+            .claims
+            .iter()
+            .map(|(replica, claims)| Ok((p::ReplicaId(*replica), record::read_claims(claims)?)));
         let (mut row, mut charter) = (self.row.read()?, self.charter);
         if let Some(text) = self.packed {
-            let deflated = BASE64_STANDARD.decode(text).map_err(|_| Malformed::Invalid("base64"))?;
-            let packed: Packed = serde_json::from_slice(&inflate(&deflated, "packed bytes", MAX_PACKED)?)?;
-            (row.given, row.taken) = (record::read_moves(&packed.given)?, record::read_moves(&packed.taken)?);
+            let deflated = BASE64_STANDARD
+                .decode(text)
+                .map_err(|_| Malformed::Invalid("base64"))?;
+            let packed: Packed =
+                serde_json::from_slice(&inflate(&deflated, "packed bytes", MAX_PACKED)?)?;
+            (row.given, row.taken) = (
+                record::read_moves(&packed.given)?,
+                record::read_moves(&packed.taken)?,
+            );
             charter = Some(packed.charter);
         }
         // This release cannot keep a later one's fields up to date, so it must not repeat them.
@@ -188,12 +243,21 @@ impl State {
             charter: charter
                 .map(record::Charter::read)
                 .transpose()?
-                .map(|charter| p::Charter { unknown: None, ..charter }),
+                .map(|charter| p::Charter {
+                    unknown: None,
+                    ..charter
+                }),
             reservations: reservations.collect::<Result<_, Malformed>>()?,
             claims: claims.collect::<Result<_, Malformed>>()?,
             queue: record::read_claims(&self.queue)?,
-            accountant: self.accountant.map(|(term, replica)| p::Fence { term, replica: p::ReplicaId(replica) }),
-            config: self.config.map(|(digest, changes)| p::ConfigStamp { digest: p::Digest(digest), changes }),
+            accountant: self.accountant.map(|(term, replica)| p::Fence {
+                term,
+                replica: p::ReplicaId(replica),
+            }),
+            config: self.config.map(|(digest, changes)| p::ConfigStamp {
+                digest: p::Digest(digest),
+                changes,
+            }),
             counted: self.counted.map(p::Digest),
         })
     }

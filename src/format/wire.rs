@@ -88,7 +88,11 @@ struct Update {
 
 impl Hello {
     pub fn new(member: Member) -> Self {
-        Self { member, version: VERSION, oldest_version: OLDEST_VERSION }
+        Self {
+            member,
+            version: VERSION,
+            oldest_version: OLDEST_VERSION,
+        }
     }
 
     /// Whether some version is spoken by both sides.
@@ -105,8 +109,16 @@ impl Hello {
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
-        let Greeting { member, version, oldest_version } = serde_json::from_slice(bytes)?;
-        Ok(Self { member: record::member(&member)?, version, oldest_version })
+        let Greeting {
+            member,
+            version,
+            oldest_version,
+        } = serde_json::from_slice(bytes)?;
+        Ok(Self {
+            member: record::member(&member)?,
+            version,
+            oldest_version,
+        })
     }
 }
 
@@ -116,16 +128,28 @@ impl Codec {
         match message {
             Message::Pulse(beats) => self.write_pulse(beats, &mut frame),
             Message::Summary(quotas) => {
-                frame.summary = Some(quotas.iter().map(|(quota, digest)| (quota.to_string(), digest.0)).collect());
+                frame.summary = Some(
+                    quotas
+                        .iter()
+                        .map(|(quota, digest)| (quota.to_string(), digest.0))
+                        .collect(),
+                );
             }
             Message::Inventory(quota, digests) => {
                 let digests = digests.iter().map(|digest| digest.0).collect();
-                frame.inventory = Some(Inventory { quota: quota.to_string(), digests });
+                frame.inventory = Some(Inventory {
+                    quota: quota.to_string(),
+                    digests,
+                });
             }
             Message::Update(quota, news) => {
                 let rows = news.rows.iter().map(|row| record::Row::of(row)).collect();
                 let charter = news.charter.as_ref().map(record::Charter::of);
-                frame.update = Some(Update { quota: quota.to_string(), rows, charter });
+                frame.update = Some(Update {
+                    quota: quota.to_string(),
+                    rows,
+                    charter,
+                });
             }
         }
         let json = to_json(&frame);
@@ -142,7 +166,9 @@ impl Codec {
 
     fn read(&mut self, bytes: &[u8]) -> Result<Option<Message>, Malformed> {
         let frame: Frame = match bytes.split_first() {
-            Some((&DEFLATED, deflated)) => serde_json::from_slice(&inflate(deflated, "bytes in a frame", MAX_FRAME)?)?,
+            Some((&DEFLATED, deflated)) => {
+                serde_json::from_slice(&inflate(deflated, "bytes in a frame", MAX_FRAME)?)?
+            }
             _ => serde_json::from_slice(bytes)?,
         };
         // Each side's own rows and quotas come on top of what it accepts from others.
@@ -154,33 +180,66 @@ impl Codec {
         Ok(Some(if let Some(beats) = frame.pulse {
             at_most("beats", most_rows, beats.len())?;
             let beats = beats.iter().map(|(member, (count, age))| {
-                let (member, age) = (record::member(member)?, Duration::from_millis((*age).into()));
-                Ok(Beat { uncounted_since: uncounted_since(&member), member, count: *count, age })
+                let (member, age) = (
+                    record::member(member)?,
+                    Duration::from_millis((*age).into()),
+                );
+                Ok(Beat {
+                    uncounted_since: uncounted_since(&member),
+                    member,
+                    count: *count,
+                    age,
+                })
             });
             let mut beats: Vec<Beat> = beats.collect::<Result<_, Malformed>>()?;
             beats.sort_by(|one, other| one.member.cmp(&other.member));
-            self.counts = beats.iter().map(|beat| (beat.member.clone(), beat.count)).collect();
+            self.counts = beats
+                .iter()
+                .map(|beat| (beat.member.clone(), beat.count))
+                .collect();
             Message::Pulse(beats)
         } else if let Some((steps, ages)) = frame.beats {
             if steps.len() != self.counts.len() || ages.len() != steps.len() {
-                return Err(Malformed::Invalid("heartbeat: it does not follow the one before"));
+                return Err(Malformed::Invalid(
+                    "heartbeat: it does not follow the one before",
+                ));
             }
-            let beats = self.counts.iter_mut().zip(steps).zip(ages).map(|(((member, count), step), age)| {
-                *count = count.wrapping_add_signed(step);
-                let age = AGE_UNIT.saturating_mul(age);
-                Beat { member: member.clone(), count: *count, age, uncounted_since: uncounted_since(member) }
-            });
+            let beats = self.counts.iter_mut().zip(steps).zip(ages).map(
+                |(((member, count), step), age)| {
+                    *count = count.wrapping_add_signed(step);
+                    let age = AGE_UNIT.saturating_mul(age);
+                    Beat {
+                        member: member.clone(),
+                        count: *count,
+                        age,
+                        uncounted_since: uncounted_since(member),
+                    }
+                },
+            );
             Message::Pulse(beats.collect())
         } else if let Some(quotas) = frame.summary {
             at_most("quotas", most_quotas, quotas.len())?;
-            let quotas = quotas.iter().map(|(quota, digest)| Ok((record::name(quota)?, Digest(*digest))));
+            let quotas = quotas
+                .iter()
+                .map(|(quota, digest)| Ok((record::name(quota)?, Digest(*digest))));
             Message::Summary(quotas.collect::<Result<_, Malformed>>()?)
         } else if let Some(Inventory { quota, digests }) = frame.inventory {
             at_most("digests", most_rows, digests.len())?;
-            Message::Inventory(record::name(&quota)?, digests.into_iter().map(Digest).collect())
-        } else if let Some(Update { quota, rows, charter }) = frame.update {
+            Message::Inventory(
+                record::name(&quota)?,
+                digests.into_iter().map(Digest).collect(),
+            )
+        } else if let Some(Update {
+            quota,
+            rows,
+            charter,
+        }) = frame.update
+        {
             at_most("rows", bounds::ROWS, rows.len())?;
-            let rows = rows.into_iter().map(|row| row.read().map(Arc::new)).collect::<Result<_, _>>()?;
+            let rows = rows
+                .into_iter()
+                .map(|row| row.read().map(Arc::new))
+                .collect::<Result<_, _>>()?;
             let charter = charter.map(record::Charter::read).transpose()?;
             Message::Update(record::name(&quota)?, News { rows, charter })
         } else {
@@ -196,21 +255,40 @@ impl Codec {
         };
         frame.uncounted = beats
             .iter()
-            .filter_map(|beat| beat.uncounted_since.map(|since| (beat.member.to_string(), since)))
+            .filter_map(|beat| {
+                beat.uncounted_since
+                    .map(|since| (beat.member.to_string(), since))
+            })
             .collect();
-        let same_sites = beats.iter().map(|beat| &beat.member).eq(self.counts.iter().map(|(member, _)| member));
+        let same_sites = beats
+            .iter()
+            .map(|beat| &beat.member)
+            .eq(self.counts.iter().map(|(member, _)| member));
         // Among a few sites the names cost little.
         if same_sites && beats.len() > 8 && self.nameless < NAMELESS_PULSES {
             self.nameless += 1;
-            let steps =
-                beats.iter().zip(&self.counts).map(|(beat, (_, count))| beat.count.wrapping_sub(*count).cast_signed());
-            frame.beats = Some((steps.collect(), beats.iter().map(|beat| age(beat, AGE_UNIT)).collect()));
+            let steps = beats
+                .iter()
+                .zip(&self.counts)
+                .map(|(beat, (_, count))| beat.count.wrapping_sub(*count).cast_signed());
+            frame.beats = Some((
+                steps.collect(),
+                beats.iter().map(|beat| age(beat, AGE_UNIT)).collect(),
+            ));
         } else {
             self.nameless = 0;
-            let entry = |beat: &&Beat| (beat.member.to_string(), (beat.count, age(beat, Duration::from_millis(1))));
+            let entry = |beat: &&Beat| {
+                (
+                    beat.member.to_string(),
+                    (beat.count, age(beat, Duration::from_millis(1))),
+                )
+            };
             frame.pulse = Some(beats.iter().map(entry).collect());
         }
-        self.counts = beats.iter().map(|beat| (beat.member.clone(), beat.count)).collect();
+        self.counts = beats
+            .iter()
+            .map(|beat| (beat.member.clone(), beat.count))
+            .collect();
     }
 }
 

@@ -36,13 +36,17 @@ pub(super) enum LinkError {
     Silent,
     #[error("it closed the connection")]
     Closed,
-    #[error("it hung up before greeting: its controller may be down, or refuse this site; its log says why")]
+    #[error(
+        "it hung up before greeting: its controller may be down, or refuse this site; its log says why"
+    )]
     NotGreeted,
     #[error("its greeting is malformed: {0}")]
     Malformed(#[from] Malformed),
     #[error("it speaks wire versions {0} to {1}, and this release {old} to {new}", old = wire::OLDEST_VERSION, new = wire::VERSION)]
     Version(u32, u32),
-    #[error("it calls itself {0}, which is not the name in its certificate or not the site that was dialled")]
+    #[error(
+        "it calls itself {0}, which is not the name in its certificate or not the site that was dialled"
+    )]
     WrongName(SiteName),
     #[error("there is no GpuSite named {0} here")]
     Unlisted(SiteName),
@@ -58,12 +62,20 @@ impl Identity {
     /// Checked when the link opens, and again whenever a `GpuSite` changes.
     pub fn check(&self, catalog: &Catalog) -> Result<(), LinkError> {
         let name = &self.member.site;
-        let spec = &catalog.sites.get(name).ok_or_else(|| LinkError::Unlisted(name.clone()))?.spec;
+        let spec = &catalog
+            .sites
+            .get(name)
+            .ok_or_else(|| LinkError::Unlisted(name.clone()))?
+            .spec;
         if spec.retired {
             Err(LinkError::Retired(name.clone()))
         } else if pki::is_revoked(&self.fingerprint, &spec.revoked_certificates) {
             Err(LinkError::Revoked(self.fingerprint.clone()))
-        } else if spec.cluster_id.as_ref().is_some_and(|pinned| pinned != self.member.cluster.as_str()) {
+        } else if spec
+            .cluster_id
+            .as_ref()
+            .is_some_and(|pinned| pinned != self.member.cluster.as_str())
+        {
             Err(LinkError::WrongCluster(self.member.clone()))
         } else {
             Ok(())
@@ -72,12 +84,24 @@ impl Identity {
 }
 
 /// The certificate is checked against the site's name, not against the address.
-pub(super) async fn dial(gossip: &Gossip, site: &SiteName, address: &str) -> Result<Peer, LinkError> {
+pub(super) async fn dial(
+    gossip: &Gossip,
+    site: &SiteName,
+    address: &str,
+) -> Result<Peer, LinkError> {
     in_time(async {
         let name = ServerName::try_from(site.to_string()).map_err(io::Error::other)?;
         let stream = TcpStream::connect(address).await?;
         stream.set_nodelay(true)?;
-        let mut frames = frame(gossip.tls.connector().connect(name, stream).await.map_err(hung_up)?.into());
+        let mut frames = frame(
+            gossip
+                .tls
+                .connector()
+                .connect(name, stream)
+                .await
+                .map_err(hung_up)?
+                .into(),
+        );
         greet(gossip, &mut frames).await?;
         let identity = identify(gossip, &mut frames).await?;
         if identity.member.site != *site {
@@ -98,26 +122,57 @@ pub(super) async fn accept(gossip: &Gossip, stream: TcpStream) -> Result<Peer, L
     .await
 }
 
-async fn in_time(handshake: impl Future<Output = Result<Peer, LinkError>>) -> Result<Peer, LinkError> {
-    tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await.map_err(|_| LinkError::Silent)?
+async fn in_time(
+    handshake: impl Future<Output = Result<Peer, LinkError>>,
+) -> Result<Peer, LinkError> {
+    tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake)
+        .await
+        .map_err(|_| LinkError::Silent)?
 }
 
 fn frame(stream: TlsStream<TcpStream>) -> Frames {
-    LengthDelimitedCodec::builder().max_frame_length(wire::MAX_FRAME).new_framed(stream)
+    LengthDelimitedCodec::builder()
+        .max_frame_length(wire::MAX_FRAME)
+        .new_framed(stream)
 }
 
 async fn greet(gossip: &Gossip, frames: &mut Frames) -> Result<(), LinkError> {
-    frames.send(bytes::Bytes::from(Hello::new(gossip.ledgers.member.clone()).encode())).await.map_err(hung_up)
+    frames
+        .send(bytes::Bytes::from(
+            Hello::new(gossip.ledgers.member.clone()).encode(),
+        ))
+        .await
+        .map_err(hung_up)
 }
 
 async fn identify(gossip: &Gossip, frames: &mut Frames) -> Result<Identity, LinkError> {
-    let hello = Hello::decode(&frames.next().await.ok_or(LinkError::NotGreeted)?.map_err(hung_up)?)?;
-    let leaf = frames.get_ref().get_ref().1.peer_certificates().and_then(<[_]>::first);
+    let hello = Hello::decode(
+        &frames
+            .next()
+            .await
+            .ok_or(LinkError::NotGreeted)?
+            .map_err(hung_up)?,
+    )?;
+    let leaf = frames
+        .get_ref()
+        .get_ref()
+        .1
+        .peer_certificates()
+        .and_then(<[_]>::first);
     let site = hello.member.site.clone();
-    let leaf = leaf.filter(|leaf| pki::has_name(leaf, site.as_str())).ok_or(LinkError::WrongName(site))?;
-    let identity = Identity { member: hello.member.clone(), fingerprint: pki::fingerprint(leaf) };
+    let leaf = leaf
+        .filter(|leaf| pki::has_name(leaf, site.as_str()))
+        .ok_or(LinkError::WrongName(site))?;
+    let identity = Identity {
+        member: hello.member.clone(),
+        fingerprint: pki::fingerprint(leaf),
+    };
     identity.check(&gossip.ledgers.catalog.borrow())?;
-    if hello.is_compatible() { Ok(identity) } else { Err(LinkError::Version(hello.oldest_version, hello.version)) }
+    if hello.is_compatible() {
+        Ok(identity)
+    } else {
+        Err(LinkError::Version(hello.oldest_version, hello.version))
+    }
 }
 
 /// Which of these a hang-up looks like depends on timing, and a status should not change with that.

@@ -21,15 +21,24 @@ struct Open<'a> {
 
 impl Drop for Open<'_> {
     fn drop(&mut self) {
-        self.gossip.ledgers.exchange.peek(|relay| relay.close(self.id));
+        self.gossip
+            .ledgers
+            .exchange
+            .peek(|relay| relay.close(self.id));
         self.gossip.update_contact();
     }
 }
 
 pub(super) async fn run(gossip: &Gossip, Peer { frames, identity }: Peer) {
     let peer = &identity.member;
-    let link = Open { gossip, id: LinkId(gossip.links_opened.fetch_add(1, Ordering::Relaxed)) };
-    gossip.ledgers.exchange.peek(|relay| relay.open(link.id, peer.clone()));
+    let link = Open {
+        gossip,
+        id: LinkId(gossip.links_opened.fetch_add(1, Ordering::Relaxed)),
+    };
+    gossip
+        .ledgers
+        .exchange
+        .peek(|relay| relay.open(link.id, peer.clone()));
     tracing::info!(peer = %peer.site, cluster = %peer.cluster, "connected");
     let (sink, stream) = frames.split();
     let Err(reason) = tokio::select! {
@@ -40,38 +49,60 @@ pub(super) async fn run(gossip: &Gossip, Peer { frames, identity }: Peer) {
     tracing::info!(peer = %peer.site, %reason, "disconnected");
 }
 
-async fn send(link: &Open<'_>, mut sink: SplitSink<Frames, Bytes>) -> Result<Infallible, LinkError> {
+async fn send(
+    link: &Open<'_>,
+    mut sink: SplitSink<Frames, Bytes>,
+) -> Result<Infallible, LinkError> {
     let exchange = &link.gossip.ledgers.exchange;
     let (mut activity, mut codec) = (exchange.activity(), Codec::default());
     loop {
-        match exchange.peek(|relay| relay.transmit(link.id, clock::now()).ok_or_else(|| relay.due(link.id))) {
+        match exchange.peek(|relay| {
+            relay
+                .transmit(link.id, clock::now())
+                .ok_or_else(|| relay.due(link.id))
+        }) {
             Ok(message) => {
                 tokio::time::timeout(SILENCE, sink.send(codec.encode(&message).into()))
                     .await
                     .map_err(|_| LinkError::Silent)??;
             }
-            Err(due) => tokio::select! { () = sync::changed(&mut activity) => {}, () = clock::sleep_until(due) => {} },
+            Err(due) => {
+                tokio::select! { () = sync::changed(&mut activity) => {}, () = clock::sleep_until(due) => {} }
+            }
         }
     }
 }
 
-async fn receive(link: &Open<'_>, peer: &Member, mut stream: SplitStream<Frames>) -> Result<Infallible, LinkError> {
+async fn receive(
+    link: &Open<'_>,
+    peer: &Member,
+    mut stream: SplitStream<Frames>,
+) -> Result<Infallible, LinkError> {
     let (gossip, ledgers) = (link.gossip, &link.gossip.ledgers);
     let mut codec = Codec::default();
     loop {
-        let frame = match tokio::time::timeout(SILENCE, stream.next()).await.map_err(|_| LinkError::Silent)? {
-            Some(Err(error)) if error.kind() != std::io::ErrorKind::UnexpectedEof => return Err(error.into()),
+        let frame = match tokio::time::timeout(SILENCE, stream.next())
+            .await
+            .map_err(|_| LinkError::Silent)?
+        {
+            Some(Err(error)) if error.kind() != std::io::ErrorKind::UnexpectedEof => {
+                return Err(error.into());
+            }
             Some(Ok(frame)) => frame,
             _ => return Err(LinkError::Closed),
         };
         // The framing is intact, so one bad frame need not cost the link and every quota on it.
-        let decoded = codec
-            .decode(&frame)
-            .inspect_err(|error| gossip.complain(&format!("dropped a frame from {}: {error}", peer.site)));
+        let decoded = codec.decode(&frame).inspect_err(|error| {
+            gossip.complain(&format!("dropped a frame from {}: {error}", peer.site))
+        });
         let Ok(Some(message)) = decoded else { continue };
         let is_pulse = matches!(message, Message::Pulse(_));
-        let (news, overflow) =
-            ledgers.exchange.change(|relay| (relay.receive(link.id, message, clock::now()), relay.take_overflow()));
+        let (news, overflow) = ledgers.exchange.change(|relay| {
+            (
+                relay.receive(link.id, message, clock::now()),
+                relay.take_overflow(),
+            )
+        });
         if let Some((quota, news)) = news {
             ledgers.get(&quota).send(Event::Heard(news));
         }

@@ -24,7 +24,10 @@ use crate::protocol::{Event, Instant, SiteName, bounds};
 use crate::sync::{self, lock};
 
 /// Open connections that peers have dialled: a few replicas of every site.
-pub const CONNECTIONS: Bounds = Bounds { all: 4 * bounds::SITES, strangers: 512 };
+pub const CONNECTIONS: Bounds = Bounds {
+    all: 4 * bounds::SITES,
+    strangers: 512,
+};
 /// How often silence is looked for.
 const CONTACT_CHECK: Duration = Duration::from_millis(250);
 /// A complaint that anyone on the network can provoke is logged at most this often.
@@ -53,7 +56,11 @@ impl Gossip {
         })
     }
 
-    pub async fn run(self: Arc<Self>, listener: Listener, leadership: watch::Receiver<Leadership>) -> Infallible {
+    pub async fn run(
+        self: Arc<Self>,
+        listener: Listener,
+        leadership: watch::Receiver<Leadership>,
+    ) -> Infallible {
         let notice_silence = async {
             loop {
                 tokio::time::sleep(CONTACT_CHECK).await;
@@ -69,7 +76,11 @@ impl Gossip {
 
     async fn accept_all(self: &Arc<Self>, mut listener: Listener) -> Infallible {
         loop {
-            let Accepted { stream, from, place } = listener.accept().await;
+            let Accepted {
+                stream,
+                from,
+                place,
+            } = listener.accept().await;
             let gossip = self.clone();
             tokio::spawn(async move {
                 let converse = async {
@@ -78,7 +89,9 @@ impl Gossip {
                             place.trust();
                             link::run(&gossip, peer).await;
                         }
-                        Err(error) => gossip.complain(&format!("refused a peer at {from}: {error}")),
+                        Err(error) => {
+                            gossip.complain(&format!("refused a peer at {from}: {error}"))
+                        }
                     }
                 };
                 place.hold(converse).await;
@@ -92,8 +105,12 @@ impl Gossip {
         let wanted = watch::Sender::<Vec<Target>>::default();
         let mut diallers = BTreeMap::<Target, JoinHandle<()>>::new();
         loop {
-            let Leadership { leader, stranded, .. } = leadership.borrow_and_update().clone();
-            self.ledgers.exchange.peek(|relay| relay.set_muted(stranded));
+            let Leadership {
+                leader, stranded, ..
+            } = leadership.borrow_and_update().clone();
+            self.ledgers
+                .exchange
+                .peek(|relay| relay.set_muted(stranded));
             wanted.send_replace(self.targets(&catalog.borrow_and_update(), leader));
             diallers.retain(|_, dialler| !dialler.is_finished());
             for target in wanted.borrow().iter() {
@@ -111,12 +128,15 @@ impl Gossip {
 
     fn targets(&self, catalog: &Catalog, leader: Option<String>) -> Vec<Target> {
         let own = &self.ledgers.member.site;
-        let peers = catalog
-            .sites
-            .iter()
-            .filter(|(name, site)| *name != own && !site.spec.retired && !site.spec.addresses.is_empty());
-        let peers = peers.take(bounds::SITES).map(|(name, site)| (name.clone(), site.spec.addresses.clone()));
-        peers.chain(leader.map(|address| (own.clone(), vec![address]))).collect()
+        let peers = catalog.sites.iter().filter(|(name, site)| {
+            *name != own && !site.spec.retired && !site.spec.addresses.is_empty()
+        });
+        let peers = peers
+            .take(bounds::SITES)
+            .map(|(name, site)| (name.clone(), site.spec.addresses.clone()));
+        peers
+            .chain(leader.map(|address| (own.clone(), vec![address])))
+            .collect()
     }
 
     /// An open link outlives its target: an accountant that has handed over may still be the only
@@ -124,8 +144,9 @@ impl Gossip {
     async fn dial(self: Arc<Self>, target: Target, wanted: watch::Receiver<Vec<Target>>) {
         let (site, addresses) = &target;
         // Short even at its longest: contact must return soon after the network does.
-        let pauses =
-            ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_max_delay(Duration::from_secs(1));
+        let pauses = ExponentialBuilder::new()
+            .with_min_delay(Duration::from_millis(100))
+            .with_max_delay(Duration::from_secs(1));
         let pauses = pauses.with_jitter().without_max_times();
         let mut backoff = pauses.build();
         while wanted.borrow().contains(&target) {
@@ -143,7 +164,12 @@ impl Gossip {
                 }
             }
             let problem = problems.join("; ");
-            if !problem.is_empty() && self.ledgers.exchange.set_problem(site, Some(problem.clone())) {
+            if !problem.is_empty()
+                && self
+                    .ledgers
+                    .exchange
+                    .set_problem(site, Some(problem.clone()))
+            {
                 tracing::warn!(peer = %site, problem, "cannot connect");
             }
             tokio::time::sleep(backoff.next().unwrap_or_default()).await;
@@ -152,7 +178,10 @@ impl Gossip {
 
     fn update_contact(&self) {
         let _turn = lock(&self.contact_turn);
-        let contact = self.ledgers.exchange.peek(|relay| relay.contact(clock::mono()));
+        let contact = self
+            .ledgers
+            .exchange
+            .peek(|relay| relay.contact(clock::mono()));
         if contact != *self.ledgers.contact() {
             self.ledgers.broadcast(&Event::Contact(Arc::new(contact)));
         }

@@ -17,28 +17,52 @@ static OVERDUE: Semaphore = Semaphore::const_new(CONCURRENT_READS);
 /// Those of the pods that have no gate any more, or are gone.
 pub(super) async fn ungated(client: &Client, pods: Vec<Entrant>) -> Result<Vec<PodUid>, CallError> {
     let read = |pod: Entrant| async move {
-        Ok(gates(client, &pod.uid, &pod.name).await?.is_none_or(|gates| !gates.any()).then_some(pod.uid))
+        Ok(gates(client, &pod.uid, &pod.name)
+            .await?
+            .is_none_or(|gates| !gates.any())
+            .then_some(pod.uid))
     };
-    let found = futures::stream::iter(pods).map(read).buffer_unordered(CONCURRENT_READS);
-    found.try_filter_map(|uid| std::future::ready(Ok(uid))).try_collect().await
+    let found = futures::stream::iter(pods)
+        .map(read)
+        .buffer_unordered(CONCURRENT_READS);
+    found
+        .try_filter_map(|uid| std::future::ready(Ok(uid)))
+        .try_collect()
+        .await
 }
 
 /// For a pod whose reservation time has passed. The machine asks again if no answer comes, so this
 /// may fail or be skipped.
-pub(super) async fn overdue(client: Client, handle: Arc<Handle>, uid: PodUid, ticket: Ticket, name: PodName) {
-    let Ok(Ok(_turn)) = tokio::time::timeout(CALL_TIMEOUT, OVERDUE.acquire()).await else { return };
+pub(super) async fn overdue(
+    client: Client,
+    handle: Arc<Handle>,
+    uid: PodUid,
+    ticket: Ticket,
+    name: PodName,
+) {
+    let Ok(Ok(_turn)) = tokio::time::timeout(CALL_TIMEOUT, OVERDUE.acquire()).await else {
+        return;
+    };
     match gates(&client, &uid, &name).await {
         Ok(found) => {
             let exists = found.is_some_and(|gates| !gates.any());
             tracing::info!(quota = %handle.name, pod = %name, exists, "an allowed pod was not seen within the reservation time");
-            handle.send(Event::LookedUp { uid, ticket, exists });
+            handle.send(Event::LookedUp {
+                uid,
+                ticket,
+                exists,
+            });
         }
-        Err(error) => tracing::warn!(quota = %handle.name, pod = %name, %error, "cannot look up an allowed pod"),
+        Err(error) => {
+            tracing::warn!(quota = %handle.name, pod = %name, %error, "cannot look up an allowed pod")
+        }
     }
 }
 
 /// Nothing if there is no such pod.
 async fn gates(client: &Client, uid: &PodUid, name: &PodName) -> Result<Option<Gates>, CallError> {
     let found = ObjectName::parse(name).read(client, CALL_TIMEOUT).await?;
-    Ok(found.filter(|pod| pod.metadata.uid == uid.as_str()).map(|pod| pod.gates()))
+    Ok(found
+        .filter(|pod| pod.metadata.uid == uid.as_str())
+        .map(|pod| pod.gates()))
 }

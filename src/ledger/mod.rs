@@ -50,7 +50,12 @@ struct State {
 }
 
 impl Ledgers {
-    pub fn new(client: Client, member: Member, settings: Settings, catalog: CatalogReceiver) -> Arc<Self> {
+    pub fn new(
+        client: Client,
+        member: Member,
+        settings: Settings,
+        catalog: CatalogReceiver,
+    ) -> Arc<Self> {
         let state = State {
             handles: BTreeMap::new(),
             catalog: catalog.borrow().clone(),
@@ -79,12 +84,17 @@ impl Ledgers {
         if let Some(handle) = state.handles.get(name) {
             return handle.clone();
         }
-        let handle =
-            Arc::new(Handle::new(name.clone(), Machine::new(self.member.clone(), self.replica, self.settings)));
+        let handle = Arc::new(Handle::new(
+            name.clone(),
+            Machine::new(self.member.clone(), self.replica, self.settings),
+        ));
         handle.send(Event::Contact(state.contact.clone()));
         handle.send(Event::Leading(state.leading));
         if state.catalog.is_read() {
-            handle.send(Event::Configured { config: state.catalog.config(name), as_of: state.catalog.as_of });
+            handle.send(Event::Configured {
+                config: state.catalog.config(name),
+                as_of: state.catalog.as_of,
+            });
         }
         state.handles.insert(name.clone(), handle.clone());
         tokio::spawn(task::drive(self.clone(), handle.clone()));
@@ -102,7 +112,10 @@ impl Ledgers {
             Event::Leading(leading) => state.leading = *leading,
             _ => {}
         }
-        state.handles.values().for_each(|handle| handle.send(event.clone()));
+        state
+            .handles
+            .values()
+            .for_each(|handle| handle.send(event.clone()));
     }
 
     pub fn contact(&self) -> Arc<Contact> {
@@ -118,11 +131,17 @@ impl Ledgers {
         if !Arc::ptr_eq(&before, &catalog) {
             for (name, handle) in &state.handles {
                 if catalog.as_of != before.as_of || !catalog.has_same_config(&before, name) {
-                    handle.send(Event::Configured { config: catalog.config(name), as_of: catalog.as_of });
+                    handle.send(Event::Configured {
+                        config: catalog.config(name),
+                        as_of: catalog.as_of,
+                    });
                 }
             }
-            let new: Vec<&QuotaName> =
-                catalog.quotas.keys().filter(|name| !state.handles.contains_key(*name)).collect();
+            let new: Vec<&QuotaName> = catalog
+                .quotas
+                .keys()
+                .filter(|name| !state.handles.contains_key(*name))
+                .collect();
             drop(state);
             new.into_iter().for_each(|name| _ = self.get(name));
         }

@@ -33,7 +33,9 @@ pub(super) enum StoreError {
     Conflict,
     #[error("its GpuLedger cannot be read or written: {0}")]
     Call(#[from] CallError),
-    #[error("the CRD gpuledgers.gpupact.internal is not installed; `kubectl apply -f crds/` brings it back")]
+    #[error(
+        "the CRD gpuledgers.gpupact.internal is not installed; `kubectl apply -f crds/` brings it back"
+    )]
     NoCrd,
     #[error("a gated pod cannot be read: {0}")]
     Gated(CallError),
@@ -43,7 +45,10 @@ pub(super) enum StoreError {
 
 impl Object for GpuLedger {
     fn version(&self) -> &str {
-        self.metadata.resource_version.as_deref().unwrap_or_default()
+        self.metadata
+            .resource_version
+            .as_deref()
+            .unwrap_or_default()
     }
 
     /// An empty one, which has its quota read the real one and report what is wrong with it.
@@ -68,12 +73,19 @@ impl Store {
 
     /// What an object from the watch means to the machine. A sibling's write mostly needs no read.
     pub fn follow(&mut self, object: GpuLedger) -> Option<Event> {
-        if self.known_versions.contains(object.metadata.resource_version.as_ref()?) {
+        if self
+            .known_versions
+            .contains(object.metadata.resource_version.as_ref()?)
+        {
             return None;
         }
-        let version = |metadata: &ObjectMeta| metadata.resource_version.as_ref()?.parse::<u64>().ok();
-        let is_later =
-            self.metadata.as_ref().and_then(version).is_some_and(|last| version(&object.metadata) > Some(last));
+        let version =
+            |metadata: &ObjectMeta| metadata.resource_version.as_ref()?.parse::<u64>().ok();
+        let is_later = self
+            .metadata
+            .as_ref()
+            .and_then(version)
+            .is_some_and(|last| version(&object.metadata) > Some(last));
         if is_later
             && self.failed_writes < FAILURES_BEFORE_READ
             && let Ok(Found::Ledger(ledger)) = stored::open(&object)
@@ -110,8 +122,11 @@ impl Store {
         let metadata = match self.metadata.clone() {
             Some(metadata) => metadata,
             None => {
-                let created =
-                    call(self.api.create(&params, &GpuLedger::new(self.name.as_str(), stored::empty()))).await;
+                let created = call(self.api.create(
+                    &params,
+                    &GpuLedger::new(self.name.as_str(), stored::empty()),
+                ))
+                .await;
                 if created.as_ref().is_err_and(|error| error.has_code(404)) {
                     return Err(StoreError::NoCrd);
                 }
@@ -120,23 +135,53 @@ impl Store {
                 created.metadata
             }
         };
-        let spec = self.encoder.encode(ledger, metadata.uid.as_deref().unwrap_or_default());
+        let spec = self
+            .encoder
+            .encode(ledger, metadata.uid.as_deref().unwrap_or_default());
         // An empty entry clears the managed fields, and the API server then stops tracking them.
-        let managed_fields = metadata.managed_fields.as_ref().map(|_| vec![ManagedFieldsEntry::default()]);
-        let object = GpuLedger { metadata: ObjectMeta { managed_fields, ..metadata }, spec };
-        let written = swapped(call(cluster::replace(&self.api, self.name.as_str(), None, &object)).await);
-        self.failed_writes = if written.is_ok() { 0 } else { self.failed_writes + 1 };
+        let managed_fields = metadata
+            .managed_fields
+            .as_ref()
+            .map(|_| vec![ManagedFieldsEntry::default()]);
+        let object = GpuLedger {
+            metadata: ObjectMeta {
+                managed_fields,
+                ..metadata
+            },
+            spec,
+        };
+        let written = swapped(
+            call(cluster::replace(
+                &self.api,
+                self.name.as_str(),
+                None,
+                &object,
+            ))
+            .await,
+        );
+        self.failed_writes = if written.is_ok() {
+            0
+        } else {
+            self.failed_writes + 1
+        };
         self.remember(written?);
         Ok(())
     }
 
     fn remember(&mut self, metadata: ObjectMeta) {
         self.known_versions.truncate(KNOWN_VERSIONS - 1);
-        self.known_versions.push_front(metadata.resource_version.clone().unwrap_or_default());
+        self.known_versions
+            .push_front(metadata.resource_version.clone().unwrap_or_default());
         self.metadata = Some(metadata);
     }
 }
 
 fn swapped<T>(result: Result<T, CallError>) -> Result<T, StoreError> {
-    result.map_err(|error| if error.has_code(409) || error.has_code(404) { StoreError::Conflict } else { error.into() })
+    result.map_err(|error| {
+        if error.has_code(409) || error.has_code(404) {
+            StoreError::Conflict
+        } else {
+            error.into()
+        }
+    })
 }

@@ -10,8 +10,8 @@ use super::store::{Store, StoreError};
 use super::{Ledgers, look_up};
 use crate::api::GpuLedger;
 use crate::protocol::{
-    Effect, Entrant, Event, GpuTime, Gpus, Instant, Machine, PodUid, QuotaName, Refusal, Request, RowKey, Snapshot,
-    Ticket, Turn,
+    Effect, Entrant, Event, GpuTime, Gpus, Instant, Machine, PodUid, QuotaName, Refusal, Request,
+    RowKey, Snapshot, Ticket, Turn,
 };
 use crate::sync::lock;
 use crate::{clock, view};
@@ -97,7 +97,8 @@ impl Handle {
         }
         state.machine.handle(event, clock::now());
         let counts = state.machine.is_counting() && state.problem.is_none();
-        state.uncounted_since = (!counts).then(|| state.uncounted_since.unwrap_or_else(clock::mono));
+        state.uncounted_since =
+            (!counts).then(|| state.uncounted_since.unwrap_or_else(clock::mono));
         self.wake.notify_one();
     }
 
@@ -131,23 +132,44 @@ impl Handle {
 
     /// Why the ledger cannot be used, if it cannot.
     pub fn problem(&self) -> Option<String> {
-        lock(&self.state).problem.as_ref().map(|(problem, _)| problem.clone())
+        lock(&self.state)
+            .problem
+            .as_ref()
+            .map(|(problem, _)| problem.clone())
     }
 
     /// Succeeds once the reservation is stored. Gives up at `give_up`, whatever the store is doing.
-    pub async fn admit(self: &Arc<Self>, request: Request, give_up: Instant) -> Result<Reserved, Refused> {
-        self.reserve(request.ticket, Event::Admit(request), give_up).await
+    pub async fn admit(
+        self: &Arc<Self>,
+        request: Request,
+        give_up: Instant,
+    ) -> Result<Reserved, Refused> {
+        self.reserve(request.ticket, Event::Admit(request), give_up)
+            .await
     }
 
     /// The same for a party of the line.
-    pub async fn release(self: &Arc<Self>, party: PodUid, give_up: Instant) -> Result<Reserved, Refused> {
+    pub async fn release(
+        self: &Arc<Self>,
+        party: PodUid,
+        give_up: Instant,
+    ) -> Result<Reserved, Refused> {
         let ticket = Ticket(rand::random());
-        self.reserve(ticket, Event::Release { party, ticket }, give_up).await
+        self.reserve(ticket, Event::Release { party, ticket }, give_up)
+            .await
     }
 
-    async fn reserve(self: &Arc<Self>, ticket: Ticket, event: Event, give_up: Instant) -> Result<Reserved, Refused> {
+    async fn reserve(
+        self: &Arc<Self>,
+        ticket: Ticket,
+        event: Event,
+        give_up: Instant,
+    ) -> Result<Reserved, Refused> {
         let (answer, verdict) = oneshot::channel();
-        let reserved = Reserved { handle: self.clone(), ticket: Some(ticket) };
+        let reserved = Reserved {
+            handle: self.clone(),
+            ticket: Some(ticket),
+        };
         {
             let mut state = lock(&self.state);
             state.check_usable()?;
@@ -166,22 +188,35 @@ impl Handle {
     pub fn judge(&self, gpus: Gpus) -> Result<(), Refused> {
         let state = lock(&self.state);
         state.check_usable()?;
-        state.machine.snapshot().judge(gpus, clock::now()).map_err(|refusal| state.refused(refusal))
+        state
+            .machine
+            .snapshot()
+            .judge(gpus, clock::now())
+            .map_err(|refusal| state.refused(refusal))
     }
 
     /// What the watch shows. `None` is a deletion or a gap, and forces a read whatever follows it.
     pub(super) fn saw(&self, ledger: Option<GpuLedger>) {
         let watched = &mut lock(&self.state).watched;
         let is_known = !matches!(watched, Some(Watched::Unknown));
-        *watched =
-            Some(ledger.filter(|_| is_known).map_or(Watched::Unknown, |ledger| Watched::Stored(Box::new(ledger))));
+        *watched = Some(
+            ledger
+                .filter(|_| is_known)
+                .map_or(Watched::Unknown, |ledger| Watched::Stored(Box::new(ledger))),
+        );
         self.wake.notify_one();
     }
 
     /// While there is a problem the watch does not do, as only a call that succeeds ends it.
     fn take_watched(&self) -> Option<Watched> {
         let mut state = lock(&self.state);
-        state.watched.take().map(|watched| if state.problem.is_none() { watched } else { Watched::Unknown })
+        state.watched.take().map(|watched| {
+            if state.problem.is_none() {
+                watched
+            } else {
+                Watched::Unknown
+            }
+        })
     }
 }
 
@@ -196,7 +231,9 @@ impl State {
     fn refused(&self, refusal: Refusal) -> Refused {
         match &self.problem {
             // A site that cannot store a ledger cannot be enrolled.
-            Some((problem, _)) if refusal == Refusal::NotEnrolled => Refused::Unavailable(problem.clone()),
+            Some((problem, _)) if refusal == Refusal::NotEnrolled => {
+                Refused::Unavailable(problem.clone())
+            }
             _ => Refused::Judged(refusal, Box::new(self.machine.snapshot())),
         }
     }
@@ -215,7 +252,9 @@ pub(super) async fn drive(ledgers: Arc<Ledgers>, handle: Arc<Handle>) {
         });
         let (effects, wake_at) = {
             let mut state = lock(&handle.state);
-            event.into_iter().for_each(|event| state.machine.handle(event, clock::now()));
+            event
+                .into_iter()
+                .for_each(|event| state.machine.handle(event, clock::now()));
             (state.machine.poll(clock::now()), state.machine.wake_at())
         };
         ledgers.mark_changed(&handle.name);
@@ -250,7 +289,9 @@ pub(super) async fn drive(ledgers: Arc<Ledgers>, handle: Arc<Handle>) {
             }
         };
         if is_write {
-            write_failed = outcome.as_ref().is_err_and(|error| !matches!(error, StoreError::Conflict));
+            write_failed = outcome
+                .as_ref()
+                .is_err_and(|error| !matches!(error, StoreError::Conflict));
         }
         if is_write && write_failed {
             // A checkpoint that failed would otherwise wait out its interval, and seem moot.
@@ -264,7 +305,9 @@ pub(super) async fn drive(ledgers: Arc<Ledgers>, handle: Arc<Handle>) {
 
         // The pods that waited for this write have their answers before the next is planned.
         let effects = lock(&handle.state).machine.take_effects();
-        effects.into_iter().for_each(|effect| _ = perform(&ledgers, &handle, effect));
+        effects
+            .into_iter()
+            .for_each(|effect| _ = perform(&ledgers, &handle, effect));
         tokio::task::yield_now().await;
     }
 }
@@ -283,11 +326,19 @@ fn perform(ledgers: &Arc<Ledgers>, handle: &Arc<Handle>, effect: Effect) -> Opti
             lock(&handle.state).turn = turn;
             ledgers.queue_change.notify_one();
         }
-        Effect::Publish(news) => ledgers.exchange.change(|relay| relay.publish(&handle.name, &news)),
+        Effect::Publish(news) => ledgers
+            .exchange
+            .change(|relay| relay.publish(&handle.name, &news)),
         Effect::ReadConfig { after } => ledgers.config_resync.after(after),
         Effect::ListPods { after } => ledgers.pod_resync.after(after),
         Effect::LookUp { uid, ticket, name } => {
-            _ = tokio::spawn(look_up::overdue(ledgers.client.clone(), handle.clone(), uid, ticket, name))
+            _ = tokio::spawn(look_up::overdue(
+                ledgers.client.clone(),
+                handle.clone(),
+                uid,
+                ticket,
+                name,
+            ))
         }
     }
     None

@@ -23,6 +23,10 @@ impl Expiries {
 
 /// When the first of them ends.
 pub fn first_expiry(certificates: &[CertificateDer<'_>]) -> Option<Second> {
-    let parsed = certificates.iter().filter_map(|certificate| x509_parser::parse_x509_certificate(certificate).ok());
-    parsed.map(|(_, certificate)| certificate.validity().not_after.timestamp()).min()
+    let parsed = certificates
+        .iter()
+        .filter_map(|certificate| x509_parser::parse_x509_certificate(certificate).ok());
+    parsed
+        .map(|(_, certificate)| certificate.validity().not_after.timestamp())
+        .min()
 }

@@ -18,13 +18,20 @@ pub(super) type KeyPair = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)
 pub(super) fn key_pair(dir: &Path) -> Result<KeyPair, PkiError> {
     let path = dir.join("tls.key");
     let chain = certificates(&dir.join("tls.crt"))?;
-    let key = PrivateKeyDer::from_pem_slice(&read(&path)?).map_err(|_| PkiError::Pem { path, what: "private key" })?;
+    let key = PrivateKeyDer::from_pem_slice(&read(&path)?).map_err(|_| PkiError::Pem {
+        path,
+        what: "private key",
+    })?;
     Ok((chain, key))
 }
 
-pub(super) fn roots(certificates: &[CertificateDer<'static>]) -> Result<Arc<RootCertStore>, rustls::Error> {
+pub(super) fn roots(
+    certificates: &[CertificateDer<'static>],
+) -> Result<Arc<RootCertStore>, rustls::Error> {
     let mut roots = RootCertStore::empty();
-    certificates.iter().try_for_each(|certificate| roots.add(certificate.clone()))?;
+    certificates
+        .iter()
+        .try_for_each(|certificate| roots.add(certificate.clone()))?;
     Ok(Arc::new(roots))
 }
 
@@ -33,7 +40,12 @@ pub(super) fn reloading<T: Send + Sync + 'static>(
     paths: Vec<PathBuf>,
     load: impl Fn() -> Result<T, PkiError> + Send + 'static,
 ) -> Result<watch::Receiver<T>, PkiError> {
-    let contents = move || paths.iter().map(|path| std::fs::read(path).ok()).collect::<Vec<_>>();
+    let contents = move || {
+        paths
+            .iter()
+            .map(|path| std::fs::read(path).ok())
+            .collect::<Vec<_>>()
+    };
     let mut seen = contents();
     let (sender, receiver) = watch::channel(load()?);
     tokio::spawn(async move {
@@ -56,14 +68,23 @@ pub(super) fn reloading<T: Send + Sync + 'static>(
 }
 
 pub(super) fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, PkiError> {
-    parse_certificates(&read(path)?).ok_or_else(|| PkiError::Pem { path: path.to_owned(), what: "certificate" })
+    parse_certificates(&read(path)?).ok_or_else(|| PkiError::Pem {
+        path: path.to_owned(),
+        what: "certificate",
+    })
 }
 
 /// One or more, or nothing if any is not valid PEM.
 pub fn parse_certificates(pem: &[u8]) -> Option<Vec<CertificateDer<'static>>> {
-    CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>().ok().filter(|all| !all.is_empty())
+    CertificateDer::pem_slice_iter(pem)
+        .collect::<Result<Vec<_>, _>>()
+        .ok()
+        .filter(|all| !all.is_empty())
 }
 
 fn read(path: &Path) -> Result<Vec<u8>, PkiError> {
-    std::fs::read(path).map_err(|source| PkiError::Read { path: path.to_owned(), source })
+    std::fs::read(path).map_err(|source| PkiError::Read {
+        path: path.to_owned(),
+        source,
+    })
 }

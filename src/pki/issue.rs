@@ -3,7 +3,8 @@
 use std::time::{Duration, SystemTime};
 
 use rcgen::{
-    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose,
+    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
+    KeyUsagePurpose,
 };
 
 pub const DAY: Duration = Duration::from_secs(86_400);
@@ -21,18 +22,32 @@ impl Pair {
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
         let key = new_key()?;
-        Ok(Self { certificate: params.self_signed(&key)?.pem(), key: key.serialize_pem() })
+        Ok(Self {
+            certificate: params.self_signed(&key)?.pem(),
+            key: key.serialize_pem(),
+        })
     }
 
     /// Has this CA sign a certificate for client and server use under `hosts`.
-    pub fn issue(&self, name: &str, hosts: Vec<String>, life: Duration) -> Result<Self, rcgen::Error> {
+    pub fn issue(
+        &self,
+        name: &str,
+        hosts: Vec<String>,
+        life: Duration,
+    ) -> Result<Self, rcgen::Error> {
         let issuer = Issuer::from_ca_cert_pem(&self.certificate, KeyPair::from_pem(&self.key)?)?;
         let mut params = params(name, hosts, life)?;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
-        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
+        params.extended_key_usages = vec![
+            ExtendedKeyUsagePurpose::ServerAuth,
+            ExtendedKeyUsagePurpose::ClientAuth,
+        ];
         params.use_authority_key_identifier_extension = true;
         let key = new_key()?;
-        Ok(Self { certificate: params.signed_by(&key, &issuer)?.pem(), key: key.serialize_pem() })
+        Ok(Self {
+            certificate: params.signed_by(&key, &issuer)?.pem(),
+            key: key.serialize_pem(),
+        })
     }
 }
 
@@ -43,9 +58,16 @@ fn new_key() -> Result<KeyPair, rcgen::Error> {
 }
 
 /// Valid from a day ago, as another machine's clock may be behind.
-fn params(name: &str, hosts: Vec<String>, life: Duration) -> Result<CertificateParams, rcgen::Error> {
+fn params(
+    name: &str,
+    hosts: Vec<String>,
+    life: Duration,
+) -> Result<CertificateParams, rcgen::Error> {
     let mut params = CertificateParams::new(hosts)?;
     params.distinguished_name.push(DnType::CommonName, name);
-    (params.not_before, params.not_after) = ((SystemTime::now() - DAY).into(), (SystemTime::now() + life).into());
+    (params.not_before, params.not_after) = (
+        (SystemTime::now() - DAY).into(),
+        (SystemTime::now() + life).into(),
+    );
     Ok(params)
 }

@@ -22,7 +22,10 @@ pub use webhook::{CallerCheck, WebhookTls};
 #[derive(Debug, thiserror::Error)]
 pub enum PkiError {
     #[error("cannot read {}: {source}", path.display())]
-    Read { path: PathBuf, source: std::io::Error },
+    Read {
+        path: PathBuf,
+        source: std::io::Error,
+    },
     #[error("{} holds no valid {what} in PEM", path.display())]
     Pem { path: PathBuf, what: &'static str },
     #[error("the certificates in {} cannot be used: {problem}", dir.display())]
@@ -30,7 +33,10 @@ pub enum PkiError {
 }
 
 /// ring, which kube uses too, and which cross-compiles without CMake.
-#[expect(deprecated, reason = "rustls flags ring for having no post-quantum key exchange")]
+#[expect(
+    deprecated,
+    reason = "rustls flags ring for having no post-quantum key exchange"
+)]
 fn provider() -> Arc<CryptoProvider> {
     static PROVIDER: LazyLock<Arc<CryptoProvider>> =
         LazyLock::new(|| Arc::new(rustls::crypto::ring::default_provider()));

@@ -105,13 +105,33 @@ impl SelfSigned {
                 .and_then(|data| data.get(name))
                 .map(|bytes| String::from_utf8_lossy(&bytes.0).into_owned())
         };
-        let (ca, ca_key) = (field("tls.crt").unwrap_or_default(), field("tls.key").unwrap_or_default());
+        let (ca, ca_key) = (
+            field("tls.crt").unwrap_or_default(),
+            field("tls.key").unwrap_or_default(),
+        );
 
-        let mut validating = call(self.validating.get_opt(CONFIGURATION)).await?.unwrap_or_default();
-        let mut mutating = call(self.mutating.get_opt(CONFIGURATION)).await?.unwrap_or_default();
-        let validators: Vec<_> = validating.webhooks.iter_mut().flatten().map(|hook| &mut hook.client_config).collect();
-        let mutators: Vec<_> = mutating.webhooks.iter_mut().flatten().map(|hook| &mut hook.client_config).collect();
-        let hosts = validators.iter().chain(&mutators).filter_map(|config| host(config));
+        let mut validating = call(self.validating.get_opt(CONFIGURATION))
+            .await?
+            .unwrap_or_default();
+        let mut mutating = call(self.mutating.get_opt(CONFIGURATION))
+            .await?
+            .unwrap_or_default();
+        let validators: Vec<_> = validating
+            .webhooks
+            .iter_mut()
+            .flatten()
+            .map(|hook| &mut hook.client_config)
+            .collect();
+        let mutators: Vec<_> = mutating
+            .webhooks
+            .iter_mut()
+            .flatten()
+            .map(|hook| &mut hook.client_config)
+            .collect();
+        let hosts = validators
+            .iter()
+            .chain(&mutators)
+            .filter_map(|config| host(config));
         let hosts: BTreeSet<String> = hosts.chain([self.service_host.clone()]).collect();
         let issued = match self.issued.take() {
             Some(issued)
@@ -121,18 +141,34 @@ impl SelfSigned {
             {
                 issued
             }
-            _ => Issued { identity: sign(&ca, &ca_key, &hosts)?, ca: ca.clone(), hosts, at: SystemTime::now() },
+            _ => Issued {
+                identity: sign(&ca, &ca_key, &hosts)?,
+                ca: ca.clone(),
+                hosts,
+                at: SystemTime::now(),
+            },
         };
         let identity = self.issued.insert(issued).identity.clone();
         self.expiries.record("webhook", &identity.cert);
-        self.expiries.record("webhook-ca", &parse_certificates(ca.as_bytes()).unwrap_or_default());
+        self.expiries.record(
+            "webhook-ca",
+            &parse_certificates(ca.as_bytes()).unwrap_or_default(),
+        );
 
         // The mutating one first: once a GPU pod can be created at all, it must get its gate.
         if trust(&ca, mutators) {
-            call(self.mutating.replace(CONFIGURATION, &PostParams::default(), &mutating)).await?;
+            call(
+                self.mutating
+                    .replace(CONFIGURATION, &PostParams::default(), &mutating),
+            )
+            .await?;
         }
         if trust(&ca, validators) {
-            call(self.validating.replace(CONFIGURATION, &PostParams::default(), &validating)).await?;
+            call(
+                self.validating
+                    .replace(CONFIGURATION, &PostParams::default(), &validating),
+            )
+            .await?;
             tracing::info!("put the webhook's CA into its configuration");
         }
         Ok(identity)
@@ -147,7 +183,10 @@ fn trust(ca: &str, configs: Vec<&mut WebhookClientConfig>) -> bool {
         let before = String::from_utf8_lossy(&bundle.0).into_owned();
         if !before.contains(ca) {
             // A sibling may serve a certificate of the CA before for a few seconds more.
-            let last = before.split_inclusive("-----END CERTIFICATE-----\n").next().unwrap_or_default();
+            let last = before
+                .split_inclusive("-----END CERTIFICATE-----\n")
+                .next()
+                .unwrap_or_default();
             bundle.0 = format!("{ca}{last}").into_bytes();
             changed = true;
         }
@@ -156,25 +195,59 @@ fn trust(ca: &str, configs: Vec<&mut WebhookClientConfig>) -> bool {
 }
 
 fn host(config: &WebhookClientConfig) -> Option<String> {
-    let by_url = || Some(config.url.as_ref()?.parse::<hyper::Uri>().ok()?.host()?.trim_matches(['[', ']']).to_owned());
-    config.service.as_ref().map(|service| format!("{}.{}.svc", service.name, service.namespace)).or_else(by_url)
+    let by_url = || {
+        Some(
+            config
+                .url
+                .as_ref()?
+                .parse::<hyper::Uri>()
+                .ok()?
+                .host()?
+                .trim_matches(['[', ']'])
+                .to_owned(),
+        )
+    };
+    config
+        .service
+        .as_ref()
+        .map(|service| format!("{}.{}.svc", service.name, service.namespace))
+        .or_else(by_url)
 }
 
 fn new_ca() -> Result<Secret, rcgen::Error> {
     let ca = Pair::new_ca("gpupact webhook CA", CA_LIFE)?;
     let data = [("tls.crt", ca.certificate), ("tls.key", ca.key)];
     Ok(Secret {
-        metadata: ObjectMeta { name: Some(SECRET.to_owned()), ..ObjectMeta::default() },
+        metadata: ObjectMeta {
+            name: Some(SECRET.to_owned()),
+            ..ObjectMeta::default()
+        },
         type_: Some("kubernetes.io/tls".to_owned()),
-        data: Some(data.into_iter().map(|(name, pem)| (name.to_owned(), ByteString(pem.into_bytes()))).collect()),
+        data: Some(
+            data.into_iter()
+                .map(|(name, pem)| (name.to_owned(), ByteString(pem.into_bytes())))
+                .collect(),
+        ),
         ..Secret::default()
     })
 }
 
-fn sign(ca: &str, ca_key: &str, hosts: &BTreeSet<String>) -> Result<Arc<CertifiedKey>, SelfSignedError> {
-    let ca = Pair { certificate: ca.to_owned(), key: ca_key.to_owned() };
-    let leaf = ca.issue("gpupact webhook", hosts.iter().cloned().collect(), LEAF_LIFE)?;
-    let key = PrivateKeyDer::from_pem_slice(leaf.key.as_bytes()).map_err(|_| rcgen::Error::CouldNotParseKeyPair)?;
+fn sign(
+    ca: &str,
+    ca_key: &str,
+    hosts: &BTreeSet<String>,
+) -> Result<Arc<CertifiedKey>, SelfSignedError> {
+    let ca = Pair {
+        certificate: ca.to_owned(),
+        key: ca_key.to_owned(),
+    };
+    let leaf = ca.issue(
+        "gpupact webhook",
+        hosts.iter().cloned().collect(),
+        LEAF_LIFE,
+    )?;
+    let key = PrivateKeyDer::from_pem_slice(leaf.key.as_bytes())
+        .map_err(|_| rcgen::Error::CouldNotParseKeyPair)?;
     let chain = parse_certificates(leaf.certificate.as_bytes()).unwrap_or_default();
     Ok(Arc::new(CertifiedKey::from_der(chain, key, &provider())?))
 }

@@ -54,7 +54,12 @@ pub(super) struct Arguments {
 #[derive(Args)]
 pub(super) struct Directory {
     /// Where the fleet's CA is kept
-    #[arg(long, env = "GPUPACT_CA_DIR", value_name = "DIR", default_value = "gpupact-ca")]
+    #[arg(
+        long,
+        env = "GPUPACT_CA_DIR",
+        value_name = "DIR",
+        default_value = "gpupact-ca"
+    )]
     ca_dir: PathBuf,
 }
 
@@ -65,23 +70,39 @@ pub(super) struct Authority {
 }
 
 pub(super) fn run(command: Command) -> Result<(), Failure> {
-    let (step, Arguments { directory, days, change }) = match command {
+    let (
+        step,
+        Arguments {
+            directory,
+            days,
+            change,
+        },
+    ) = match command {
         Command::Init(arguments) => (None, arguments),
         Command::Rollover { step, arguments } => (Some(step), arguments),
     };
     let dir = &directory.ca_dir;
-    let new_ca =
-        || Pair::new_ca(&format!("gpupact fleet CA {:08x}", rand::random::<u32>()), DAY * days).map_err(unusable);
+    let new_ca = || {
+        Pair::new_ca(
+            &format!("gpupact fleet CA {:08x}", rand::random::<u32>()),
+            DAY * days,
+        )
+        .map_err(unusable)
+    };
     let refuse = |reason: &str| Err(Failure::Refused(format!("{}: {reason}", dir.display())));
     let started = dir.join("next.key").exists();
     let then = |step: &str| {
-        format!("Run `kubectl gpupact site rotate NAME` at every site, and wait until each has loaded it{step}.\n")
+        format!(
+            "Run `kubectl gpupact site rotate NAME` at every site, and wait until each has loaded it{step}.\n"
+        )
     };
 
     // Each file with its new contents, in an order that is safe to stop in.
     let (files, summary) = match step {
         None if dir.join("ca.key").exists() || dir.join("ca.crt").exists() => {
-            return refuse("it holds a CA already; to replace that, use `kubectl gpupact ca rollover start`");
+            return refuse(
+                "it holds a CA already; to replace that, use `kubectl gpupact ca rollover start`",
+            );
         }
         None => {
             let ca = new_ca()?;
@@ -89,13 +110,18 @@ pub(super) fn run(command: Command) -> Result<(), Failure> {
                 "Made the fleet's CA in {}. Keep ca.key safe, and out of Git and of every cluster.\n",
                 dir.display()
             );
-            (vec![("ca.key", Some(ca.key)), ("ca.crt", Some(ca.certificate))], summary)
+            (
+                vec![("ca.key", Some(ca.key)), ("ca.crt", Some(ca.certificate))],
+                summary,
+            )
         }
         Some(step) => {
             let current = directory.load()?;
             let rolling = current.bundle.matches(END).count() > 1;
             match step {
-                Step::Start if rolling => return refuse("a rollover is under way; go on with `switch` or `finish`"),
+                Step::Start if rolling => {
+                    return refuse("a rollover is under way; go on with `switch` or `finish`");
+                }
                 Step::Start => {
                     let next = new_ca()?;
                     let bundle = format!("{}\n{}", current.bundle.trim_end(), next.certificate);
@@ -122,7 +148,9 @@ pub(super) fn run(command: Command) -> Result<(), Failure> {
         }
     };
     if !change.dry_run {
-        files.iter().try_for_each(|(name, contents)| replace(dir, name, contents.as_deref()))?;
+        files
+            .iter()
+            .try_for_each(|(name, contents)| replace(dir, name, contents.as_deref()))?;
     }
     // A key is never printed.
     let files: Vec<_> = files.iter().map(|(name, contents)| json!({"path": dir.join(name), "action": contents.as_ref().map_or("remove", |_| "write")})).collect();
@@ -139,8 +167,12 @@ impl Directory {
             )));
         }
         let (bundle, key) = (read(&dir.join("ca.crt"))?, read(&dir.join("ca.key"))?);
-        let public_key = KeyPair::from_pem(&key)
-            .map_err(|_| Failure::CouldNotTell(format!("{}: ca.key is no PKCS#8 private key in PEM", dir.display())))?;
+        let public_key = KeyPair::from_pem(&key).map_err(|_| {
+            Failure::CouldNotTell(format!(
+                "{}: ca.key is no PKCS#8 private key in PEM",
+                dir.display()
+            ))
+        })?;
         let public_key = public_key.subject_public_key_info();
         let has_key = |pem: &&str| {
             let der = parse_certificates(pem.as_bytes()).unwrap_or_default();
@@ -148,11 +180,21 @@ impl Directory {
                 .and_then(|der| x509_parser::parse_x509_certificate(der).ok())
                 .is_some_and(|(_, parsed)| parsed.public_key().raw == public_key)
         };
-        let certificate = bundle.split_inclusive(END).find(has_key).map(|pem| format!("{}\n", pem.trim()));
+        let certificate = bundle
+            .split_inclusive(END)
+            .find(has_key)
+            .map(|pem| format!("{}\n", pem.trim()));
         let certificate = certificate.ok_or_else(|| {
-            Failure::CouldNotTell(format!("{}: no certificate in ca.crt belongs to ca.key", dir.display()))
+            Failure::CouldNotTell(format!(
+                "{}: no certificate in ca.crt belongs to ca.key",
+                dir.display()
+            ))
         })?;
-        Ok(Authority { bundle, dir: dir.clone(), signer: Pair { certificate, key } })
+        Ok(Authority {
+            bundle,
+            dir: dir.clone(),
+            signer: Pair { certificate, key },
+        })
     }
 }
 
@@ -176,21 +218,30 @@ impl Authority {
         let Some(newest) = bundle.iter().position(|ca| Some(ca) == trusted.last()) else {
             return Some(format!("{dir} lacks the newest CA that this site trusts"));
         };
-        let is_acceptable = signer.iter().all(|ca| trusted.contains(ca) || bundle[newest..].contains(ca));
+        let is_acceptable = signer
+            .iter()
+            .all(|ca| trusted.contains(ca) || bundle[newest..].contains(ca));
         (!is_acceptable).then(|| format!("{dir} signs with a CA that this site no longer trusts"))
     }
 
     /// A site's certificate. It does not outlast the CA.
     pub fn issue(&self, site: &str, life: Duration) -> Result<Pair, Failure> {
-        let end =
-            parse_certificates(self.signer.certificate.as_bytes()).and_then(|ca| first_expiry(&ca)).unwrap_or_default();
+        let end = parse_certificates(self.signer.certificate.as_bytes())
+            .and_then(|ca| first_expiry(&ca))
+            .unwrap_or_default();
         let Ok(left) = u64::try_from(end - jiff::Timestamp::now().as_second()) else {
             return Err(Failure::Refused(format!(
                 "the CA ended on {}: run `kubectl gpupact ca rollover start`, then `switch`",
                 date(end)
             )));
         };
-        self.signer.issue(site, vec![site.to_owned()], life.min(Duration::from_secs(left))).map_err(unusable)
+        self.signer
+            .issue(
+                site,
+                vec![site.to_owned()],
+                life.min(Duration::from_secs(left)),
+            )
+            .map_err(unusable)
     }
 }
 
@@ -207,12 +258,15 @@ fn read(path: &Path) -> Result<String, Failure> {
 fn replace(dir: &Path, name: &str, contents: Option<&str>) -> Result<(), Failure> {
     let path = dir.join(name);
     let write = || -> std::io::Result<()> {
-        let Some(contents) = contents else { return std::fs::remove_file(&path) };
+        let Some(contents) = contents else {
+            return std::fs::remove_file(&path);
+        };
         std::fs::create_dir_all(dir)?;
         let mut file = tempfile::NamedTempFile::new_in(dir)?;
         file.write_all(contents.as_bytes())?;
         file.as_file().sync_all()?;
         file.persist(&path).map(drop).map_err(|error| error.error)
     };
-    write().map_err(|error| Failure::CouldNotTell(format!("cannot write {}: {error}", path.display())))
+    write()
+        .map_err(|error| Failure::CouldNotTell(format!("cannot write {}: {error}", path.display())))
 }

@@ -21,7 +21,9 @@ pub(super) fn script(shell: clap_complete::Shell) -> String {
 /// Returns whether this process was started as kubectl's helper.
 pub(super) fn answer_kubectl() -> bool {
     let mut words = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
-    let is_helper = words.next().is_some_and(|program| Path::new(&program).file_stem() == Some(HELPER.as_ref()));
+    let is_helper = words
+        .next()
+        .is_some_and(|program| Path::new(&program).file_stem() == Some(HELPER.as_ref()));
     if is_helper {
         _ = output::print(&(complete(&words.collect::<Vec<_>>()).join("\n") + "\n"));
     }
@@ -31,29 +33,47 @@ pub(super) fn answer_kubectl() -> bool {
 fn complete(words: &[String]) -> Vec<String> {
     let mut root = Cli::command();
     root.build();
-    let (typed, before) = words.split_last().map_or(("", words), |(last, before)| (last.as_str(), before));
-    let command = before.iter().fold(&root, |command, word| command.find_subcommand(word).unwrap_or(command));
+    let (typed, before) = words
+        .split_last()
+        .map_or(("", words), |(last, before)| (last.as_str(), before));
+    let command = before.iter().fold(&root, |command, word| {
+        command.find_subcommand(word).unwrap_or(command)
+    });
     let flag = |argument: &clap::Arg| argument.get_long().map(|long| format!("--{long}"));
     let is_last = |argument: &&clap::Arg| {
-        [flag(argument), argument.get_short().map(|short| format!("-{short}"))]
-            .contains(&before.last().cloned().or(Some(String::new())))
+        [
+            flag(argument),
+            argument.get_short().map(|short| format!("-{short}")),
+        ]
+        .contains(&before.last().cloned().or(Some(String::new())))
     };
     let values = |argument: &clap::Arg| {
-        argument.get_possible_values().iter().map(|value| value.get_name().to_owned()).collect::<Vec<_>>()
+        argument
+            .get_possible_values()
+            .iter()
+            .map(|value| value.get_name().to_owned())
+            .collect::<Vec<_>>()
     };
 
-    let choices: Vec<String> =
-        match command.get_arguments().filter(|argument| argument.get_action().takes_values()).find(is_last) {
-            Some(argument) if values(argument).is_empty() => return vec![WITH_FILES.to_owned()],
-            Some(argument) => values(argument),
-            None if typed.starts_with('-') => command.get_arguments().filter_map(flag).collect(),
-            None => command
-                .get_subcommands()
-                .map(|sub| sub.get_name().to_owned())
-                .chain(command.get_positionals().flat_map(values))
-                .collect(),
-        };
-    choices.into_iter().filter(|choice| choice.starts_with(typed)).chain([WITHOUT_FILES.to_owned()]).collect()
+    let choices: Vec<String> = match command
+        .get_arguments()
+        .filter(|argument| argument.get_action().takes_values())
+        .find(is_last)
+    {
+        Some(argument) if values(argument).is_empty() => return vec![WITH_FILES.to_owned()],
+        Some(argument) => values(argument),
+        None if typed.starts_with('-') => command.get_arguments().filter_map(flag).collect(),
+        None => command
+            .get_subcommands()
+            .map(|sub| sub.get_name().to_owned())
+            .chain(command.get_positionals().flat_map(values))
+            .collect(),
+    };
+    choices
+        .into_iter()
+        .filter(|choice| choice.starts_with(typed))
+        .chain([WITHOUT_FILES.to_owned()])
+        .collect()
 }
 
 #[cfg(test)]
@@ -62,7 +82,8 @@ mod tests {
 
     #[test]
     fn kubectl_is_offered_commands_flags_and_values() {
-        let offered = |line: &str| complete(&line.split(' ').map(String::from).collect::<Vec<_>>()).join(" ");
+        let offered =
+            |line: &str| complete(&line.split(' ').map(String::from).collect::<Vec<_>>()).join(" ");
         assert_eq!(offered("d"), "doctor :4");
         assert_eq!(offered("site r"), "rotate retire :4");
         assert_eq!(offered("site add desk --a"), "--address :4");

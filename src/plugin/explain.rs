@@ -43,28 +43,54 @@ struct Answer {
     warning: Option<String>,
 }
 
-pub(super) async fn run(Arguments { quota: name, gpus, output }: Arguments, target: &Target) -> Result<(), Failure> {
+pub(super) async fn run(
+    Arguments {
+        quota: name,
+        gpus,
+        output,
+    }: Arguments,
+    target: &Target,
+) -> Result<(), Failure> {
     let client = target.connect().await?;
     let reading = Reading::take(&client, &target.namespace, Some(&name)).await?;
     let unknown = |why: String| Failure::CouldNotTell(format!("cannot tell for {name}: {why}"));
-    let quota =
-        reading.quota(&name).ok_or_else(|| unknown("it has been deleted here, and limits nothing".to_owned()))?;
+    let quota = reading
+        .quota(&name)
+        .ok_or_else(|| unknown("it has been deleted here, and limits nothing".to_owned()))?;
     if let Some(staleness) = reading.staleness() {
-        return Err(unknown(format!("{staleness}. While none runs, every GPU pod is refused")));
+        return Err(unknown(format!(
+            "{staleness}. While none runs, every GPU pod is refused"
+        )));
     }
     let stored = call(Api::<GpuLedger>::all(client).get_opt(&name)).await?;
     let found = stored.as_ref().map(stored::open).transpose();
-    let found = found.map_err(|error| unknown(error.to_string().replace("the controller", "this plugin")))?;
+    let found = found
+        .map_err(|error| unknown(error.to_string().replace("the controller", "this plugin")))?;
     let (Some(Found::Ledger(ledger)), Some((_, usage))) = (found, reading.usages.first()) else {
-        return Err(unknown("the controller has not counted its pods yet".to_owned()));
+        return Err(unknown(
+            "the controller has not counted its pods yet".to_owned(),
+        ));
     };
-    let (site, name, now) = (ledger.row.key.site().clone(), QuotaName::from(name.as_str()), clock::now());
+    let (site, name, now) = (
+        ledger.row.key.site().clone(),
+        QuotaName::from(name.as_str()),
+        clock::now(),
+    );
     let alone = ledger.is_enrolled() && reading.sites.is_empty();
     let config = Catalog::of(site, quota.clone(), (!alone).then_some(&reading.sites)).config(&name);
-    let answer =
-        judge(&name, gpus, quota.spec.enforcement, &view::snapshot_of(ledger, usage, config, &reading.sites, now), now);
+    let answer = judge(
+        &name,
+        gpus,
+        quota.spec.enforcement,
+        &view::snapshot_of(ledger, usage, config, &reading.sites, now),
+        now,
+    );
     output::print(&output.map_or_else(|| Ok(answer.to_text()), |format| format.render(&answer))?)?;
-    if answer.admitted { Ok(()) } else { Err(Failure::No) }
+    if answer.admitted {
+        Ok(())
+    } else {
+        Err(Failure::No)
+    }
 }
 
 fn positive(text: &str) -> Result<Gpus, &'static str> {
@@ -74,13 +100,31 @@ fn positive(text: &str) -> Result<Gpus, &'static str> {
         .ok_or("expected a number of GPUs above 0, such as 2 or 0.5")
 }
 
-fn judge(quota: &QuotaName, gpus: Gpus, enforcement: Enforcement, snapshot: &Snapshot, now: Now) -> Answer {
+fn judge(
+    quota: &QuotaName,
+    gpus: Gpus,
+    enforcement: Enforcement,
+    snapshot: &Snapshot,
+    now: Now,
+) -> Answer {
     let site = &snapshot.member.site;
-    let refusal = snapshot.judge(gpus, now).err().map(|refusal| view::explain(quota, gpus, refusal, snapshot, now));
-    let free = snapshot.ledger.as_ref().map(|ledger| ledger.row.free()).unwrap_or_default();
+    let refusal = snapshot
+        .judge(gpus, now)
+        .err()
+        .map(|refusal| view::explain(quota, gpus, refusal, snapshot, now));
+    let free = snapshot
+        .ledger
+        .as_ref()
+        .map(|ledger| ledger.row.free())
+        .unwrap_or_default();
     let source = match gpus.above(free) {
-        Gpus::ZERO => format!("It fits in the {} free at {site}, so it needs no other site.", view::gpus(free)),
-        borrowed => format!("{site} has {free} free, and would borrow {borrowed} from sites in contact."),
+        Gpus::ZERO => format!(
+            "It fits in the {} free at {site}, so it needs no other site.",
+            view::gpus(free)
+        ),
+        borrowed => {
+            format!("{site} has {free} free, and would borrow {borrowed} from sites in contact.")
+        }
     };
     let verdict = match (&refusal, enforcement) {
         (None, _) => "allowed",
@@ -88,7 +132,12 @@ fn judge(quota: &QuotaName, gpus: Gpus, enforcement: Enforcement, snapshot: &Sna
         (_, Enforcement::Queue) => "queued",
         (_, Enforcement::Deny) => "refused",
     };
-    let budget = snapshot.config.quota.as_ref().and_then(|quota| quota.budget).filter(|_| refusal.is_none());
+    let budget = snapshot
+        .config
+        .quota
+        .as_ref()
+        .and_then(|quota| quota.budget)
+        .filter(|_| refusal.is_none());
     let used = snapshot.table.time_in(Month::of(now.second()));
     Answer {
         quota: quota.to_string(),
@@ -96,7 +145,9 @@ fn judge(quota: &QuotaName, gpus: Gpus, enforcement: Enforcement, snapshot: &Sna
         gpus: gpus.to_string(),
         admitted: refusal.is_none() || enforcement == Enforcement::Warn,
         verdict,
-        cause: refusal.as_ref().map(|refusal| format!("{:?}", refusal.cause)),
+        cause: refusal
+            .as_ref()
+            .map(|refusal| format!("{:?}", refusal.cause)),
         message: match refusal {
             None => source,
             Some(_) if enforcement == Enforcement::Queue => wait(quota, gpus, snapshot, now),
@@ -108,10 +159,19 @@ fn judge(quota: &QuotaName, gpus: Gpus, enforcement: Enforcement, snapshot: &Sna
 
 /// What the pod's event would say.
 fn wait(quota: &QuotaName, gpus: Gpus, snapshot: &Snapshot, now: Now) -> String {
-    let (reach, backlog) = (snapshot.reach(now), snapshot.counted_row().map(|row| row.gauges.backlog));
+    let (reach, backlog) = (
+        snapshot.reach(now),
+        snapshot.counted_row().map(|row| row.gauges.backlog),
+    );
     match gpus > reach {
         true => view::cannot_fit(quota, gpus, reach, snapshot, now),
-        false => view::place_in_queue(quota, gpus, backlog.unwrap_or_default().pods, now.unix_millis, snapshot),
+        false => view::place_in_queue(
+            quota,
+            gpus,
+            backlog.unwrap_or_default().pods,
+            now.unix_millis,
+            snapshot,
+        ),
     }
 }
 
@@ -123,9 +183,17 @@ impl Answer {
             "queued" => ("Not yet", "be created, and wait in the queue"),
             _ => ("No", "be refused"),
         };
-        let gpus = if self.gpus == "1" { "1 GPU".to_owned() } else { format!("{} GPUs", self.gpus) };
+        let gpus = if self.gpus == "1" {
+            "1 GPU".to_owned()
+        } else {
+            format!("{} GPUs", self.gpus)
+        };
         let verdict = format!("{word}: a pod of {gpus} would {fate} at {}.", self.site);
-        [&verdict, &self.message].into_iter().chain(&self.warning).map(|text| wrap(text, "", output::width())).collect()
+        [&verdict, &self.message]
+            .into_iter()
+            .chain(&self.warning)
+            .map(|text| wrap(text, "", output::width()))
+            .collect()
     }
 }
 
@@ -139,19 +207,43 @@ mod tests {
 
     #[test]
     fn verdicts_in_each_mode() {
-        let spec: GpuLedgerSpec = serde_json::from_str(include_str!("../../tests/fixtures/v1/ledger.json")).unwrap();
-        let Ok(Found::Ledger(ledger)) = stored::decode(&spec, "object-uid") else { panic!("unreadable") };
+        let spec: GpuLedgerSpec =
+            serde_json::from_str(include_str!("../../tests/fixtures/v1/ledger.json")).unwrap();
+        let Ok(Found::Ledger(ledger)) = stored::decode(&spec, "object-uid") else {
+            panic!("unreadable")
+        };
         let mut ledger = crate::protocol::Ledger::clone(&ledger);
-        (ledger.row.gauges.claims, ledger.row.gauges.want, ledger.row.gauges.policy) = Default::default();
-        let now = Now { mono: Instant(Duration::from_secs(1)), unix_millis: 0 };
-        let snapshot = view::snapshot_of(ledger.into(), &GpuUsageStatus::default(), Config::default(), &[], now);
+        (
+            ledger.row.gauges.claims,
+            ledger.row.gauges.want,
+            ledger.row.gauges.policy,
+        ) = Default::default();
+        let now = Now {
+            mono: Instant(Duration::from_secs(1)),
+            unix_millis: 0,
+        };
+        let snapshot = view::snapshot_of(
+            ledger.into(),
+            &GpuUsageStatus::default(),
+            Config::default(),
+            &[],
+            now,
+        );
         let cases = [
             (500, Enforcement::Deny),
             (9000, Enforcement::Deny),
             (9000, Enforcement::Warn),
             (3000, Enforcement::Queue),
         ];
-        let answers = cases.map(|(milli, mode)| judge(&"vision".into(), Gpus::from_milli(milli), mode, &snapshot, now));
+        let answers = cases.map(|(milli, mode)| {
+            judge(
+                &"vision".into(),
+                Gpus::from_milli(milli),
+                mode,
+                &snapshot,
+                now,
+            )
+        });
         let json = Format::Json.render(&answers[1]).unwrap();
         insta::assert_snapshot!(answers.map(|answer| answer.to_text()).join("\n") + &json);
     }

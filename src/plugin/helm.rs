@@ -12,7 +12,11 @@ const RELEASE: &str = "gpupact";
 const RELEASE_NAME: &str = "meta.helm.sh/release-name";
 
 /// Lets the chart's release adopt the site, should its values come to list it. Until then Helm leaves it alone.
-pub(super) async fn offer(sites: &Api<GpuSite>, site: &GpuSite, namespace: &str) -> Result<(), CallError> {
+pub(super) async fn offer(
+    sites: &Api<GpuSite>,
+    site: &GpuSite,
+    namespace: &str,
+) -> Result<(), CallError> {
     if site.annotations().contains_key(RELEASE_NAME) {
         return Ok(());
     }
@@ -20,5 +24,11 @@ pub(super) async fn offer(sites: &Api<GpuSite>, site: &GpuSite, namespace: &str)
         "labels": {"app.kubernetes.io/managed-by": "Helm"},
         "annotations": {RELEASE_NAME: RELEASE, "meta.helm.sh/release-namespace": namespace},
     }});
-    call(sites.patch(&site.name_any(), &PatchParams::default(), &Patch::Merge(marks))).await.map(drop)
+    call(sites.patch(
+        &site.name_any(),
+        &PatchParams::default(),
+        &Patch::Merge(marks),
+    ))
+    .await
+    .map(drop)
 }

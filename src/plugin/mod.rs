@@ -116,17 +116,27 @@ pub async fn run() -> ExitCode {
         Command::Doctor(arguments) => doctor::run(arguments, &target).await,
         Command::Completion { shell } => output::print(&completion::script(shell)),
     };
-    let Err(failure) = outcome else { return ExitCode::SUCCESS };
+    let Err(failure) = outcome else {
+        return ExitCode::SUCCESS;
+    };
     if !matches!(failure, Failure::No) {
         eprintln!("error: {failure}");
     }
-    ExitCode::from(if matches!(failure, Failure::CouldNotTell(_)) { 2 } else { 1 })
+    ExitCode::from(if matches!(failure, Failure::CouldNotTell(_)) {
+        2
+    } else {
+        1
+    })
 }
 
 impl Target {
     async fn connect(&self) -> Result<Client, Failure> {
         allow_v1_client_certificates();
-        Ok(Connection::find(self.kubeconfig.as_deref(), self.context.as_deref()).await?.client()?)
+        Ok(
+            Connection::find(self.kubeconfig.as_deref(), self.context.as_deref())
+                .await?
+                .client()?,
+        )
     }
 }
 
@@ -136,8 +146,14 @@ mod tests {
 
     #[test]
     fn a_quota_may_be_named_by_a_number_and_a_site_may_not() {
-        let parses = |line: &str| Cli::try_parse_from(["gpupact"].into_iter().chain(line.split(' '))).is_ok();
-        assert!(["status 4711", "report team.1", "explain 007 --gpus 1"].into_iter().all(parses));
+        let parses = |line: &str| {
+            Cli::try_parse_from(["gpupact"].into_iter().chain(line.split(' '))).is_ok()
+        };
+        assert!(
+            ["status 4711", "report team.1", "explain 007 --gpus 1"]
+                .into_iter()
+                .all(parses)
+        );
         assert!(!parses("status Vision") && !parses("site add 4711"));
     }
 }

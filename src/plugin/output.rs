@@ -36,11 +36,16 @@ impl Change {
         match (self.output, objects) {
             _ if !self.prints_manifests() => print(summary),
             (Some(Format::Json), [object]) => print(&Format::Json.render(object)?),
-            (Some(Format::Json), _) => {
-                print(&Format::Json.render(&json!({"apiVersion": "v1", "kind": "List", "items": objects}))?)
-            }
+            (Some(Format::Json), _) => print(
+                &Format::Json
+                    .render(&json!({"apiVersion": "v1", "kind": "List", "items": objects}))?,
+            ),
             _ => print(
-                &objects.iter().map(|object| Format::Yaml.render(object)).collect::<Result<Vec<_>, _>>()?.join("---\n"),
+                &objects
+                    .iter()
+                    .map(|object| Format::Yaml.render(object))
+                    .collect::<Result<Vec<_>, _>>()?
+                    .join("---\n"),
             ),
         }
     }
@@ -49,9 +54,9 @@ impl Change {
 impl Format {
     pub fn render(self, value: &impl Serialize) -> Result<String, Failure> {
         match self {
-            Self::Json => {
-                serde_json::to_string_pretty(value).map(|text| text + "\n").map_err(|error| error.to_string())
-            }
+            Self::Json => serde_json::to_string_pretty(value)
+                .map(|text| text + "\n")
+                .map_err(|error| error.to_string()),
             Self::Yaml => serde_saphyr::to_string(value).map_err(|error| error.to_string()),
         }
         .map_err(Failure::CouldNotTell)
@@ -92,15 +97,20 @@ pub(super) fn wrap(text: &str, indent: &str, width: usize) -> String {
 }
 
 /// As kubectl prints one. A heading that begins with `>` has its column set to the right.
-pub(super) fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+pub(super) fn table<const N: usize>(
+    headings: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
     let titles = headings.map(|heading| heading.trim_start_matches('>').to_owned());
     let rows: Vec<[String; N]> = std::iter::once(titles).chain(rows).collect();
-    let widths: [usize; N] = std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
     let line = |row: &[String; N]| {
-        let cells: [String; N] = std::array::from_fn(|column| match (&row[column], widths[column]) {
-            (cell, width) if headings[column].starts_with('>') => format!("{cell:>width$}"),
-            (cell, width) => format!("{cell:width$}"),
-        });
+        let cells: [String; N] =
+            std::array::from_fn(|column| match (&row[column], widths[column]) {
+                (cell, width) if headings[column].starts_with('>') => format!("{cell:>width$}"),
+                (cell, width) => format!("{cell:width$}"),
+            });
         format!("{}\n", cells.join("   ").trim_end())
     };
     rows.iter().map(line).collect()
@@ -108,5 +118,8 @@ pub(super) fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator
 
 /// `2026-12-25`
 pub(super) fn date(second: i64) -> String {
-    jiff::Timestamp::from_second(second).unwrap_or(jiff::Timestamp::MAX).strftime("%F").to_string()
+    jiff::Timestamp::from_second(second)
+        .unwrap_or(jiff::Timestamp::MAX)
+        .strftime("%F")
+        .to_string()
 }

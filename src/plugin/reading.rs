@@ -31,12 +31,23 @@ pub(super) struct Reading {
 
 impl Reading {
     /// Of one quota, or of all.
-    pub async fn take(client: &Client, namespace: &str, only: Option<&str>) -> Result<Self, Failure> {
+    pub async fn take(
+        client: &Client,
+        namespace: &str,
+        only: Option<&str>,
+    ) -> Result<Self, Failure> {
         let all = ListParams::default();
-        let (usages, quotas) = (Api::<GpuUsage>::all(client.clone()), Api::<GpuQuota>::all(client.clone()));
-        let (sites, leases) =
-            (Api::<GpuSite>::all(client.clone()), Api::<Lease>::namespaced(client.clone(), namespace));
-        let named = only.map_or_else(ListParams::default, |name| all.clone().fields(&format!("metadata.name={name}")));
+        let (usages, quotas) = (
+            Api::<GpuUsage>::all(client.clone()),
+            Api::<GpuQuota>::all(client.clone()),
+        );
+        let (sites, leases) = (
+            Api::<GpuSite>::all(client.clone()),
+            Api::<Lease>::namespaced(client.clone(), namespace),
+        );
+        let named = only.map_or_else(ListParams::default, |name| {
+            all.clone().fields(&format!("metadata.name={name}"))
+        });
         let (usages, quotas, sites, lease) = tokio::join!(
             call(usages.list(&named)),
             call(quotas.list(&all)),
@@ -44,11 +55,15 @@ impl Reading {
             call(leases.get(LEASE))
         );
         let unreadable = |error: crate::cluster::CallError| match error.has_code(403) {
-            true => Failure::CouldNotTell(format!("{error}. Ask to be bound to the ClusterRole gpupact-view")),
+            true => Failure::CouldNotTell(format!(
+                "{error}. Ask to be bound to the ClusterRole gpupact-view"
+            )),
             false => site::missing_crds(error),
         };
-        let usages =
-            usages.map_err(unreadable)?.into_iter().filter_map(|usage| Some((usage.name_any(), usage.status?)));
+        let usages = usages
+            .map_err(unreadable)?
+            .into_iter()
+            .filter_map(|usage| Some((usage.name_any(), usage.status?)));
         let unread_lease = lease.as_ref().err().map(|error| match error.has_code(404) {
             true => format!(
                 "no gpupact has run in the namespace {namespace}. -n says where gpupact is installed; to pick a team, \
@@ -69,13 +84,20 @@ impl Reading {
             usages: usages.collect(),
             quotas: quotas.map_err(unreadable)?.items,
             sites: sites.map_err(unreadable)?.items,
-            alive_at: lease.ok().and_then(|lease| Some(lease.spec?.renew_time?.0.as_second())),
+            alive_at: lease
+                .ok()
+                .and_then(|lease| Some(lease.spec?.renew_time?.0.as_second())),
             now: Timestamp::now().as_second(),
         };
         if let Some(name) = only {
             if reading.usages.is_empty() && reading.quota(name).is_none() {
-                let known = Some(view::list(reading.quotas.iter().map(ResourceExt::name_any), ", "));
-                let known = known.filter(|names| !names.is_empty()).unwrap_or_else(|| "none".to_owned());
+                let known = Some(view::list(
+                    reading.quotas.iter().map(ResourceExt::name_any),
+                    ", ",
+                ));
+                let known = known
+                    .filter(|names| !names.is_empty())
+                    .unwrap_or_else(|| "none".to_owned());
                 return Err(Failure::CouldNotTell(format!(
                     "there is no GpuQuota named {name} here; there are: {known}"
                 )));
@@ -86,39 +108,61 @@ impl Reading {
     }
 
     pub fn quota(&self, name: &str) -> Option<&GpuQuota> {
-        self.quotas.iter().find(|quota| quota.metadata.name.as_deref() == Some(name))
+        self.quotas
+            .iter()
+            .find(|quota| quota.metadata.name.as_deref() == Some(name))
     }
 
     pub fn site(&self, name: &str) -> Option<&GpuSite> {
-        self.sites.iter().find(|site| site.metadata.name.as_deref() == Some(name))
+        self.sites
+            .iter()
+            .find(|site| site.metadata.name.as_deref() == Some(name))
     }
 
     /// When a silent site was last heard.
     pub fn last_heard(&self, name: &str) -> Option<Second> {
-        Some(self.site(name)?.status.as_ref()?.last_heard.as_ref()?.0.as_second())
+        Some(
+            self.site(name)?
+                .status
+                .as_ref()?
+                .last_heard
+                .as_ref()?
+                .0
+                .as_second(),
+        )
     }
 
     /// Since when a site is not counting its pods, if it has said so.
     pub fn uncounted_since(&self, name: &str) -> Option<Second> {
-        let condition =
-            self.site(name)?.status.as_ref()?.conditions.iter().find(|condition| condition.type_ == "Counted")?;
+        let condition = self
+            .site(name)?
+            .status
+            .as_ref()?
+            .conditions
+            .iter()
+            .find(|condition| condition.type_ == "Counted")?;
         Some(condition.last_transition_time.0.as_second())
     }
 
     /// Why the figures may be out of date, if they may.
     pub fn warning(&self) -> Option<String> {
-        let lapse = self
-            .progress
-            .lapse
-            .as_ref()
-            .map(|lapse| format!("this site is not counting. {}", lapse.message.trim_end_matches('.')));
+        let lapse = self.progress.lapse.as_ref().map(|lapse| {
+            format!(
+                "this site is not counting. {}",
+                lapse.message.trim_end_matches('.')
+            )
+        });
         self.staleness().or(lapse).or(self.unread_lease.clone())
     }
 
     /// If no controller runs, for how long none has.
     pub fn staleness(&self) -> Option<String> {
-        let age = Some(self.since(self.alive_at?)).filter(|age| age.as_secs() > STALE_AFTER.unsigned_abs())?;
-        Some(format!("no controller has reported here for {}, by this machine's clock", view::span(age)))
+        let age = Some(self.since(self.alive_at?))
+            .filter(|age| age.as_secs() > STALE_AFTER.unsigned_abs())?;
+        Some(format!(
+            "no controller has reported here for {}, by this machine's clock",
+            view::span(age)
+        ))
     }
 
     pub fn since(&self, second: Second) -> std::time::Duration {
@@ -135,7 +179,12 @@ pub(super) fn quota_name(text: &str) -> Result<String, &'static str> {
 
 /// One row's GPU time in a month.
 pub(super) fn billed(row: &SiteUsage, month: Month) -> GpuTime {
-    GpuTime::from_milli(row.milli_gpu_seconds.get(&month.to_string()).copied().unwrap_or_default())
+    GpuTime::from_milli(
+        row.milli_gpu_seconds
+            .get(&month.to_string())
+            .copied()
+            .unwrap_or_default(),
+    )
 }
 
 /// An amount that the controller wrote.
@@ -157,14 +206,19 @@ pub(super) mod examples {
             "name": name, "clusterID": "c", "epoch": 1, "started": in_use, "ended": "0", "inUse": in_use, "reserved": "0",
             "share": share, "overdraft": "0", "gpuSeconds": 0, "asOf": "2026-12-25T09:59:40Z", "checksum": "",
         });
-        row.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+        row.as_object_mut()
+            .unwrap()
+            .extend(more.as_object().unwrap().clone());
         row
     }
 
     /// The quota vision, seen from shelf. Desk was last heard 12 minutes ago.
     pub fn reading(limit: &str, spec: Value, rows: Vec<Value>) -> Reading {
         let mut quota = json!({"limit": limit, "home": "shelf", "namespaceSelector": {}});
-        quota.as_object_mut().unwrap().extend(spec.as_object().unwrap().clone());
+        quota
+            .as_object_mut()
+            .unwrap()
+            .extend(spec.as_object().unwrap().clone());
         let usage = json!({
             "limit": limit, "inUse": "", "stranded": "", "overdraft": "", "gpuSeconds": 0, "gpuHours": "", "sitesInContact": "",
             "here": {"name": "shelf", "inUse": "", "share": "", "free": ""}, "sites": rows,
@@ -172,10 +226,15 @@ pub(super) mod examples {
         let desk = json!({"metadata": {"name": "desk"}, "spec": {}, "status": {"lastHeard": "2026-12-25T09:48:00Z"}});
         Reading {
             usages: vec![("vision".to_owned(), from_value(usage).unwrap())],
-            quotas: vec![from_value(json!({"metadata": {"name": "vision"}, "spec": quota})).unwrap()],
+            quotas: vec![
+                from_value(json!({"metadata": {"name": "vision"}, "spec": quota})).unwrap(),
+            ],
             sites: vec![from_value(desk).unwrap()],
             alive_at: Some(NOW - 1),
-            progress: super::Progress { counted_until: Some(NOW - 1), lapse: None },
+            progress: super::Progress {
+                counted_until: Some(NOW - 1),
+                lapse: None,
+            },
             unread_lease: None,
             now: NOW,
         }

@@ -70,11 +70,16 @@ struct Outcome {
 
 pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
     let path = arguments.trace.display();
-    let unreadable = |error: &dyn std::error::Error| Failure::CouldNotTell(format!("cannot read {path}: {error}"));
+    let unreadable = |error: &dyn std::error::Error| {
+        Failure::CouldNotTell(format!("cannot read {path}: {error}"))
+    };
     let bytes = std::fs::read(&arguments.trace).map_err(|error| unreadable(&error))?;
     let trace = Trace::read(&bytes, arguments.hints).map_err(|error| unreadable(&error))?;
     let scenario = arguments.scenario(&trace).map_err(Failure::CouldNotTell)?;
-    let (peak, mins) = (scenario.peak(), scenario.sites.iter().map(|(_, min)| *min).sum::<Gpus>());
+    let (peak, mins) = (
+        scenario.peak(),
+        scenario.sites.iter().map(|(_, min)| *min).sum::<Gpus>(),
+    );
     let mut limits = arguments.limit.clone();
     if let Some(limit) = limits.iter().find(|limit| **limit < mins) {
         return Err(Failure::CouldNotTell(format!(
@@ -82,12 +87,19 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
         )));
     }
     if limits.is_empty() {
-        let quarters = |count: i64| Gpus::whole((peak.milli() * count + 3999) / 4000).max(mins).min(MAX_LIMIT);
+        let quarters = |count: i64| {
+            Gpus::whole((peak.milli() * count + 3999) / 4000)
+                .max(mins)
+                .min(MAX_LIMIT)
+        };
         limits = [2, 3, 4].map(quarters).into();
         limits.dedup();
     }
 
-    let mut progress = Progress { shown_at: Instant::now(), is_terminal: std::io::stderr().is_terminal() };
+    let mut progress = Progress {
+        shown_at: Instant::now(),
+        is_terminal: std::io::stderr().is_terminal(),
+    };
     let mut results = Vec::new();
     for (place, limit) in limits.iter().enumerate() {
         for policy in Policy::ALL {
@@ -96,21 +108,38 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
                     progress.show(*limit, (place as f64 + part) / limits.len() as f64);
                 }
             });
-            results.push(Outcome { limit: limit.to_string(), policy, tally });
+            results.push(Outcome {
+                limit: limit.to_string(),
+                policy,
+                tally,
+            });
         }
     }
     eprint!("{}", if progress.is_terminal { "\r\x1b[K" } else { "" });
-    let (pods, sites, outages) = (scenario.jobs.len(), scenario.sites.len(), scenario.outages.len());
-    let report = Report { pods, sites, outages, peak: peak.to_string(), results };
-    output::print(
-        &arguments.output.map_or_else(|| Ok(report.to_text(&scenario, &trace)), |format| format.render(&report))?,
-    )
+    let (pods, sites, outages) = (
+        scenario.jobs.len(),
+        scenario.sites.len(),
+        scenario.outages.len(),
+    );
+    let report = Report {
+        pods,
+        sites,
+        outages,
+        peak: peak.to_string(),
+        results,
+    };
+    output::print(&arguments.output.map_or_else(
+        || Ok(report.to_text(&scenario, &trace)),
+        |format| format.render(&report),
+    )?)
 }
 
 impl Arguments {
     fn scenario(&self, trace: &Trace) -> Result<Scenario, String> {
         let mut scenario = match self.sites.or(trace.sites.is_empty().then_some(3)) {
-            Some(count) => Scenario::dealt(trace.jobs.clone(), count.into(), self.spread, self.seed),
+            Some(count) => {
+                Scenario::dealt(trace.jobs.clone(), count.into(), self.spread, self.seed)
+            }
             None if trace.sites.len() > bounds::SITES => {
                 return Err(format!(
                     "the trace names {} sites, and a fleet has at most {}",
@@ -119,14 +148,31 @@ impl Arguments {
                 ));
             }
             None => {
-                let sites = trace.sites.iter().map(|name| (name.as_str().into(), Gpus::ZERO)).collect();
-                Scenario { sites, jobs: trace.jobs.clone(), outages: Vec::new() }
+                let sites = trace
+                    .sites
+                    .iter()
+                    .map(|name| (name.as_str().into(), Gpus::ZERO))
+                    .collect();
+                Scenario {
+                    sites,
+                    jobs: trace.jobs.clone(),
+                    outages: Vec::new(),
+                }
             }
         };
-        let names: Vec<String> = scenario.sites.iter().map(|(name, _)| name.to_string()).collect();
+        let names: Vec<String> = scenario
+            .sites
+            .iter()
+            .map(|(name, _)| name.to_string())
+            .collect();
         let place = |name: &str| {
             let place = names.iter().position(|known| *known == name.to_lowercase());
-            place.ok_or_else(|| format!("there is no site {name}; there are: {}", view::list(&names, ", ")))
+            place.ok_or_else(|| {
+                format!(
+                    "there is no site {name}; there are: {}",
+                    view::list(&names, ", ")
+                )
+            })
         };
         // A site's own figure wins, in whichever order they are given.
         for min in self.min.iter().filter(|min| !min.contains('=')) {
@@ -134,7 +180,8 @@ impl Arguments {
             scenario.sites.iter_mut().for_each(|site| site.1 = min);
         }
         for (name, min) in self.min.iter().filter_map(|min| min.split_once('=')) {
-            scenario.sites[place(name)?].1 = gpus(min).map_err(|problem| format!("--min {name}={min}: {problem}"))?;
+            scenario.sites[place(name)?].1 =
+                gpus(min).map_err(|problem| format!("--min {name}={min}: {problem}"))?;
         }
         let span = scenario.span();
         for text in &self.outage {
@@ -143,16 +190,24 @@ impl Arguments {
                     .split_once('=')
                     .and_then(|(name, times)| Some((name, times.split_once("..")?)))
                     .ok_or("expected SITE=FROM..TO")?;
-                let (site, from, to) = (place(name)?, trace.time(from.trim())?, trace.time(to.trim())?);
+                let (site, from, to) = (
+                    place(name)?,
+                    trace.time(from.trim())?,
+                    trace.time(to.trim())?,
+                );
                 match (Outage { site, from, to }) {
-                    Outage { from, to, .. } if from >= to => Err("it must end after it begins".to_owned()),
+                    Outage { from, to, .. } if from >= to => {
+                        Err("it must end after it begins".to_owned())
+                    }
                     Outage { from, to, .. } if to < *span.start() || from > *span.end() => {
                         Err("it lies outside the trace".to_owned())
                     }
                     outage => Ok(outage),
                 }
             };
-            scenario.outages.push(read().map_err(|problem: String| format!("--outage {text}: {problem}"))?);
+            scenario
+                .outages
+                .push(read().map_err(|problem: String| format!("--outage {text}: {problem}"))?);
         }
         if let Some(percent) = self.cut_off {
             if length(&scenario) > LONGEST {
@@ -169,25 +224,53 @@ impl Arguments {
 
 impl Report {
     fn to_text(&self, scenario: &Scenario, trace: &Trace) -> String {
-        let Self { pods, sites, outages, peak, .. } = self;
+        let Self {
+            pods,
+            sites,
+            outages,
+            peak,
+            ..
+        } = self;
         let from = Some(output::date(scenario.span().start() / 1000)).filter(|_| trace.has_dates());
         let from = from.map(|date| format!(" from {date}")).unwrap_or_default();
-        let skipped =
-            Some(trace.skipped).filter(|count| *count > 0).map(|count| format!(" Rows without GPUs: {count}."));
+        let skipped = Some(trace.skipped)
+            .filter(|count| *count > 0)
+            .map(|count| format!(" Rows without GPUs: {count}."));
         let summary = format!(
             "GPU pods: {pods}, over {}{from}. Sites: {sites}. Outages: {outages}. With no limit they hold up to {peak} GPUs at once.{}",
             view::span(length(scenario)),
             skipped.unwrap_or_default()
         );
-        let row = |Outcome { limit, policy, tally }: &Outcome| {
+        let row = |Outcome {
+                       limit,
+                       policy,
+                       tally,
+                   }: &Outcome| {
             let name = ["gpupact", "hub", "fixed split"][*policy as usize].to_owned();
-            let needless = format!("{} ({:4.1}%)", tally.refused_needlessly, tally.needless_percent());
-            [limit.clone(), name, tally.admitted.to_string(), tally.refused.to_string(), needless]
+            let needless = format!(
+                "{} ({:4.1}%)",
+                tally.refused_needlessly,
+                tally.needless_percent()
+            );
+            [
+                limit.clone(),
+                name,
+                tally.admitted.to_string(),
+                tally.refused.to_string(),
+                needless,
+            ]
         };
         let note = "A needless refusal is one made while the fleet had room. A refused pod does not try again. The hub, \
                     which refuses a site that is cut off, and the even fixed split are models.";
-        let table = table([">LIMIT", "POLICY", ">ADMITTED", ">REFUSED", ">NEEDLESSLY"], self.results.iter().map(row));
-        format!("{}\n{table}\n{}", wrap(&summary, "", output::width()), wrap(note, "", output::width()))
+        let table = table(
+            [">LIMIT", "POLICY", ">ADMITTED", ">REFUSED", ">NEEDLESSLY"],
+            self.results.iter().map(row),
+        );
+        format!(
+            "{}\n{table}\n{}",
+            wrap(&summary, "", output::width()),
+            wrap(note, "", output::width())
+        )
     }
 }
 
@@ -198,10 +281,17 @@ struct Progress {
 
 impl Progress {
     fn show(&mut self, limit: Gpus, part: f64) {
-        let (interval, before, after) = if self.is_terminal { (100, "\r\x1b[K", "") } else { (5000, "", "\n") };
+        let (interval, before, after) = if self.is_terminal {
+            (100, "\r\x1b[K", "")
+        } else {
+            (5000, "", "\n")
+        };
         if self.shown_at.elapsed() >= Duration::from_millis(interval) {
             self.shown_at = Instant::now();
-            eprint!("{before}Replaying with a limit of {limit}: {:.0}% of all done{after}", part * 100.0);
+            eprint!(
+                "{before}Replaying with a limit of {limit}: {:.0}% of all done{after}",
+                part * 100.0
+            );
         }
     }
 }
@@ -211,11 +301,18 @@ fn length(scenario: &Scenario) -> Duration {
 }
 
 fn gpus(text: &str) -> Result<Gpus, &'static str> {
-    parse_quantity(text).ok().filter(|gpus| *gpus <= MAX_LIMIT).ok_or("expected a number of GPUs, such as 32 or 0.5")
+    parse_quantity(text)
+        .ok()
+        .filter(|gpus| *gpus <= MAX_LIMIT)
+        .ok_or("expected a number of GPUs, such as 32 or 0.5")
 }
 
 fn percent(text: &str) -> Result<f64, &'static str> {
-    let number = text.trim_end_matches('%').parse().ok().filter(|number| (0.0..=90.0).contains(number));
+    let number = text
+        .trim_end_matches('%')
+        .parse()
+        .ok()
+        .filter(|number| (0.0..=90.0).contains(number));
     // Without the sign, 0.1 may be meant as a tenth.
     number
         .filter(|number| text.ends_with('%') || *number == 0.0 || *number >= 1.0)

@@ -55,22 +55,46 @@ pub(super) struct Arguments {
 pub(super) async fn run(command: Command, target: &Target) -> Result<(), Failure> {
     let (arguments, addresses, needs_certificate) = match command {
         Command::Retire(arguments) => return retire::run(arguments, target).await,
-        Command::Add { address, peer, arguments } => (arguments, Some(address), !peer),
+        Command::Add {
+            address,
+            peer,
+            arguments,
+        } => (arguments, Some(address), !peer),
         Command::Rotate(arguments) => (arguments, None, true),
     };
     let name = &arguments.name;
-    let authority = needs_certificate.then(|| arguments.directory.load()).transpose()?;
-    let secret = authority.as_ref().map(|authority| issue(authority, &arguments, &target.namespace)).transpose()?;
+    let authority = needs_certificate
+        .then(|| arguments.directory.load())
+        .transpose()?;
+    let secret = authority
+        .as_ref()
+        .map(|authority| issue(authority, &arguments, &target.namespace))
+        .transpose()?;
     let site = addresses.map(|addresses| {
-        site_manifest(name, if addresses.is_empty() { json!({}) } else { json!({"addresses": addresses}) })
+        site_manifest(
+            name,
+            if addresses.is_empty() {
+                json!({})
+            } else {
+                json!({"addresses": addresses})
+            },
+        )
     });
     let mut summary = String::new();
     if !arguments.change.dry_run {
         let client = target.connect().await?;
         let secrets = Api::<Secret>::namespaced(client.clone(), &target.namespace);
-        let before = if needs_certificate { call(secrets.get_opt(SECRET)).await? } else { None };
-        let trusted = before.as_ref().and_then(|secret| certificates(secret, "ca.crt"));
-        let before = before.as_ref().and_then(|secret| certificates(secret, "tls.crt"));
+        let before = if needs_certificate {
+            call(secrets.get_opt(SECRET)).await?
+        } else {
+            None
+        };
+        let trusted = before
+            .as_ref()
+            .and_then(|secret| certificates(secret, "ca.crt"));
+        let before = before
+            .as_ref()
+            .and_then(|secret| certificates(secret, "tls.crt"));
         match &before {
             Some(chain) if !pki::has_name(&chain[0], name) => {
                 return Err(Failure::Refused(format!(
@@ -104,7 +128,10 @@ pub(super) async fn run(command: Command, target: &Target) -> Result<(), Failure
         if let Some((manifest, until)) = &secret {
             ensure_namespace(&client, &target.namespace).await?;
             apply(&secrets, SECRET, manifest).await?;
-            _ = writeln!(summary, "secret/{SECRET} applied: the certificate of {name}, valid until {until}");
+            _ = writeln!(
+                summary,
+                "secret/{SECRET} applied: the certificate of {name}, valid until {until}"
+            );
         }
         if let Some(chain) = before {
             _ = writeln!(
@@ -113,10 +140,16 @@ pub(super) async fn run(command: Command, target: &Target) -> Result<(), Failure
                 pki::fingerprint(&chain[0])
             );
         } else if needs_certificate {
-            _ = writeln!(summary, "Every other site needs this GpuSite too: run the same command there, with --peer.");
+            _ = writeln!(
+                summary,
+                "Every other site needs this GpuSite too: run the same command there, with --peer."
+            );
         }
     }
-    let objects: Vec<Value> = site.into_iter().chain(secret.map(|(manifest, _)| manifest)).collect();
+    let objects: Vec<Value> = site
+        .into_iter()
+        .chain(secret.map(|(manifest, _)| manifest))
+        .collect();
     arguments.change.report(&objects, &summary)
 }
 
@@ -131,14 +164,19 @@ pub(super) fn certificates(secret: &Secret, field: &str) -> Option<Vec<Certifica
 
 pub(super) fn missing_crds(error: CallError) -> Failure {
     if error.has_code(404) {
-        Failure::Refused("the CRDs are not installed: run `kubectl apply -f crds/` first".to_owned())
+        Failure::Refused(
+            "the CRDs are not installed: run `kubectl apply -f crds/` first".to_owned(),
+        )
     } else {
         error.into()
     }
 }
 
 pub(super) fn name(text: &str) -> Result<String, &'static str> {
-    let numeric = text.rsplit('.').next().is_some_and(|last| last.bytes().all(|byte| byte.is_ascii_digit()));
+    let numeric = text
+        .rsplit('.')
+        .next()
+        .is_some_and(|last| last.bytes().all(|byte| byte.is_ascii_digit()));
     (is_name(text) && !numeric).then(|| text.to_owned()).ok_or("a site's name has up to 63 lower-case letters, digits, dashes and dots, and does not end in a part that is a number")
 }
 
@@ -155,9 +193,14 @@ fn address(text: &str) -> Result<String, &'static str> {
 }
 
 /// The Secret, and the day on which its certificate ends.
-fn issue(authority: &Authority, arguments: &Arguments, namespace: &str) -> Result<(Value, String), Failure> {
+fn issue(
+    authority: &Authority,
+    arguments: &Arguments,
+    namespace: &str,
+) -> Result<(Value, String), Failure> {
     let pair = authority.issue(&arguments.name, DAY * arguments.days)?;
-    let until = pki::parse_certificates(pair.certificate.as_bytes()).and_then(|chain| pki::first_expiry(&chain));
+    let until = pki::parse_certificates(pair.certificate.as_bytes())
+        .and_then(|chain| pki::first_expiry(&chain));
     let encoded = |pem: String| k8s_openapi::ByteString(pem.into_bytes());
     let manifest = json!({
         "apiVersion": "v1",
@@ -174,13 +217,23 @@ async fn apply<K: serde::de::DeserializeOwned + Clone + std::fmt::Debug>(
     name: &str,
     manifest: &Value,
 ) -> Result<K, CallError> {
-    call(api.patch(name, &PatchParams::apply("kubectl-gpupact").force(), &Patch::Apply(manifest))).await
+    call(api.patch(
+        name,
+        &PatchParams::apply("kubectl-gpupact").force(),
+        &Patch::Apply(manifest),
+    ))
+    .await
 }
 
 async fn ensure_namespace(client: &Client, name: &str) -> Result<(), CallError> {
     let namespaces = Api::<Namespace>::all(client.clone());
     if call(namespaces.get_opt(name)).await?.is_none() {
-        apply(&namespaces, name, &json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}})).await?;
+        apply(
+            &namespaces,
+            name,
+            &json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}),
+        )
+        .await?;
     }
     Ok(())
 }

@@ -17,7 +17,10 @@ impl Bill {
     pub const MONTHS_KEPT: usize = 25;
 
     pub fn folded_at(folded: Option<(Month, GpuTime)>) -> Self {
-        Self { folded, months: BTreeMap::new() }
+        Self {
+            folded,
+            months: BTreeMap::new(),
+        }
     }
 
     pub fn folded(&self) -> Option<(Month, GpuTime)> {
@@ -33,7 +36,11 @@ impl Bill {
     }
 
     pub fn total(&self) -> GpuTime {
-        self.months.values().copied().chain(self.folded.map(|(_, time)| time)).sum()
+        self.months
+            .values()
+            .copied()
+            .chain(self.folded.map(|(_, time)| time))
+            .sum()
     }
 
     pub fn raise(&mut self, month: Month, to: GpuTime) {
@@ -47,14 +54,20 @@ impl Bill {
         while self.months.len() > Self::MONTHS_KEPT
             && let Some((month, time)) = self.months.pop_first()
         {
-            self.folded = Some((month, time + self.folded.map_or(GpuTime::ZERO, |(_, sum)| sum)));
+            self.folded = Some((
+                month,
+                time + self.folded.map_or(GpuTime::ZERO, |(_, sum)| sum),
+            ));
         }
     }
 
     pub fn merge(&mut self, other: &Self) {
         self.folded = self.folded.max(other.folded);
-        self.months.retain(|month, _| self.folded.is_none_or(|(last, _)| *month > last));
-        other.iter().for_each(|(month, time)| self.raise(*month, time));
+        self.months
+            .retain(|month, _| self.folded.is_none_or(|(last, _)| *month > last));
+        other
+            .iter()
+            .for_each(|(month, time)| self.raise(*month, time));
     }
 
     /// Whether merging `other` would change nothing.
@@ -69,7 +82,9 @@ impl Bill {
 
 impl Extend<(Month, GpuTime)> for Bill {
     fn extend<I: IntoIterator<Item = (Month, GpuTime)>>(&mut self, months: I) {
-        months.into_iter().for_each(|(month, time)| self.raise(month, time));
+        months
+            .into_iter()
+            .for_each(|(month, time)| self.raise(month, time));
     }
 }
 

@@ -50,7 +50,9 @@ impl CharterId {
     }
 
     pub(super) fn feed(&self, hash: &mut Hasher) {
-        hash.number(self.term).key(&self.holder).number(self.version);
+        hash.number(self.term)
+            .key(&self.holder)
+            .number(self.version);
     }
 }
 
@@ -69,12 +71,21 @@ impl Charter {
 
     /// What the holder alone writes, in the order that decides a merge.
     pub(super) fn terms(&self) -> (&CharterId, &SiteName, Gpus, Gpus, bool) {
-        (&self.id, &self.home, self.limit, self.circulation, self.counted)
+        (
+            &self.id,
+            &self.home,
+            self.limit,
+            self.circulation,
+            self.counted,
+        )
     }
 
     /// What a site that has stored this charter says.
     pub fn echo(&self) -> Echo {
-        Echo { charter: self.id.clone(), roster: self.roster.digest }
+        Echo {
+            charter: self.id.clone(),
+            roster: self.roster.digest,
+        }
     }
 
     /// Share above a lowered limit that has not come back yet.
@@ -86,7 +97,10 @@ impl Charter {
     pub fn digest(&self) -> Digest {
         let mut hash = Hasher::default();
         self.id.feed(&mut hash);
-        hash.text(self.home.as_str()).gpus(self.limit).gpus(self.circulation).flag(self.counted);
+        hash.text(self.home.as_str())
+            .gpus(self.limit)
+            .gpus(self.circulation)
+            .flag(self.counted);
         hash.number(self.roster.digest.0).finish()
     }
 }
@@ -99,7 +113,11 @@ impl Default for Roster {
 
 impl Roster {
     pub fn new(entries: BTreeMap<Member, Enrolment>, mixed: bool) -> Self {
-        let mut roster = Self { entries: Arc::new(entries), mixed, digest: Digest::default() };
+        let mut roster = Self {
+            entries: Arc::new(entries),
+            mixed,
+            digest: Digest::default(),
+        };
         roster.rehash();
         roster
     }
@@ -119,24 +137,47 @@ impl Roster {
     }
 
     pub fn is_enrolled(&self, key: &RowKey) -> bool {
-        self.entries.get(&key.member) == Some(&Enrolment { epoch: key.epoch, closed: false })
+        self.entries.get(&key.member)
+            == Some(&Enrolment {
+                epoch: key.epoch,
+                closed: false,
+            })
     }
 
     pub fn is_retired(&self, key: &RowKey) -> bool {
-        self.entries.get(&key.member) > Some(&Enrolment { epoch: key.epoch, closed: false })
+        self.entries.get(&key.member)
+            > Some(&Enrolment {
+                epoch: key.epoch,
+                closed: false,
+            })
     }
 
     pub fn enrolled(&self) -> impl Iterator<Item = RowKey> {
         let open = self.entries.iter().filter(|(_, entry)| !entry.closed);
-        open.map(|(member, entry)| RowKey { member: member.clone(), epoch: entry.epoch })
+        open.map(|(member, entry)| RowKey {
+            member: member.clone(),
+            epoch: entry.epoch,
+        })
     }
 
     pub(super) fn enrol(&mut self, key: &RowKey) {
-        self.join([(&key.member, &Enrolment { epoch: key.epoch, closed: false })]);
+        self.join([(
+            &key.member,
+            &Enrolment {
+                epoch: key.epoch,
+                closed: false,
+            },
+        )]);
     }
 
     pub(super) fn close(&mut self, key: &RowKey) {
-        self.join([(&key.member, &Enrolment { epoch: key.epoch, closed: true })]);
+        self.join([(
+            &key.member,
+            &Enrolment {
+                epoch: key.epoch,
+                closed: true,
+            },
+        )]);
     }
 
     pub(super) fn mix(&mut self) {

@@ -54,7 +54,9 @@ impl Policy {
     }
 
     pub(super) fn feed(&self, hash: &mut Hasher) {
-        hash.gpus(self.min).optional(self.max).optional(self.resting);
+        hash.gpus(self.min)
+            .optional(self.max)
+            .optional(self.resting);
     }
 }
 
@@ -67,17 +69,24 @@ impl Listing {
 impl Config {
     /// Whether `member` has a `GpuSite` that stands for it.
     pub fn admits(&self, member: &Member) -> bool {
-        self.sites.get(&member.site).is_some_and(|listing| listing.admits(&member.cluster))
+        self.sites
+            .get(&member.site)
+            .is_some_and(|listing| listing.admits(&member.cluster))
     }
 
     /// Whether the operator has said that `member` is gone. A missing `GpuSite` says no such thing.
     pub fn dismisses(&self, member: &Member) -> bool {
-        self.sites.get(&member.site).is_some_and(|listing| !listing.admits(&member.cluster))
+        self.sites
+            .get(&member.site)
+            .is_some_and(|listing| !listing.admits(&member.cluster))
     }
 
     /// With no quota, no pod counts.
     pub fn scope(&self) -> Digest {
-        self.quota.as_ref().map(|quota| quota.scope).unwrap_or_default()
+        self.quota
+            .as_ref()
+            .map(|quota| quota.scope)
+            .unwrap_or_default()
     }
 
     /// Whether the fleet has used up this month's budget, as far as `table` shows.
@@ -89,8 +98,15 @@ impl Config {
     pub fn digest(&self) -> Digest {
         let mut hash = Hasher::default();
         if let Some(quota) = &self.quota {
-            quota.policy.feed(hash.gpus(quota.limit).text(quota.home.as_str()).number(quota.scope.0));
-            quota.budget.iter().for_each(|budget| _ = hash.signed(budget.milli()));
+            quota.policy.feed(
+                hash.gpus(quota.limit)
+                    .text(quota.home.as_str())
+                    .number(quota.scope.0),
+            );
+            quota
+                .budget
+                .iter()
+                .for_each(|budget| _ = hash.signed(budget.milli()));
         }
         for (name, listing) in self.sites.iter() {
             let cluster = listing.cluster.as_ref().map_or("", ClusterId::as_str);

@@ -41,12 +41,22 @@ impl Contact {
     }
 
     pub fn reaches_site(&self, site: &SiteName) -> bool {
-        let from_site = self.silent_since.range(Member { site: site.clone(), cluster: "".into() }..);
-        from_site.take_while(|(member, _)| member.site == *site).any(|(_, since)| since.is_none())
+        let from_site = self.silent_since.range(
+            Member {
+                site: site.clone(),
+                cluster: "".into(),
+            }..,
+        );
+        from_site
+            .take_while(|(member, _)| member.site == *site)
+            .any(|(_, since)| since.is_none())
     }
 
     pub fn reached(&self) -> impl Iterator<Item = &Member> {
-        self.silent_since.iter().filter(|(_, since)| since.is_none()).map(|(member, _)| member)
+        self.silent_since
+            .iter()
+            .filter(|(_, since)| since.is_none())
+            .map(|(member, _)| member)
     }
 }
 
@@ -86,7 +96,13 @@ struct Route {
 
 impl Heartbeats {
     pub fn new(own: Member) -> Self {
-        Self { own, count: 0, muted: false, uncounted_since: None, others: BTreeMap::new() }
+        Self {
+            own,
+            count: 0,
+            muted: false,
+            uncounted_since: None,
+            others: BTreeMap::new(),
+        }
     }
 
     /// Returns whether a site came into contact.
@@ -103,8 +119,20 @@ impl Heartbeats {
                     (heard.count, heard.at) = (beat.count, left.max(heard.at));
                 }
                 heard.note_counting(beat.uncounted_since, beat.count);
-                if beat.age < SILENCE && heard.routes.get(&link).is_none_or(|route| route.count < beat.count) {
-                    heard.routes.insert(link, Route { count: beat.count, left: left.min(heard.at), arrived: now });
+                if beat.age < SILENCE
+                    && heard
+                        .routes
+                        .get(&link)
+                        .is_none_or(|route| route.count < beat.count)
+                {
+                    heard.routes.insert(
+                        link,
+                        Route {
+                            count: beat.count,
+                            left: left.min(heard.at),
+                            arrived: now,
+                        },
+                    );
                 }
                 gained |= !was_live && heard.is_live(now);
             }
@@ -120,7 +148,10 @@ impl Heartbeats {
 
     /// The beats to send on `link`: our own, and those that came by other links.
     pub fn pulse(&mut self, link: LinkId, now: Now) -> Vec<Beat> {
-        self.count = self.count.saturating_add(1).max(now.unix_millis.unsigned_abs());
+        self.count = self
+            .count
+            .saturating_add(1)
+            .max(now.unix_millis.unsigned_abs());
         let own = Beat {
             member: self.own.clone(),
             count: self.count,
@@ -140,21 +171,39 @@ impl Heartbeats {
             count: heard.count,
             age: now.mono.since(heard.at),
             // Only with the beat that said so, or the word would go round in circles.
-            uncounted_since: heard.uncounted.filter(|said| said.count == heard.count).map(|said| said.since),
+            uncounted_since: heard
+                .uncounted
+                .filter(|said| said.count == heard.count)
+                .map(|said| said.since),
         };
-        (!self.muted).then_some(own).into_iter().chain(relayed.map(beat)).collect()
+        (!self.muted)
+            .then_some(own)
+            .into_iter()
+            .chain(relayed.map(beat))
+            .collect()
     }
 
     /// The link that brings a site's freshest beats.
     pub fn route(&self, member: &Member) -> Option<LinkId> {
-        self.others.get(member)?.routes.iter().max_by_key(|(_, route)| **route).map(|(link, _)| *link)
+        self.others
+            .get(member)?
+            .routes
+            .iter()
+            .max_by_key(|(_, route)| **route)
+            .map(|(link, _)| *link)
     }
 
     pub fn contact(&self, now: Instant) -> Contact {
         let since = |heard: &Heard| (!heard.is_live(now)).then_some(heard.at);
-        let uncounted = |(member, heard): (&Member, &Heard)| heard.uncounted.map(|said| (member.clone(), said.since));
+        let uncounted = |(member, heard): (&Member, &Heard)| {
+            heard.uncounted.map(|said| (member.clone(), said.since))
+        };
         Contact {
-            silent_since: self.others.iter().map(|(member, heard)| (member.clone(), since(heard))).collect(),
+            silent_since: self
+                .others
+                .iter()
+                .map(|(member, heard)| (member.clone(), since(heard)))
+                .collect(),
             uncounted_since: self.others.iter().filter_map(uncounted).collect(),
         }
     }
@@ -163,16 +212,25 @@ impl Heartbeats {
 impl Heard {
     /// An earlier release relays beats without this word. So it stands until no beat has brought it for a while.
     fn note_counting(&mut self, uncounted_since: Option<Second>, count: u64) {
-        if let Some(since) = uncounted_since.filter(|_| self.uncounted.is_none_or(|said| said.count < count)) {
+        if let Some(since) =
+            uncounted_since.filter(|_| self.uncounted.is_none_or(|said| said.count < count))
+        {
             // The site's replicas may differ by a little.
             let since = self.uncounted.map_or(since, |said| said.since.min(since));
-            self.uncounted = Some(Uncounted { since, count, heard_at: self.at });
+            self.uncounted = Some(Uncounted {
+                since,
+                count,
+                heard_at: self.at,
+            });
         }
-        self.uncounted.take_if(|said| self.at.since(said.heard_at) > SILENCE);
+        self.uncounted
+            .take_if(|said| self.at.since(said.heard_at) > SILENCE);
     }
 
     fn is_live(&self, now: Instant) -> bool {
-        self.routes.values().any(|route| now.since(route.left) < SILENCE)
+        self.routes
+            .values()
+            .any(|route| now.since(route.left) < SILENCE)
     }
 }
 
@@ -182,16 +240,34 @@ mod tests {
 
     #[test]
     fn word_of_a_lapse_outlasts_a_relay_that_drops_it_and_ends_when_no_beat_brings_it() {
-        let member = |site: &str| Member { site: site.into(), cluster: "c".into() };
+        let member = |site: &str| Member {
+            site: site.into(),
+            cluster: "c".into(),
+        };
         let mut heartbeats = Heartbeats::new(member("shelf"));
         let mut hear = |second: u64, uncounted_since: Option<Second>| {
             let now = Instant(Duration::from_secs(100 + second));
-            let beat = Beat { member: member("desk"), count: second, age: Duration::ZERO, uncounted_since };
+            let beat = Beat {
+                member: member("desk"),
+                count: second,
+                age: Duration::ZERO,
+                uncounted_since,
+            };
             heartbeats.receive(LinkId(0), vec![beat], now);
-            heartbeats.contact(now).uncounted_since.get(&member("desk")).copied()
+            heartbeats
+                .contact(now)
+                .uncounted_since
+                .get(&member("desk"))
+                .copied()
         };
-        let heard =
-            [hear(1, None), hear(2, Some(50)), hear(3, None), hear(4, Some(51)), hear(10, None), hear(11, None)];
+        let heard = [
+            hear(1, None),
+            hear(2, Some(50)),
+            hear(3, None),
+            hear(4, Some(51)),
+            hear(10, None),
+            hear(11, None),
+        ];
         assert_eq!(heard, [None, Some(50), Some(50), Some(50), Some(50), None]);
     }
 }

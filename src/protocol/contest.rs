@@ -28,12 +28,23 @@ pub(super) enum Outcome {
 impl Contest {
     /// `own` are this site's claims; the others' come from their rows.
     pub fn hold(pool: &Pool<'_>, own: &[Claim]) -> Self {
-        let theirs =
-            pool.others().flat_map(|(index, site)| site.row.gauges.claims.iter().map(move |claim| (index, 0, *claim)));
-        let mut claims: Vec<(usize, usize, Claim)> =
-            own.iter().enumerate().map(|(place, claim)| (0, place, *claim)).chain(theirs).collect();
-        let mut contest =
-            Self { outcomes: vec![Outcome::Hopeless; own.len()], won: vec![Gpus::ZERO; pool.sites.len()] };
+        let theirs = pool.others().flat_map(|(index, site)| {
+            site.row
+                .gauges
+                .claims
+                .iter()
+                .map(move |claim| (index, 0, *claim))
+        });
+        let mut claims: Vec<(usize, usize, Claim)> = own
+            .iter()
+            .enumerate()
+            .map(|(place, claim)| (0, place, *claim))
+            .chain(theirs)
+            .collect();
+        let mut contest = Self {
+            outcomes: vec![Outcome::Hopeless; own.len()],
+            won: vec![Gpus::ZERO; pool.sites.len()],
+        };
         if claims.is_empty() {
             return contest;
         }
@@ -45,10 +56,19 @@ impl Contest {
         // is repaying makes it negative.
         let mut private: Vec<Gpus> = (pool.sites.iter())
             .map(|site| {
-                let for_min = site.row.gauges.want.as_ref().is_some_and(|want| want.urgency == Urgency::Min);
+                let for_min = site
+                    .row
+                    .gauges
+                    .want
+                    .as_ref()
+                    .is_some_and(|want| want.urgency == Urgency::Min);
                 let balance = site.share - site.row.held() - site.lendable();
                 let with_want = balance + site.urgent_need().min(lendable);
-                if for_min { with_want } else { with_want.min(balance.max(Gpus::ZERO)) }
+                if for_min {
+                    with_want
+                } else {
+                    with_want.min(balance.max(Gpus::ZERO))
+                }
             })
             .collect();
         let most = common + private[0];

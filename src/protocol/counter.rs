@@ -52,17 +52,25 @@ impl<K: Ord + Clone, V: Copy + Ord + Default + Sum> GrowOnly<K, V> {
     /// The keys whose entries are above those of `earlier`. Both are sorted, so one pass does.
     pub fn raised_since<'a>(&'a self, earlier: Option<&'a Self>) -> impl Iterator<Item = &'a K> {
         let is_copy = earlier.is_some_and(|counter| Arc::ptr_eq(&counter.0, &self.0));
-        let mut earlier = earlier.into_iter().flat_map(|counter| counter.0.iter()).peekable();
-        self.0.iter().take_while(move |_| !is_copy).filter_map(move |(key, value)| {
-            while let Some((old_key, old_value)) = earlier.peek().copied() {
-                match old_key.cmp(key) {
-                    Ordering::Less => _ = earlier.next(),
-                    Ordering::Equal => return earlier.next().filter(|_| value > old_value).map(|_| key),
-                    Ordering::Greater => break,
+        let mut earlier = earlier
+            .into_iter()
+            .flat_map(|counter| counter.0.iter())
+            .peekable();
+        self.0
+            .iter()
+            .take_while(move |_| !is_copy)
+            .filter_map(move |(key, value)| {
+                while let Some((old_key, old_value)) = earlier.peek().copied() {
+                    match old_key.cmp(key) {
+                        Ordering::Less => _ = earlier.next(),
+                        Ordering::Equal => {
+                            return earlier.next().filter(|_| value > old_value).map(|_| key);
+                        }
+                        Ordering::Greater => break,
+                    }
                 }
-            }
-            Some(key)
-        })
+                Some(key)
+            })
     }
 }
 

@@ -48,7 +48,8 @@ impl Hasher {
     }
 
     pub fn member(&mut self, member: &Member) -> &mut Self {
-        self.text(member.site.as_str()).text(member.cluster.as_str())
+        self.text(member.site.as_str())
+            .text(member.cluster.as_str())
     }
 
     pub fn key(&mut self, key: &RowKey) -> &mut Self {

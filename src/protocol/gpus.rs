@@ -118,7 +118,8 @@ mod tests {
 
     #[test]
     fn amounts_print_as_plain_decimals() {
-        let printed = [0, 10_000, 500, 1250, -1001].map(|milli| Gpus::from_milli(milli).to_string());
+        let printed =
+            [0, 10_000, 500, 1250, -1001].map(|milli| Gpus::from_milli(milli).to_string());
         assert_eq!(printed, ["0", "10", "0.5", "1.25", "-1.001"]);
     }
 

@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Charter, CharterId, Config, Gpus, Ledger, Roster, Row, RowKey, SiteName, Table, bounds};
+use super::{
+    Charter, CharterId, Config, Gpus, Ledger, Roster, Row, RowKey, SiteName, Table, bounds,
+};
 
 /// How a recount stands, as far as one table shows.
 #[derive(Clone, Debug)]
@@ -35,16 +37,29 @@ impl Recount {
         // In order, as the roster is.
         let mut enrolled = Vec::new();
         // A row that was lost, but that others have dealt with, shows in an unsettled move.
-        let dealt_with = table.unsettled(own).into_iter().flat_map(|(from, to)| [from, to]);
-        let known = table.rows().map(|row| &row.key).chain(dealt_with).chain([&own.key]);
+        let dealt_with = table
+            .unsettled(own)
+            .into_iter()
+            .flat_map(|(from, to)| [from, to]);
+        let known = table
+            .rows()
+            .map(|row| &row.key)
+            .chain(dealt_with)
+            .chain([&own.key]);
         let outsiders: BTreeSet<&RowKey> = known.filter(|key| !roster.is_enrolled(key)).collect();
         for key in roster.enrolled() {
-            let row = if key == own.key { Some(own) } else { table.row(&key).map(AsRef::as_ref) };
+            let row = if key == own.key {
+                Some(own)
+            } else {
+                table.row(&key).map(AsRef::as_ref)
+            };
             sum += row.map_or(Gpus::ZERO, |row| contribution(row, &outsiders));
             match row.filter(|row| row.gauges.echo.as_ref() == Some(&echo)) {
                 None => drop(awaited.insert(key.site().clone(), Awaited::Echo)),
                 Some(row) if !row.gauges.waited => {
-                    awaited.entry(key.site().clone()).or_insert(Awaited::ReservationTime);
+                    awaited
+                        .entry(key.site().clone())
+                        .or_insert(Awaited::ReservationTime);
                 }
                 Some(_) => {}
             }
@@ -57,10 +72,15 @@ impl Recount {
             }
         }
         // Two founders would each need a majority, and a site in both marks the roster as mixed.
-        let echoes = |name: &&SiteName| is_enrolled(name) && awaited.get(*name) != Some(&Awaited::Echo);
+        let echoes =
+            |name: &&SiteName| is_enrolled(name) && awaited.get(*name) != Some(&Awaited::Echo);
         let majority = config.sites.keys().filter(echoes).count() * 2 > config.sites.len();
         let complete = awaited.is_empty() || (majority && !roster.mixed());
-        Self { sum, awaited, complete }
+        Self {
+            sum,
+            awaited,
+            complete,
+        }
     }
 
     pub fn is_due(&self, charter: &Charter) -> bool {
@@ -71,23 +91,42 @@ impl Recount {
 /// Writes the next term, if this site is the one to.
 pub(super) fn claim(ledger: &mut Ledger, table: &Table, config: &Config) {
     let me = &ledger.row.key;
-    let Some(quota) = config.quota.as_ref().filter(|quota| quota.home == *me.site()) else { return };
-    let mut roster = ledger.charter.as_ref().map(|charter| charter.roster.clone()).unwrap_or_default();
+    let Some(quota) = config
+        .quota
+        .as_ref()
+        .filter(|quota| quota.home == *me.site())
+    else {
+        return;
+    };
+    let mut roster = ledger
+        .charter
+        .as_ref()
+        .map(|charter| charter.roster.clone())
+        .unwrap_or_default();
     if !config.admits(&me.member) || !has_place(me, &roster, config) {
         return;
     }
     if let Some(charter) = &ledger.charter {
         let holder = &charter.id.holder;
-        let gone = table.is_past(holder) || config.dismisses(&holder.member) || !has_place(holder, &roster, config);
+        let gone = table.is_past(holder)
+            || config.dismisses(&holder.member)
+            || !has_place(holder, &roster, config);
         let handed_over = charter.home == *me.site() && holder.site() != me.site();
         if holder == me || !(gone || handed_over) {
             return;
         }
         roster.mix();
     }
-    let (term, circulation) = ledger.charter.as_ref().map_or((0, Gpus::ZERO), |old| (old.id.term, old.circulation));
+    let (term, circulation) = ledger
+        .charter
+        .as_ref()
+        .map_or((0, Gpus::ZERO), |old| (old.id.term, old.circulation));
     ledger.charter = Some(Charter {
-        id: CharterId { term: term.saturating_add(1), holder: me.clone(), version: 0 },
+        id: CharterId {
+            term: term.saturating_add(1),
+            holder: me.clone(),
+            version: 0,
+        },
         home: quota.home.clone(),
         limit: quota.limit,
         circulation,
@@ -99,7 +138,9 @@ pub(super) fn claim(ledger: &mut Ledger, table: &Table, config: &Config) {
 
 /// Does what the holder of the charter has to do. Other sites pass through.
 pub(super) fn govern(ledger: &mut Ledger, table: &Table, config: &Config) {
-    let Some(mut charter) = ledger.held_charter().cloned() else { return };
+    let Some(mut charter) = ledger.held_charter().cloned() else {
+        return;
+    };
     let has_counted = ledger.counted.is_some();
     let row = &mut ledger.row;
     amend(&mut charter, |charter| {
@@ -133,28 +174,51 @@ pub(super) fn govern(ledger: &mut Ledger, table: &Table, config: &Config) {
 /// A row's part in the recount's sum. Moves between enrolled rows cancel, so only those with
 /// retired rows count, and these stop for good when the row stores the roster.
 fn contribution(row: &Row, outsiders: &BTreeSet<&RowKey>) -> Gpus {
-    row.issued.value() + outsiders.iter().map(|key| row.taken.get(key) - row.given.get(key)).sum()
+    row.issued.value()
+        + outsiders
+            .iter()
+            .map(|key| row.taken.get(key) - row.given.get(key))
+            .sum()
 }
 
 /// Whether the roster has room for `key`: it is not retired, and no other cluster keeps its name.
 fn has_place(key: &RowKey, roster: &Roster, config: &Config) -> bool {
-    let known = roster.entries().get(&key.member).is_some_and(|entry| !entry.closed);
+    let known = roster
+        .entries()
+        .get(&key.member)
+        .is_some_and(|entry| !entry.closed);
     let name_taken = || {
         let mut entries = roster.entries().iter();
-        entries.any(|(member, entry)| member.site == *key.site() && !entry.closed && !config.dismisses(member))
+        entries.any(|(member, entry)| {
+            member.site == *key.site() && !entry.closed && !config.dismisses(member)
+        })
     };
     !roster.is_retired(key) && (known || !name_taken())
 }
 
-fn update_roster(charter: &mut Charter, me: &RowKey, has_counted: bool, table: &Table, config: &Config) {
+fn update_roster(
+    charter: &mut Charter,
+    me: &RowKey,
+    has_counted: bool,
+    table: &Table,
+    config: &Config,
+) {
     let roster = &mut charter.roster;
-    let dismissed: Vec<RowKey> = roster.enrolled().filter(|key| config.dismisses(&key.member)).collect();
+    let dismissed: Vec<RowKey> = roster
+        .enrolled()
+        .filter(|key| config.dismisses(&key.member))
+        .collect();
     for key in &dismissed {
         roster.close(key);
     }
     let enrol = |roster: &mut Roster, key: &RowKey| {
-        let fits = || roster.entries().len() < bounds::ROWS || roster.entries().contains_key(&key.member);
-        if !roster.is_enrolled(key) && fits() && config.admits(&key.member) && has_place(key, roster, config) {
+        let fits =
+            || roster.entries().len() < bounds::ROWS || roster.entries().contains_key(&key.member);
+        if !roster.is_enrolled(key)
+            && fits()
+            && config.admits(&key.member)
+            && has_place(key, roster, config)
+        {
             roster.enrol(key);
         }
     };
@@ -163,7 +227,12 @@ fn update_roster(charter: &mut Charter, me: &RowKey, has_counted: bool, table: &
     }
     if roster.is_enrolled(me) {
         for row in table.current() {
-            if row.gauges.echo.as_ref().is_some_and(|echo| echo.charter.same_reign(&charter.id)) {
+            if row
+                .gauges
+                .echo
+                .as_ref()
+                .is_some_and(|echo| echo.charter.same_reign(&charter.id))
+            {
                 enrol(roster, &row.key);
             }
         }
@@ -194,8 +263,16 @@ fn cover_overdrafts(roster: &Roster, own: &mut Row, table: &Table) -> bool {
             continue;
         }
         let needed = row.overdraft().above(row.due_from(own));
-        let stores_roster = row.gauges.echo.as_ref().is_some_and(|echo| echo.roster == roster.digest());
-        let gift = if stores_roster { needed.min(own.free()) } else { Gpus::ZERO };
+        let stores_roster = row
+            .gauges
+            .echo
+            .as_ref()
+            .is_some_and(|echo| echo.roster == roster.digest());
+        let gift = if stores_roster {
+            needed.min(own.free())
+        } else {
+            Gpus::ZERO
+        };
         own.give(&row.key, gift);
         covered &= gift == needed;
     }

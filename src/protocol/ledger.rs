@@ -62,19 +62,26 @@ impl Ledger {
     }
 
     pub fn is_enrolled(&self) -> bool {
-        self.charter.as_ref().is_some_and(|charter| charter.roster.is_enrolled(&self.row.key))
+        self.charter
+            .as_ref()
+            .is_some_and(|charter| charter.roster.is_enrolled(&self.row.key))
     }
 
     /// The charter, if this row is its holder.
     pub fn held_charter(&self) -> Option<&Charter> {
-        self.charter.as_ref().filter(|charter| charter.id.holder == self.row.key)
+        self.charter
+            .as_ref()
+            .filter(|charter| charter.id.holder == self.row.key)
     }
 
     /// What the reservations hold for each name. Only one pod can have a name, so the largest counts.
     pub(super) fn charges(&self) -> BTreeMap<PodName, Gpus> {
         let mut charges = BTreeMap::<PodName, Gpus>::new();
         for reservation in self.reservations.values() {
-            let shared = reservation.behind.as_ref().map_or(Gpus::ZERO, |(_, gpus)| *gpus);
+            let shared = reservation
+                .behind
+                .as_ref()
+                .map_or(Gpus::ZERO, |(_, gpus)| *gpus);
             let charge = charges.entry(reservation.name.clone()).or_default();
             *charge = reservation.gpus.above(shared).max(*charge);
         }

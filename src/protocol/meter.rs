@@ -41,7 +41,13 @@ pub enum Life {
 impl Pod {
     /// One that is billed for all that it holds.
     pub fn live(uid: PodUid, gpus: Gpus, bound: Option<Second>) -> Self {
-        Self { uid, gpus, billed: gpus, bound, life: Life::Live }
+        Self {
+            uid,
+            gpus,
+            billed: gpus,
+            bound,
+            life: Life::Live,
+        }
     }
 }
 
@@ -134,7 +140,11 @@ impl Meter {
             seen_starts: Gpus::ZERO,
             inherited: Gpus::ZERO,
             inherited_starts: Gpus::ZERO,
-            bill: row.time.iter().map(|(month, time)| (*month, time)).collect(),
+            bill: row
+                .time
+                .iter()
+                .map(|(month, time)| (*month, time))
+                .collect(),
             billed_to: row.gauges.as_of,
             clock_offset: None,
             stepped: None,
@@ -144,13 +154,25 @@ impl Meter {
     /// Moves the meter's own times along with a clock that has been set, so that only time that
     /// really passes is billed.
     pub fn keep_time(&mut self, now: Now) {
-        let offset = now.unix_millis.saturating_sub(i64::try_from(now.mono.0.as_millis()).unwrap_or(i64::MAX));
-        let step = self.clock_offset.replace(offset).map_or(0, |before| offset.saturating_sub(before) / 1000);
+        let offset = now
+            .unix_millis
+            .saturating_sub(i64::try_from(now.mono.0.as_millis()).unwrap_or(i64::MAX));
+        let step = self
+            .clock_offset
+            .replace(offset)
+            .map_or(0, |before| offset.saturating_sub(before) / 1000);
         // Until then its times are an earlier term's, by a clock that may have been right.
         let is_own_time = self.census.is_some() && self.billed_to <= now.second() - step + 1;
         if step.abs() >= CLOCK_STEP && is_own_time {
-            let starts = self.pods.values_mut().filter_map(|entry| entry.billed_from.as_mut());
-            for time in starts.chain([&mut self.billed_to, &mut self.floor, self.stepped.get_or_insert(0)]) {
+            let starts = self
+                .pods
+                .values_mut()
+                .filter_map(|entry| entry.billed_from.as_mut());
+            for time in starts.chain([
+                &mut self.billed_to,
+                &mut self.floor,
+                self.stepped.get_or_insert(0),
+            ]) {
                 *time = time.saturating_add(step);
             }
         }
@@ -163,7 +185,10 @@ impl Meter {
     /// change of what runs is stored at once. So until the last accountant stopped, just what the row shows
     /// was running: that is billed here, and the census bills only the time since.
     pub fn take_over(&mut self, handover: Handover, checkpoint_interval: Duration, now: Second) {
-        if let Some(until) = handover.counted_until.filter(|until| (self.floor..=now).contains(until)) {
+        if let Some(until) = handover
+            .counted_until
+            .filter(|until| (self.floor..=now).contains(until))
+        {
             // One that had pods and wrote no checkpoints was not counting. Release 0.1.0 does not say so.
             let longest_gap = checkpoint_interval.as_secs().cast_signed() + CHECKPOINT_SLACK;
             if !(self.base_running + self.base_reserved).is_positive()
@@ -174,7 +199,9 @@ impl Meter {
             }
         }
         // A checkpoint by a clock that was ahead would stop the bill until that time came.
-        let clock_is_right = handover.clock_error.is_some_and(|error| error <= CHECKPOINT_SLACK.unsigned_abs());
+        let clock_is_right = handover
+            .clock_error
+            .is_some_and(|error| error <= CHECKPOINT_SLACK.unsigned_abs());
         if clock_is_right && self.floor > now + CHECKPOINT_SLACK {
             (self.floor, self.billed_to) = (now, now);
         }
@@ -185,17 +212,30 @@ impl Meter {
         self.advance(now);
         let last_watched = self.billed_to;
         // A pod whose cost has changed with its quota ends, and starts again at the new cost.
-        let listed: BTreeSet<(&PodUid, Gpus, Gpus)> =
-            census.pods.iter().map(|pod| (&pod.uid, pod.gpus, pod.billed)).collect();
-        let is_gone = |(uid, entry): &(&PodUid, &Entry)| !listed.contains(&(uid, entry.gpus, entry.billed));
-        let vanished: Vec<PodUid> = self.pods.iter().filter(is_gone).map(|(uid, _)| uid.clone()).collect();
+        let listed: BTreeSet<(&PodUid, Gpus, Gpus)> = census
+            .pods
+            .iter()
+            .map(|pod| (&pod.uid, pod.gpus, pod.billed))
+            .collect();
+        let is_gone =
+            |(uid, entry): &(&PodUid, &Entry)| !listed.contains(&(uid, entry.gpus, entry.billed));
+        let vanished: Vec<PodUid> = self
+            .pods
+            .iter()
+            .filter(is_gone)
+            .map(|(uid, _)| uid.clone())
+            .collect();
         for uid in &vanished {
             self.remove(uid, now);
         }
         // A pod that joins because the quota or its namespace changed owes nothing for its past.
         let last_scope = self.census.map(|(_, scope)| scope).or(counted);
         let regrouped = census.regrouped || last_scope.is_some_and(|scope| scope != census.scope);
-        let earliest = if regrouped { now } else { last_watched - LATE_SIGHTING };
+        let earliest = if regrouped {
+            now
+        } else {
+            last_watched - LATE_SIGHTING
+        };
         let first = self.census.replace((census.began, census.scope)).is_none();
         self.watching = true;
         self.advance(now);
@@ -209,7 +249,11 @@ impl Meter {
     pub fn observe(&mut self, pod: &Pod, now: Second) {
         if self.watching {
             self.advance(now);
-            if self.pods.get(&pod.uid).is_some_and(|entry| (entry.gpus, entry.billed) != (pod.gpus, pod.billed)) {
+            if self
+                .pods
+                .get(&pod.uid)
+                .is_some_and(|entry| (entry.gpus, entry.billed) != (pod.gpus, pod.billed))
+            {
                 self.remove(&pod.uid, now);
             }
             self.record(pod, false, now - LATE_SIGHTING, now, now);
@@ -235,13 +279,26 @@ impl Meter {
         {
             self.deadlines.pop_first();
             self.advance(alarm.now.second());
-            self.end(&uid, if self.stepped > Some(0) { alarm.now.second() } else { at });
+            self.end(
+                &uid,
+                if self.stepped > Some(0) {
+                    alarm.now.second()
+                } else {
+                    at
+                },
+            );
         }
     }
 
     /// Whether the pod has appeared. The caller holds its reservation, so no earlier term counted it.
     pub fn redeem(&mut self, uid: &PodUid) -> bool {
-        let Some(entry) = self.pods.get_mut(uid).or_else(|| self.departed.get_mut(uid)) else { return false };
+        let Some(entry) = self
+            .pods
+            .get_mut(uid)
+            .or_else(|| self.departed.get_mut(uid))
+        else {
+            return false;
+        };
         if std::mem::take(&mut entry.inherited) {
             self.inherited_starts += entry.gpus;
         }
@@ -253,7 +310,10 @@ impl Meter {
     }
 
     pub fn held_by(&self, uid: &PodUid) -> Option<Gpus> {
-        self.pods.get(uid).filter(|entry| entry.live).map(|entry| entry.gpus)
+        self.pods
+            .get(uid)
+            .filter(|entry| entry.live)
+            .map(|entry| entry.gpus)
     }
 
     /// The deleted pods that are still remembered. Once a write has accounted for them, `forget` them.
@@ -269,8 +329,11 @@ impl Meter {
 
     /// Moves `started` and `ended` until their difference is what the pods hold.
     pub fn count(&self, row: &mut Row, now: Second) {
-        let unwatched_starts = self.inherited_starts.max(self.inherited.above(self.base.value()));
-        let started = (self.base.up + unwatched_starts + self.seen_starts).max(row.pods.down + self.in_use);
+        let unwatched_starts = self
+            .inherited_starts
+            .max(self.inherited.above(self.base.value()));
+        let started =
+            (self.base.up + unwatched_starts + self.seen_starts).max(row.pods.down + self.in_use);
         if started > row.pods.up {
             row.gauges.recent.add(started - row.pods.up, now);
             row.pods.up = started;
@@ -289,22 +352,41 @@ impl Meter {
 
     pub fn checkpoint(&mut self, row: &mut Row, now: Second) {
         self.advance(now);
-        row.time.extend(self.bill.iter().map(|(month, time)| (*month, *time)));
+        row.time
+            .extend(self.bill.iter().map(|(month, time)| (*month, *time)));
         row.time.fold();
         // If the clock was set back, the next accountant's may not have been, and would bill that time again.
         row.gauges.as_of = self.billed_to - self.stepped.unwrap_or_default().min(0);
     }
 
     /// A pod is billed from `earliest` at most, and to `unknown_end` if it finished without saying when.
-    fn record(&mut self, pod: &Pod, inherited: bool, earliest: Second, unknown_end: Second, now: Second) {
+    fn record(
+        &mut self,
+        pod: &Pod,
+        inherited: bool,
+        earliest: Second,
+        unknown_end: Second,
+        now: Second,
+    ) {
         // One that comes back at another cost has been billed until it left.
-        let earliest = if self.departed.contains_key(&pod.uid) { earliest.max(unknown_end) } else { earliest };
+        let earliest = if self.departed.contains_key(&pod.uid) {
+            earliest.max(unknown_end)
+        } else {
+            earliest
+        };
         let entry = self.pods.entry(pod.uid.clone()).or_insert_with(|| {
             self.in_use += pod.gpus;
             if !inherited {
                 self.seen_starts += pod.gpus;
             }
-            Entry { gpus: pod.gpus, billed: pod.billed, live: true, billed_from: None, deadline: None, inherited }
+            Entry {
+                gpus: pod.gpus,
+                billed: pod.billed,
+                live: true,
+                billed_from: None,
+                deadline: None,
+                inherited,
+            }
         });
         if !entry.live {
             return;
@@ -316,7 +398,13 @@ impl Meter {
             self.charge(pod.billed, from, self.billed_to);
         }
         // By a clock that has been set forward, every end lies long ago.
-        let believable = |at: Second| if self.stepped > Some(0) { at.max(unknown_end) } else { at };
+        let believable = |at: Second| {
+            if self.stepped > Some(0) {
+                at.max(unknown_end)
+            } else {
+                at
+            }
+        };
         match pod.life {
             Life::Live => {}
             Life::Until(at) if at <= now => self.end(&pod.uid, believable(at)),
@@ -335,7 +423,10 @@ impl Meter {
     }
 
     fn set_deadline(&mut self, uid: &PodUid, at: Option<Second>) {
-        let before = self.pods.get_mut(uid).and_then(|entry| std::mem::replace(&mut entry.deadline, at));
+        let before = self
+            .pods
+            .get_mut(uid)
+            .and_then(|entry| std::mem::replace(&mut entry.deadline, at));
         if let Some(before) = before {
             self.deadlines.remove(&(before, uid.clone()));
         }
@@ -344,7 +435,9 @@ impl Meter {
 
     fn end(&mut self, uid: &PodUid, at: Second) {
         self.set_deadline(uid, None);
-        let Some(entry) = self.pods.get_mut(uid).filter(|entry| entry.live) else { return };
+        let Some(entry) = self.pods.get_mut(uid).filter(|entry| entry.live) else {
+            return;
+        };
         entry.live = false;
         self.in_use -= entry.gpus;
         if let (Some(from), billed) = (entry.billed_from, entry.billed) {
@@ -379,32 +472,69 @@ mod tests {
 
     /// What a new accountant has billed at 1010, whose first census at 1000 shows a 1-GPU pod that was bound at 100.
     fn billed(as_of: Second, running: i64, reserved: i64, handover: Handover) -> i64 {
-        let mut row = Row::new(RowKey { member: Member { site: "a".into(), cluster: "b".into() }, epoch: Epoch(1) });
+        let mut row = Row::new(RowKey {
+            member: Member {
+                site: "a".into(),
+                cluster: "b".into(),
+            },
+            epoch: Epoch(1),
+        });
         (row.gauges.as_of, row.gauges.running, row.gauges.reserved) =
             (as_of, Gpus::whole(running), Gpus::whole(reserved));
         let pods = vec![Pod::live("pod".into(), Gpus::whole(1), Some(100))];
         let mut meter = Meter::new(&row);
         meter.take_over(handover, Duration::from_secs(30), 1000);
-        meter.take_census(&Census { began: Instant::default(), regrouped: false, scope: Digest(0), pods }, None, 1000);
+        meter.take_census(
+            &Census {
+                began: Instant::default(),
+                regrouped: false,
+                scope: Digest(0),
+                pods,
+            },
+            None,
+            1000,
+        );
         meter.checkpoint(&mut row, 1010);
         row.time.total().units()
     }
 
     #[test]
     fn a_new_accountant_bills_the_row_until_the_last_one_stopped_and_the_pods_from_then_on() {
-        let stopped = Handover { counted_until: Some(990), clock_error: Some(0) };
-        assert_eq!([billed(0, 0, 0, stopped), billed(970, 3, 0, stopped)], [20, 3 * 20 + 20]);
+        let stopped = Handover {
+            counted_until: Some(990),
+            clock_error: Some(0),
+        };
+        assert_eq!(
+            [billed(0, 0, 0, stopped), billed(970, 3, 0, stopped)],
+            [20, 3 * 20 + 20]
+        );
     }
 
     #[test]
     fn one_that_had_pods_and_made_no_checkpoint_is_not_believed_to_have_counted() {
-        let claimed = Handover { counted_until: Some(990), clock_error: Some(0) };
-        assert_eq!([billed(0, 0, 1, claimed), billed(500, 1, 0, claimed)], [910, 510]);
+        let claimed = Handover {
+            counted_until: Some(990),
+            clock_error: Some(0),
+        };
+        assert_eq!(
+            [billed(0, 0, 1, claimed), billed(500, 1, 0, claimed)],
+            [910, 510]
+        );
     }
 
     #[test]
     fn a_checkpoint_that_lies_ahead_is_overruled_only_by_a_clock_that_is_right() {
-        let with = |clock_error| billed(1000 + DAY, 1, 0, Handover { counted_until: Some(1000 + DAY), clock_error });
+        let with = |clock_error| {
+            billed(
+                1000 + DAY,
+                1,
+                0,
+                Handover {
+                    counted_until: Some(1000 + DAY),
+                    clock_error,
+                },
+            )
+        };
         assert_eq!([with(Some(1)), with(Some(86_400)), with(None)], [10, 0, 0]);
     }
 }

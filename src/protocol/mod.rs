@@ -41,7 +41,9 @@ pub use ledger::{ConfigStamp, Fence, Ledger, Reservation};
 pub use line::{Backlog, Entrant, Line, Party, Turn};
 pub use machine::{Effect, Event, Found, Machine, Refusal, Request, Verdict};
 pub use meter::{Census, Handover, Life, Pod};
-pub use names::{ClusterId, Epoch, Member, PodName, PodUid, QuotaName, ReplicaId, RowKey, SiteName, Ticket};
+pub use names::{
+    ClusterId, Epoch, Member, PodName, PodUid, QuotaName, ReplicaId, RowKey, SiteName, Ticket,
+};
 pub use relay::{Message, Overflow, Relay};
 pub use row::{Claim, Echo, Gauges, RecentUse, Row, Urgency, Want};
 pub use snapshot::Snapshot;

@@ -20,18 +20,23 @@ impl Text {
     fn new(text: &str) -> Self {
         let byte = |at: usize| text.as_bytes().get(at).copied().unwrap_or_default();
         let head = [0, 8].map(|from| u64::from_be_bytes(std::array::from_fn(|at| byte(from + at))));
-        Self { head, whole: text.into() }
+        Self {
+            head,
+            whole: text.into(),
+        }
     }
 }
 
 impl Ord for Text {
     fn cmp(&self, other: &Self) -> Ordering {
         let (ours, theirs) = (&self.whole, &other.whole);
-        self.head.cmp(&other.head).then_with(|| match ours.len().min(theirs.len()) {
-            ..=Self::HEAD => ours.len().cmp(&theirs.len()),
-            _ if Arc::ptr_eq(ours, theirs) => Ordering::Equal,
-            _ => ours.cmp(theirs),
-        })
+        self.head
+            .cmp(&other.head)
+            .then_with(|| match ours.len().min(theirs.len()) {
+                ..=Self::HEAD => ours.len().cmp(&theirs.len()),
+                _ if Arc::ptr_eq(ours, theirs) => Ordering::Equal,
+                _ => ours.cmp(theirs),
+            })
     }
 }
 
@@ -174,10 +179,20 @@ mod tests {
     #[test]
     fn names_sort_as_their_text_does() {
         let ends = ["", "\0", "a", "a\0", "ab", "b", "é"];
-        let texts: Vec<String> =
-            [0, 7, 8, 14, 15, 16, 17].into_iter().flat_map(|length| ends.map(|end| "a".repeat(length) + end)).collect();
-        for (one, other) in texts.iter().flat_map(|one| texts.iter().map(move |other| (one.as_str(), other.as_str()))) {
-            assert_eq!(SiteName::from(one).cmp(&other.into()), one.cmp(other), "{one:?} and {other:?}");
+        let texts: Vec<String> = [0, 7, 8, 14, 15, 16, 17]
+            .into_iter()
+            .flat_map(|length| ends.map(|end| "a".repeat(length) + end))
+            .collect();
+        for (one, other) in texts.iter().flat_map(|one| {
+            texts
+                .iter()
+                .map(move |other| (one.as_str(), other.as_str()))
+        }) {
+            assert_eq!(
+                SiteName::from(one).cmp(&other.into()),
+                one.cmp(other),
+                "{one:?} and {other:?}"
+            );
         }
     }
 }

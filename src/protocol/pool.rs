@@ -18,15 +18,27 @@ pub(super) struct Standing<'a> {
 impl<'a> Pool<'a> {
     pub fn gather(own: &'a Row, roster: &Roster, table: &'a Table, contact: &Contact) -> Self {
         let others = table.latest().map(AsRef::as_ref).filter(|row| {
-            row.key != own.key && !row.is_recalled() && contact.reaches(&row.key.member) && roster.is_enrolled(&row.key)
+            row.key != own.key
+                && !row.is_recalled()
+                && contact.reaches(&row.key.member)
+                && roster.is_enrolled(&row.key)
         });
-        let standing = |row: &'a Row| Standing { row, share: row.share(), incoming: Gpus::ZERO };
-        let mut pool = Self { sites: std::iter::once(own).chain(others).map(standing).collect() };
+        let standing = |row: &'a Row| Standing {
+            row,
+            share: row.share(),
+            incoming: Gpus::ZERO,
+        };
+        let mut pool = Self {
+            sites: std::iter::once(own).chain(others).map(standing).collect(),
+        };
 
         // Rows are copies from different moments. Whichever side of a move is ahead tells the truth.
         let witness = |key: &RowKey| match *key == own.key {
             true => Some(own),
-            false => table.row(key).map(AsRef::as_ref).filter(|_| !roster.is_retired(key)),
+            false => table
+                .row(key)
+                .map(AsRef::as_ref)
+                .filter(|_| !roster.is_retired(key)),
         };
         for (from, to) in table.unsettled(own) {
             if let (Some(donor), Some(receiver)) = (witness(from), pool.find(to)) {
@@ -44,13 +56,22 @@ impl<'a> Pool<'a> {
     /// The most that one site's pods could come to hold, were every pod of the pool to end.
     pub fn reach(&self, index: usize) -> Gpus {
         let site = &self.sites[index];
-        let unclaimed: Gpus = self.sites.iter().map(|site| site.share - site.policy().min).sum();
-        site.policy().capped((unclaimed + site.policy().min).max(site.share.min(site.policy().min)))
+        let unclaimed: Gpus = self
+            .sites
+            .iter()
+            .map(|site| site.share - site.policy().min)
+            .sum();
+        site.policy()
+            .capped((unclaimed + site.policy().min).max(site.share.min(site.policy().min)))
     }
 
     /// The largest pod that could start at this site once running pods have ended.
     pub fn largest_pod(&self, limit: Gpus, budget_spent: bool) -> Gpus {
-        if budget_spent { Gpus::ZERO } else { self.reach(0).min(limit) }
+        if budget_spent {
+            Gpus::ZERO
+        } else {
+            self.reach(0).min(limit)
+        }
     }
 
     pub fn own(&self) -> &Standing<'a> {
@@ -88,7 +109,14 @@ impl Standing<'_> {
 
     /// What it still lacks for a debt or its `min`, which come before any pod.
     pub fn urgent_need(&self) -> Gpus {
-        let want = self.row.gauges.want.as_ref().filter(|want| want.urgency < Urgency::Pods);
-        want.map_or(Gpus::ZERO, |want| want.reach.above(self.row.taken.total() + self.incoming))
+        let want = self
+            .row
+            .gauges
+            .want
+            .as_ref()
+            .filter(|want| want.urgency < Urgency::Pods);
+        want.map_or(Gpus::ZERO, |want| {
+            want.reach.above(self.row.taken.total() + self.incoming)
+        })
     }
 }

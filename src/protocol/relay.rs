@@ -13,8 +13,8 @@ use std::time::Duration;
 use super::contact::Heartbeats;
 use super::trickle::{Sweep, Trickle};
 use super::{
-    Beat, Charter, Contact, Digest, Hasher, Instant, LinkId, Member, News, Now, PULSE_INTERVAL, QuotaName, Row, RowKey,
-    Second, Table, bounds,
+    Beat, Charter, Contact, Digest, Hasher, Instant, LinkId, Member, News, Now, PULSE_INTERVAL,
+    QuotaName, Row, RowKey, Second, Table, bounds,
 };
 
 /// How many links get a change at once, besides those to the sites that it concerns.
@@ -114,10 +114,23 @@ impl Relay {
     }
 
     pub fn open(&mut self, link: LinkId, peer: Member) {
-        let (unsent, paced, unhurried, inventories, pace_at, pulse_at, summary_at) = Default::default();
+        let (unsent, paced, unhurried, inventories, pace_at, pulse_at, summary_at) =
+            Default::default();
         let bills = self.bills.join();
-        self.links
-            .insert(link, Link { peer, unsent, paced, unhurried, bills, inventories, pace_at, pulse_at, summary_at });
+        self.links.insert(
+            link,
+            Link {
+                peer,
+                unsent,
+                paced,
+                unhurried,
+                bills,
+                inventories,
+                pace_at,
+                pulse_at,
+                summary_at,
+            },
+        );
     }
 
     pub fn close(&mut self, link: LinkId) {
@@ -142,22 +155,40 @@ impl Relay {
     }
 
     /// Returns what was new in the message, for the quota's machine.
-    pub fn receive(&mut self, from: LinkId, message: Message, now: Now) -> Option<(QuotaName, News)> {
+    pub fn receive(
+        &mut self,
+        from: LinkId,
+        message: Message,
+        now: Now,
+    ) -> Option<(QuotaName, News)> {
         let link = self.links.get_mut(&from)?;
         match message {
             Message::Pulse(beats) => {
                 if self.heartbeats.receive(from, beats, now.mono) {
-                    self.links.values_mut().for_each(|link| link.pulse_at = now.mono);
+                    self.links
+                        .values_mut()
+                        .for_each(|link| link.pulse_at = now.mono);
                 }
             }
             Message::Summary(theirs) => {
                 let differs = |(quota, digest): &(QuotaName, Digest)| {
-                    self.quotas.get(quota).is_none_or(|known| known.summary != *digest)
+                    self.quotas
+                        .get(quota)
+                        .is_none_or(|known| known.summary != *digest)
                 };
-                link.inventories = theirs.into_iter().filter(differs).map(|(quota, _)| quota).collect();
+                link.inventories = theirs
+                    .into_iter()
+                    .filter(differs)
+                    .map(|(quota, _)| quota)
+                    .collect();
             }
             Message::Inventory(quota, theirs) => {
-                let lacking = self.quotas.get(&quota)?.digests.iter().filter(|(_, digest)| !theirs.contains(digest));
+                let lacking = self
+                    .quotas
+                    .get(&quota)?
+                    .digests
+                    .iter()
+                    .filter(|(_, digest)| !theirs.contains(digest));
                 let lacking: BTreeSet<Item> = lacking.map(|(item, _)| item.clone()).collect();
                 if !lacking.is_empty() {
                     link.unsent.entry(quota).or_default().extend(lacking);
@@ -187,19 +218,31 @@ impl Relay {
             return Some(Message::Pulse(self.heartbeats.pulse(id, now)));
         }
         if link.summary_at <= now.mono {
-            let further_rows = u32::try_from(self.rows.saturating_sub(SMALL_FLEET)).unwrap_or(u32::MAX);
+            let further_rows =
+                u32::try_from(self.rows.saturating_sub(SMALL_FLEET)).unwrap_or(u32::MAX);
             link.summary_at = now.mono + SUMMARY_INTERVAL + SUMMARY_TIME_PER_ROW * further_rows;
             return Some(Message::Summary(
-                self.quotas.iter().map(|(quota, known)| (quota.clone(), known.summary)).collect(),
+                self.quotas
+                    .iter()
+                    .map(|(quota, known)| (quota.clone(), known.summary))
+                    .collect(),
             ));
         }
         if let Some(quota) = link.inventories.pop_first() {
-            let digests = self.quotas.get(&quota).into_iter().flat_map(|known| known.digests.values().copied());
+            let digests = self
+                .quotas
+                .get(&quota)
+                .into_iter()
+                .flat_map(|known| known.digests.values().copied());
             return Some(Message::Inventory(quota.clone(), digests.collect()));
         }
         // Taking the quotas in turn keeps a busy one from starving the others.
         self.turn = self.turn.wrapping_add(1);
-        let quota = link.unsent.keys().nth(self.turn.checked_rem(link.unsent.len())?)?.clone();
+        let quota = link
+            .unsent
+            .keys()
+            .nth(self.turn.checked_rem(link.unsent.len())?)?
+            .clone();
         let mut items = link.unsent.remove(&quota)?;
         let news = self.quotas.get(&quota)?.take(&mut items);
         if !items.is_empty() {
@@ -211,9 +254,14 @@ impl Relay {
     /// When `transmit` will next have something for this link, if nothing happens first.
     pub fn due(&self, link: LinkId) -> Option<Instant> {
         let link = self.links.get(&link)?;
-        let at_once = (!link.unsent.is_empty() || !link.inventories.is_empty()).then(Instant::default);
+        let at_once =
+            (!link.unsent.is_empty() || !link.inventories.is_empty()).then(Instant::default);
         let paced = (!link.paced.is_empty()).then_some(link.pace_at);
-        at_once.into_iter().chain(paced).chain([link.pulse_at, link.summary_at]).min()
+        at_once
+            .into_iter()
+            .chain(paced)
+            .chain([link.pulse_at, link.summary_at])
+            .min()
     }
 
     /// The clusters at the other ends of the links.
@@ -234,20 +282,31 @@ impl Relay {
         if news.is_empty() {
             return News::default();
         }
-        if from.is_some() && self.quotas.len() >= bounds::QUOTAS && !self.quotas.contains_key(quota) {
+        if from.is_some() && self.quotas.len() >= bounds::QUOTAS && !self.quotas.contains_key(quota)
+        {
             self.overflow = Some(Overflow::Quotas(quota.clone()));
             return News::default();
         }
         let known = self.quotas.entry(quota.clone()).or_default();
-        let charter = news.charter.clone().filter(|charter| known.has_room_for(charter));
+        let charter = news
+            .charter
+            .clone()
+            .filter(|charter| known.has_room_for(charter));
         if charter.is_none() && news.charter.is_some() {
             self.overflow = Some(Overflow::Rows(quota.clone()));
         }
-        let mut changed = known.table.merge(&News { rows: Vec::new(), charter });
+        let mut changed = known.table.merge(&News {
+            rows: Vec::new(),
+            charter,
+        });
         let mut pushes = Vec::new();
         if let Some(charter) = &changed.charter {
             known.record(Item::Charter, charter.digest());
-            pushes.push(Push { item: Item::Charter, concerned: None, paced: false });
+            pushes.push(Push {
+                item: Item::Charter,
+                concerned: None,
+                paced: false,
+            });
         }
         for row in &news.rows {
             let before = known.table.row(&row.key).cloned();
@@ -255,17 +314,28 @@ impl Relay {
                 self.overflow = Some(Overflow::Rows(quota.clone()));
                 continue;
             }
-            for row in known.table.merge(&News { rows: vec![row.clone()], charter: None }).rows {
+            for row in known
+                .table
+                .merge(&News {
+                    rows: vec![row.clone()],
+                    charter: None,
+                })
+                .rows
+            {
                 known.record(Item::Row(row.key.clone()), row.digest());
                 self.rows += usize::from(before.is_none());
-                let trickles =
-                    self.rows > SMALL_FLEET && before.as_ref().is_some_and(|old| row.only_bills_more_than(old));
+                let trickles = self.rows > SMALL_FLEET
+                    && before
+                        .as_ref()
+                        .is_some_and(|old| row.only_bills_more_than(old));
                 match from.filter(|_| trickles) {
                     Some(from) => self.bills.add(quota, &row.key, from),
                     None => pushes.push(Push {
                         item: Item::Row(row.key.clone()),
                         concerned: concerned(&row, before.as_deref(), &known.table),
-                        paced: before.as_ref().is_some_and(|old| row.only_spends_more_than(old)),
+                        paced: before
+                            .as_ref()
+                            .is_some_and(|old| row.only_spends_more_than(old)),
                     }),
                 }
                 changed.rows.push(row);
@@ -279,20 +349,32 @@ impl Relay {
 
     fn push(&mut self, quota: &QuotaName, push: &Push, from: Option<LinkId>) {
         let concerned = push.concerned.as_deref();
-        let routes: Vec<LinkId> =
-            concerned.into_iter().flatten().filter_map(|member| self.heartbeats.route(member)).collect();
+        let routes: Vec<LinkId> = concerned
+            .into_iter()
+            .flatten()
+            .filter_map(|member| self.heartbeats.route(member))
+            .collect();
         let count = self.links.len();
         self.turn = self.turn.wrapping_add(FAN_OUT);
-        for (place, (id, link)) in self.links.iter_mut().enumerate().filter(|(_, (id, _))| Some(**id) != from) {
+        for (place, (id, link)) in self
+            .links
+            .iter_mut()
+            .enumerate()
+            .filter(|(_, (id, _))| Some(**id) != from)
+        {
             let in_turn = place.wrapping_add(self.turn) % count < FAN_OUT;
-            let needed = concerned.is_none_or(|members| members.contains(&link.peer)) || routes.contains(id);
+            let needed =
+                concerned.is_none_or(|members| members.contains(&link.peer)) || routes.contains(id);
             let items = match in_turn || link.peer == self.own {
                 _ if needed => &mut link.unsent,
                 true if push.paced => &mut link.paced,
                 true => &mut link.unsent,
                 false => &mut link.unhurried,
             };
-            items.entry(quota.clone()).or_default().insert(push.item.clone());
+            items
+                .entry(quota.clone())
+                .or_default()
+                .insert(push.item.clone());
         }
     }
 }
@@ -301,15 +383,27 @@ impl Known {
     fn record(&mut self, item: Item, digest: Digest) {
         let spread = |digest: Digest| Hasher::default().number(digest.0).finish().0;
         let old = self.digests.insert(item, digest).map_or(0, spread);
-        self.summary = Digest(self.summary.0.wrapping_sub(old).wrapping_add(spread(digest)));
+        self.summary = Digest(
+            self.summary
+                .0
+                .wrapping_sub(old)
+                .wrapping_add(spread(digest)),
+        );
     }
 
     /// A roster over the bound could be stored, but not read back.
     fn has_room_for(&self, charter: &Charter) -> bool {
-        let Some(ours) = self.table.charter().map(|known| known.roster.entries()) else { return true };
+        let Some(ours) = self.table.charter().map(|known| known.roster.entries()) else {
+            return true;
+        };
         let theirs = charter.roster.entries();
         ours.len() + theirs.len() <= bounds::ROWS
-            || ours.len() + theirs.keys().filter(|member| !ours.contains_key(member)).count() <= bounds::ROWS
+            || ours.len()
+                + theirs
+                    .keys()
+                    .filter(|member| !ours.contains_key(member))
+                    .count()
+                <= bounds::ROWS
     }
 
     /// As many of `items` as fit one update.
@@ -322,7 +416,10 @@ impl Known {
             match item {
                 Item::Charter => {
                     news.charter = self.table.charter().cloned();
-                    entries += news.charter.as_ref().map_or(0, |charter| charter.roster.entries().len());
+                    entries += news
+                        .charter
+                        .as_ref()
+                        .map_or(0, |charter| charter.roster.entries().len());
                 }
                 Item::Row(key) => {
                     let row = self.table.row(&key).map(Arc::clone);
@@ -344,7 +441,11 @@ fn move_all(from: &mut Items, to: &mut Items) {
 /// A row's size, in entries of at most 170 bytes.
 fn weight(row: &Row) -> usize {
     let asks = row.gauges.want.as_ref().map_or(0, |want| want.asks.len());
-    let unknown = row.gauges.unknown.as_ref().map_or(0, |fields| fields.len() / 100);
+    let unknown = row
+        .gauges
+        .unknown
+        .as_ref()
+        .map_or(0, |fields| fields.len() / 100);
     10 + row.given.iter().len() + row.taken.iter().len() + row.time.iter().len() + asks + unknown
 }
 
@@ -354,7 +455,15 @@ fn concerned(row: &Row, before: Option<&Row>, table: &Table) -> Option<Vec<Membe
     let head = |row: &Row| row.gauges.claims.iter().find(|claim| claim.queued).copied();
     let asked = row.gauges.want.iter().flat_map(|want| want.asks.keys());
     let gifted = row.given.raised_since(before.map(|old| &old.given));
-    let waiting = table.rows().filter(|other| !other.gauges.claims.is_empty()).map(|other| &other.key);
-    (head(row) == before.and_then(head))
-        .then(|| asked.chain(gifted).chain(waiting).map(|key| key.member.clone()).collect())
+    let waiting = table
+        .rows()
+        .filter(|other| !other.gauges.claims.is_empty())
+        .map(|other| &other.key);
+    (head(row) == before.and_then(head)).then(|| {
+        asked
+            .chain(gifted)
+            .chain(waiting)
+            .map(|key| key.member.clone())
+            .collect()
+    })
 }

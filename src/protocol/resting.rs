@@ -15,30 +15,52 @@ const BASE_WEIGHT: Gpus = Gpus::whole(1);
 pub(super) fn targets(pool: &Pool<'_>) -> Vec<Gpus> {
     let sites = &pool.sites;
     let mut targets: Vec<Gpus> = sites.iter().map(|site| site.row.kept()).collect();
-    let mut idle = sites.iter().map(|site| site.share).sum::<Gpus>().above(targets.iter().copied().sum());
+    let mut idle = sites
+        .iter()
+        .map(|site| site.share)
+        .sum::<Gpus>()
+        .above(targets.iter().copied().sum());
 
     let gaps: Vec<Gpus> = (sites.iter().zip(&targets))
-        .map(|(site, target)| site.policy().capped(site.policy().resting.unwrap_or_default()).above(*target))
+        .map(|(site, target)| {
+            site.policy()
+                .capped(site.policy().resting.unwrap_or_default())
+                .above(*target)
+        })
         .collect();
     let missing: Gpus = gaps.iter().copied().sum();
-    let parts = if missing <= idle { gaps.clone() } else { apportion(pool, idle, &gaps) };
+    let parts = if missing <= idle {
+        gaps.clone()
+    } else {
+        apportion(pool, idle, &gaps)
+    };
     for ((target, part), gap) in targets.iter_mut().zip(parts).zip(gaps) {
         *target += part.min(gap);
     }
     idle = idle.above(missing);
 
     // The rest goes by recent use. What a `max` cuts off is shared out again among the others.
-    let latest = sites.iter().map(|site| site.row.gauges.recent.at).max().unwrap_or_default();
+    let latest = sites
+        .iter()
+        .map(|site| site.row.gauges.recent.at)
+        .max()
+        .unwrap_or_default();
     let mut weights: Vec<Gpus> = (sites.iter())
         .map(|site| match site.row.gauges.policy {
-            Some(policy) if policy.resting.is_none() => site.row.gauges.recent.score_at(latest) + BASE_WEIGHT,
+            Some(policy) if policy.resting.is_none() => {
+                site.row.gauges.recent.score_at(latest) + BASE_WEIGHT
+            }
             _ => Gpus::ZERO,
         })
         .collect();
     loop {
         let mut capped = false;
         for (index, part) in apportion(pool, idle, &weights).into_iter().enumerate() {
-            let fitted = sites[index].policy().capped(targets[index] + part).above(targets[index]).truncated();
+            let fitted = sites[index]
+                .policy()
+                .capped(targets[index] + part)
+                .above(targets[index])
+                .truncated();
             targets[index] += fitted;
             idle -= fitted;
             if fitted < part {
@@ -54,18 +76,26 @@ pub(super) fn targets(pool: &Pool<'_>) -> Vec<Gpus> {
 
 /// Divides the whole GPUs of `gpus` by `weights`; the largest remainders get the odd ones.
 fn apportion(pool: &Pool<'_>, gpus: Gpus, weights: &[Gpus]) -> Vec<Gpus> {
-    let total: i128 = weights.iter().map(|weight| i128::from(weight.milli())).sum();
+    let total: i128 = weights
+        .iter()
+        .map(|weight| i128::from(weight.milli()))
+        .sum();
     if total <= 0 {
         return vec![Gpus::ZERO; weights.len()];
     }
     let exact = |index: usize| i128::from(gpus.units()) * i128::from(weights[index].milli());
-    let mut parts: Vec<i64> = (0..weights.len()).map(|index| (exact(index) / total) as i64).collect();
+    let mut parts: Vec<i64> = (0..weights.len())
+        .map(|index| (exact(index) / total) as i64)
+        .collect();
     let mut order: Vec<usize> = (0..weights.len()).collect();
     order.sort_by_key(|index| -> (Reverse<i128>, &RowKey) {
         (Reverse(exact(*index) % total), &pool.sites[*index].row.key)
     });
     let odd = gpus.units() - parts.iter().sum::<i64>();
-    for index in order.into_iter().take(usize::try_from(odd).unwrap_or_default()) {
+    for index in order
+        .into_iter()
+        .take(usize::try_from(odd).unwrap_or_default())
+    {
         parts[index] += 1;
     }
     parts.into_iter().map(Gpus::whole).collect()

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Backlog, Bill, CharterId, Digest, Gpus, GrowOnly, Hasher, PnCounter, Policy, RowKey, Second};
+use super::{
+    Backlog, Bill, CharterId, Digest, Gpus, GrowOnly, Hasher, PnCounter, Policy, RowKey, Second,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Row {
@@ -96,11 +98,16 @@ impl RecentUse {
     pub fn score_at(self, second: Second) -> Gpus {
         let age = second.saturating_sub(self.at).max(0);
         let halved = self.score.milli() >> (age / Self::HALF_LIFE).min(63);
-        Gpus::from_milli(halved - halved.saturating_mul(age % Self::HALF_LIFE) / (2 * Self::HALF_LIFE))
+        Gpus::from_milli(
+            halved - halved.saturating_mul(age % Self::HALF_LIFE) / (2 * Self::HALF_LIFE),
+        )
     }
 
     pub(super) fn add(&mut self, gpus: Gpus, second: Second) {
-        *self = Self { score: self.score_at(second) + gpus, at: second.max(self.at) };
+        *self = Self {
+            score: self.score_at(second) + gpus,
+            at: second.max(self.at),
+        };
     }
 }
 
@@ -150,9 +157,25 @@ impl Row {
 
     /// What a `GpuUsage` keeps of this row. Every copy of the row itself outranks its gauges.
     pub fn recalled(&self) -> Self {
-        let Gauges { as_of, reserved, running, .. } = self.gauges;
-        let gauges = Gauges { as_of, reserved, running, recalled_share: Some(self.share()), ..Gauges::default() };
-        Self { pods: self.pods, time: self.time.clone(), gauges, ..Self::new(self.key.clone()) }
+        let Gauges {
+            as_of,
+            reserved,
+            running,
+            ..
+        } = self.gauges;
+        let gauges = Gauges {
+            as_of,
+            reserved,
+            running,
+            recalled_share: Some(self.share()),
+            ..Gauges::default()
+        };
+        Self {
+            pods: self.pods,
+            time: self.time.clone(),
+            gauges,
+            ..Self::new(self.key.clone())
+        }
     }
 
     pub fn is_recalled(&self) -> bool {
@@ -198,15 +221,33 @@ impl Row {
         let Gauges { seq, as_of, .. } = earlier.gauges;
         self.pods == earlier.pods
             && self.has_moves_of(earlier)
-            && Gauges { seq, as_of, ..self.gauges.clone() } == earlier.gauges
+            && Gauges {
+                seq,
+                as_of,
+                ..self.gauges.clone()
+            } == earlier.gauges
     }
 
     /// Whether this differs from an earlier copy only in its bill and its pods, which hold no less.
     pub(super) fn only_spends_more_than(&self, earlier: &Self) -> bool {
-        let Gauges { seq, as_of, reserved, running, recent, .. } = earlier.gauges;
+        let Gauges {
+            seq,
+            as_of,
+            reserved,
+            running,
+            recent,
+            ..
+        } = earlier.gauges;
         self.held() >= earlier.held()
             && self.has_moves_of(earlier)
-            && Gauges { seq, as_of, reserved, running, recent, ..self.gauges.clone() } == earlier.gauges
+            && Gauges {
+                seq,
+                as_of,
+                reserved,
+                running,
+                recent,
+                ..self.gauges.clone()
+            } == earlier.gauges
     }
 
     fn has_moves_of(&self, other: &Self) -> bool {
@@ -218,26 +259,47 @@ impl Row {
         &'a self,
         earlier: Option<&'a Self>,
     ) -> impl Iterator<Item = (&'a RowKey, &'a RowKey)> {
-        let given = self.given.raised_since(earlier.map(|row| &row.given)).map(|to| (&self.key, to));
-        given.chain(self.taken.raised_since(earlier.map(|row| &row.taken)).map(|from| (from, &self.key)))
+        let given = self
+            .given
+            .raised_since(earlier.map(|row| &row.given))
+            .map(|to| (&self.key, to));
+        given.chain(
+            self.taken
+                .raised_since(earlier.map(|row| &row.taken))
+                .map(|from| (from, &self.key)),
+        )
     }
 
     /// Part of the wire format: it covers the fields of version 1, and must never cover more.
     pub fn digest(&self) -> Digest {
         let gauges = &self.gauges;
         let mut hash = Hasher::default();
-        hash.key(&self.key).number(gauges.seq).signed(gauges.as_of).flag(gauges.waited);
-        hash.gpus(self.pods.up).gpus(self.pods.down).gpus(self.issued.up).gpus(self.issued.down);
-        hash.gpus(gauges.reserved).gpus(gauges.running).optional(gauges.recalled_share);
+        hash.key(&self.key)
+            .number(gauges.seq)
+            .signed(gauges.as_of)
+            .flag(gauges.waited);
+        hash.gpus(self.pods.up)
+            .gpus(self.pods.down)
+            .gpus(self.issued.up)
+            .gpus(self.issued.down);
+        hash.gpus(gauges.reserved)
+            .gpus(gauges.running)
+            .optional(gauges.recalled_share);
         hash.gpus(gauges.recent.score).signed(gauges.recent.at);
         for counter in [&self.given, &self.taken] {
-            counter.iter().fold(hash.count(counter.iter().len()), |hash, (key, gpus)| hash.key(key).gpus(gpus));
+            counter
+                .iter()
+                .fold(hash.count(counter.iter().len()), |hash, (key, gpus)| {
+                    hash.key(key).gpus(gpus)
+                });
         }
         for (month, time) in self.time.iter() {
             hash.signed(month.ordinal()).signed(time.milli());
         }
         if let Some((month, time)) = self.time.folded() {
-            hash.text("folded").signed(month.ordinal()).signed(time.milli());
+            hash.text("folded")
+                .signed(month.ordinal())
+                .signed(time.milli());
         }
         for claim in &gauges.claims {
             hash.signed(claim.since_millis).gpus(claim.gpus);
@@ -246,14 +308,18 @@ impl Row {
             }
         }
         if gauges.backlog != Backlog::default() {
-            hash.number(gauges.backlog.pods.into()).gpus(gauges.backlog.gpus).signed(gauges.backlog.since_millis);
+            hash.number(gauges.backlog.pods.into())
+                .gpus(gauges.backlog.gpus)
+                .signed(gauges.backlog.since_millis);
         }
         if let Some(policy) = &gauges.policy {
             policy.feed(&mut hash);
         }
         if let Some(want) = &gauges.want {
             hash.number(want.urgency as u64).gpus(want.reach);
-            want.asks.iter().fold(&mut hash, |hash, (key, gpus)| hash.key(key).gpus(*gpus));
+            want.asks
+                .iter()
+                .fold(&mut hash, |hash, (key, gpus)| hash.key(key).gpus(*gpus));
         }
         if let Some(echo) = &gauges.echo {
             echo.charter.feed(hash.number(echo.roster.0));

@@ -5,7 +5,10 @@ use std::sync::Arc;
 use super::contest::{Contest, Outcome};
 use super::machine::barred;
 use super::pool::Pool;
-use super::{Charter, Claim, Config, Contact, Gpus, Ledger, Member, Now, Refusal, Row, RowKey, Table, Verdict};
+use super::{
+    Charter, Claim, Config, Contact, Gpus, Ledger, Member, Now, Refusal, Row, RowKey, Table,
+    Verdict,
+};
 
 #[derive(Clone, Debug)]
 pub struct Snapshot {
@@ -20,9 +23,18 @@ impl Snapshot {
     /// The verdict that a pod would get now, judged from what is known. Nothing is reserved or moved.
     pub fn judge(&self, gpus: Gpus, now: Now) -> Verdict {
         let (ledger, _, pool) = self.enrolled().ok_or(Refusal::NotEnrolled)?;
-        barred(ledger, gpus, self.config.is_budget_spent(&self.table, now.second())).map_or(Ok(()), Err)?;
+        barred(
+            ledger,
+            gpus,
+            self.config.is_budget_spent(&self.table, now.second()),
+        )
+        .map_or(Ok(()), Err)?;
         let mut claims = ledger.row.gauges.claims.clone();
-        claims.push(Claim { since_millis: now.unix_millis, gpus, queued: false });
+        claims.push(Claim {
+            since_millis: now.unix_millis,
+            gpus,
+            queued: false,
+        });
         match Contest::hold(&pool, &claims).outcomes.last() {
             Some(Outcome::Won) => Ok(()),
             Some(Outcome::Behind) => Err(Refusal::Behind),
@@ -33,13 +45,22 @@ impl Snapshot {
     /// The largest pod that could start here once running pods have ended.
     pub fn reach(&self, now: Now) -> Gpus {
         let budget_spent = self.config.is_budget_spent(&self.table, now.second());
-        self.enrolled().map_or(Gpus::ZERO, |(_, charter, pool)| pool.largest_pod(charter.limit, budget_spent))
+        self.enrolled().map_or(Gpus::ZERO, |(_, charter, pool)| {
+            pool.largest_pod(charter.limit, budget_spent)
+        })
     }
 
     fn enrolled(&self) -> Option<(&Ledger, &Charter, Pool<'_>)> {
-        let ledger = self.ledger.as_deref().filter(|ledger| ledger.is_enrolled())?;
+        let ledger = self
+            .ledger
+            .as_deref()
+            .filter(|ledger| ledger.is_enrolled())?;
         let charter = ledger.charter.as_ref()?;
-        Some((ledger, charter, Pool::gather(&ledger.row, &charter.roster, &self.table, &self.contact)))
+        Some((
+            ledger,
+            charter,
+            Pool::gather(&ledger.row, &charter.roster, &self.table, &self.contact),
+        ))
     }
 
     /// Whether `member` is this site or in contact with it.
@@ -49,18 +70,25 @@ impl Snapshot {
 
     /// This site's row, once its pods are counted. Before that, "nothing in use" would be a guess.
     pub fn counted_row(&self) -> Option<&Row> {
-        self.ledger.as_ref().filter(|ledger| ledger.counted.is_some()).map(|ledger| &ledger.row)
+        self.ledger
+            .as_ref()
+            .filter(|ledger| ledger.counted.is_some())
+            .map(|ledger| &ledger.row)
     }
 
     /// Whether a row is only history. One whose site is said to be gone is not, while it still speaks.
     pub fn is_retired(&self, key: &RowKey) -> bool {
-        self.table.is_past(key) || (self.config.dismisses(&key.member) && !self.reaches(&key.member))
+        self.table.is_past(key)
+            || (self.config.dismisses(&key.member) && !self.reaches(&key.member))
     }
 
     /// The current row of each cluster.
     pub fn current(&self) -> impl Iterator<Item = &Row> {
         let is_gone = |member: &Member| self.config.dismisses(member) && !self.reaches(member);
-        self.table.current().map(AsRef::as_ref).filter(move |row| !is_gone(&row.key.member))
+        self.table
+            .current()
+            .map(AsRef::as_ref)
+            .filter(move |row| !is_gone(&row.key.member))
     }
 
     /// The value of the PN-counter: the fleet's starts less its ends.

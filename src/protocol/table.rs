@@ -43,10 +43,22 @@ impl Table {
             };
             let before = self.rows.insert(row.key.clone(), merged.clone());
             for (from, to) in merged.moves_since(before.as_deref()) {
-                let given = self.rows.get(from).map(|donor| donor.given.get(to)).unwrap_or_default();
-                let taken = self.rows.get(to).map(|receiver| receiver.taken.get(from)).unwrap_or_default();
+                let given = self
+                    .rows
+                    .get(from)
+                    .map(|donor| donor.given.get(to))
+                    .unwrap_or_default();
+                let taken = self
+                    .rows
+                    .get(to)
+                    .map(|receiver| receiver.taken.get(from))
+                    .unwrap_or_default();
                 let pair = (from.clone(), to.clone());
-                _ = if given == taken { self.unsettled.remove(&pair) } else { self.unsettled.insert(pair) };
+                _ = if given == taken {
+                    self.unsettled.remove(&pair)
+                } else {
+                    self.unsettled.insert(pair)
+                };
             }
             changed.rows.push(merged);
         }
@@ -62,7 +74,10 @@ impl Table {
     }
 
     pub fn everything(&self) -> News {
-        News { rows: self.rows.values().cloned().collect(), charter: self.charter.clone() }
+        News {
+            rows: self.rows.values().cloned().collect(),
+            charter: self.charter.clone(),
+        }
     }
 
     pub fn charter(&self) -> Option<&Charter> {
@@ -80,38 +95,63 @@ impl Table {
     /// The latest epoch of `member` that has a row here or holds the charter. A holder's row can be
     /// lost while its charter lives on.
     pub fn latest_epoch(&self, member: &Member) -> Option<Epoch> {
-        let last = RowKey { member: member.clone(), epoch: Epoch(u64::MAX) };
+        let last = RowKey {
+            member: member.clone(),
+            epoch: Epoch(u64::MAX),
+        };
         let row = self.rows.range(..=last).next_back().map(|(key, _)| key);
         let holder = self.charter.as_ref().map(|charter| &charter.id.holder);
-        row.into_iter().chain(holder).filter(|key| key.member == *member).map(|key| key.epoch).max()
+        row.into_iter()
+            .chain(holder)
+            .filter(|key| key.member == *member)
+            .map(|key| key.epoch)
+            .max()
     }
 
     /// Whether the row is retired, or is about to be because its cluster has a later one.
     pub fn is_past(&self, key: &RowKey) -> bool {
         self.latest_epoch(&key.member) > Some(key.epoch)
-            || self.charter.as_ref().is_some_and(|charter| charter.roster.is_retired(key))
+            || self
+                .charter
+                .as_ref()
+                .is_some_and(|charter| charter.roster.is_retired(key))
     }
 
     /// The rows that are not past.
     pub fn current(&self) -> impl Iterator<Item = &Arc<Row>> {
-        self.latest().filter(|row| self.charter.as_ref().is_none_or(|charter| !charter.roster.is_retired(&row.key)))
+        self.latest().filter(|row| {
+            self.charter
+                .as_ref()
+                .is_none_or(|charter| !charter.roster.is_retired(&row.key))
+        })
     }
 
     /// The row of each cluster's latest epoch.
     pub(super) fn latest(&self) -> impl Iterator<Item = &Arc<Row>> {
         let holder = self.charter.as_ref().map(|charter| &charter.id.holder);
         let followers = self.rows.keys().skip(1).map(Some).chain([None]);
-        self.rows.values().zip(followers).filter_map(move |(row, next)| {
-            let is_later = |key: &RowKey| key.epoch > row.key.epoch && key.member == row.key.member;
-            (!next.is_some_and(is_later) && !holder.is_some_and(is_later)).then_some(row)
-        })
+        self.rows
+            .values()
+            .zip(followers)
+            .filter_map(move |(row, next)| {
+                let is_later =
+                    |key: &RowKey| key.epoch > row.key.epoch && key.member == row.key.member;
+                (!next.is_some_and(is_later) && !holder.is_some_and(is_later)).then_some(row)
+            })
     }
 
     /// Each donor and receiver whose rows may disagree, with `own` in place of the copy here.
     pub(super) fn unsettled<'a>(&'a self, own: &'a Row) -> BTreeSet<(&'a RowKey, &'a RowKey)> {
         let copy = self.row(&own.key).map(AsRef::as_ref);
-        let lost = copy.into_iter().flat_map(|copy| copy.moves_since(Some(own)));
-        self.unsettled.iter().map(|(from, to)| (from, to)).chain(own.moves_since(copy)).chain(lost).collect()
+        let lost = copy
+            .into_iter()
+            .flat_map(|copy| copy.moves_since(Some(own)));
+        self.unsettled
+            .iter()
+            .map(|(from, to)| (from, to))
+            .chain(own.moves_since(copy))
+            .chain(lost)
+            .collect()
     }
 
     pub fn time_in(&self, month: Month) -> GpuTime {

@@ -118,7 +118,9 @@ impl Alarm {
 
     /// The same for a wall-clock time. That clock can step, so it is read again within a minute.
     pub fn reached_second(&mut self, second: Second) -> bool {
-        let millis = second.saturating_mul(1000).saturating_sub(self.now.unix_millis);
+        let millis = second
+            .saturating_mul(1000)
+            .saturating_sub(self.now.unix_millis);
         self.reached(self.now.mono + Duration::from_millis(millis.clamp(0, 60_000).unsigned_abs()))
     }
 }
@@ -136,12 +138,22 @@ mod tests {
         let parts: Vec<_> = Month::split(at("2028-01-31T23:59:50Z"), at("2028-03-01T00:00:05Z"))
             .map(|(month, seconds)| format!("{month} {seconds}"))
             .collect();
-        assert_eq!(parts, ["2028-01 10", &format!("2028-02 {}", 29 * 86_400), "2028-03 5"]);
+        assert_eq!(
+            parts,
+            [
+                "2028-01 10",
+                &format!("2028-02 {}", 29 * 86_400),
+                "2028-03 5"
+            ]
+        );
     }
 
     #[test]
     fn a_month_reads_back_from_its_text() {
-        assert_eq!("2026-12".parse::<Month>().unwrap(), Month::of(at("2026-12-25T10:00:00Z")));
+        assert_eq!(
+            "2026-12".parse::<Month>().unwrap(),
+            Month::of(at("2026-12-25T10:00:00Z"))
+        );
         assert!("2026-13".parse::<Month>().is_err());
     }
 }

@@ -31,12 +31,17 @@ pub(super) struct Sweep {
 impl Trickle {
     /// For a new link, whose first summary brings it up to date.
     pub fn join(&self) -> Sweep {
-        Sweep { sent: self.count, round: None, due: Instant::default() }
+        Sweep {
+            sent: self.count,
+            round: None,
+            due: Instant::default(),
+        }
     }
 
     pub fn add(&mut self, quota: &QuotaName, key: &RowKey, from: LinkId) {
         self.count += 1;
-        self.changes.insert((quota.clone(), key.clone()), (self.count, from));
+        self.changes
+            .insert((quota.clone(), key.clone()), (self.count, from));
     }
 
     pub fn next_batch(&self, sweep: &mut Sweep, link: LinkId, now: Instant) -> Vec<Name> {
@@ -44,8 +49,12 @@ impl Trickle {
             return Vec::new();
         }
         sweep.due = now + INTERVAL;
-        let (began, start) =
-            sweep.round.take().map_or((self.count, Bound::Unbounded), |(began, last)| (began, Bound::Excluded(last)));
+        let (began, start) = sweep
+            .round
+            .take()
+            .map_or((self.count, Bound::Unbounded), |(began, last)| {
+                (began, Bound::Excluded(last))
+            });
         let unsent = (self.changes.range((start, Bound::Unbounded)))
             .filter(|(_, (number, from))| *number > sweep.sent && *from != link);
         let batch: Vec<Name> = unsent.map(|(name, _)| name.clone()).take(BATCH).collect();

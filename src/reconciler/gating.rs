@@ -23,8 +23,12 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(30);
 
 impl Reconciler {
     pub(super) async fn switch_gating(&self) -> Infallible {
-        let queues =
-            |catalog: &Catalog| catalog.quotas.values().any(|quota| quota.spec.enforcement == Enforcement::Queue);
+        let queues = |catalog: &Catalog| {
+            catalog
+                .quotas
+                .values()
+                .any(|quota| quota.spec.enforcement == Enforcement::Queue)
+        };
         let mut catalog = self.ledgers.catalog.clone();
         loop {
             let on = queues(&catalog.borrow());
@@ -37,17 +41,23 @@ impl Reconciler {
                 }
                 _ => CHECK_INTERVAL,
             };
-            _ = tokio::time::timeout(pause, catalog.wait_for(|catalog| queues(catalog) != on)).await;
+            _ = tokio::time::timeout(pause, catalog.wait_for(|catalog| queues(catalog) != on))
+                .await;
         }
     }
 
     async fn set_gating(&self, on: bool) -> Result<(), CallError> {
         let api = Api::<MutatingWebhookConfiguration>::all(self.client.clone());
-        let Some(mut configuration) = call(api.get_opt(CONFIGURATION)).await? else { return Ok(()) };
+        let Some(mut configuration) = call(api.get_opt(CONFIGURATION)).await? else {
+            return Ok(());
+        };
         let mut changed = false;
         for webhook in configuration.webhooks.iter_mut().flatten() {
-            let labels =
-                webhook.object_selector.get_or_insert_with(LabelSelector::default).match_labels.get_or_insert_default();
+            let labels = webhook
+                .object_selector
+                .get_or_insert_with(LabelSelector::default)
+                .match_labels
+                .get_or_insert_default();
             changed |= if on {
                 labels.remove(OFF).is_some()
             } else {

@@ -44,15 +44,32 @@ pub struct Reconciler {
 }
 
 impl Reconciler {
-    pub fn new(client: Client, ledgers: Arc<Ledgers>, events: Events, health: Arc<Health>, has_peers: bool) -> Self {
+    pub fn new(
+        client: Client,
+        ledgers: Arc<Ledgers>,
+        events: Events,
+        health: Arc<Health>,
+        has_peers: bool,
+    ) -> Self {
         let interception = watch::Sender::new(Ok(None));
-        Self { client, ledgers, events, has_peers, health, interception, devices: Mutex::default() }
+        Self {
+            client,
+            ledgers,
+            events,
+            has_peers,
+            health,
+            interception,
+            devices: Mutex::default(),
+        }
     }
 
     pub async fn run(self, mut leadership: watch::Receiver<Leadership>) -> Infallible {
         loop {
             while !leadership.borrow_and_update().leading {
-                if tokio::time::timeout(PAUSE * 4, sync::changed(&mut leadership)).await.is_err() {
+                if tokio::time::timeout(PAUSE * 4, sync::changed(&mut leadership))
+                    .await
+                    .is_err()
+                {
                     self.report_vacancy().await;
                 }
             }
@@ -79,13 +96,22 @@ impl Reconciler {
             let catalog = self.ledgers.configure();
             let mut names = self.ledgers.take_changed();
             let is_new = |name: &QuotaName, quota| {
-                before.as_ref().and_then(|old| old.quotas.get(name)).is_none_or(|old| !Arc::ptr_eq(old, quota))
+                before
+                    .as_ref()
+                    .and_then(|old| old.quotas.get(name))
+                    .is_none_or(|old| !Arc::ptr_eq(old, quota))
             };
             names.extend(
-                catalog.quotas.iter().filter(|(name, quota)| is_new(name, quota)).map(|(name, _)| name.clone()),
+                catalog
+                    .quotas
+                    .iter()
+                    .filter(|(name, quota)| is_new(name, quota))
+                    .map(|(name, _)| name.clone()),
             );
             futures::stream::iter(names)
-                .for_each_concurrent(CONCURRENT_WRITES, |name| self.report(name, &catalog, usages))
+                .for_each_concurrent(CONCURRENT_WRITES, |name| {
+                    self.report(name, &catalog, usages)
+                })
                 .await;
             before = Some(catalog);
             tokio::time::sleep(PAUSE).await;
@@ -97,7 +123,8 @@ impl Reconciler {
         let handle = self.ledgers.get(&name);
         let mut outcome = usages.write(&handle).await;
         let problem = outcome.as_ref().err().filter(|error| !error.has_code(409));
-        self.health.set_unwritten(&name, problem.map(ToString::to_string));
+        self.health
+            .set_unwritten(&name, problem.map(ToString::to_string));
         if let Some(quota) = catalog.quotas.get(&name) {
             outcome = self.report_quota(quota, &handle).await.and(outcome);
         }
@@ -110,12 +137,39 @@ impl Reconciler {
     }
 
     /// Logs, and records an event for, each condition whose reason has changed.
-    fn announce(&self, object: &impl Resource<DynamicType = ()>, conditions: &[Condition], before: &[Condition]) {
-        let is_new = |new: &&Condition| !before.iter().any(|old| old.type_ == new.type_ && old.reason == new.reason);
-        for Condition { type_, status, reason, message, .. } in conditions.iter().filter(is_new) {
-            tracing::info!(name = object.meta().name, condition = type_, status, reason, "{message}");
+    fn announce(
+        &self,
+        object: &impl Resource<DynamicType = ()>,
+        conditions: &[Condition],
+        before: &[Condition],
+    ) {
+        let is_new = |new: &&Condition| {
+            !before
+                .iter()
+                .any(|old| old.type_ == new.type_ && old.reason == new.reason)
+        };
+        for Condition {
+            type_,
+            status,
+            reason,
+            message,
+            ..
+        } in conditions.iter().filter(is_new)
+        {
+            tracing::info!(
+                name = object.meta().name,
+                condition = type_,
+                status,
+                reason,
+                "{message}"
+            );
             // An object's first status is often a step on its way, and no cause for a warning.
-            self.events.record(object, status != "True" && !before.is_empty(), reason, message);
+            self.events.record(
+                object,
+                status != "True" && !before.is_empty(),
+                reason,
+                message,
+            );
         }
     }
 }

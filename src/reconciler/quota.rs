@@ -34,11 +34,15 @@ impl Reconciler {
     }
 
     pub(super) async fn read_interception(&self) -> Result<Option<Interception>, String> {
-        let read = call(Api::<ValidatingWebhookConfiguration>::all(self.client.clone()).get_opt(CONFIGURATION)).await;
-        read.map(|found| found.as_ref().map(Interception::of)).map_err(|error| {
-            tracing::warn!(%error, "cannot read the webhook configuration");
-            error.to_string()
-        })
+        let read = call(
+            Api::<ValidatingWebhookConfiguration>::all(self.client.clone()).get_opt(CONFIGURATION),
+        )
+        .await;
+        read.map(|found| found.as_ref().map(Interception::of))
+            .map_err(|error| {
+                tracing::warn!(%error, "cannot read the webhook configuration");
+                error.to_string()
+            })
     }
 
     pub(super) fn set_interception(&self, interception: Result<Option<Interception>, String>) {
@@ -52,37 +56,78 @@ impl Reconciler {
     pub(super) async fn report_vacancy(&self) {
         let quotas = self.ledgers.catalog.borrow().quotas.clone();
         for (name, quota) in quotas {
-            let Some(vacancy) = self.health.vacancy() else { return };
+            let Some(vacancy) = self.health.vacancy() else {
+                return;
+            };
             let before = quota.status.clone().unwrap_or_default();
             let mut status = before.clone();
-            status.conditions.retain(|condition| condition.type_ != "Counted");
-            let counted = conditions(&[("Counted", &Err(vacancy))], quota.metadata.generation, &before.conditions);
-            if counted.iter().all(|condition| before.conditions.contains(condition)) {
+            status
+                .conditions
+                .retain(|condition| condition.type_ != "Counted");
+            let counted = conditions(
+                &[("Counted", &Err(vacancy))],
+                quota.metadata.generation,
+                &before.conditions,
+            );
+            if counted
+                .iter()
+                .all(|condition| before.conditions.contains(condition))
+            {
                 continue;
             }
             status.conditions.extend(counted);
-            match set_status(&Api::<GpuQuota>::all(self.client.clone()), name.as_str(), &status).await {
+            match set_status(
+                &Api::<GpuQuota>::all(self.client.clone()),
+                name.as_str(),
+                &status,
+            )
+            .await
+            {
                 Ok(()) => self.announce(&*quota, &status.conditions, &before.conditions),
-                Err(error) => tracing::warn!(quota = %name, %error, "cannot write the quota's status"),
+                Err(error) => {
+                    tracing::warn!(quota = %name, %error, "cannot write the quota's status")
+                }
             }
         }
     }
 
-    pub(super) async fn report_quota(&self, quota: &GpuQuota, handle: &Handle) -> Result<(), CallError> {
+    pub(super) async fn report_quota(
+        &self,
+        quota: &GpuQuota,
+        handle: &Handle,
+    ) -> Result<(), CallError> {
         let snapshot = handle.snapshot();
-        let Some(report) = view::quota_report(snapshot.as_ref(), handle.problem().as_deref()) else { return Ok(()) };
-        let unread_fields = self.ledgers.catalog.borrow().unread_fields.get(&handle.name).cloned();
+        let Some(report) = view::quota_report(snapshot.as_ref(), handle.problem().as_deref())
+        else {
+            return Ok(());
+        };
+        let unread_fields = self
+            .ledgers
+            .catalog
+            .borrow()
+            .unread_fields
+            .get(&handle.name)
+            .cloned();
         let enforced = match (unread_fields, &*self.interception.borrow()) {
             (Some(fields), _) => Err(view::not_understood(&fields)),
             (None, Ok(interception)) => view::enforced(&quota.spec, interception.as_ref()),
-            (None, Err(problem)) => {
-                Err(Finding::new("WebhookUnknown", format!("The webhook's configuration cannot be read: {problem}.")))
-            }
+            (None, Err(problem)) => Err(Finding::new(
+                "WebhookUnknown",
+                format!("The webhook's configuration cannot be read: {problem}."),
+            )),
         };
-        let (counted, devices) = (self.health.counted(&handle.name), lock(&self.devices).get(&handle.name).cloned());
-        let budget = handle.budget().map(|(used, budget)| view::within_budget(used, budget));
-        let mut findings =
-            vec![("Ready", &report.ready), ("LimitInEffect", &report.limit_in_effect), ("Enforced", &enforced)];
+        let (counted, devices) = (
+            self.health.counted(&handle.name),
+            lock(&self.devices).get(&handle.name).cloned(),
+        );
+        let budget = handle
+            .budget()
+            .map(|(used, budget)| view::within_budget(used, budget));
+        let mut findings = vec![
+            ("Ready", &report.ready),
+            ("LimitInEffect", &report.limit_in_effect),
+            ("Enforced", &enforced),
+        ];
         findings.push(("Counted", &counted));
         findings.extend(devices.as_ref().map(|devices| ("DevicesKnown", devices)));
         findings.extend(budget.as_ref().map(|budget| ("WithinBudget", budget)));
@@ -91,7 +136,9 @@ impl Reconciler {
             .filter_map(|(_, finding)| finding.as_ref().err())
             .flat_map(|found| &found.waiting_for)
             .collect();
-        let charter = snapshot.as_ref().and_then(|snapshot| snapshot.table.charter());
+        let charter = snapshot
+            .as_ref()
+            .and_then(|snapshot| snapshot.table.charter());
         let before = quota.status.clone().unwrap_or_default();
         let status = GpuQuotaStatus {
             effective_limit: charter.map(|charter| charter.limit.to_string()),
@@ -102,7 +149,12 @@ impl Reconciler {
             conditions: conditions(&findings, quota.metadata.generation, &before.conditions),
         };
         if status != before {
-            set_status(&Api::<GpuQuota>::all(self.client.clone()), handle.name.as_str(), &status).await?;
+            set_status(
+                &Api::<GpuQuota>::all(self.client.clone()),
+                handle.name.as_str(),
+                &status,
+            )
+            .await?;
             self.announce(quota, &status.conditions, &before.conditions);
         }
         Ok(())

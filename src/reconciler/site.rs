@@ -22,32 +22,59 @@ impl Reconciler {
         loop {
             // First, so that a new accountant has made its connections before it calls anyone silent.
             tokio::time::sleep(PAUSE).await;
-            let (catalog, contact) = (self.ledgers.catalog.borrow().clone(), self.ledgers.contact());
+            let (catalog, contact) = (
+                self.ledgers.catalog.borrow().clone(),
+                self.ledgers.contact(),
+            );
             for (place, (name, site)) in catalog.sites.iter().enumerate() {
                 let before = site.status.clone().unwrap_or_default();
                 let connected = self.connection(name, site, &contact, place);
                 let mut status = GpuSiteStatus {
                     cluster_ids: self.clusters(name, &contact, &before),
-                    last_heard: connected.as_ref().err().and_then(|_| last_heard(name, &contact, &before)),
-                    conditions: conditions(&[("Connected", &connected)], site.metadata.generation, &before.conditions),
+                    last_heard: connected
+                        .as_ref()
+                        .err()
+                        .and_then(|_| last_heard(name, &contact, &before)),
+                    conditions: conditions(
+                        &[("Connected", &connected)],
+                        site.metadata.generation,
+                        &before.conditions,
+                    ),
                 };
-                status.conditions.extend(not_counted(name, site, &contact, &before));
+                status
+                    .conditions
+                    .extend(not_counted(name, site, &contact, &before));
                 if status != before {
                     match set_status(&api, name.as_str(), &status).await {
                         Ok(()) => self.announce(&**site, &status.conditions, &before.conditions),
-                        Err(error) => tracing::warn!(site = %name, %error, "cannot write the site's status"),
+                        Err(error) => {
+                            tracing::warn!(site = %name, %error, "cannot write the site's status")
+                        }
                     }
                 }
             }
         }
     }
 
-    fn connection(&self, name: &SiteName, site: &GpuSite, contact: &Contact, place: usize) -> Result<Finding, Finding> {
+    fn connection(
+        &self,
+        name: &SiteName,
+        site: &GpuSite,
+        contact: &Contact,
+        place: usize,
+    ) -> Result<Finding, Finding> {
         let (me, exchange) = (&self.ledgers.member, &self.ledgers.exchange);
         let finding = |reason, message: &str| Finding::new(reason, message.to_owned());
-        let clusters = contact.reached().chain([me]).filter(|member| member.site == *name).count();
+        let clusters = contact
+            .reached()
+            .chain([me])
+            .filter(|member| member.site == *name)
+            .count();
         if site.spec.retired {
-            Err(finding("Retired", "Its share is reclaimed, and its connections are refused."))
+            Err(finding(
+                "Retired",
+                "Its share is reclaimed, and its connections are refused.",
+            ))
         } else if clusters > 1 {
             Ok(finding(
                 "SeveralClusters",
@@ -56,49 +83,115 @@ impl Reconciler {
         } else if *name == me.site {
             Ok(finding("ThisSite", "This is the site itself."))
         } else if !self.has_peers {
-            Err(finding("NoPeerCertificate", "This controller runs without --peer-tls-dir, as a fleet of one."))
+            Err(finding(
+                "NoPeerCertificate",
+                "This controller runs without --peer-tls-dir, as a fleet of one.",
+            ))
         } else if clusters == 1 {
-            Ok(finding("InContact", "It is heard, directly or through other sites."))
+            Ok(finding(
+                "InContact",
+                "It is heard, directly or through other sites.",
+            ))
         } else if place >= bounds::SITES {
-            Err(finding("TooManySites", &format!("It is not dialled: a fleet has at most {} sites.", bounds::SITES)))
+            Err(finding(
+                "TooManySites",
+                &format!(
+                    "It is not dialled: a fleet has at most {} sites.",
+                    bounds::SITES
+                ),
+            ))
         } else if site.spec.addresses.is_empty() {
-            Err(finding("Silent", "It has no address, and has not dialled any site that is in contact."))
+            Err(finding(
+                "Silent",
+                "It has no address, and has not dialled any site that is in contact.",
+            ))
         } else {
-            let problem = exchange.problem(name).map(|problem| format!(" Dialling {problem}.")).unwrap_or_default();
-            Err(finding("Silent", &format!("It is not heard, directly or through other sites.{problem}")))
+            let problem = exchange
+                .problem(name)
+                .map(|problem| format!(" Dialling {problem}."))
+                .unwrap_or_default();
+            Err(finding(
+                "Silent",
+                &format!("It is not heard, directly or through other sites.{problem}"),
+            ))
         }
     }
 
     fn clusters(&self, name: &SiteName, contact: &Contact, before: &GpuSiteStatus) -> Vec<String> {
-        let present = contact.reached().chain([&self.ledgers.member]).filter(|member| member.site == *name);
+        let present = contact
+            .reached()
+            .chain([&self.ledgers.member])
+            .filter(|member| member.site == *name);
         let mut ids: Vec<String> = present.map(|member| member.cluster.to_string()).collect();
-        ids.extend(before.cluster_ids.iter().filter(|id| !ids.contains(id)).cloned().collect::<Vec<_>>());
+        ids.extend(
+            before
+                .cluster_ids
+                .iter()
+                .filter(|id| !ids.contains(id))
+                .cloned()
+                .collect::<Vec<_>>(),
+        );
         ids.truncate(CLUSTERS_KEPT);
         ids
     }
 }
 
 /// Only for a site that says that it is not counting. The word stands while the site is silent, across restarts.
-fn not_counted(name: &SiteName, site: &GpuSite, contact: &Contact, before: &GpuSiteStatus) -> Option<Condition> {
+fn not_counted(
+    name: &SiteName,
+    site: &GpuSite,
+    contact: &Contact,
+    before: &GpuSiteStatus,
+) -> Option<Condition> {
     // A cluster that was replaced never takes its word back.
-    let speaks = |member: &Member| member.site == *name && (contact.reaches(member) || !contact.reaches_site(name));
-    let said = contact.uncounted_since.iter().filter(|(member, _)| speaks(member)).map(|(_, since)| *since).min();
-    let Some(since) = said.filter(|_| !site.spec.retired) else {
-        let last_word = before.conditions.iter().find(|condition| condition.type_ == "Counted");
-        return last_word.filter(|_| !contact.reaches_site(name) && !site.spec.retired).cloned();
+    let speaks = |member: &Member| {
+        member.site == *name && (contact.reaches(member) || !contact.reaches_site(name))
     };
-    let finding = Finding::new("NotCounting", format!("It is not counting its pods. Run doctor at {name}."));
-    let condition = conditions(&[("Counted", &Err(finding))], site.metadata.generation, &[]).pop()?;
-    Some(Condition { last_transition_time: Time(Timestamp::from_second(since).unwrap_or_default()), ..condition })
+    let said = contact
+        .uncounted_since
+        .iter()
+        .filter(|(member, _)| speaks(member))
+        .map(|(_, since)| *since)
+        .min();
+    let Some(since) = said.filter(|_| !site.spec.retired) else {
+        let last_word = before
+            .conditions
+            .iter()
+            .find(|condition| condition.type_ == "Counted");
+        return last_word
+            .filter(|_| !contact.reaches_site(name) && !site.spec.retired)
+            .cloned();
+    };
+    let finding = Finding::new(
+        "NotCounting",
+        format!("It is not counting its pods. Run doctor at {name}."),
+    );
+    let condition =
+        conditions(&[("Counted", &Err(finding))], site.metadata.generation, &[]).pop()?;
+    Some(Condition {
+        last_transition_time: Time(Timestamp::from_second(since).unwrap_or_default()),
+        ..condition
+    })
 }
 
 /// Once written it stands, so that it outlives a restart and does not move with rounding.
 fn last_heard(name: &SiteName, contact: &Contact, before: &GpuSiteStatus) -> Option<Time> {
-    let heard =
-        contact.silent_since.iter().filter(|(member, _)| member.site == *name).filter_map(|(_, since)| *since).max();
+    let heard = contact
+        .silent_since
+        .iter()
+        .filter(|(member, _)| member.site == *name)
+        .filter_map(|(_, since)| *since)
+        .max();
     let now = clock::now();
-    let was_connected = before.conditions.iter().any(|condition| condition.status == "True");
-    let second =
-        heard.or(was_connected.then_some(now.mono)).map(|at| now.second() - now.mono.since(at).as_secs().cast_signed());
-    before.last_heard.clone().or_else(|| Timestamp::from_second(second?).ok().map(Time))
+    let was_connected = before
+        .conditions
+        .iter()
+        .any(|condition| condition.status == "True");
+    let second = heard
+        .or(was_connected.then_some(now.mono))
+        .map(|at| now.second() - now.mono.since(at).as_secs().cast_signed());
+    before
+        .last_heard
+        .clone()
+        .or_else(|| Timestamp::from_second(second?).ok().map(Time))
 }

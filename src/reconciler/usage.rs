@@ -31,7 +31,12 @@ pub(super) struct Usages {
 
 impl Usages {
     pub fn new(client: Client, ledgers: Arc<Ledgers>) -> Self {
-        Self { client, ledgers, known: Mutex::default(), resting: Mutex::default() }
+        Self {
+            client,
+            ledgers,
+            known: Mutex::default(),
+            resting: Mutex::default(),
+        }
     }
 
     /// Has an object written again if someone else changes or deletes it.
@@ -40,7 +45,9 @@ impl Usages {
             let name = QuotaName::from(metadata.name.as_str());
             let mut known = lock(&self.known);
             if deleted
-                || known.get(&name).is_none_or(|usage| usage.resource_version() != Some(metadata.resource_version))
+                || known
+                    .get(&name)
+                    .is_none_or(|usage| usage.resource_version() != Some(metadata.resource_version))
             {
                 known.remove(&name);
                 self.ledgers.mark_changed(&name);
@@ -49,7 +56,9 @@ impl Usages {
         Follower::new(&self.client)
             .follow::<GpuUsage, _, _>(Some, |change| match change {
                 Change::Listed { items, .. } => {
-                    lock(&self.known).drain().for_each(|(name, _)| self.ledgers.mark_changed(&name));
+                    lock(&self.known)
+                        .drain()
+                        .for_each(|(name, _)| self.ledgers.mark_changed(&name));
                     items.into_iter().for_each(|usage| seen(usage, false));
                 }
                 Change::Applied(usage) => seen(usage, false),
@@ -61,7 +70,10 @@ impl Usages {
 
     pub async fn write(&self, handle: &Handle) -> Result<(), CallError> {
         let (api, name) = (Api::<GpuUsage>::all(self.client.clone()), &handle.name);
-        if lock(&self.resting).get(name).is_some_and(|until| *until > clock::mono()) {
+        if lock(&self.resting)
+            .get(name)
+            .is_some_and(|until| *until > clock::mono())
+        {
             self.ledgers.mark_changed(name);
             return Ok(());
         }
@@ -70,7 +82,10 @@ impl Usages {
             Some(usage) => Some(usage),
             None => self.read(handle).await?,
         };
-        let Some(snapshot) = handle.snapshot().filter(|snapshot| snapshot.counted_row().is_some()) else {
+        let Some(snapshot) = handle
+            .snapshot()
+            .filter(|snapshot| snapshot.counted_row().is_some())
+        else {
             return Ok(());
         };
         let status = view::usage(name, &snapshot);
@@ -80,10 +95,17 @@ impl Usages {
         };
         if usage.status.as_ref() != Some(&status) {
             lock(&self.known).remove(name);
-            let rest = REST_PER_ROW.saturating_mul(u32::try_from(status.sites.len()).unwrap_or(u32::MAX));
+            let rest =
+                REST_PER_ROW.saturating_mul(u32::try_from(status.sites.len()).unwrap_or(u32::MAX));
             usage.status = Some(status);
             usage.metadata.managed_fields = None;
-            usage.metadata = call(cluster::replace(&api, name.as_str(), Some("status"), &usage)).await?;
+            usage.metadata = call(cluster::replace(
+                &api,
+                name.as_str(),
+                Some("status"),
+                &usage,
+            ))
+            .await?;
             lock(&self.resting).insert(name.clone(), clock::mono() + rest.min(LONGEST_REST));
         }
         lock(&self.known).insert(name.clone(), usage);
@@ -93,16 +115,24 @@ impl Usages {
     /// Reads the object, and gives the machine the rows in it. One that cannot be parsed has none.
     async fn read(&self, handle: &Handle) -> Result<Option<GpuUsage>, CallError> {
         let api = Api::<DeserializeGuard<GpuUsage>>::all(self.client.clone());
-        let Some(found) = call(api.get_opt(handle.name.as_str())).await? else { return Ok(None) };
+        let Some(found) = call(api.get_opt(handle.name.as_str())).await? else {
+            return Ok(None);
+        };
         let metadata = found.meta().clone();
         let status = found.0.ok().and_then(|usage| usage.status);
         if let Some(status) = &status {
             handle.send(Event::Recalled(view::recall(&handle.name, status)));
         }
-        Ok(Some(GpuUsage { metadata, ..blank(&handle.name, status) }))
+        Ok(Some(GpuUsage {
+            metadata,
+            ..blank(&handle.name, status)
+        }))
     }
 }
 
 fn blank(name: &QuotaName, status: Option<GpuUsageStatus>) -> GpuUsage {
-    GpuUsage { status, ..GpuUsage::new(name.as_str(), Default::default()) }
+    GpuUsage {
+        status,
+        ..GpuUsage::new(name.as_str(), Default::default())
+    }
 }

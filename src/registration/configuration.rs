@@ -28,12 +28,16 @@ pub(super) enum Paths {
     NewSecret,
 }
 
-pub(super) trait Configuration: Resource + Clone + Debug + PartialEq + Serialize + DeserializeOwned {
+pub(super) trait Configuration:
+    Resource + Clone + Debug + PartialEq + Serialize + DeserializeOwned
+{
     /// What each of its webhooks is for, and where that is called.
     fn targets(&mut self) -> Vec<(Route, &mut WebhookClientConfig)>;
 
     fn asks_for_secret(&self) -> bool {
-        self.annotations().get(SECRET_PATH).is_some_and(|value| value == "true")
+        self.annotations()
+            .get(SECRET_PATH)
+            .is_some_and(|value| value == "true")
     }
 
     fn set_paths(&mut self, paths: Paths) {
@@ -55,9 +59,17 @@ impl Configuration for ValidatingWebhookConfiguration {
     fn targets(&mut self) -> Vec<(Route, &mut WebhookClientConfig)> {
         let mut targets = Vec::new();
         for webhook in self.webhooks.iter_mut().flatten() {
-            let mut resources = webhook.rules.iter().flatten().flat_map(|rule| rule.resources.iter().flatten());
+            let mut resources = webhook
+                .rules
+                .iter()
+                .flatten()
+                .flat_map(|rule| rule.resources.iter().flatten());
             let takes_claims = resources.any(|resource| resource == "resourceclaims");
-            let route = if takes_claims { Route::ValidateClaims } else { Route::ValidatePods };
+            let route = if takes_claims {
+                Route::ValidateClaims
+            } else {
+                Route::ValidatePods
+            };
             targets.push((route, &mut webhook.client_config));
         }
         targets
@@ -66,7 +78,11 @@ impl Configuration for ValidatingWebhookConfiguration {
 
 impl Configuration for MutatingWebhookConfiguration {
     fn targets(&mut self) -> Vec<(Route, &mut WebhookClientConfig)> {
-        self.webhooks.iter_mut().flatten().map(|webhook| (Route::MutatePods, &mut webhook.client_config)).collect()
+        self.webhooks
+            .iter_mut()
+            .flatten()
+            .map(|webhook| (Route::MutatePods, &mut webhook.client_config))
+            .collect()
     }
 }
 
@@ -77,7 +93,10 @@ pub(super) fn named(
     mutating: &mut Option<MutatingWebhookConfiguration>,
 ) -> HashMap<String, Route> {
     let mut named = HashMap::new();
-    if !validating.as_ref().is_some_and(Configuration::asks_for_secret) {
+    if !validating
+        .as_ref()
+        .is_some_and(Configuration::asks_for_secret)
+    {
         named.extend(Route::open_paths());
     }
     let validators = validating.iter_mut().flat_map(Configuration::targets);
@@ -95,8 +114,15 @@ pub(super) fn named(
 /// Whoever changes a field becomes its owner, and a server-side apply of another value is then a
 /// conflict. So a rollback to manifests that have the open paths would fail. A field with no owner
 /// is left alone by manifests that lack it, and taken over by those that have it.
-pub(super) async fn store<C: Configuration>(api: &Api<C>, configuration: &mut C, before: &C) -> Result<(), CallError> {
-    let params = PostParams { field_manager: Some(FIELD_MANAGER.to_owned()), ..PostParams::default() };
+pub(super) async fn store<C: Configuration>(
+    api: &Api<C>,
+    configuration: &mut C,
+    before: &C,
+) -> Result<(), CallError> {
+    let params = PostParams {
+        field_manager: Some(FIELD_MANAGER.to_owned()),
+        ..PostParams::default()
+    };
     if configuration != before {
         *configuration = call(api.replace(CONFIGURATION, &params, configuration)).await?;
     }

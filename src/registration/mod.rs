@@ -21,7 +21,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use k8s_openapi::api::admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration};
+use k8s_openapi::api::admissionregistration::v1::{
+    MutatingWebhookConfiguration, ValidatingWebhookConfiguration,
+};
 use kube::{Api, Client};
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -84,7 +86,11 @@ impl Registration {
     /// the routes current from then on.
     pub async fn start(mut self) -> Arc<Routes> {
         // A conflict means that another replica is starting too.
-        while self.round(Duration::ZERO).await.is_err_and(|error| error.has_code(409)) {
+        while self
+            .round(Duration::ZERO)
+            .await
+            .is_err_and(|error| error.has_code(409))
+        {
             tokio::time::sleep(PAUSE).await;
         }
         self.routes.forget_earlier();
@@ -108,7 +114,10 @@ impl Registration {
                 Err(error) => Some(error.to_string()),
             };
             if problem.is_some() && problem != last_problem {
-                tracing::warn!(problem, "cannot look after the webhook's paths and conditions");
+                tracing::warn!(
+                    problem,
+                    "cannot look after the webhook's paths and conditions"
+                );
             }
             last_problem = problem;
 
@@ -126,9 +135,12 @@ impl Registration {
     /// Reads both configurations, serves what they name, and writes what should differ.
     async fn round(&mut self, settle: Duration) -> Result<(), CallError> {
         let began = Instant::now();
-        let (mut validating, mut mutating) =
-            tokio::try_join!(call(self.validating.get_opt(CONFIGURATION)), call(self.mutating.get_opt(CONFIGURATION)))?;
-        self.routes.serve(configuration::named(&mut validating, &mut mutating), began);
+        let (mut validating, mut mutating) = tokio::try_join!(
+            call(self.validating.get_opt(CONFIGURATION)),
+            call(self.mutating.get_opt(CONFIGURATION))
+        )?;
+        self.routes
+            .serve(configuration::named(&mut validating, &mut mutating), began);
 
         if self.routes.take_exposure() {
             (self.renew_at, self.is_exposed) = (began, true);
@@ -138,7 +150,9 @@ impl Registration {
             Paths::Open
         } else if self.routes.unchanged_for() < settle {
             Paths::AsTheyAre
-        } else if began < self.renew_at || !(self.is_exposed || self.routes.called.load(Ordering::Relaxed)) {
+        } else if began < self.renew_at
+            || !(self.is_exposed || self.routes.called.load(Ordering::Relaxed))
+        {
             Paths::Secret
         } else {
             Paths::NewSecret
@@ -168,7 +182,8 @@ impl Registration {
                     None => workload::spare_no_runtime_class(configuration),
                 }
             }
-            outcome = outcome.and(configuration::store(&self.validating, configuration, &before).await);
+            outcome =
+                outcome.and(configuration::store(&self.validating, configuration, &before).await);
         }
         if let Err(error) = outcome {
             if paths == Paths::NewSecret && !error.has_code(409) {
@@ -176,7 +191,8 @@ impl Registration {
             }
             return Err(error);
         }
-        self.routes.serve(configuration::named(&mut validating, &mut mutating), began);
+        self.routes
+            .serve(configuration::named(&mut validating, &mut mutating), began);
         if paths == Paths::NewSecret {
             (self.renew_at, self.is_exposed) = (began + RENEWAL_INTERVAL, false);
             self.routes.called.store(false, Ordering::Relaxed);
@@ -187,9 +203,22 @@ impl Registration {
 
 /// Absent if a quota's cannot be read.
 fn charged_runtime_classes(catalog: &Catalog) -> Option<BTreeSet<String>> {
-    if catalog.unread_fields.values().flatten().any(|field| field.starts_with("spec.runtimeClasses")) {
+    if catalog
+        .unread_fields
+        .values()
+        .flatten()
+        .any(|field| field.starts_with("spec.runtimeClasses"))
+    {
         return None;
     }
-    let rates = catalog.quotas.values().flat_map(|quota| &quota.spec.runtime_classes);
-    Some(rates.filter(|(_, rate)| rate.gpus() != Ok(Gpus::ZERO)).map(|(class, _)| class.clone()).collect())
+    let rates = catalog
+        .quotas
+        .values()
+        .flat_map(|quota| &quota.spec.runtime_classes);
+    Some(
+        rates
+            .filter(|(_, rate)| rate.gpus() != Ok(Gpus::ZERO))
+            .map(|(class, _)| class.clone())
+            .collect(),
+    )
 }

@@ -22,7 +22,10 @@ pub(super) struct Pods {
 
 impl Pods {
     pub(super) fn new(client: Client, namespace: &str) -> Self {
-        Self { client, namespace: namespace.to_owned() }
+        Self {
+            client,
+            namespace: namespace.to_owned(),
+        }
     }
 
     /// An image's name does not tell what is in it, but a readiness probe does: release 0.1.0 does not
@@ -32,7 +35,8 @@ impl Pods {
         let pods = call(pods.list(&ListParams::default().labels(LABELS).fields(NOT_ENDED))).await?;
         Ok(pods.iter().all(|pod| {
             let containers = pod.spec.iter().flat_map(|spec| &spec.containers);
-            let mut probes = containers.filter_map(|container| container.readiness_probe.as_ref()?.http_get.as_ref());
+            let mut probes = containers
+                .filter_map(|container| container.readiness_probe.as_ref()?.http_get.as_ref());
             probes.any(|probe| probe.path.as_deref() == Some(READINESS_PATH))
         }))
     }

@@ -60,11 +60,17 @@ impl Route {
     }
 
     pub(super) fn open_paths() -> impl Iterator<Item = (String, Self)> {
-        Self::WITH_PATHS.into_iter().map(|route| (route.open_path().to_owned(), route))
+        Self::WITH_PATHS
+            .into_iter()
+            .map(|route| (route.open_path().to_owned(), route))
     }
 
     pub(super) fn new_secret_path(self) -> String {
-        format!("{}-{:0SECRET_DIGITS$x}", self.open_path(), rand::random::<u128>())
+        format!(
+            "{}-{:0SECRET_DIGITS$x}",
+            self.open_path(),
+            rand::random::<u128>()
+        )
     }
 }
 
@@ -72,9 +78,19 @@ impl Default for Routes {
     /// The open paths, until a configuration has been read.
     fn default() -> Self {
         let named = Route::open_paths().collect();
-        let table = Table { named, earlier: HashMap::new(), changed_at: Instant::now(), read_at: None };
+        let table = Table {
+            named,
+            earlier: HashMap::new(),
+            changed_at: Instant::now(),
+            read_at: None,
+        };
         let (doubt, exposed, called) = Default::default();
-        Self { table: watch::Sender::new(table), doubt, exposed, called }
+        Self {
+            table: watch::Sender::new(table),
+            doubt,
+            exposed,
+            called,
+        }
     }
 }
 
@@ -87,14 +103,21 @@ impl Routes {
         }
         let (asked_at, mut tables) = (Instant::now(), self.table.subscribe());
         self.doubt.notify_one();
-        let is_settled = |table: &Table| table.read_at >= Some(asked_at) || table.find(path).is_some();
-        let table = tokio::time::timeout(CALL_TIMEOUT, tables.wait_for(is_settled)).await.ok()?.ok()?;
+        let is_settled =
+            |table: &Table| table.read_at >= Some(asked_at) || table.find(path).is_some();
+        let table = tokio::time::timeout(CALL_TIMEOUT, tables.wait_for(is_settled))
+            .await
+            .ok()?
+            .ok()?;
         table.find(path)
     }
 
     pub fn begin_call(&self) -> Pending<'_> {
         self.called.store(true, Ordering::Relaxed);
-        Pending { routes: self, answered: false }
+        Pending {
+            routes: self,
+            answered: false,
+        }
     }
 
     /// Whether a call has gone unanswered since this was last asked.
@@ -147,8 +170,14 @@ impl Drop for Pending<'_> {
 
 impl Table {
     fn find(&self, path: &str) -> Option<Route> {
-        let earlier = self.earlier.get(path).filter(|(_, until)| Instant::now() < *until);
-        self.named.get(path).or(earlier.map(|(route, _)| route)).copied()
+        let earlier = self
+            .earlier
+            .get(path)
+            .filter(|(_, until)| Instant::now() < *until);
+        self.named
+            .get(path)
+            .or(earlier.map(|(route, _)| route))
+            .copied()
     }
 }
 
@@ -162,7 +191,9 @@ pub fn redact(text: &str) -> String {
     for route in Route::WITH_PATHS {
         let prefix = format!("{}-", route.open_path());
         for after in text.split(&prefix).skip(1) {
-            let secret = after.get(..SECRET_DIGITS).filter(|part| part.bytes().all(|byte| byte.is_ascii_hexdigit()));
+            let secret = after
+                .get(..SECRET_DIGITS)
+                .filter(|part| part.bytes().all(|byte| byte.is_ascii_hexdigit()));
             if let Some(secret) = secret {
                 redacted = redacted.replace(secret, "SECRET");
             }
@@ -178,10 +209,15 @@ mod tests {
     #[test]
     fn a_secret_is_taken_out_of_an_error_and_nothing_else_is() {
         for route in Route::WITH_PATHS {
-            let error = |path: &str| format!("Post \"https://gpupact-webhook:443{path}?timeout=10s\": EOF");
+            let error =
+                |path: &str| format!("Post \"https://gpupact-webhook:443{path}?timeout=10s\": EOF");
             let (open, secret) = (route.open_path(), route.new_secret_path());
             assert_eq!(redact(&error(&secret)), error(&format!("{open}-SECRET")));
-            assert!(has_secret(&secret) && !has_secret(open) && !has_secret(&format!("{open}-é{}", "a".repeat(31))));
+            assert!(
+                has_secret(&secret)
+                    && !has_secret(open)
+                    && !has_secret(&format!("{open}-é{}", "a".repeat(31)))
+            );
         }
     }
 }

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use super::Millis;
 use crate::protocol::{
-    Census, Config, Contact, Effect, Entrant, Event, Found, Gpus, Instant, Ledger, Life, Machine, Member, News, Now,
-    Pod, PodUid, ReplicaId, Request, Settings, Snapshot, Ticket, Verdict,
+    Census, Config, Contact, Effect, Entrant, Event, Found, Gpus, Instant, Ledger, Life, Machine,
+    Member, News, Now, Pod, PodUid, ReplicaId, Request, Settings, Snapshot, Ticket, Verdict,
 };
 
 pub struct Fleet {
@@ -45,7 +45,12 @@ struct Site {
 
 impl Fleet {
     /// Starts every site's controller.
-    pub fn new(sites: Vec<(Member, Config)>, outsiders: Vec<Member>, settings: Settings, now: Millis) -> Self {
+    pub fn new(
+        sites: Vec<(Member, Config)>,
+        outsiders: Vec<Member>,
+        settings: Settings,
+        now: Millis,
+    ) -> Self {
         let site = |(member, config)| Site {
             member,
             config,
@@ -55,8 +60,21 @@ impl Fleet {
             cut_off: false,
             is_stirred: false,
         };
-        let (sites, stirred, signals) = (sites.into_iter().map(site).collect(), VecDeque::new(), Vec::new());
-        let mut fleet = Self { sites, outsiders, settings, began: now, now, steps: 0, stirred, signals };
+        let (sites, stirred, signals) = (
+            sites.into_iter().map(site).collect(),
+            VecDeque::new(),
+            Vec::new(),
+        );
+        let mut fleet = Self {
+            sites,
+            outsiders,
+            settings,
+            began: now,
+            now,
+            steps: 0,
+            stirred,
+            signals,
+        };
         (0..fleet.sites.len()).for_each(|at| fleet.boot(at));
         fleet.connect();
         fleet
@@ -86,8 +104,15 @@ impl Fleet {
     /// Runs the next timer, or moves on to `limit` and returns false if there is none before it.
     pub fn step(&mut self, limit: Millis) -> bool {
         let began = self.began;
-        let due = |site: &Site| Some(began + site.machine.as_ref()?.wake_at()?.0.as_millis() as Millis + 1);
-        let next = self.sites.iter().filter_map(due).min().filter(|next| *next <= limit);
+        let due = |site: &Site| {
+            Some(began + site.machine.as_ref()?.wake_at()?.0.as_millis() as Millis + 1)
+        };
+        let next = self
+            .sites
+            .iter()
+            .filter_map(due)
+            .min()
+            .filter(|next| *next <= limit);
         self.move_clock(next.unwrap_or(limit));
         for at in 0..self.sites.len() {
             if next.is_some() && due(&self.sites[at]) == next {
@@ -100,21 +125,43 @@ impl Fleet {
 
     /// Asks for a pod. Its answer is a signal, now or by the borrow timeout.
     pub fn admit(&mut self, at: usize, ticket: Ticket, uid: &PodUid, gpus: Gpus) {
-        let (pod, now) = (Entrant { uid: uid.clone(), name: uid.as_str().into(), gpus }, self.clock());
+        let (pod, now) = (
+            Entrant {
+                uid: uid.clone(),
+                name: uid.as_str().into(),
+                gpus,
+            },
+            self.clock(),
+        );
         let deadline = now.mono + self.settings.borrow_timeout;
-        self.tell(at, Event::Admit(Request { ticket, pod, gated: false, since_millis: now.unix_millis, deadline }));
+        self.tell(
+            at,
+            Event::Admit(Request {
+                ticket,
+                pod,
+                gated: false,
+                since_millis: now.unix_millis,
+                deadline,
+            }),
+        );
     }
 
     /// A pod appears, bound to a node or not.
     pub fn land(&mut self, at: usize, uid: &PodUid, gpus: Gpus, bound: bool) {
-        let pod = Pod::live(uid.clone(), gpus, bound.then_some(self.now.div_euclid(1000)));
+        let pod = Pod::live(
+            uid.clone(),
+            gpus,
+            bound.then_some(self.now.div_euclid(1000)),
+        );
         self.sites[at].pods.insert(uid.clone(), pod.clone());
         self.tell(at, Event::Pod(pod));
     }
 
     /// A pod ends, and stays to say when.
     pub fn finish(&mut self, at: usize, uid: &PodUid) {
-        let Some(pod) = self.sites[at].pods.get_mut(uid) else { return };
+        let Some(pod) = self.sites[at].pods.get_mut(uid) else {
+            return;
+        };
         pod.life = Life::Finished(Some(self.now.div_euclid(1000)));
         let event = Event::Pod(pod.clone());
         self.tell(at, event);
@@ -127,7 +174,9 @@ impl Fleet {
 
     pub fn set_cut_off(&mut self, sites: impl IntoIterator<Item = usize>, cut_off: bool) {
         let sites: Vec<usize> = sites.into_iter().collect();
-        sites.iter().for_each(|at| self.sites[*at].cut_off = cut_off);
+        sites
+            .iter()
+            .for_each(|at| self.sites[*at].cut_off = cut_off);
         sites.into_iter().for_each(|at| self.catch_up(at));
         self.connect();
     }
@@ -151,28 +200,59 @@ impl Fleet {
     }
 
     fn boot(&mut self, at: usize) {
-        let (as_of, replica) = (self.clock().mono, ReplicaId(self.now.unsigned_abs() ^ (at as u64) << 48));
+        let (as_of, replica) = (
+            self.clock().mono,
+            ReplicaId(self.now.unsigned_abs() ^ (at as u64) << 48),
+        );
         let site = &mut self.sites[at];
         site.machine = Some(Machine::new(site.member.clone(), replica, self.settings));
         let config = site.config.clone();
-        [Event::Configured { config, as_of }, Event::Leading(true)].into_iter().for_each(|event| self.send(at, event));
+        [Event::Configured { config, as_of }, Event::Leading(true)]
+            .into_iter()
+            .for_each(|event| self.send(at, event));
     }
 
     /// A site that is back swaps all that it knows with the others.
     fn catch_up(&mut self, at: usize) {
-        let other = (0..self.sites.len()).find(|other| *other != at && self.sites[*other].is_connected());
-        let Some(other) = other.filter(|_| self.sites[at].is_connected()) else { return };
-        for snapshot in [self.snapshot(at), self.snapshot(other)].into_iter().flatten() {
+        let other =
+            (0..self.sites.len()).find(|other| *other != at && self.sites[*other].is_connected());
+        let Some(other) = other.filter(|_| self.sites[at].is_connected()) else {
+            return;
+        };
+        for snapshot in [self.snapshot(at), self.snapshot(other)]
+            .into_iter()
+            .flatten()
+        {
             self.spread(&snapshot.table.everything());
         }
     }
 
     fn connect(&mut self) {
-        let connected = self.sites.iter().filter(|site| site.is_connected()).map(|site| &site.member);
-        let silent_since = connected.chain(&self.outsiders).map(|member| (member.clone(), None)).collect();
-        let (together, alone) = (Arc::new(Contact { silent_since, ..Contact::default() }), Arc::<Contact>::default());
+        let connected = self
+            .sites
+            .iter()
+            .filter(|site| site.is_connected())
+            .map(|site| &site.member);
+        let silent_since = connected
+            .chain(&self.outsiders)
+            .map(|member| (member.clone(), None))
+            .collect();
+        let (together, alone) = (
+            Arc::new(Contact {
+                silent_since,
+                ..Contact::default()
+            }),
+            Arc::<Contact>::default(),
+        );
         for at in 0..self.sites.len() {
-            self.send(at, Event::Contact(if self.sites[at].cut_off { alone.clone() } else { together.clone() }));
+            self.send(
+                at,
+                Event::Contact(if self.sites[at].cut_off {
+                    alone.clone()
+                } else {
+                    together.clone()
+                }),
+            );
         }
         self.settle();
     }
@@ -208,7 +288,12 @@ impl Fleet {
         while let Some(at) = self.stirred.pop_front() {
             let now = self.clock();
             self.sites[at].is_stirred = false;
-            for effect in self.sites[at].machine.as_mut().map(|machine| machine.poll(now)).unwrap_or_default() {
+            for effect in self.sites[at]
+                .machine
+                .as_mut()
+                .map(|machine| machine.poll(now))
+                .unwrap_or_default()
+            {
                 if let Some(answer) = self.perform(at, effect) {
                     self.send(at, answer);
                 }
@@ -220,18 +305,36 @@ impl Fleet {
         let now = self.clock().mono;
         let site = &mut self.sites[at];
         match effect {
-            Effect::Read => return Some(Event::Loaded(site.ledger.clone().map_or(Found::Nothing, Found::Ledger))),
+            Effect::Read => {
+                return Some(Event::Loaded(
+                    site.ledger.clone().map_or(Found::Nothing, Found::Ledger),
+                ));
+            }
             Effect::Write { ledger, .. } => {
                 site.ledger = Some(ledger);
                 return Some(Event::Stored);
             }
-            Effect::ReadConfig { .. } => return Some(Event::Configured { config: site.config.clone(), as_of: now }),
+            Effect::ReadConfig { .. } => {
+                return Some(Event::Configured {
+                    config: site.config.clone(),
+                    as_of: now,
+                });
+            }
             Effect::ListPods { .. } => {
                 let (scope, pods) = (site.config.scope(), site.pods.values().cloned().collect());
-                return Some(Event::Census(Census { began: now, regrouped: false, scope, pods }));
+                return Some(Event::Census(Census {
+                    began: now,
+                    regrouped: false,
+                    scope,
+                    pods,
+                }));
             }
             Effect::LookUp { uid, ticket, .. } => {
-                return Some(Event::LookedUp { exists: site.pods.contains_key(&uid), uid, ticket });
+                return Some(Event::LookedUp {
+                    exists: site.pods.contains_key(&uid),
+                    uid,
+                    ticket,
+                });
             }
             Effect::Answer(ticket, verdict) => self.signals.push(Signal::Answered(ticket, verdict)),
             Effect::Publish(news) => {
@@ -253,8 +356,12 @@ impl Fleet {
 
     fn clock(&mut self) -> Now {
         self.steps = (self.steps + 1).min(999_999);
-        let mono = Duration::from_millis((self.now - self.began).unsigned_abs()) + Duration::from_nanos(self.steps);
-        Now { mono: Instant(mono), unix_millis: self.now }
+        let mono = Duration::from_millis((self.now - self.began).unsigned_abs())
+            + Duration::from_nanos(self.steps);
+        Now {
+            mono: Instant(mono),
+            unix_millis: self.now,
+        }
     }
 }
 

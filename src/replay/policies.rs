@@ -7,7 +7,9 @@ use serde::Serialize;
 
 use super::scenario::Happening;
 use super::{Fleet, Job, Millis, Scenario, Signal};
-use crate::protocol::{self, Config, Digest, Gpus, Listing, Member, PodUid, Quota, Settings, Ticket};
+use crate::protocol::{
+    self, Config, Digest, Gpus, Listing, Member, PodUid, Quota, Settings, Ticket,
+};
 
 /// The controller's defaults. Nothing is billed here, so there are no checkpoints.
 const SETTINGS: Settings = Settings {
@@ -50,7 +52,12 @@ impl Tally {
 }
 
 /// `progress` is told what part is done, now and then.
-pub fn replay(scenario: &Scenario, limit: Gpus, policy: Policy, mut progress: impl FnMut(f64)) -> Tally {
+pub fn replay(
+    scenario: &Scenario,
+    limit: Gpus,
+    policy: Policy,
+    mut progress: impl FnMut(f64),
+) -> Tally {
     let (timeline, count) = (scenario.timeline(), scenario.sites.len());
     let began = timeline.first().map_or(0, |(time, _)| *time);
     let mut fleet = (policy == Policy::Gpupact).then(|| found(scenario, limit));
@@ -61,11 +68,19 @@ pub fn replay(scenario: &Scenario, limit: Gpus, policy: Policy, mut progress: im
         if done % 64 == 0 {
             progress(done as f64 / timeline.len() as f64);
         }
-        fleet.iter_mut().for_each(|fleet| fleet.advance_to(FOUNDING + time - began));
+        fleet
+            .iter_mut()
+            .for_each(|fleet| fleet.advance_to(FOUNDING + time - began));
         match *happening {
             Happening::Cut(site) | Happening::Healed(site) => {
-                outages[site] = if *happening == Happening::Cut(site) { outages[site] + 1 } else { outages[site] - 1 };
-                fleet.iter_mut().for_each(|fleet| fleet.set_cut_off([site], outages[site] > 0));
+                outages[site] = if *happening == Happening::Cut(site) {
+                    outages[site] + 1
+                } else {
+                    outages[site] - 1
+                };
+                fleet
+                    .iter_mut()
+                    .for_each(|fleet| fleet.set_cut_off([site], outages[site] > 0));
                 if outages[site] == 0 {
                     ended_unheard[site] = Gpus::ZERO;
                 }
@@ -76,7 +91,9 @@ pub fn replay(scenario: &Scenario, limit: Gpus, policy: Policy, mut progress: im
                 running[place] = match &mut fleet {
                     Some(fleet) => admit(fleet, place, job),
                     None if policy == Policy::Hub => {
-                        outages[*site] == 0 && held.iter().chain(&ended_unheard).copied().sum::<Gpus>() + *gpus <= limit
+                        outages[*site] == 0
+                            && held.iter().chain(&ended_unheard).copied().sum::<Gpus>() + *gpus
+                                <= limit
                     }
                     None => held[*site] + *gpus <= Gpus::from_milli(limit.milli() / count as i64),
                 };
@@ -93,7 +110,9 @@ pub fn replay(scenario: &Scenario, limit: Gpus, policy: Policy, mut progress: im
                 let Job { gpus, site, .. } = scenario.jobs[place];
                 held[site] -= gpus;
                 ended_unheard[site] += if outages[site] > 0 { gpus } else { Gpus::ZERO };
-                fleet.iter_mut().for_each(|fleet| fleet.delete(site, &uid(place)));
+                fleet
+                    .iter_mut()
+                    .for_each(|fleet| fleet.delete(site, &uid(place)));
             }
             Happening::End(_) | Happening::PromptEnd(_) => {}
         }
@@ -102,13 +121,37 @@ pub fn replay(scenario: &Scenario, limit: Gpus, policy: Policy, mut progress: im
 }
 
 fn found(scenario: &Scenario, limit: Gpus) -> Fleet {
-    let listings = Arc::new(scenario.sites.iter().map(|(name, _)| (name.clone(), Listing::default())).collect());
+    let listings = Arc::new(
+        scenario
+            .sites
+            .iter()
+            .map(|(name, _)| (name.clone(), Listing::default()))
+            .collect(),
+    );
     let sites = scenario.sites.iter().map(|(name, min)| {
-        let (home, policy) = (scenario.sites[0].0.clone(), protocol::Policy { min: *min, ..Default::default() });
-        let quota = Quota { limit, home, policy, budget: None, scope: Digest(1) };
+        let (home, policy) = (
+            scenario.sites[0].0.clone(),
+            protocol::Policy {
+                min: *min,
+                ..Default::default()
+            },
+        );
+        let quota = Quota {
+            limit,
+            home,
+            policy,
+            budget: None,
+            scope: Digest(1),
+        };
         (
-            Member { site: name.clone(), cluster: "c".into() },
-            Config { quota: Some(quota), sites: Arc::clone(&listings) },
+            Member {
+                site: name.clone(),
+                cluster: "c".into(),
+            },
+            Config {
+                quota: Some(quota),
+                sites: Arc::clone(&listings),
+            },
         )
     });
     Fleet::new(sites.collect(), Vec::new(), SETTINGS, 0)
@@ -118,8 +161,13 @@ fn admit(fleet: &mut Fleet, place: usize, job: &Job) -> bool {
     fleet.admit(job.site, Ticket(place as u64), &uid(place), job.gpus);
     let deadline = fleet.now() + SETTINGS.borrow_timeout.as_millis() as Millis + 10;
     let admitted = loop {
-        let answer =
-            |signal: Signal| if let Signal::Answered(_, verdict) = signal { Some(verdict.is_ok()) } else { None };
+        let answer = |signal: Signal| {
+            if let Signal::Answered(_, verdict) = signal {
+                Some(verdict.is_ok())
+            } else {
+                None
+            }
+        };
         match fleet.take_signals().into_iter().find_map(answer) {
             None if fleet.step(deadline) => {}
             answer => break answer.unwrap_or_default(),

@@ -62,13 +62,26 @@ pub(super) enum Happening {
 impl Scenario {
     /// Deals `jobs` out over sites named `site-1` and so on.
     pub fn dealt(mut jobs: Vec<Job>, sites: usize, spread: Spread, seed: u64) -> Self {
-        let weight = |rank: usize| if spread == Spread::Skewed { 1.0 / rank as f64 } else { 1.0 };
+        let weight = |rank: usize| {
+            if spread == Spread::Skewed {
+                1.0 / rank as f64
+            } else {
+                1.0
+            }
+        };
         if let Ok(choice) = WeightedIndex::new((1..=sites).map(weight)) {
             let mut rng = StdRng::seed_from_u64(seed);
-            jobs.iter_mut().for_each(|job| job.site = choice.sample(&mut rng));
+            jobs.iter_mut()
+                .for_each(|job| job.site = choice.sample(&mut rng));
         }
-        let sites = (1..=sites).map(|number| (format!("site-{number}").as_str().into(), Gpus::ZERO)).collect();
-        Self { sites, jobs, outages: Vec::new() }
+        let sites = (1..=sites)
+            .map(|number| (format!("site-{number}").as_str().into(), Gpus::ZERO))
+            .collect();
+        Self {
+            sites,
+            jobs,
+            outages: Vec::new(),
+        }
     }
 
     /// Cuts each site off for about `part` of the time, below 1, in random spells.
@@ -77,7 +90,8 @@ impl Scenario {
         let mean_gap = (SPELL.start() + SPELL.end()) as f64 / 2.0 * (1.0 - part) / part;
         for site in (0..self.sites.len()).filter(|_| part > 0.0) {
             let mut to = *span.start();
-            while let from = to.saturating_add((-mean_gap * (1.0 - rng.random::<f64>()).ln()) as Millis)
+            while let from =
+                to.saturating_add((-mean_gap * (1.0 - rng.random::<f64>()).ln()) as Millis)
                 && from < *span.end()
             {
                 to = from + rng.random_range(SPELL);
@@ -88,30 +102,45 @@ impl Scenario {
 
     /// From the first start to the last end.
     pub fn span(&self) -> RangeInclusive<Millis> {
-        let first = self.jobs.iter().map(|job| job.start).min().unwrap_or_default();
+        let first = self
+            .jobs
+            .iter()
+            .map(|job| job.start)
+            .min()
+            .unwrap_or_default();
         first..=self.jobs.iter().map(|job| job.end).max().unwrap_or(first)
     }
 
     /// The most that the pods would hold at once with no limit.
     pub fn peak(&self) -> Gpus {
-        let held = self.timeline().into_iter().scan(Gpus::ZERO, |held, (_, happening)| {
-            match happening {
-                Happening::Start(job) => *held += self.jobs[job].gpus,
-                Happening::End(job) | Happening::PromptEnd(job) => *held -= self.jobs[job].gpus,
-                Happening::Cut(_) | Happening::Healed(_) => {}
-            }
-            Some(*held)
-        });
+        let held = self
+            .timeline()
+            .into_iter()
+            .scan(Gpus::ZERO, |held, (_, happening)| {
+                match happening {
+                    Happening::Start(job) => *held += self.jobs[job].gpus,
+                    Happening::End(job) | Happening::PromptEnd(job) => *held -= self.jobs[job].gpus,
+                    Happening::Cut(_) | Happening::Healed(_) => {}
+                }
+                Some(*held)
+            });
         held.max().unwrap_or_default()
     }
 
     pub(super) fn timeline(&self) -> Vec<(Millis, Happening)> {
         let jobs = self.jobs.iter().enumerate().flat_map(|(place, job)| {
-            let end = if job.end > job.start { Happening::End(place) } else { Happening::PromptEnd(place) };
+            let end = if job.end > job.start {
+                Happening::End(place)
+            } else {
+                Happening::PromptEnd(place)
+            };
             [(job.start, Happening::Start(place)), (job.end, end)]
         });
         let outages = (self.outages.iter()).flat_map(|outage| {
-            [(outage.from, Happening::Cut(outage.site)), (outage.to, Happening::Healed(outage.site))]
+            [
+                (outage.from, Happening::Cut(outage.site)),
+                (outage.to, Happening::Healed(outage.site)),
+            ]
         });
         let mut timeline: Vec<_> = jobs.chain(outages).collect();
         timeline.sort_unstable();

@@ -8,19 +8,32 @@ const WARN_FROM: i128 = 80;
 
 /// `used` and `budget` are this month's, over all sites.
 pub fn budget_warning(quota: &QuotaName, used: GpuTime, budget: GpuTime) -> Option<String> {
-    is_nearly_spent(used, budget)
-        .then(|| format!("GPU quota {quota}: {}. At 100% no new pod fits.", burn(used, budget)))
+    is_nearly_spent(used, budget).then(|| {
+        format!(
+            "GPU quota {quota}: {}. At 100% no new pod fits.",
+            burn(used, budget)
+        )
+    })
 }
 
 /// The condition `WithinBudget`. Its message has no figure that changes with time alone.
 pub fn within_budget(used: GpuTime, budget: GpuTime) -> Result<Finding, Finding> {
     let of = format!("this month's {} GPU-hours", short_hours(budget));
     if used >= budget {
-        Err(Finding::new("BudgetSpent", format!("All of {of} are used. No new pod fits until the month ends (UTC).")))
+        Err(Finding::new(
+            "BudgetSpent",
+            format!("All of {of} are used. No new pod fits until the month ends (UTC)."),
+        ))
     } else if is_nearly_spent(used, budget) {
-        Ok(Finding::new("BudgetNearlySpent", format!("Over {WARN_FROM}% of {of} are used.")))
+        Ok(Finding::new(
+            "BudgetNearlySpent",
+            format!("Over {WARN_FROM}% of {of} are used."),
+        ))
     } else {
-        Ok(Finding::new("WithinBudget", format!("Less than {WARN_FROM}% of {of} are used.")))
+        Ok(Finding::new(
+            "WithinBudget",
+            format!("Less than {WARN_FROM}% of {of} are used."),
+        ))
     }
 }
 
@@ -32,13 +45,20 @@ pub fn hours(time: GpuTime, places: u32) -> String {
 }
 
 pub(super) fn burn(used: GpuTime, budget: GpuTime) -> String {
-    format!("the fleet has used {} of this month's {} GPU-hours", short_hours(used), short_hours(budget))
+    format!(
+        "the fleet has used {} of this month's {} GPU-hours",
+        short_hours(used),
+        short_hours(budget)
+    )
 }
 
 /// `2000`, `420.5`, `0.002`
 pub fn short_hours(time: GpuTime) -> String {
     let places = if time < GpuTime::whole(36_000) { 3 } else { 1 };
-    hours(time, places).trim_end_matches('0').trim_end_matches('.').to_owned()
+    hours(time, places)
+        .trim_end_matches('0')
+        .trim_end_matches('.')
+        .to_owned()
 }
 
 fn is_nearly_spent(used: GpuTime, budget: GpuTime) -> bool {
@@ -56,13 +76,22 @@ mod tests {
         };
         assert_eq!(
             [2879, 2880, 3599, 3600].map(reason),
-            ["WithinBudget", "BudgetNearlySpent", "BudgetNearlySpent", "BudgetSpent"]
+            [
+                "WithinBudget",
+                "BudgetNearlySpent",
+                "BudgetNearlySpent",
+                "BudgetSpent"
+            ]
         );
     }
 
     #[test]
     fn hours_are_exact_at_any_size() {
-        let shown = [0, 545_000, 180, 179, i64::MAX].map(|milli| hours(GpuTime::from_milli(milli), 4));
-        assert_eq!(shown, ["0.0000", "0.1514", "0.0001", "0.0000", "2562047788015.2155"]);
+        let shown =
+            [0, 545_000, 180, 179, i64::MAX].map(|milli| hours(GpuTime::from_milli(milli), 4));
+        assert_eq!(
+            shown,
+            ["0.0000", "0.1514", "0.0001", "0.0000", "2562047788015.2155"]
+        );
     }
 }

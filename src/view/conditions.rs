@@ -24,19 +24,37 @@ pub struct QuotaReport {
 
 impl Finding {
     pub fn new(reason: &'static str, message: String) -> Self {
-        Self { reason, message, waiting_for: BTreeSet::new() }
+        Self {
+            reason,
+            message,
+            waiting_for: BTreeSet::new(),
+        }
     }
 
-    fn waiting(reason: &'static str, message: String, sites: impl IntoIterator<Item = SiteName>) -> Self {
-        Self { reason, message, waiting_for: sites.into_iter().collect() }
+    fn waiting(
+        reason: &'static str,
+        message: String,
+        sites: impl IntoIterator<Item = SiteName>,
+    ) -> Self {
+        Self {
+            reason,
+            message,
+            waiting_for: sites.into_iter().collect(),
+        }
     }
 }
 
 /// `problem` is why the ledger cannot be used, if it cannot.
 pub fn quota_report(snapshot: Option<&Snapshot>, problem: Option<&str>) -> Option<QuotaReport> {
     if let Some(problem) = problem {
-        let finding = Finding::new("LedgerUnavailable", format!("The quota admits no pod, because {problem}."));
-        return Some(QuotaReport { ready: Err(finding.clone()), limit_in_effect: Err(finding) });
+        let finding = Finding::new(
+            "LedgerUnavailable",
+            format!("The quota admits no pod, because {problem}."),
+        );
+        return Some(QuotaReport {
+            ready: Err(finding.clone()),
+            limit_in_effect: Err(finding),
+        });
     }
     let snapshot = snapshot?;
     let quota = snapshot.config.quota.as_ref()?;
@@ -45,12 +63,18 @@ pub fn quota_report(snapshot: Option<&Snapshot>, problem: Option<&str>) -> Optio
         (Some(charter), _) => limit_in_effect(snapshot, quota, charter),
         (None, finding) => finding.clone(),
     };
-    Some(QuotaReport { ready, limit_in_effect })
+    Some(QuotaReport {
+        ready,
+        limit_in_effect,
+    })
 }
 
 /// Whether the webhook is sent the pods that the quota names. `interception` is absent if there is
 /// no webhook configuration.
-pub fn enforced(spec: &GpuQuotaSpec, interception: Option<&Interception>) -> Result<Finding, Finding> {
+pub fn enforced(
+    spec: &GpuQuotaSpec,
+    interception: Option<&Interception>,
+) -> Result<Finding, Finding> {
     let Some(interception) = interception else {
         let message = format!(
             "There is no ValidatingWebhookConfiguration named {CONFIGURATION}, so pods are counted but never refused. Install gpupact again."
@@ -62,15 +86,34 @@ pub fn enforced(spec: &GpuQuotaSpec, interception: Option<&Interception>) -> Res
                        but never refused. If this lasts, the controller cannot update it: take it off, as docs/install.md says.";
         return Err(Finding::new("OutdatedCondition", message.to_owned()));
     }
-    let missed = |rates: &BTreeMap<String, Quantity>, is_covered: &dyn Fn(&str) -> bool| -> Vec<String> {
-        let counted =
-            rates.iter().filter(|(_, rate)| rate.gpus() != Ok(Gpus::ZERO)).map(|(name, _)| resource_name(name));
-        counted.filter(|name| !is_covered(name)).map(str::to_owned).collect()
-    };
+    let missed =
+        |rates: &BTreeMap<String, Quantity>, is_covered: &dyn Fn(&str) -> bool| -> Vec<String> {
+            let counted = rates
+                .iter()
+                .filter(|(_, rate)| rate.gpus() != Ok(Gpus::ZERO))
+                .map(|(name, _)| resource_name(name));
+            counted
+                .filter(|name| !is_covered(name))
+                .map(str::to_owned)
+                .collect()
+        };
     let gaps = [
-        (missed(&spec.resources, &|name| interception.covers(name)), "resourcePrefixes"),
-        (missed(&spec.device_classes, &|name| interception.covers_device_class(name)), "deviceClassPrefixes"),
-        (missed(&spec.runtime_classes, &|name| interception.covers_runtime_class(name)), "runtimeClasses"),
+        (
+            missed(&spec.resources, &|name| interception.covers(name)),
+            "resourcePrefixes",
+        ),
+        (
+            missed(&spec.device_classes, &|name| {
+                interception.covers_device_class(name)
+            }),
+            "deviceClassPrefixes",
+        ),
+        (
+            missed(&spec.runtime_classes, &|name| {
+                interception.covers_runtime_class(name)
+            }),
+            "runtimeClasses",
+        ),
     ];
     let gaps = gaps.into_iter().filter(|(names, _)| !names.is_empty()).map(|(names, value)| {
         format!(
@@ -79,9 +122,10 @@ pub fn enforced(spec: &GpuQuotaSpec, interception: Option<&Interception>) -> Res
         )
     });
     match gaps.collect::<Vec<_>>().join(" ") {
-        none if none.is_empty() => {
-            Ok(Finding::new("Intercepted", "The webhook is sent the pods that the quota counts.".to_owned()))
-        }
+        none if none.is_empty() => Ok(Finding::new(
+            "Intercepted",
+            "The webhook is sent the pods that the quota counts.".to_owned(),
+        )),
         message => Err(Finding::new("ResourceNotIntercepted", message)),
     }
 }
@@ -107,10 +151,16 @@ pub(super) fn readiness(snapshot: &Snapshot) -> Result<Finding, Finding> {
             ));
         }
         Some(listing) if listing.retired => {
-            return Err(Finding::new("SiteRetired", format!("The GpuSite {site} is retired.")));
+            return Err(Finding::new(
+                "SiteRetired",
+                format!("The GpuSite {site} is retired."),
+            ));
         }
         Some(_) if !config.admits(me) => {
-            let message = format!("The GpuSite {site} names another cluster than this one, {}.", me.cluster);
+            let message = format!(
+                "The GpuSite {site} names another cluster than this one, {}.",
+                me.cluster
+            );
             return Err(Finding::new("AnotherCluster", message));
         }
         Some(_) => {}
@@ -118,40 +168,75 @@ pub(super) fn readiness(snapshot: &Snapshot) -> Result<Finding, Finding> {
     let Some(charter) = snapshot.table.charter() else {
         let home = config.quota.as_ref().map_or(site, |quota| &quota.home);
         if home == site {
-            return Err(Finding::new("Founding", "This site, its home, is founding it.".to_owned()));
+            return Err(Finding::new(
+                "Founding",
+                "This site, its home, is founding it.".to_owned(),
+            ));
         }
-        let message = match (config.sites.contains_key(home), snapshot.contact.reaches_site(home)) {
-            (false, _) => format!("Its home, {home}, is no site of this fleet. Correct spec.home, or add that site."),
+        let message = match (
+            config.sites.contains_key(home),
+            snapshot.contact.reaches_site(home),
+        ) {
+            (false, _) => format!(
+                "Its home, {home}, is no site of this fleet. Correct spec.home, or add that site."
+            ),
             (true, false) => format!("Its home, {home}, has not been heard."),
-            (true, true) => format!("Its home, {home}, has not founded it. Apply the GpuQuota and the GpuSites there."),
+            (true, true) => format!(
+                "Its home, {home}, has not founded it. Apply the GpuQuota and the GpuSites there."
+            ),
         };
         return Err(Finding::waiting("WaitingForHome", message, [home.clone()]));
     };
-    let ledger = snapshot.ledger.as_ref().filter(|ledger| ledger.counted == Some(config.scope()));
+    let ledger = snapshot
+        .ledger
+        .as_ref()
+        .filter(|ledger| ledger.counted == Some(config.scope()));
     let Some(ledger) = ledger else {
-        return Err(Finding::new("Counting", "Its pods at this site are being counted.".to_owned()));
+        return Err(Finding::new(
+            "Counting",
+            "Its pods at this site are being counted.".to_owned(),
+        ));
     };
     if !ledger.is_enrolled() {
         let holder = charter.id.holder.site();
-        if let Some(other) = charter.roster.enrolled().find(|key| key.site() == site && key.member != *me) {
+        if let Some(other) = charter
+            .roster
+            .enrolled()
+            .find(|key| key.site() == site && key.member != *me)
+        {
             let (theirs, ours) = (other.member.cluster, &me.cluster);
             let message = format!(
                 "Cluster {theirs} is enrolled as {site}. If that one is gone, set clusterID: {ours} in the GpuSite {site} at every site."
             );
-            return Err(Finding::waiting("AnotherCluster", message, [holder.clone()]));
+            return Err(Finding::waiting(
+                "AnotherCluster",
+                message,
+                [holder.clone()],
+            ));
         }
         let message = format!(
             "Its home, {holder}, has not enrolled this site. It must be in contact, and have the GpuSite {site}."
         );
-        return Err(Finding::waiting("WaitingForHome", message, [holder.clone()]));
+        return Err(Finding::waiting(
+            "WaitingForHome",
+            message,
+            [holder.clone()],
+        ));
     }
     if !charter.counted && !charter.circulation.is_positive() {
         recount(snapshot, charter)?;
     }
-    Ok(Finding::new("Enrolled", format!("{site} can hold share and admit pods.")))
+    Ok(Finding::new(
+        "Enrolled",
+        format!("{site} can hold share and admit pods."),
+    ))
 }
 
-fn limit_in_effect(snapshot: &Snapshot, quota: &Quota, charter: &Charter) -> Result<Finding, Finding> {
+fn limit_in_effect(
+    snapshot: &Snapshot,
+    quota: &Quota,
+    charter: &Charter,
+) -> Result<Finding, Finding> {
     let (holder, limit) = (charter.id.holder.site(), charter.limit);
     if *holder != quota.home {
         let (next, message) = if charter.home == quota.home {
@@ -178,12 +263,19 @@ fn limit_in_effect(snapshot: &Snapshot, quota: &Quota, charter: &Charter) -> Res
             "The limit is {limit}, as {holder} last said, not {}. Only the home's spec.limit counts.",
             quota.limit
         );
-        return Err(Finding::waiting("LimitDiffersAtHome", message, [holder.clone()]));
+        return Err(Finding::waiting(
+            "LimitDiffersAtHome",
+            message,
+            [holder.clone()],
+        ));
     }
     recount(snapshot, charter)?;
     if charter.excess().is_positive() {
-        let holders: Vec<SiteName> =
-            snapshot.current().filter(|row| row.share().is_positive()).map(|row| row.key.site().clone()).collect();
+        let holders: Vec<SiteName> = snapshot
+            .current()
+            .filter(|row| row.share().is_positive())
+            .map(|row| row.key.site().clone())
+            .collect();
         let message = format!(
             "{} over the limit will be taken back as pods end. Share is held at {}.",
             gpus(charter.excess()),
@@ -191,7 +283,10 @@ fn limit_in_effect(snapshot: &Snapshot, quota: &Quota, charter: &Charter) -> Res
         );
         return Err(Finding::waiting("ExcessOutstanding", message, holders));
     }
-    let overdrawn: Vec<_> = snapshot.current().filter(|row| row.overdraft().is_positive()).collect();
+    let overdrawn: Vec<_> = snapshot
+        .current()
+        .filter(|row| row.overdraft().is_positive())
+        .collect();
     if !overdrawn.is_empty() {
         let overdraft: Gpus = overdrawn.iter().map(|row| row.overdraft()).sum();
         let sites: Vec<SiteName> = overdrawn.iter().map(|row| row.key.site().clone()).collect();
@@ -202,18 +297,32 @@ fn limit_in_effect(snapshot: &Snapshot, quota: &Quota, charter: &Charter) -> Res
         );
         return Err(Finding::waiting("Overdrawn", message, sites));
     }
-    Ok(Finding::new("InEffect", format!("The sites share {}.", gpus(limit))))
+    Ok(Finding::new(
+        "InEffect",
+        format!("The sites share {}.", gpus(limit)),
+    ))
 }
 
 /// Fails while a recount waits for answers.
 fn recount(snapshot: &Snapshot, charter: &Charter) -> Result<(), Finding> {
-    let (sites, reasons): (Vec<SiteName>, Vec<String>) = awaited(snapshot, charter).into_iter().unzip();
+    let (sites, reasons): (Vec<SiteName>, Vec<String>) =
+        awaited(snapshot, charter).into_iter().unzip();
     if sites.is_empty() {
         return Ok(());
     }
     let (reason, needs) = match charter.roster.mixed() {
-        true => ("Recounting", "No share is created until every site has answered a recount"),
-        false => ("Founding", "A new quota gets its share once more than half of the sites have answered"),
+        true => (
+            "Recounting",
+            "No share is created until every site has answered a recount",
+        ),
+        false => (
+            "Founding",
+            "A new quota gets its share once more than half of the sites have answered",
+        ),
     };
-    Err(Finding::waiting(reason, format!("{needs}: {}.", list(reasons, "; ")), sites))
+    Err(Finding::waiting(
+        reason,
+        format!("{needs}: {}.", list(reasons, "; ")),
+        sites,
+    ))
 }

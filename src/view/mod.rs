@@ -35,7 +35,9 @@ fn held(snapshot: &Snapshot) -> Gpus {
 
 /// The rows of silent sites that had idle share when they were last heard.
 fn stranded(snapshot: &Snapshot) -> impl Iterator<Item = &Row> {
-    snapshot.current().filter(|row| !snapshot.reaches(&row.key.member) && row.free().is_positive())
+    snapshot
+        .current()
+        .filter(|row| !snapshot.reaches(&row.key.member) && row.free().is_positive())
 }
 
 pub fn stranded_share(snapshot: &Snapshot) -> Gpus {
@@ -44,7 +46,9 @@ pub fn stranded_share(snapshot: &Snapshot) -> Gpus {
 
 /// The sites that a due recount waits for, each with the reason in words.
 fn awaited(snapshot: &Snapshot, charter: &Charter) -> Vec<(SiteName, String)> {
-    let Some(own) = own_row(snapshot) else { return Vec::new() };
+    let Some(own) = own_row(snapshot) else {
+        return Vec::new();
+    };
     let recount = Recount::of(charter, own, &snapshot.table, &snapshot.config);
     if !recount.is_due(charter) || recount.complete {
         return Vec::new();
@@ -53,7 +57,9 @@ fn awaited(snapshot: &Snapshot, charter: &Charter) -> Vec<(SiteName, String)> {
         let mut enrolled = charter.roster.enrolled().filter(|key| key.site() == site);
         let heard = *site == snapshot.member.site || snapshot.contact.reaches_site(site);
         match awaited {
-            Awaited::Enrolment | Awaited::Echo if !heard => "is silent: bring it back, or retire it",
+            Awaited::Enrolment | Awaited::Echo if !heard => {
+                "is silent: bring it back, or retire it"
+            }
             Awaited::Echo if enrolled.any(|key| !snapshot.reaches(&key.member)) => {
                 "speaks from another cluster than the enrolled one: set clusterID in its GpuSite"
             }
@@ -63,14 +69,21 @@ fn awaited(snapshot: &Snapshot, charter: &Charter) -> Vec<(SiteName, String)> {
         }
     };
     // A founding does not wait out the reservation time.
-    let relevant =
-        recount.awaited.into_iter().filter(|(_, why)| charter.roster.mixed() || *why != Awaited::ReservationTime);
-    relevant.map(|(site, why)| (site.clone(), format!("{site} {}", reason(&site, why)))).collect()
+    let relevant = recount
+        .awaited
+        .into_iter()
+        .filter(|(_, why)| charter.roster.mixed() || *why != Awaited::ReservationTime);
+    relevant
+        .map(|(site, why)| (site.clone(), format!("{site} {}", reason(&site, why))))
+        .collect()
 }
 
 /// `1 GPU`, `2 GPUs`
 pub fn gpus(amount: Gpus) -> String {
-    format!("{amount} GPU{}", if amount == Gpus::whole(1) { "" } else { "s" })
+    format!(
+        "{amount} GPU{}",
+        if amount == Gpus::whole(1) { "" } else { "s" }
+    )
 }
 
 /// `1 pod`, `2 pods`
@@ -83,7 +96,9 @@ pub fn pods(count: impl Into<i64>) -> String {
 pub fn list(items: impl IntoIterator<Item = impl Display>, separator: &str) -> String {
     let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
     match items.split_at_checked(NAMED) {
-        Some((named, rest)) if !rest.is_empty() => format!("{} and {} more", named.join(separator), rest.len()),
+        Some((named, rest)) if !rest.is_empty() => {
+            format!("{} and {} more", named.join(separator), rest.len())
+        }
         _ => items.join(separator),
     }
 }

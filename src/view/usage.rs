@@ -7,10 +7,12 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::{own_row, stranded_share};
-use crate::api::{FoldedUsage, GpuUsageStatus, LocalUsage, MonthUsage, QueueUsage, SiteUsage, parse_quantity};
+use crate::api::{
+    FoldedUsage, GpuUsageStatus, LocalUsage, MonthUsage, QueueUsage, SiteUsage, parse_quantity,
+};
 use crate::protocol::{
-    Backlog, Bill, Epoch, GpuTime, Gpus, Hasher, Member, Month, News, PnCounter, QuotaName, Row, RowKey, Second,
-    Snapshot,
+    Backlog, Bill, Epoch, GpuTime, Gpus, Hasher, Member, Month, News, PnCounter, QuotaName, Row,
+    RowKey, Second, Snapshot,
 };
 
 pub fn usage(quota: &QuotaName, snapshot: &Snapshot) -> GpuUsageStatus {
@@ -18,19 +20,42 @@ pub fn usage(quota: &QuotaName, snapshot: &Snapshot) -> GpuUsageStatus {
     for (month, time) in snapshot.table.rows().flat_map(|row| row.time.iter()) {
         *months.entry(*month).or_default() += time;
     }
-    let months = months.iter().skip(months.len().saturating_sub(Bill::MONTHS_KEPT));
-    let here = |amount: fn(&Row) -> Gpus| own_row(snapshot).map(amount).unwrap_or_default().to_string();
-    let listed: Vec<_> =
-        snapshot.config.sites.iter().filter(|(_, listing)| !listing.retired).map(|(site, _)| site).collect();
-    let in_contact =
-        listed.iter().filter(|site| ***site == snapshot.member.site || snapshot.contact.reaches_site(site));
+    let months = months
+        .iter()
+        .skip(months.len().saturating_sub(Bill::MONTHS_KEPT));
+    let here = |amount: fn(&Row) -> Gpus| {
+        own_row(snapshot)
+            .map(amount)
+            .unwrap_or_default()
+            .to_string()
+    };
+    let listed: Vec<_> = snapshot
+        .config
+        .sites
+        .iter()
+        .filter(|(_, listing)| !listing.retired)
+        .map(|(site, _)| site)
+        .collect();
+    let in_contact = listed
+        .iter()
+        .filter(|site| ***site == snapshot.member.site || snapshot.contact.reaches_site(site));
     let seconds = snapshot.table.time().units();
     GpuUsageStatus {
-        limit: snapshot.table.charter().map(|charter| charter.limit.to_string()),
+        limit: snapshot
+            .table
+            .charter()
+            .map(|charter| charter.limit.to_string()),
         in_use: snapshot.in_use().to_string(),
         stranded: stranded_share(snapshot).to_string(),
-        overdraft: snapshot.current().map(Row::overdraft).sum::<Gpus>().to_string(),
-        queued: snapshot.current().map(|row| i64::from(row.gauges.backlog.pods)).sum(),
+        overdraft: snapshot
+            .current()
+            .map(Row::overdraft)
+            .sum::<Gpus>()
+            .to_string(),
+        queued: snapshot
+            .current()
+            .map(|row| i64::from(row.gauges.backlog.pods))
+            .sum(),
         gpu_seconds: seconds,
         gpu_hours: format!("{:.2}", seconds as f64 / 3600.0),
         sites_in_contact: format!("{}/{}", in_contact.count(), listed.len()),
@@ -41,17 +66,29 @@ pub fn usage(quota: &QuotaName, snapshot: &Snapshot) -> GpuUsageStatus {
             free: here(Row::free),
         },
         months: months
-            .map(|(month, time)| MonthUsage { month: month.to_string(), gpu_seconds: time.units() })
+            .map(|(month, time)| MonthUsage {
+                month: month.to_string(),
+                gpu_seconds: time.units(),
+            })
             .collect(),
-        sites: snapshot.table.rows().map(|row| entry(quota, row, snapshot)).collect(),
+        sites: snapshot
+            .table
+            .rows()
+            .map(|row| entry(quota, row, snapshot))
+            .collect(),
     }
 }
 
 /// The rows that `status` vouches for.
 pub fn recall(quota: &QuotaName, status: &GpuUsageStatus) -> News {
-    let rows =
-        status.sites.iter().filter_map(|entry| read_entry(entry).filter(|row| checksum(quota, row) == entry.checksum));
-    News { rows: rows.map(Arc::new).collect(), charter: None }
+    let rows = status
+        .sites
+        .iter()
+        .filter_map(|entry| read_entry(entry).filter(|row| checksum(quota, row) == entry.checksum));
+    News {
+        rows: rows.map(Arc::new).collect(),
+        charter: None,
+    }
 }
 
 fn entry(quota: &QuotaName, row: &Row, snapshot: &Snapshot) -> SiteUsage {
@@ -73,18 +110,39 @@ fn entry(quota: &QuotaName, row: &Row, snapshot: &Snapshot) -> SiteUsage {
         share: shown_share(row, retired).to_string(),
         overdraft: if retired { Gpus::ZERO } else { row.overdraft() }.to_string(),
         gpu_seconds: row.time.total().units(),
-        milli_gpu_seconds: row.time.iter().map(|(month, time)| (month.to_string(), time.milli())).collect(),
-        earlier: (row.time.folded())
-            .map(|(month, time)| FoldedUsage { through: month.to_string(), milli_gpu_seconds: time.milli() }),
+        milli_gpu_seconds: row
+            .time
+            .iter()
+            .map(|(month, time)| (month.to_string(), time.milli()))
+            .collect(),
+        earlier: (row.time.folded()).map(|(month, time)| FoldedUsage {
+            through: month.to_string(),
+            milli_gpu_seconds: time.milli(),
+        }),
         as_of: time(row.gauges.as_of),
         checksum: checksum(quota, row),
     }
 }
 
 fn queue(row: &Row) -> Option<QueueUsage> {
-    let Backlog { pods, gpus, since_millis } = row.gauges.backlog;
-    let next = row.gauges.claims.iter().filter(|claim| claim.queued).map(|claim| claim.gpus.to_string()).collect();
-    (pods > 0).then(|| QueueUsage { pods: pods.into(), gpus: gpus.to_string(), since: time(since_millis / 1000), next })
+    let Backlog {
+        pods,
+        gpus,
+        since_millis,
+    } = row.gauges.backlog;
+    let next = row
+        .gauges
+        .claims
+        .iter()
+        .filter(|claim| claim.queued)
+        .map(|claim| claim.gpus.to_string())
+        .collect();
+    (pods > 0).then(|| QueueUsage {
+        pods: pods.into(),
+        gpus: gpus.to_string(),
+        since: time(since_millis / 1000),
+        next,
+    })
 }
 
 fn time(second: Second) -> Time {
@@ -93,18 +151,39 @@ fn time(second: Second) -> Time {
 
 /// A retired row's share is void, or has been minted again elsewhere.
 fn shown_share(row: &Row, retired: bool) -> Gpus {
-    if retired { Gpus::ZERO } else { row.share().max(Gpus::ZERO) }
+    if retired {
+        Gpus::ZERO
+    } else {
+        row.share().max(Gpus::ZERO)
+    }
 }
 
 pub(super) fn read_entry(entry: &SiteUsage) -> Option<Row> {
-    let member = Member { site: entry.name.as_str().into(), cluster: entry.cluster_id.as_str().into() };
-    let mut row = Row::new(RowKey { member, epoch: Epoch(entry.epoch.cast_unsigned()) });
-    row.pods = PnCounter { up: parse_quantity(&entry.started).ok()?, down: parse_quantity(&entry.ended).ok()? };
-    if let Some(FoldedUsage { through, milli_gpu_seconds }) = &entry.earlier {
-        row.time = Bill::folded_at(Some((through.parse().ok()?, GpuTime::from_milli(*milli_gpu_seconds))));
+    let member = Member {
+        site: entry.name.as_str().into(),
+        cluster: entry.cluster_id.as_str().into(),
+    };
+    let mut row = Row::new(RowKey {
+        member,
+        epoch: Epoch(entry.epoch.cast_unsigned()),
+    });
+    row.pods = PnCounter {
+        up: parse_quantity(&entry.started).ok()?,
+        down: parse_quantity(&entry.ended).ok()?,
+    };
+    if let Some(FoldedUsage {
+        through,
+        milli_gpu_seconds,
+    }) = &entry.earlier
+    {
+        row.time = Bill::folded_at(Some((
+            through.parse().ok()?,
+            GpuTime::from_milli(*milli_gpu_seconds),
+        )));
     }
     for (month, milli) in &entry.milli_gpu_seconds {
-        row.time.raise(month.parse().ok()?, GpuTime::from_milli(*milli));
+        row.time
+            .raise(month.parse().ok()?, GpuTime::from_milli(*milli));
     }
     row.gauges.as_of = entry.as_of.0.as_second();
     row.gauges.reserved = parse_quantity(&entry.reserved).ok()?;
@@ -116,8 +195,16 @@ pub(super) fn read_entry(entry: &SiteUsage) -> Option<Row> {
 /// Covers what would spread to other sites for good: the key and the counters.
 fn checksum(quota: &QuotaName, row: &Row) -> String {
     let mut hash = Hasher::default();
-    hash.text(quota.as_str()).key(&row.key).gpus(row.pods.up).gpus(row.pods.down);
-    for (month, time) in row.time.iter().map(|(month, time)| (*month, time)).chain(row.time.folded()) {
+    hash.text(quota.as_str())
+        .key(&row.key)
+        .gpus(row.pods.up)
+        .gpus(row.pods.down);
+    for (month, time) in row
+        .time
+        .iter()
+        .map(|(month, time)| (*month, time))
+        .chain(row.time.folded())
+    {
         hash.signed(month.ordinal()).signed(time.milli());
     }
     format!("{:08x}", hash.finish().0 as u32)

@@ -64,9 +64,24 @@ impl PartialEq for Charge {
 }
 
 impl Admitter {
-    pub fn new(client: Client, ledgers: Arc<Ledgers>, events: Events, metrics: Arc<Metrics>) -> Self {
-        let (namespaces, quotas) = (Namespaces::new(client.clone()), Quotas::new(client.clone(), ledgers.clone()));
-        Self { client, ledgers, namespaces, quotas, events, metrics }
+    pub fn new(
+        client: Client,
+        ledgers: Arc<Ledgers>,
+        events: Events,
+        metrics: Arc<Metrics>,
+    ) -> Self {
+        let (namespaces, quotas) = (
+            Namespaces::new(client.clone()),
+            Quotas::new(client.clone(), ledgers.clone()),
+        );
+        Self {
+            client,
+            ledgers,
+            namespaces,
+            quotas,
+            events,
+            metrics,
+        }
     }
 
     /// `flaw` is why the object's cost cannot be told, if it cannot.
@@ -78,16 +93,29 @@ impl Admitter {
         allowed: Duration,
     ) -> Answer {
         let arrived = clock::now();
-        let answer = self.judge(review, cost, flaw, arrived, allowed).await.unwrap_or_else(|error| {
-            let message = format!("cannot tell which GPU quotas apply to namespace {}: {error}", review.namespace);
-            match self.could_refuse(cost) {
-                true => Answer::Refuse { code: 503, reason: "ServiceUnavailable", message },
-                false => {
-                    Answer::Allow { warnings: vec![format!("{message}. It was let in, as none would refuse it.")] }
+        let answer = self
+            .judge(review, cost, flaw, arrived, allowed)
+            .await
+            .unwrap_or_else(|error| {
+                let message = format!(
+                    "cannot tell which GPU quotas apply to namespace {}: {error}",
+                    review.namespace
+                );
+                match self.could_refuse(cost) {
+                    true => Answer::Refuse {
+                        code: 503,
+                        reason: "ServiceUnavailable",
+                        message,
+                    },
+                    false => Answer::Allow {
+                        warnings: vec![format!(
+                            "{message}. It was let in, as none would refuse it."
+                        )],
+                    },
                 }
-            }
-        });
-        self.metrics.time_admission(clock::mono().since(arrived.mono));
+            });
+        self.metrics
+            .time_admission(clock::mono().since(arrived.mono));
         answer
     }
 
@@ -105,7 +133,10 @@ impl Admitter {
     /// Whether any quota could refuse the object, in whatever namespace. With none known, one may be new.
     fn could_refuse(&self, cost: Cost<'_>) -> bool {
         let catalog = self.ledgers.configure();
-        let mut enforcing = catalog.quotas.values().filter(|quota| quota.spec.enforcement != Enforcement::Warn);
+        let mut enforcing = catalog
+            .quotas
+            .values()
+            .filter(|quota| quota.spec.enforcement != Enforcement::Warn);
         self.quotas.is_behind()
             || catalog.quotas.is_empty()
             || enforcing.any(|quota| cost(&catalog.rates(quota), &catalog.nodes).is_positive())
@@ -126,20 +157,32 @@ impl Admitter {
             }
         }
         // A create under a taken name is bound to fail, and would hold share for the whole reservation time.
-        let may_be_taken = review.operation == "CREATE" && !review.object.metadata().has_generated_name();
-        let is_taken =
-            async { may_be_taken && matches!(review.name().read(&self.client, allowed / 4).await, Ok(Some(_))) };
+        let may_be_taken =
+            review.operation == "CREATE" && !review.object.metadata().has_generated_name();
+        let is_taken = async {
+            may_be_taken
+                && matches!(
+                    review.name().read(&self.client, allowed / 4).await,
+                    Ok(Some(_))
+                )
+        };
         // A namespace seldom changes and a name is seldom taken, so the write need not wait for those reads.
         let margin = if may_be_taken { AMPLE } else { 1 };
         let is_at_hand = |charge: &Charge| {
             review.operation != "CREATE"
                 || charge.gpus.milli() * margin <= self.ledgers.get(&charge.name).free().milli()
         };
-        let guess = self.namespaces.guess(&review.namespace).filter(|_| flaw.is_none());
+        let guess = self
+            .namespaces
+            .guess(&review.namespace)
+            .filter(|_| flaw.is_none());
         let guess = guess.map(|labels| self.charges(&labels, cost));
         let seems_charged = guess.as_ref().is_some_and(|charges| !charges.is_empty());
-        let quotas_as_of =
-            if seems_charged { Instant(arrived.mono.0.saturating_sub(QUOTAS_TRUSTED)) } else { arrived.mono };
+        let quotas_as_of = if seems_charged {
+            Instant(arrived.mono.0.saturating_sub(QUOTAS_TRUSTED))
+        } else {
+            arrived.mono
+        };
         let guess = guess.filter(|charges| charges.iter().all(is_at_hand));
         let early = async { Some(self.ask(review, guess.as_ref()?, arrived, allowed).await) };
         let (labels, confirmed, taken, early) = tokio::join!(
@@ -156,12 +199,24 @@ impl Admitter {
             charges = self.charges(&labels, cost);
         }
         if taken && !charges.is_empty() {
-            let message = format!("{} {:?} already exists", T::KIND.plural(), review.name().name);
-            return Ok(Answer::Refuse { code: 409, reason: "AlreadyExists", message });
+            let message = format!(
+                "{} {:?} already exists",
+                T::KIND.plural(),
+                review.name().name
+            );
+            return Ok(Answer::Refuse {
+                code: 409,
+                reason: "AlreadyExists",
+                message,
+            });
         }
-        let flaw =
-            flaw.filter(|_| !charges.is_empty()).map(|flaw| format!("cannot tell how many GPUs the pod holds: {flaw}"));
-        if let Some(flaw) = flaw.clone().filter(|_| !charges.iter().all(Charge::only_warns)) {
+        let flaw = flaw
+            .filter(|_| !charges.is_empty())
+            .map(|flaw| format!("cannot tell how many GPUs the pod holds: {flaw}"));
+        if let Some(flaw) = flaw
+            .clone()
+            .filter(|_| !charges.iter().all(Charge::only_warns))
+        {
             return Ok(Answer::forbidden(flaw));
         }
         let outcome = match early.filter(|_| guess.as_ref() == Some(&charges)) {
@@ -180,12 +235,19 @@ impl Admitter {
     ) -> Outcome {
         let borrow = self.ledgers.settings.borrow_timeout.min(allowed * 3 / 4);
         let give_up = arrived.mono + allowed.min(borrow + WRITE_TIME);
-        let mut outcome = Outcome { verdicts: Vec::new(), reservations: Vec::new() };
+        let mut outcome = Outcome {
+            verdicts: Vec::new(),
+            reservations: Vec::new(),
+        };
         for charge @ Charge { name, gpus, .. } in charges {
             let uid = review.object.metadata().uid.as_str().into();
             let request = Request {
                 ticket: Ticket(rand::random()),
-                pod: Entrant { uid, name: review.name().reserved(), gpus: *gpus },
+                pod: Entrant {
+                    uid,
+                    name: review.name().reserved(),
+                    gpus: *gpus,
+                },
                 gated: review.operation != "CREATE",
                 since_millis: arrived.unix_millis,
                 deadline: arrived.mono + borrow,
@@ -193,13 +255,21 @@ impl Admitter {
             let verdict = if review.dry_run {
                 self.ledgers.get(name).judge(*gpus)
             } else {
-                self.reserve(name, request, give_up).await.map(|reserved| outcome.reservations.push(reserved))
+                self.reserve(name, request, give_up)
+                    .await
+                    .map(|reserved| outcome.reservations.push(reserved))
             };
             let refused = verdict.is_err() && !charge.only_warns();
-            outcome.verdicts.push(verdict.err().map(|refused| match refused {
-                Refused::Judged(refusal, snapshot) => view::explain(name, *gpus, refusal, &snapshot, clock::now()),
-                Refused::Unavailable(problem) => view::explain_unavailable(name, *gpus, &problem),
-            }));
+            outcome
+                .verdicts
+                .push(verdict.err().map(|refused| match refused {
+                    Refused::Judged(refusal, snapshot) => {
+                        view::explain(name, *gpus, refusal, &snapshot, clock::now())
+                    }
+                    Refused::Unavailable(problem) => {
+                        view::explain_unavailable(name, *gpus, &problem)
+                    }
+                }));
             if refused {
                 break;
             }
@@ -207,7 +277,12 @@ impl Admitter {
         outcome
     }
 
-    async fn reserve(&self, quota: &QuotaName, request: Request, give_up: Instant) -> Result<Reserved, Refused> {
+    async fn reserve(
+        &self,
+        quota: &QuotaName,
+        request: Request,
+        give_up: Instant,
+    ) -> Result<Reserved, Refused> {
         let ledger = self.ledgers.get(quota);
         let (began, was_short) = (clock::mono(), ledger.lacks_share_for(&request.pod));
         let verdict = ledger.admit(request, give_up).await;
@@ -224,25 +299,46 @@ impl Admitter {
         outcome: Outcome,
         flaw: Option<String>,
     ) -> Answer {
-        let verdicts = || charges.iter().zip(outcome.verdicts.iter().map(Option::as_ref));
-        if let Some((charge, Some(refusal))) = verdicts().next_back().filter(|(charge, _)| !charge.only_warns()) {
+        let verdicts = || {
+            charges
+                .iter()
+                .zip(outcome.verdicts.iter().map(Option::as_ref))
+        };
+        if let Some((charge, Some(refusal))) = verdicts()
+            .next_back()
+            .filter(|(charge, _)| !charge.only_warns())
+        {
             self.record(review, charge, Some(refusal));
             return Answer::forbidden(refusal.message.clone());
         }
         let mut warnings = Vec::from_iter(flaw);
         for (charge, refusal) in verdicts() {
             self.record(review, charge, refusal);
-            let budget = || self.ledgers.get(&charge.name).budget().filter(|_| charge.quota.spec.budget.is_some());
+            let budget = || {
+                self.ledgers
+                    .get(&charge.name)
+                    .budget()
+                    .filter(|_| charge.quota.spec.budget.is_some())
+            };
             warnings.extend(match refusal {
-                Some(refusal) => Some(format!("{} It was let in, as the quota only warns.", refusal.message)),
-                None => budget().and_then(|(used, budget)| view::budget_warning(&charge.name, used, budget)),
+                Some(refusal) => Some(format!(
+                    "{} It was let in, as the quota only warns.",
+                    refusal.message
+                )),
+                None => budget()
+                    .and_then(|(used, budget)| view::budget_warning(&charge.name, used, budget)),
             });
         }
         outcome.reservations.into_iter().for_each(Reserved::keep);
         Answer::Allow { warnings }
     }
 
-    fn record<T: Subject>(&self, review: &Review<T>, charge: &Charge, refusal: Option<&Explanation>) {
+    fn record<T: Subject>(
+        &self,
+        review: &Review<T>,
+        charge: &Charge,
+        refusal: Option<&Explanation>,
+    ) {
         if review.dry_run {
             return;
         }
@@ -252,10 +348,26 @@ impl Admitter {
             tracing::debug!(quota = %name, pod, %gpus, "allowed a pod");
             return self.metrics.count_verdict(name.as_str(), "allowed", "");
         };
-        let (verdict, cause) = (if charge.only_warns() { "warned" } else { "refused" }, format!("{cause:?}"));
-        let kind = if T::KIND == Kind::Pod { "Pod" } else { "ResourceClaim" };
+        let (verdict, cause) = (
+            if charge.only_warns() {
+                "warned"
+            } else {
+                "refused"
+            },
+            format!("{cause:?}"),
+        );
+        let kind = if T::KIND == Kind::Pod {
+            "Pod"
+        } else {
+            "ResourceClaim"
+        };
         tracing::info!(quota = %name, kind, pod, %gpus, verdict, cause, "a pod did not fit");
         self.metrics.count_verdict(name.as_str(), verdict, &cause);
-        self.events.record(&**quota, true, &cause, &format!("{kind} {pod} was {verdict}: {message}"));
+        self.events.record(
+            &**quota,
+            true,
+            &cause,
+            &format!("{kind} {pod} was {verdict}: {message}"),
+        );
     }
 }

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use k8s_openapi::api::authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec};
+use k8s_openapi::api::authorization::v1::{
+    ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec,
+};
 use kube::Api;
 use kube::api::PostParams;
 
@@ -20,14 +22,25 @@ impl Admitter {
         let (claim, began) = (review.object.read(), tokio::time::Instant::now());
         let pod = self.pod_behind(&claim, review, allowed / 4).await;
         let cost = |rates: &Rates, nodes: &Nodes| {
-            rates.claim_cost(&claim, pod.as_ref().map_or(Gpus::ZERO, |pod| rates.cost(pod, nodes)), nodes)
+            rates.claim_cost(
+                &claim,
+                pod.as_ref()
+                    .map_or(Gpus::ZERO, |pod| rates.cost(pod, nodes)),
+                nodes,
+            )
         };
-        self.admit(review, &cost, None, allowed.saturating_sub(began.elapsed())).await
+        self.admit(review, &cost, None, allowed.saturating_sub(began.elapsed()))
+            .await
     }
 
     /// The pod that has already paid, if a scheduler is making this claim for its extended resources.
     /// Anyone can write the annotation and the owner, so it also takes the right to bind that pod.
-    async fn pod_behind(&self, claim: &DeviceClaim, review: &Review<Claim>, limit: Duration) -> Option<Holder> {
+    async fn pod_behind(
+        &self,
+        claim: &DeviceClaim,
+        review: &Review<Claim>,
+        limit: Duration,
+    ) -> Option<Holder> {
         let (name, uid) = claim.owner.as_ref().filter(|_| claim.says_extended)?;
         review::check("owner", name, 253).ok()?;
         let binding = ResourceAttributes {
@@ -44,14 +57,21 @@ impl Admitter {
             resource_attributes: Some(binding),
             ..SubjectAccessReviewSpec::default()
         };
-        let (question, params) =
-            (SubjectAccessReview { spec, ..SubjectAccessReview::default() }, PostParams::default());
+        let (question, params) = (
+            SubjectAccessReview {
+                spec,
+                ..SubjectAccessReview::default()
+            },
+            PostParams::default(),
+        );
         let reviews = Api::<SubjectAccessReview>::all(self.client.clone());
         let (access, pod) = tokio::join!(
             call_within(limit, reviews.create(&params, &question)),
             ObjectName::pod(&review.namespace, name).read(&self.client, limit)
         );
         let may_bind = access.ok()?.status?.allowed;
-        pod.ok()??.holder().filter(|pod| may_bind && pod.uid == *uid && pod.awaits_claim())
+        pod.ok()??
+            .holder()
+            .filter(|pod| may_bind && pod.uid == *uid && pod.awaits_claim())
     }
 }

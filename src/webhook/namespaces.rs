@@ -29,12 +29,17 @@ struct Known {
 
 impl Namespaces {
     pub fn new(client: Client) -> Self {
-        Self { client, known: Mutex::default() }
+        Self {
+            client,
+            known: Mutex::default(),
+        }
     }
 
     /// As last read, which may be long ago.
     pub fn guess(&self, name: &str) -> Option<Arc<Labels>> {
-        lock(&lock(&self.known).get(name)?.last).clone().map(|(_, labels)| labels)
+        lock(&lock(&self.known).get(name)?.last)
+            .clone()
+            .map(|(_, labels)| labels)
     }
 
     /// As of a read that began after this call. Calls that wait together share one.
@@ -42,16 +47,26 @@ impl Namespaces {
         let (asked, known) = (clock::mono(), self.entry(name));
         let read = async {
             let _turn = known.reading.lock().await;
-            if let Some((_, labels)) = lock(&known.last).clone().filter(|(began, _)| *began > asked) {
+            if let Some((_, labels)) = lock(&known.last)
+                .clone()
+                .filter(|(began, _)| *began > asked)
+            {
                 return Ok(labels);
             }
             let began = clock::mono();
-            let found = cluster::get::<Labelled>(&self.client, "/api/v1/namespaces", name, limit).await?;
-            let labels = Arc::new(found.map(|namespace| namespace.metadata.labels).unwrap_or_default());
+            let found =
+                cluster::get::<Labelled>(&self.client, "/api/v1/namespaces", name, limit).await?;
+            let labels = Arc::new(
+                found
+                    .map(|namespace| namespace.metadata.labels)
+                    .unwrap_or_default(),
+            );
             *lock(&known.last) = Some((began, labels.clone()));
             Ok(labels)
         };
-        tokio::time::timeout(limit, read).await.map_err(|_| CallError::TimedOut(limit))?
+        tokio::time::timeout(limit, read)
+            .await
+            .map_err(|_| CallError::TimedOut(limit))?
     }
 
     fn entry(&self, name: &str) -> Arc<Known> {

@@ -27,7 +27,13 @@ pub(super) struct Quotas {
 impl Quotas {
     pub fn new(client: Client, ledgers: Arc<Ledgers>) -> Self {
         let (confirmed, behind, reading) = Default::default();
-        Self { client, ledgers, confirmed, behind, reading }
+        Self {
+            client,
+            ledgers,
+            confirmed,
+            behind,
+            reading,
+        }
     }
 
     pub fn is_behind(&self) -> bool {
@@ -47,29 +53,40 @@ impl Quotas {
                 return Ok(());
             }
             let began = clock::mono();
-            let listed = match cluster::list::<Labelled>(&self.client, &GpuQuota::url_path(&(), None)).await {
-                // Without its CRD there is no quota that the catalog could lack.
-                Err(error) if error.has_code(404) => return Ok(()),
-                listed => listed?,
-            };
+            let listed =
+                match cluster::list::<Labelled>(&self.client, &GpuQuota::url_path(&(), None)).await
+                {
+                    // Without its CRD there is no quota that the catalog could lack.
+                    Err(error) if error.has_code(404) => return Ok(()),
+                    listed => listed?,
+                };
             let mut catalog = self.ledgers.catalog.clone();
             if !agrees(&catalog.borrow(), &listed) {
                 self.behind.store(true, Ordering::Relaxed);
                 self.ledgers.config_resync.after(began);
-                _ = catalog.wait_for(|catalog| catalog.as_of > began || agrees(catalog, &listed)).await;
+                _ = catalog
+                    .wait_for(|catalog| catalog.as_of > began || agrees(catalog, &listed))
+                    .await;
             }
             *lock(&self.confirmed) = began;
             self.behind.store(false, Ordering::Relaxed);
             Ok(())
         };
-        tokio::time::timeout(limit, confirm).await.map_err(|_| CallError::TimedOut(limit))?
+        tokio::time::timeout(limit, confirm)
+            .await
+            .map_err(|_| CallError::TimedOut(limit))?
     }
 }
 
 fn agrees(catalog: &Catalog, listed: &[Labelled]) -> bool {
     let is_known = |Labelled { metadata }: &Labelled| {
-        let known = catalog.quotas.get(&QuotaName::from(metadata.name.as_str())).map(|quota| &quota.metadata);
-        known.is_some_and(|known| known.uid.as_ref() == Some(&metadata.uid) && known.generation == metadata.generation)
+        let known = catalog
+            .quotas
+            .get(&QuotaName::from(metadata.name.as_str()))
+            .map(|quota| &quota.metadata);
+        known.is_some_and(|known| {
+            known.uid.as_ref() == Some(&metadata.uid) && known.generation == metadata.generation
+        })
     };
     listed.len() == catalog.quotas.len() && listed.iter().all(is_known)
 }

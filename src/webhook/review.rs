@@ -48,7 +48,9 @@ pub enum InvalidReview {
     Json(#[from] serde_json::Error),
     #[error(transparent)]
     TooLarge(#[from] decode::TooLarge),
-    #[error("the object's {0} is missing, too long or has characters that Kubernetes does not allow")]
+    #[error(
+        "the object's {0} is missing, too long or has characters that Kubernetes does not allow"
+    )]
     Field(&'static str),
 }
 
@@ -81,10 +83,16 @@ impl Subject for Claim {
 }
 
 impl Answer {
-    pub const ALLOW: Self = Self::Allow { warnings: Vec::new() };
+    pub const ALLOW: Self = Self::Allow {
+        warnings: Vec::new(),
+    };
 
     pub fn forbidden(message: String) -> Self {
-        Self::Refuse { code: 403, reason: "Forbidden", message }
+        Self::Refuse {
+            code: 403,
+            reason: "Forbidden",
+            message,
+        }
     }
 }
 
@@ -93,7 +101,9 @@ impl<T: Subject> Review<T> {
     pub fn decode(body: &[u8]) -> Result<Self, InvalidReview> {
         let review = Self::decode_unnamed(body)?;
         let metadata = review.object.metadata();
-        check("name", &metadata.name, 253).and(check("UID", &metadata.uid, 64)).map(|()| review)
+        check("name", &metadata.name, 253)
+            .and(check("UID", &metadata.uid, 64))
+            .map(|()| review)
     }
 
     pub fn decode_unnamed(body: &[u8]) -> Result<Self, InvalidReview> {
@@ -106,17 +116,27 @@ impl<T: Subject> Review<T> {
     }
 
     pub fn name(&self) -> ObjectName<'_> {
-        ObjectName { kind: T::KIND, namespace: &self.namespace, name: &self.object.metadata().name }
+        ObjectName {
+            kind: T::KIND,
+            namespace: &self.namespace,
+            name: &self.object.metadata().name,
+        }
     }
 
     pub fn respond(&self, answer: Answer) -> Value {
         let response = match answer {
-            Answer::Allow { warnings } => json!({"uid": self.uid, "allowed": true, "warnings": warnings}),
+            Answer::Allow { warnings } => {
+                json!({"uid": self.uid, "allowed": true, "warnings": warnings})
+            }
             Answer::Change(patch) => {
                 let patch = ByteString(patch.to_string().into_bytes());
                 json!({"uid": self.uid, "allowed": true, "patchType": "JSONPatch", "patch": patch})
             }
-            Answer::Refuse { code, reason, message } => {
+            Answer::Refuse {
+                code,
+                reason,
+                message,
+            } => {
                 json!({"uid": self.uid, "allowed": false, "status": {"code": code, "reason": reason, "message": message}})
             }
         };
@@ -126,16 +146,27 @@ impl<T: Subject> Review<T> {
 
 /// These go into the ledger and into URLs.
 pub(super) fn check(field: &'static str, text: &str, longest: usize) -> Result<(), InvalidReview> {
-    let plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'.');
-    let fits = plain && text.len() <= longest && text.starts_with(|first: char| first.is_ascii_alphanumeric());
+    let plain = text
+        .bytes()
+        .all(|byte| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'.');
+    let fits = plain
+        && text.len() <= longest
+        && text.starts_with(|first: char| first.is_ascii_alphanumeric());
     fits.then_some(()).ok_or(InvalidReview::Field(field))
 }
 
 /// How long the API server will wait, from a query such as `timeout=10s`.
 pub fn time_allowed(query: Option<&str>) -> Duration {
-    let value = query.unwrap_or_default().split('&').find_map(|pair| pair.strip_prefix("timeout="));
-    let parsed = value.and_then(|text| text.parse::<jiff::SignedDuration>().ok()).map(|span| span.unsigned_abs());
-    parsed.unwrap_or(DEFAULT_TIMEOUT).min(Duration::from_secs(30))
+    let value = query
+        .unwrap_or_default()
+        .split('&')
+        .find_map(|pair| pair.strip_prefix("timeout="));
+    let parsed = value
+        .and_then(|text| text.parse::<jiff::SignedDuration>().ok())
+        .map(|span| span.unsigned_abs());
+    parsed
+        .unwrap_or(DEFAULT_TIMEOUT)
+        .min(Duration::from_secs(30))
 }
 
 #[cfg(test)]
@@ -153,14 +184,25 @@ mod tests {
     fn a_name_that_could_not_be_a_pods_is_refused() {
         assert!(Review::<Pod>::decode(&review("train-1.a")).is_ok());
         for name in ["", "..", "a/b", "a?watch=1", &"a".repeat(254)] {
-            assert!(matches!(Review::<Pod>::decode(&review(name)), Err(InvalidReview::Field("name"))), "{name}");
+            assert!(
+                matches!(
+                    Review::<Pod>::decode(&review(name)),
+                    Err(InvalidReview::Field("name"))
+                ),
+                "{name}"
+            );
         }
     }
 
     #[test]
     fn the_time_allowed_comes_from_the_query() {
-        let allowed = [Some("timeout=3s"), Some("a=b&timeout=1500ms"), Some("timeout=soon"), None]
-            .map(|query| time_allowed(query).as_millis());
+        let allowed = [
+            Some("timeout=3s"),
+            Some("a=b&timeout=1500ms"),
+            Some("timeout=soon"),
+            None,
+        ]
+        .map(|query| time_allowed(query).as_millis());
         assert_eq!(allowed, [3000, 1500, 10_000, 10_000]);
     }
 }

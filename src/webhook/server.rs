@@ -28,7 +28,10 @@ use crate::pki::WebhookTls;
 use crate::registration::{Route, Routes};
 use crate::workload::{Claim, Pod};
 
-pub const CONNECTIONS: Bounds = Bounds { all: 4096, strangers: 4096 };
+pub const CONNECTIONS: Bounds = Bounds {
+    all: 4096,
+    strangers: 4096,
+};
 /// etcd takes objects of up to 1.5 MiB, JSON can spell each byte in six, and a review can carry two.
 const MAX_BODY: usize = 19 * 1024 * 1024;
 /// The most that all bodies being read may take together.
@@ -69,18 +72,39 @@ pub async fn serve(
     draining: CancellationToken,
     stop: CancellationToken,
 ) {
-    let server = Arc::new(Server { tls, routes, admitter, body_memory: Semaphore::new(BODY_MEMORY), draining });
+    let server = Arc::new(Server {
+        tls,
+        routes,
+        admitter,
+        body_memory: Semaphore::new(BODY_MEMORY),
+        draining,
+    });
     let graceful = GracefulShutdown::new();
-    while let Some(Accepted { stream, from, place }) = stop.run_until_cancelled(listener.accept()).await {
+    while let Some(Accepted {
+        stream,
+        from,
+        place,
+    }) = stop.run_until_cancelled(listener.accept()).await
+    {
         let (server, watcher, place) = (server.clone(), graceful.watcher(), Arc::new(place));
-        tokio::spawn(async move { place.hold(server.converse(stream, from, place.clone(), watcher)).await });
+        tokio::spawn(async move {
+            place
+                .hold(server.converse(stream, from, place.clone(), watcher))
+                .await
+        });
     }
     drop(listener);
     _ = tokio::time::timeout(DRAIN_TIMEOUT, graceful.shutdown()).await;
 }
 
 impl Server {
-    async fn converse(self: Arc<Self>, stream: TcpStream, from: SocketAddr, place: Arc<Place>, watcher: Watcher) {
+    async fn converse(
+        self: Arc<Self>,
+        stream: TcpStream,
+        from: SocketAddr,
+        place: Arc<Place>,
+        watcher: Watcher,
+    ) {
         let stream = match tokio::time::timeout(HANDSHAKE_TIMEOUT, self.tls.accept(stream)).await {
             Ok(Ok(stream)) => stream,
             // The API server dials ahead, and drops the connections that it turns out not to need.
@@ -93,28 +117,48 @@ impl Server {
             async move {
                 let mut response = server.answer(request, &place).await.into_response();
                 if server.draining.is_cancelled() {
-                    response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+                    response
+                        .headers_mut()
+                        .insert(header::CONNECTION, HeaderValue::from_static("close"));
                 }
                 Ok::<_, Infallible>(response)
             }
         });
         let mut http = http1::Builder::new();
-        http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
-        _ = watcher.watch(http.serve_connection(TokioIo::new(stream), service)).await;
+        http.timer(TokioTimer::new())
+            .header_read_timeout(IDLE_TIMEOUT);
+        _ = watcher
+            .watch(http.serve_connection(TokioIo::new(stream), service))
+            .await;
     }
 
     /// The path is checked first, so that a caller without the secret takes none of the memory for bodies.
-    async fn answer(&self, request: Request<Incoming>, place: &Place) -> Result<Response, Rejection> {
+    async fn answer(
+        &self,
+        request: Request<Incoming>,
+        place: &Place,
+    ) -> Result<Response, Rejection> {
         let arrived = tokio::time::Instant::now();
         let Some(route) = self.routes.find(request.uri().path()).await else {
-            return Err((StatusCode::NOT_FOUND, "no webhook configuration names this path".to_owned()));
+            return Err((
+                StatusCode::NOT_FOUND,
+                "no webhook configuration names this path".to_owned(),
+            ));
         };
         place.trust();
         let pending = self.routes.begin_call();
-        let allowed = review::time_allowed(request.uri().query()).saturating_sub(MARGIN + arrived.elapsed());
+        let allowed =
+            review::time_allowed(request.uri().query()).saturating_sub(MARGIN + arrived.elapsed());
         let mut body = axum::body::Body::new(request.into_body()).into_data_stream();
-        let too_slow = |_| Err((StatusCode::REQUEST_TIMEOUT, "the body did not arrive in time".to_owned()));
-        let call = match tokio::time::timeout(BODY_TIMEOUT, self.read(&mut body, route)).await.unwrap_or_else(too_slow)
+        let too_slow = |_| {
+            Err((
+                StatusCode::REQUEST_TIMEOUT,
+                "the body did not arrive in time".to_owned(),
+            ))
+        };
+        let call = match tokio::time::timeout(BODY_TIMEOUT, self.read(&mut body, route))
+            .await
+            .unwrap_or_else(too_slow)
         {
             Ok(call) => call,
             Err(rejection) => {
@@ -127,8 +171,12 @@ impl Server {
             }
         };
         let response = match call {
-            Call::ValidatePod(review) => review.respond(self.admitter.admit_pod(&review, allowed).await),
-            Call::ValidateClaim(review) => review.respond(self.admitter.admit_claim(&review, allowed).await),
+            Call::ValidatePod(review) => {
+                review.respond(self.admitter.admit_pod(&review, allowed).await)
+            }
+            Call::ValidateClaim(review) => {
+                review.respond(self.admitter.admit_claim(&review, allowed).await)
+            }
             Call::MutatePod(review) => review.respond(self.admitter.gate(&review, allowed).await),
         };
         pending.answered();
@@ -136,9 +184,17 @@ impl Server {
     }
 
     async fn read(&self, body: &mut BodyDataStream, route: Route) -> Result<Call, Rejection> {
-        let too_large = || (StatusCode::PAYLOAD_TOO_LARGE, format!("a review may have at most {MAX_BODY} bytes"));
+        let too_large = || {
+            (
+                StatusCode::PAYLOAD_TOO_LARGE,
+                format!("a review may have at most {MAX_BODY} bytes"),
+            )
+        };
         let declared = Body::size_hint(body).exact().unwrap_or(MAX_BODY as u64);
-        let size = u32::try_from(declared).ok().filter(|size| *size as usize <= MAX_BODY).ok_or_else(too_large)?;
+        let size = u32::try_from(declared)
+            .ok()
+            .filter(|size| *size as usize <= MAX_BODY)
+            .ok_or_else(too_large)?;
         let _memory = self.body_memory.acquire_many(size).await;
         let mut whole = Vec::with_capacity(size as usize);
         while let Some(part) = body.next().await {

@@ -114,7 +114,11 @@ impl Object for Claim {
 
     /// A request has one of the forms that we know, or else one of a later Kubernetes.
     fn is_understood(&self) -> bool {
-        self.spec.devices.requests.iter().all(|request| request.choices().next().is_some())
+        self.spec
+            .devices
+            .requests
+            .iter()
+            .all(|request| request.choices().next().is_some())
     }
 
     /// As many devices as a claim can have, of the dearest class that its text names.
@@ -125,24 +129,46 @@ impl Object for Claim {
             count: Some(ALL),
             ..Choice::default()
         };
-        let requests = vec![Request { first_available: classes.map(all_of).collect(), ..Request::default() }];
-        let spec = Devices { devices: Requests { requests }, node_selector: None };
-        Some(Self { metadata: identity.into(), spec, status: Status::default(), unreadable: true })
+        let requests = vec![Request {
+            first_available: classes.map(all_of).collect(),
+            ..Request::default()
+        }];
+        let spec = Devices {
+            devices: Requests { requests },
+            node_selector: None,
+        };
+        Some(Self {
+            metadata: identity.into(),
+            spec,
+            status: Status::default(),
+            unreadable: true,
+        })
     }
 }
 
 impl Claim {
     /// Of a claim in a namespace, or of all.
     pub fn path(namespace: Option<&str>) -> String {
-        let namespace = namespace.map(|name| format!("namespaces/{name}/")).unwrap_or_default();
+        let namespace = namespace
+            .map(|name| format!("namespaces/{name}/"))
+            .unwrap_or_default();
         format!("/apis/resource.k8s.io/v1/{namespace}resourceclaims")
     }
 
     pub fn read(&self) -> DeviceClaim {
-        let Self { metadata, spec, status, unreadable } = self;
+        let Self {
+            metadata,
+            spec,
+            status,
+            unreadable,
+        } = self;
         let owner = metadata.controller().filter(|owner| owner.kind == "Pod");
         let options = |request: &Request| {
-            request.choices().filter(|choice| !choice.admin_access).map(Choice::worst_case).collect()
+            request
+                .choices()
+                .filter(|choice| !choice.admin_access)
+                .map(Choice::worst_case)
+                .collect()
         };
         DeviceClaim {
             uid: metadata.uid.as_str().into(),
@@ -150,21 +176,40 @@ impl Claim {
             created: metadata.creation_timestamp.0.unwrap_or_default(),
             requests: spec.devices.requests.iter().map(options).collect(),
             allocation: status.allocation.as_ref().map(|allocation| Allocation {
-                classes: allocation.devices.results.iter().filter_map(|given| self.class_of(&given.request)).collect(),
+                classes: allocation
+                    .devices
+                    .results
+                    .iter()
+                    .filter_map(|given| self.class_of(&given.request))
+                    .collect(),
                 placement: Placement::new("", &Labels::new(), allocation.node_selector.as_ref()),
                 since: metadata.status_written(),
             }),
             owner: owner.map(|owner| (owner.name.clone(), owner.uid.as_str().into())),
             says_extended: metadata.annotations.extended_resource_claim.as_deref() == Some("true"),
-            shared: status.reserved_for.iter().any(|consumer| owner.is_none_or(|owner| owner.uid != consumer.uid)),
+            shared: status
+                .reserved_for
+                .iter()
+                .any(|consumer| owner.is_none_or(|owner| owner.uid != consumer.uid)),
             unreadable: *unreadable,
         }
     }
 
     fn class_of(&self, path: &str) -> Option<String> {
         let (name, option) = path.split_once('/').unwrap_or((path, ""));
-        let request = self.spec.devices.requests.iter().find(|request| request.name == name)?;
-        Some(request.choices().find(|choice| choice.name == option && !choice.admin_access)?.device_class_name.clone())
+        let request = self
+            .spec
+            .devices
+            .requests
+            .iter()
+            .find(|request| request.name == name)?;
+        Some(
+            request
+                .choices()
+                .find(|choice| choice.name == option && !choice.admin_access)?
+                .device_class_name
+                .clone(),
+        )
     }
 }
 
@@ -186,7 +231,17 @@ impl Request {
 
 impl Choice {
     fn worst_case(&self) -> (String, i64) {
-        let exact = self.allocation_mode.as_deref().is_none_or(|mode| mode == "ExactCount");
-        (self.device_class_name.clone(), if exact { self.count.unwrap_or(1).max(0) } else { ALL })
+        let exact = self
+            .allocation_mode
+            .as_deref()
+            .is_none_or(|mode| mode == "ExactCount");
+        (
+            self.device_class_name.clone(),
+            if exact {
+                self.count.unwrap_or(1).max(0)
+            } else {
+                ALL
+            },
+        )
     }
 }

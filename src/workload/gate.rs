@@ -34,12 +34,15 @@ impl Group {
         let expected = format!("a whole number from 1 to {LARGEST_GROUP}");
         match (&metadata.labels.group, &metadata.annotations.group_size) {
             (None, None) => Ok(None),
-            (None, Some(_)) => {
-                Err("the annotation gpupact.internal/group-size needs the label gpupact.internal/group".to_owned())
-            }
+            (None, Some(_)) => Err(
+                "the annotation gpupact.internal/group-size needs the label gpupact.internal/group"
+                    .to_owned(),
+            ),
             (Some(name), size) => {
-                let size =
-                    size.as_ref().and_then(|size| size.parse().ok()).filter(|size| (1..=LARGEST_GROUP).contains(size));
+                let size = size
+                    .as_ref()
+                    .and_then(|size| size.parse().ok())
+                    .filter(|size| (1..=LARGEST_GROUP).contains(size));
                 let size = size.ok_or(format!(
                     "the label gpupact.internal/group needs the annotation gpupact.internal/group-size, with {expected}"
                 ))?;

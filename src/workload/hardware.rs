@@ -43,7 +43,11 @@ impl Node {
 
     /// The extended resources that it has any of.
     pub fn resources(&self) -> Vec<String> {
-        let offered = self.status.capacity.iter().filter(|(name, amount)| name.contains('/') && *amount != "0");
+        let offered = self
+            .status
+            .capacity
+            .iter()
+            .filter(|(name, amount)| name.contains('/') && *amount != "0");
         offered.map(|(name, _)| name.clone()).collect()
     }
 }
@@ -52,6 +56,9 @@ impl Node {
 pub async fn device_classes(client: &Client) -> Result<Vec<String>, CallError> {
     match cluster::list::<Labelled>(client, "/apis/resource.k8s.io/v1/deviceclasses").await {
         Err(error) if error.has_code(404) => Ok(Vec::new()),
-        listed => Ok(listed?.into_iter().map(|class| class.metadata.name).collect()),
+        listed => Ok(listed?
+            .into_iter()
+            .map(|class| class.metadata.name)
+            .collect()),
     }
 }

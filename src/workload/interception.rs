@@ -39,11 +39,18 @@ impl Interception {
             runtime_classes.retain(|class| unspared.contains(class));
         }
         let is_current = |expression: &str| {
-            let asks_by_name = expression.rsplit_once(OR_HAS_CLASS).map(|(asks_by_name, _)| asks_by_name);
-            asks_by_name == configuration.annotations().get(ASKS_BY_NAME).map(String::as_str)
+            let asks_by_name = expression
+                .rsplit_once(OR_HAS_CLASS)
+                .map(|(asks_by_name, _)| asks_by_name);
+            asks_by_name
+                == configuration
+                    .annotations()
+                    .get(ASKS_BY_NAME)
+                    .map(String::as_str)
         };
         Self {
-            has_outdated_condition: sparing(configuration).is_some_and(|expression| !is_current(expression)),
+            has_outdated_condition: sparing(configuration)
+                .is_some_and(|expression| !is_current(expression)),
             resource_prefixes: listed(configuration, "resource-prefixes"),
             device_class_prefixes: listed(configuration, "device-class-prefixes"),
             runtime_classes,
@@ -51,12 +58,18 @@ impl Interception {
     }
 
     pub fn covers(&self, resource: &str) -> bool {
-        self.resource_prefixes.iter().any(|prefix| resource.starts_with(prefix))
-            || resource.strip_prefix(CLASS_AS_RESOURCE).is_some_and(|class| self.covers_device_class(class))
+        self.resource_prefixes
+            .iter()
+            .any(|prefix| resource.starts_with(prefix))
+            || resource
+                .strip_prefix(CLASS_AS_RESOURCE)
+                .is_some_and(|class| self.covers_device_class(class))
     }
 
     pub fn covers_device_class(&self, class: &str) -> bool {
-        self.device_class_prefixes.iter().any(|prefix| class.starts_with(prefix))
+        self.device_class_prefixes
+            .iter()
+            .any(|prefix| class.starts_with(prefix))
     }
 
     pub fn covers_runtime_class(&self, class: &str) -> bool {
@@ -66,33 +79,68 @@ impl Interception {
 
 /// The path at which the API server calls a webhook.
 pub fn webhook_path(target: &WebhookClientConfig) -> String {
-    let in_service = target.service.as_ref().and_then(|service| service.path.clone());
-    let in_url = || Some(target.url.as_ref()?.parse::<hyper::Uri>().ok()?.path().to_owned());
-    in_service.or_else(in_url).filter(|path| !path.is_empty()).unwrap_or_else(|| "/".to_owned())
+    let in_service = target
+        .service
+        .as_ref()
+        .and_then(|service| service.path.clone());
+    let in_url = || {
+        Some(
+            target
+                .url
+                .as_ref()?
+                .parse::<hyper::Uri>()
+                .ok()?
+                .path()
+                .to_owned(),
+        )
+    };
+    in_service
+        .or_else(in_url)
+        .filter(|path| !path.is_empty())
+        .unwrap_or_else(|| "/".to_owned())
 }
 
 pub fn can_spare_runtime_classes(configuration: &ValidatingWebhookConfiguration) -> bool {
     configuration.annotations().contains_key(ASKS_BY_NAME)
 }
 
-pub fn spare_runtime_classes_but(configuration: &mut ValidatingWebhookConfiguration, charged: &BTreeSet<String>) {
-    let Some(asks_by_name) = configuration.annotations().get(ASKS_BY_NAME) else { return };
+pub fn spare_runtime_classes_but(
+    configuration: &mut ValidatingWebhookConfiguration,
+    charged: &BTreeSet<String>,
+) {
+    let Some(asks_by_name) = configuration.annotations().get(ASKS_BY_NAME) else {
+        return;
+    };
     // Only classes that the chart lists, as a quota's keys can be any text, and any number.
     let mut classes = listed(configuration, "runtime-classes");
     classes.retain(|class| charged.contains(class));
     let expression = format!("{asks_by_name}{OR_HAS_CLASS}{}", serde_json::json!(classes));
-    for webhook in configuration.webhooks.iter_mut().flatten().filter(|webhook| webhook.name == POD_WEBHOOK) {
+    for webhook in configuration
+        .webhooks
+        .iter_mut()
+        .flatten()
+        .filter(|webhook| webhook.name == POD_WEBHOOK)
+    {
         let conditions = webhook.match_conditions.get_or_insert_default();
-        match conditions.iter_mut().find(|condition| condition.name == SPARING) {
+        match conditions
+            .iter_mut()
+            .find(|condition| condition.name == SPARING)
+        {
             Some(condition) => condition.expression.clone_from(&expression),
-            None => conditions.push(MatchCondition { name: SPARING.to_owned(), expression: expression.clone() }),
+            None => conditions.push(MatchCondition {
+                name: SPARING.to_owned(),
+                expression: expression.clone(),
+            }),
         }
     }
 }
 
 pub fn spare_no_runtime_class(configuration: &mut ValidatingWebhookConfiguration) {
-    for conditions in
-        configuration.webhooks.iter_mut().flatten().filter_map(|webhook| webhook.match_conditions.as_mut())
+    for conditions in configuration
+        .webhooks
+        .iter_mut()
+        .flatten()
+        .filter_map(|webhook| webhook.match_conditions.as_mut())
     {
         conditions.retain(|condition| condition.name != SPARING);
     }
@@ -100,21 +148,37 @@ pub fn spare_no_runtime_class(configuration: &mut ValidatingWebhookConfiguration
 
 /// The controller's condition, if the configuration has it.
 fn sparing(configuration: &ValidatingWebhookConfiguration) -> Option<&str> {
-    let mut conditions =
-        configuration.webhooks.iter().flatten().flat_map(|webhook| webhook.match_conditions.iter().flatten());
-    Some(&conditions.find(|condition| condition.name == SPARING)?.expression)
+    let mut conditions = configuration
+        .webhooks
+        .iter()
+        .flatten()
+        .flat_map(|webhook| webhook.match_conditions.iter().flatten());
+    Some(
+        &conditions
+            .find(|condition| condition.name == SPARING)?
+            .expression,
+    )
 }
 
 fn unspared_runtime_classes(configuration: &ValidatingWebhookConfiguration) -> Option<Vec<String>> {
-    let classes =
-        sparing(configuration)?.rsplit_once(OR_HAS_CLASS).and_then(|(_, list)| serde_json::from_str(list).ok());
+    let classes = sparing(configuration)?
+        .rsplit_once(OR_HAS_CLASS)
+        .and_then(|(_, list)| serde_json::from_str(list).ok());
     Some(classes.unwrap_or_default())
 }
 
 fn listed(configuration: &ValidatingWebhookConfiguration, annotation: &str) -> Vec<String> {
-    let text = configuration.annotations().get(&format!("gpupact.internal/{annotation}"));
-    let items = text.into_iter().flat_map(|text| text.split(',')).map(str::trim);
-    items.filter(|item| !item.is_empty()).map(str::to_owned).collect()
+    let text = configuration
+        .annotations()
+        .get(&format!("gpupact.internal/{annotation}"));
+    let items = text
+        .into_iter()
+        .flat_map(|text| text.split(','))
+        .map(str::trim);
+    items
+        .filter(|item| !item.is_empty())
+        .map(str::to_owned)
+        .collect()
 }
 
 #[cfg(test)]
@@ -125,15 +189,20 @@ mod tests {
 
     #[test]
     fn a_condition_that_was_made_from_other_lists_is_known_to_be_outdated() {
-        let webhook =
-            json!({"name": POD_WEBHOOK, "admissionReviewVersions": [], "clientConfig": {}, "sideEffects": "None"});
-        let configuration = json!({"metadata": {"annotations": {ASKS_BY_NAME: "a"}}, "webhooks": [webhook]});
-        let mut configuration: ValidatingWebhookConfiguration = serde_json::from_value(configuration).unwrap();
+        let webhook = json!({"name": POD_WEBHOOK, "admissionReviewVersions": [], "clientConfig": {}, "sideEffects": "None"});
+        let configuration =
+            json!({"metadata": {"annotations": {ASKS_BY_NAME: "a"}}, "webhooks": [webhook]});
+        let mut configuration: ValidatingWebhookConfiguration =
+            serde_json::from_value(configuration).unwrap();
         spare_runtime_classes_but(&mut configuration, &BTreeSet::new());
         let mut is_outdated_with = |asks_by_name: Option<&str>| {
-            configuration.metadata.annotations = asks_by_name.map(|text| [(ASKS_BY_NAME.into(), text.into())].into());
+            configuration.metadata.annotations =
+                asks_by_name.map(|text| [(ASKS_BY_NAME.into(), text.into())].into());
             Interception::of(&configuration).has_outdated_condition
         };
-        assert_eq!([Some("a"), Some("a || b"), None].map(&mut is_outdated_with), [false, true, true]);
+        assert_eq!(
+            [Some("a"), Some("a || b"), None].map(&mut is_outdated_with),
+            [false, true, true]
+        );
     }
 }

@@ -16,8 +16,8 @@ pub use claim::{Claim, DeviceClaim};
 pub use gate::{GATE, Gates, Group, gate_removal};
 pub use hardware::{Hardware, Node, device_classes};
 pub use interception::{
-    CONFIGURATION, Interception, can_spare_runtime_classes, spare_no_runtime_class, spare_runtime_classes_but,
-    webhook_path,
+    CONFIGURATION, Interception, can_spare_runtime_classes, spare_no_runtime_class,
+    spare_runtime_classes_but, webhook_path,
 };
 pub use name::{Kind, ObjectName};
 pub use object::Metadata;

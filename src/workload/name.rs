@@ -32,18 +32,34 @@ impl Kind {
 
 impl<'a> ObjectName<'a> {
     pub fn pod(namespace: &'a str, name: &'a str) -> Self {
-        Self { kind: Kind::Pod, namespace, name }
+        Self {
+            kind: Kind::Pod,
+            namespace,
+            name,
+        }
     }
 
     pub fn parse(reserved: &'a PodName) -> Self {
         let (namespace, name) = reserved.as_str().split_once('/').unwrap_or_default();
-        let claim = name.strip_prefix("resourceclaims/").map(|name| Self { kind: Kind::Claim, namespace, name });
+        let claim = name.strip_prefix("resourceclaims/").map(|name| Self {
+            kind: Kind::Claim,
+            namespace,
+            name,
+        });
         claim.unwrap_or(Self::pod(namespace, name))
     }
 
     pub fn reserved(self) -> PodName {
-        let Self { kind, namespace, name } = self;
-        let infix = if kind == Kind::Claim { "resourceclaims/" } else { "" };
+        let Self {
+            kind,
+            namespace,
+            name,
+        } = self;
+        let infix = if kind == Kind::Claim {
+            "resourceclaims/"
+        } else {
+            ""
+        };
         format!("{namespace}/{infix}{name}").as_str().into()
     }
 

@@ -71,15 +71,24 @@ pub(super) struct Time(pub Option<Second>);
 
 impl From<Option<String>> for Time {
     fn from(text: Option<String>) -> Self {
-        Self(text.and_then(|text| text.parse().ok()).map(Timestamp::as_second))
+        Self(
+            text.and_then(|text| text.parse().ok())
+                .map(Timestamp::as_second),
+        )
     }
 }
 
 impl From<BTreeMap<String, String>> for Annotations {
     fn from(mut all: BTreeMap<String, String>) -> Self {
         let mut containers = BTreeSet::new();
-        for key in all.keys().filter_map(|key| key.strip_prefix("nvidia.com/container.")) {
-            containers.extend(key.strip_suffix(".gpu-memory.request").or(key.strip_suffix(".gpu-memory.limit")));
+        for key in all
+            .keys()
+            .filter_map(|key| key.strip_prefix("nvidia.com/container."))
+        {
+            containers.extend(
+                key.strip_suffix(".gpu-memory.request")
+                    .or(key.strip_suffix(".gpu-memory.limit")),
+            );
         }
         Self {
             containers_with_gpu_memory: containers.len(),
@@ -93,7 +102,15 @@ impl From<BTreeMap<String, String>> for Annotations {
 }
 
 impl From<Identity> for Metadata {
-    fn from(Identity { name, namespace, uid, resource_version, creation_timestamp }: Identity) -> Self {
+    fn from(
+        Identity {
+            name,
+            namespace,
+            uid,
+            resource_version,
+            creation_timestamp,
+        }: Identity,
+    ) -> Self {
         Self {
             name,
             namespace,
@@ -107,22 +124,31 @@ impl From<Identity> for Metadata {
 
 impl Metadata {
     pub(super) fn controller(&self) -> Option<&Owner> {
-        self.owner_references.iter().find(|owner| owner.controller == Some(true))
+        self.owner_references
+            .iter()
+            .find(|owner| owner.controller == Some(true))
     }
 
     /// When the status was last written, by the API server's clock.
     pub(super) fn status_written(&self) -> Option<Second> {
-        let writers = self.managed_fields.iter().filter(|manager| manager.subresource.as_deref() == Some("status"));
+        let writers = self
+            .managed_fields
+            .iter()
+            .filter(|manager| manager.subresource.as_deref() == Some("status"));
         writers.filter_map(|manager| manager.time.0).max()
     }
 
     /// A generated name is all but never taken. A StatefulSet sets `generateName` too, and names the pod itself.
     pub fn has_generated_name(&self) -> bool {
         let stem = &self.generate_name[..self.generate_name.floor_char_boundary(LONGEST_STEM)];
-        let suffix = self.name.strip_prefix(stem).filter(|suffix| !stem.is_empty() && suffix.len() == 5);
+        let suffix = self
+            .name
+            .strip_prefix(stem)
+            .filter(|suffix| !stem.is_empty() && suffix.len() == 5);
         // One of digits alone could be an ordinal.
-        suffix
-            .is_some_and(|suffix| suffix.chars().all(|c| SUFFIX_ALPHABET.contains(c)) && suffix.parse::<u32>().is_err())
+        suffix.is_some_and(|suffix| {
+            suffix.chars().all(|c| SUFFIX_ALPHABET.contains(c)) && suffix.parse::<u32>().is_err()
+        })
     }
 }
 

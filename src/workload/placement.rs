@@ -57,37 +57,54 @@ struct Requirement {
 impl Placement {
     pub(super) fn new(node: &str, labels: &Labels, affinity: Option<&NodeSelector>) -> Self {
         let node = (!node.is_empty()).then(|| node.into());
-        let terms = affinity.map(|affinity| affinity.node_selector_terms.as_slice()).unwrap_or_default();
-        let values = terms.iter().map(Term::size).sum::<usize>() + labels.len().saturating_mul(terms.len().max(1));
+        let terms = affinity
+            .map(|affinity| affinity.node_selector_terms.as_slice())
+            .unwrap_or_default();
+        let values = terms.iter().map(Term::size).sum::<usize>()
+            + labels.len().saturating_mul(terms.len().max(1));
         if values > MOST_VALUES {
-            return Self { node, terms: Box::default(), unbounded: true };
+            return Self {
+                node,
+                terms: Box::default(),
+                unbounded: true,
+            };
         }
         let mut terms = terms.to_vec();
         if terms.is_empty() && !labels.is_empty() {
             terms.push(Term::default());
         }
         for term in &mut terms {
-            term.match_expressions.extend(labels.iter().map(|(key, value)| Requirement {
-                key: key.clone(),
-                operator: "In".to_owned(),
-                values: vec![value.clone()],
-            }));
+            term.match_expressions
+                .extend(labels.iter().map(|(key, value)| Requirement {
+                    key: key.clone(),
+                    operator: "In".to_owned(),
+                    values: vec![value.clone()],
+                }));
         }
-        Self { node, terms: terms.into(), unbounded: false }
+        Self {
+            node,
+            terms: terms.into(),
+            unbounded: false,
+        }
     }
 
     /// Whether it is on a node of `scope` or, with no known node yet, may come to be.
     pub(super) fn falls_under(&self, scope: &NodeScope, nodes: &Nodes) -> bool {
-        let NodeScope { selector, scales_from_zero } = scope;
+        let NodeScope {
+            selector,
+            scales_from_zero,
+        } = scope;
         if let Some(labels) = self.node.as_deref().and_then(|name| nodes.get(name)) {
             return selector.matches(labels);
         }
         let could_go_to = |(name, labels): (&String, &Arc<Labels>)| {
             selector.matches(labels)
-                && (self.terms.is_empty() || self.terms.iter().any(|term| term.admits(name, labels)))
+                && (self.terms.is_empty()
+                    || self.terms.iter().any(|term| term.admits(name, labels)))
         };
         // An autoscaler may bring such a node, though the site has none yet.
-        let could_bring = |term: &Term| (*scales_from_zero || term.names(selector)) && term.allows(selector);
+        let could_bring =
+            |term: &Term| (*scales_from_zero || term.names(selector)) && term.allows(selector);
         self.unbounded
             || (*scales_from_zero && self.terms.is_empty())
             || self.terms.iter().any(could_bring)
@@ -97,31 +114,53 @@ impl Placement {
 
 impl Term {
     fn admits(&self, name: &String, labels: &Labels) -> bool {
-        self.match_expressions.iter().all(|requirement| requirement.holds(labels.get(&requirement.key)))
-            && self.match_fields.iter().all(|requirement| requirement.holds(Some(name)))
+        self.match_expressions
+            .iter()
+            .all(|requirement| requirement.holds(labels.get(&requirement.key)))
+            && self
+                .match_fields
+                .iter()
+                .all(|requirement| requirement.holds(Some(name)))
     }
 
     fn size(&self) -> usize {
         let requirements = self.match_expressions.iter().chain(&self.match_fields);
-        1 + requirements.map(|requirement| requirement.values.len().max(1)).sum::<usize>()
+        1 + requirements
+            .map(|requirement| requirement.values.len().max(1))
+            .sum::<usize>()
     }
 
     /// Whether it asks for a value of a label that `selector` looks at.
     fn names(&self, selector: &LabelSelector) -> bool {
-        let mut asked = self.match_expressions.iter().filter(|requirement| requirement.operator == "In");
+        let mut asked = self
+            .match_expressions
+            .iter()
+            .filter(|requirement| requirement.operator == "In");
         asked.any(|requirement| selector.keys().any(|key| *key == requirement.key))
     }
 
     /// Whether some node could suit both it and `selector`.
     fn allows(&self, selector: &LabelSelector) -> bool {
         for key in selector.keys() {
-            let requirements = || self.match_expressions.iter().filter(|requirement| requirement.key == *key);
-            let suits_both = |value: Option<&String>| {
-                selector.accepts(key, value) && requirements().all(|requirement| requirement.holds(value))
+            let requirements = || {
+                self.match_expressions
+                    .iter()
+                    .filter(|requirement| requirement.key == *key)
             };
-            let listed = requirements().flat_map(|requirement| &requirement.values).chain(selector.values(key));
+            let suits_both = |value: Option<&String>| {
+                selector.accepts(key, value)
+                    && requirements().all(|requirement| requirement.holds(value))
+            };
+            let listed = requirements()
+                .flat_map(|requirement| &requirement.values)
+                .chain(selector.values(key));
             let another = "\0".to_owned();
-            if !listed.chain([&another]).map(Some).chain([None]).any(suits_both) {
+            if !listed
+                .chain([&another])
+                .map(Some)
+                .chain([None])
+                .any(suits_both)
+            {
                 return false;
             }
         }
@@ -131,7 +170,12 @@ impl Term {
 
 impl Requirement {
     fn holds(&self, value: Option<&String>) -> bool {
-        let numbers = || Some((value?.parse::<i64>().ok()?, self.values.first()?.parse::<i64>().ok()?));
+        let numbers = || {
+            Some((
+                value?.parse::<i64>().ok()?,
+                self.values.first()?.parse::<i64>().ok()?,
+            ))
+        };
         match self.operator.as_str() {
             "In" => value.is_some_and(|value| self.values.contains(value)),
             "NotIn" => value.is_none_or(|value| !self.values.contains(value)),
@@ -151,40 +195,97 @@ mod tests {
 
     use super::*;
 
-    fn counts(node: &str, labels: Value, expression: Option<(&str, &str, &[&str])>, site: &[&str]) -> bool {
+    fn counts(
+        node: &str,
+        labels: Value,
+        expression: Option<(&str, &str, &[&str])>,
+        site: &[&str],
+    ) -> bool {
         let affinity: Option<NodeSelector> = expression.map(|(key, operator, values)| {
             let requirement = json!({"key": key, "operator": operator, "values": values});
             from_value(json!({"nodeSelectorTerms": [{"matchExpressions": [requirement]}]})).unwrap()
         });
-        let node_of = |model: &&str| (model.to_string(), from_value(json!({"model": model, "memory": "80"})).unwrap());
+        let node_of = |model: &&str| {
+            (
+                model.to_string(),
+                from_value(json!({"model": model, "memory": "80"})).unwrap(),
+            )
+        };
         let selector = from_value(json!({"matchLabels": {"model": "h100"}})).unwrap();
-        Placement::new(node, &from_value(labels).unwrap(), affinity.as_ref())
-            .falls_under(&NodeScope { selector, scales_from_zero: false }, &site.iter().map(node_of).collect())
+        Placement::new(node, &from_value(labels).unwrap(), affinity.as_ref()).falls_under(
+            &NodeScope {
+                selector,
+                scales_from_zero: false,
+            },
+            &site.iter().map(node_of).collect(),
+        )
     }
 
     #[test]
     fn an_unbound_pod_counts_if_it_asks_for_such_a_node_or_could_get_one() {
         let both = ["h100", "orin"];
         assert!(counts("", json!({}), None, &both) && !counts("", json!({}), None, &["orin"]));
-        assert!(counts("", json!({"model": "h100"}), None, &[]) && !counts("", json!({"model": "orin"}), None, &both));
-        assert!(counts("", json!({}), Some(("model", "In", &both)), &["orin"]));
-        assert!(!counts("", json!({"model": "orin"}), Some(("model", "In", &both)), &both));
-        assert!(!counts("", json!({}), Some(("model", "NotIn", &["h100"])), &both));
-        assert!(!counts("", json!({}), Some(("model", "Exists", &[])), &["orin"]));
-        assert!(counts("", json!({}), Some(("memory", "Gt", &["40"])), &both));
-        assert!(!counts("", json!({}), Some(("memory", "Lt", &["40"])), &both));
+        assert!(
+            counts("", json!({"model": "h100"}), None, &[])
+                && !counts("", json!({"model": "orin"}), None, &both)
+        );
+        assert!(counts(
+            "",
+            json!({}),
+            Some(("model", "In", &both)),
+            &["orin"]
+        ));
+        assert!(!counts(
+            "",
+            json!({"model": "orin"}),
+            Some(("model", "In", &both)),
+            &both
+        ));
+        assert!(!counts(
+            "",
+            json!({}),
+            Some(("model", "NotIn", &["h100"])),
+            &both
+        ));
+        assert!(!counts(
+            "",
+            json!({}),
+            Some(("model", "Exists", &[])),
+            &["orin"]
+        ));
+        assert!(counts(
+            "",
+            json!({}),
+            Some(("memory", "Gt", &["40"])),
+            &both
+        ));
+        assert!(!counts(
+            "",
+            json!({}),
+            Some(("memory", "Lt", &["40"])),
+            &both
+        ));
     }
 
     #[test]
     fn terms_too_many_to_keep_count_as_any_node() {
-        let labels: Value = (0..=MOST_VALUES).map(|number| (format!("label-{number}"), "a")).collect();
-        assert!(counts("", labels.clone(), None, &["orin"]) && !counts("orin", labels, None, &["orin"]));
+        let labels: Value = (0..=MOST_VALUES)
+            .map(|number| (format!("label-{number}"), "a"))
+            .collect();
+        assert!(
+            counts("", labels.clone(), None, &["orin"]) && !counts("orin", labels, None, &["orin"])
+        );
     }
 
     #[test]
     fn a_bound_pod_counts_by_its_node() {
         assert!(counts("h100", json!({}), None, &["h100", "orin"]));
-        assert!(!counts("orin", json!({"model": "h100"}), None, &["h100", "orin"]));
+        assert!(!counts(
+            "orin",
+            json!({"model": "h100"}),
+            None,
+            &["h100", "orin"]
+        ));
         assert!(counts("not-seen-yet", json!({}), None, &["h100"]));
     }
 }

@@ -142,13 +142,19 @@ impl Holder {
     /// A tenant can invent names of resources by the thousand. Of so many, only those are kept that `matters` picks.
     pub fn shed_devices(&mut self, matters: impl Fn(&str) -> bool) {
         if self.devices.len() > DEVICE_NAMES_KEPT {
-            self.devices = std::mem::take(&mut self.devices).into_iter().filter(|(name, _)| matters(name)).collect();
+            self.devices = std::mem::take(&mut self.devices)
+                .into_iter()
+                .filter(|(name, _)| matters(name))
+                .collect();
         }
     }
 
     /// Whether a scheduler could be making a claim for its extended resources just now.
     pub fn awaits_claim(&self) -> bool {
-        self.extended_claim.is_none() && self.bound.is_none() && self.life == Life::Live && !self.gates.any()
+        self.extended_claim.is_none()
+            && self.bound.is_none()
+            && self.life == Life::Live
+            && !self.gates.any()
     }
 }
 
@@ -175,22 +181,38 @@ impl Object for Pod {
                 *sum = sum.saturating_add(whole_units(value).unwrap_or(ALL));
             }
         }
-        spec.overhead = units.into_iter().map(|(name, sum)| (name.to_owned(), sum.to_string())).collect();
+        spec.overhead = units
+            .into_iter()
+            .map(|(name, sum)| (name.to_owned(), sum.to_string()))
+            .collect();
         let mut metadata = Metadata::from(identity);
         metadata.annotations = annotations.into();
-        Some(Self { metadata, spec, status: Status::default(), unreadable: true })
+        Some(Self {
+            metadata,
+            spec,
+            status: Status::default(),
+            unreadable: true,
+        })
     }
 }
 
 impl Pod {
     /// Nothing, if no quota could charge it and it does not wait for us.
     pub fn holder(&self) -> Option<Holder> {
-        let Self { metadata, spec, status, unreadable } = self;
+        let Self {
+            metadata,
+            spec,
+            status,
+            unreadable,
+        } = self;
         self.may_hold().then(|| Holder {
             uid: metadata.uid.as_str().into(),
             name: metadata.name.as_str().into(),
             created: metadata.creation_timestamp.0.unwrap_or_default(),
-            devices: spec.devices().map(|(name, units)| (name.into(), units)).collect(),
+            devices: spec
+                .devices()
+                .map(|(name, units)| (name.into(), units))
+                .collect(),
             fraction: fraction::read(&metadata.annotations).0,
             runtime_class: spec.runtime_class_name.as_deref().map(Into::into),
             placement: Placement::new(
@@ -203,14 +225,20 @@ impl Pod {
             succeeded: status.phase == "Succeeded",
             gates: self.gates(),
             group: Group::of(metadata).ok().flatten().map(Box::new),
-            extended_claim: status.extended_resource_claim_status.resource_claim_name.clone(),
+            extended_claim: status
+                .extended_resource_claim_status
+                .resource_claim_name
+                .clone(),
             unreadable: *unreadable,
         })
     }
 
     pub fn gates(&self) -> Gates {
         let gates = &self.spec.scheduling_gates;
-        Gates { ours: gates.iter().any(|gate| gate.name == GATE), others: gates.iter().any(|gate| gate.name != GATE) }
+        Gates {
+            ours: gates.iter().any(|gate| gate.name == GATE),
+            others: gates.iter().any(|gate| gate.name != GATE),
+        }
     }
 
     /// Kubernetes lets no such pod have a gate.
@@ -238,7 +266,8 @@ impl Pod {
     /// KAI holds each shared GPU with a pod of its own, and the pods that share it are charged already. It is
     /// known by its namespace, as a tenant can copy all else.
     fn is_kai_reservation(&self) -> bool {
-        self.metadata.namespace == "kai-resource-reservation" && self.metadata.name.starts_with("gpu-reservation-")
+        self.metadata.namespace == "kai-resource-reservation"
+            && self.metadata.name.starts_with("gpu-reservation-")
     }
 
     /// A pod that was created with its node has no condition to say when.
@@ -248,17 +277,23 @@ impl Pod {
             .conditions
             .iter()
             .find(|condition| condition.r#type == "PodScheduled" && condition.status == "True");
-        let time =
-            scheduled.and_then(|condition| condition.last_transition_time.0).or(self.metadata.creation_timestamp.0);
+        let time = scheduled
+            .and_then(|condition| condition.last_transition_time.0)
+            .or(self.metadata.creation_timestamp.0);
         time.filter(|_| self.names_its_node() || self.unreadable)
     }
 
     fn life(&self) -> Life {
-        let Self { metadata, status, .. } = self;
+        let Self {
+            metadata, status, ..
+        } = self;
         if matches!(status.phase.as_str(), "Succeeded" | "Failed") {
             return Life::Finished(status.finished_at());
         }
-        match (metadata.deletion_timestamp.0, metadata.deletion_grace_period_seconds) {
+        match (
+            metadata.deletion_timestamp.0,
+            metadata.deletion_grace_period_seconds,
+        ) {
             (Some(deletion), Some(grace)) => Life::Until(deletion.saturating_add(grace)),
             _ => Life::Live,
         }
@@ -270,10 +305,18 @@ impl Spec {
     /// an init container with the sidecars listed before it.
     fn devices(&self) -> impl Iterator<Item = (&str, i64)> {
         let (mut running, mut peak) = (BTreeMap::<&str, i64>::new(), BTreeMap::<&str, i64>::new());
-        let stays = self.init_containers.iter().map(|init| (init, init.restart_policy == "Always"));
-        for (container, stays) in stays.chain(self.containers.iter().map(|container| (container, true))) {
+        let stays = self
+            .init_containers
+            .iter()
+            .map(|init| (init, init.restart_policy == "Always"));
+        for (container, stays) in
+            stays.chain(self.containers.iter().map(|container| (container, true)))
+        {
             for (name, units) in container.requests() {
-                let (running, peak) = (running.entry(name).or_default(), peak.entry(name).or_default());
+                let (running, peak) = (
+                    running.entry(name).or_default(),
+                    peak.entry(name).or_default(),
+                );
                 let together = running.saturating_add(units);
                 *peak = together.max(*peak);
                 if stays {
@@ -292,7 +335,9 @@ impl Spec {
 impl Container {
     /// A limit stands in for a request that is not given.
     fn requests(&self) -> BTreeMap<&str, i64> {
-        extended(&self.resources.limits).chain(extended(&self.resources.requests)).collect()
+        extended(&self.resources.limits)
+            .chain(extended(&self.resources.requests))
+            .collect()
     }
 }
 
@@ -301,7 +346,10 @@ impl Status {
     /// and a kubelet that lost track of a container dates it to 1970.
     fn finished_at(&self) -> Option<Second> {
         let ends = |statuses: &[ContainerStatus]| {
-            statuses.iter().filter_map(|status| status.state.terminated.as_ref()?.finished_at.0).max()
+            statuses
+                .iter()
+                .filter_map(|status| status.state.terminated.as_ref()?.finished_at.0)
+                .max()
         };
         let last = ends(&self.container_statuses).filter(|second| *second > 0)?;
         Some(ends(&self.init_container_statuses).map_or(last, |sidecar| sidecar.max(last)))
@@ -315,7 +363,9 @@ fn extended(amounts: &Amounts) -> impl Iterator<Item = (&str, i64)> {
 }
 
 fn whole_units(text: &str) -> Option<i64> {
-    parse_quantity(text).ok().map(|amount| amount.milli().saturating_add(999) / 1000)
+    parse_quantity(text)
+        .ok()
+        .map(|amount| amount.milli().saturating_add(999) / 1000)
 }
 
 #[cfg(test)]
@@ -340,13 +390,18 @@ mod tests {
             "containers": [container("nvidia.com/gpu", "1"), container("nvidia.com/gpumem", "4000")],
             "overhead": {"nvidia.com/gpu": "1"},
         });
-        assert_eq!(Rates::default().cost(&pod(json!({"spec": spec})).holder().unwrap(), &Nodes::new()), Gpus::whole(4));
+        assert_eq!(
+            Rates::default().cost(&pod(json!({"spec": spec})).holder().unwrap(), &Nodes::new()),
+            Gpus::whole(4)
+        );
     }
 
     #[test]
     fn amounts_that_would_overflow_cost_the_most() {
         let containers = vec![container("nvidia.com/gpu", &i64::MAX.to_string()); 3];
-        let largest = pod(json!({"spec": {"containers": containers}})).holder().unwrap();
+        let largest = pod(json!({"spec": {"containers": containers}}))
+            .holder()
+            .unwrap();
         assert_eq!(Rates::default().cost(&largest, &Nodes::new()), MAX_COST);
     }
 
@@ -366,10 +421,22 @@ mod tests {
                 .life()
         };
         let (early, late) = (ended("1970-01-01T00:01:00Z"), ended("1970-01-01T00:02:00Z"));
-        assert_eq!(life(json!([early, late]), json!([early])), Life::Finished(Some(120)));
-        assert_eq!(life(json!([early]), json!([late])), Life::Finished(Some(120)));
-        assert_eq!(life(json!([ended("9999-12-31T23:59:59Z")]), json!([])), Life::Finished(None));
+        assert_eq!(
+            life(json!([early, late]), json!([early])),
+            Life::Finished(Some(120))
+        );
+        assert_eq!(
+            life(json!([early]), json!([late])),
+            Life::Finished(Some(120))
+        );
+        assert_eq!(
+            life(json!([ended("9999-12-31T23:59:59Z")]), json!([])),
+            Life::Finished(None)
+        );
         assert_eq!(life(json!([]), json!([early])), Life::Finished(None));
-        assert_eq!(life(json!([ended("1970-01-01T00:00:00Z")]), json!([])), Life::Finished(None));
+        assert_eq!(
+            life(json!([ended("1970-01-01T00:00:00Z")]), json!([])),
+            Life::Finished(None)
+        );
     }
 }

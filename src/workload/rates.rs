@@ -24,16 +24,27 @@ pub struct Rates {
 impl Rates {
     /// As they are at `site`.
     pub fn of(spec: &GpuQuotaSpec, site: &str) -> Self {
-        let selector = spec.node_label_selector.clone().filter(|selector| *selector != LabelSelector::default());
-        let scales_from_zero = spec.site(site).is_some_and(|entry| entry.scales_from_zero == Some(true));
+        let selector = spec
+            .node_label_selector
+            .clone()
+            .filter(|selector| *selector != LabelSelector::default());
+        let scales_from_zero = spec
+            .site(site)
+            .is_some_and(|entry| entry.scales_from_zero == Some(true));
         let read = |rates: &BTreeMap<String, Quantity>, name: fn(&str) -> &str| {
-            rates.iter().map(|(written, rate)| (name(written).to_owned(), rate.gpus().unwrap_or(MAX_COST))).collect()
+            rates
+                .iter()
+                .map(|(written, rate)| (name(written).to_owned(), rate.gpus().unwrap_or(MAX_COST)))
+                .collect()
         };
         Self {
             resources: read(&spec.resources, resource_name),
             device_classes: read(&spec.device_classes, |name| name),
             runtime_classes: read(&spec.runtime_classes, |name| name),
-            nodes: selector.map(|selector| NodeScope { selector, scales_from_zero }),
+            nodes: selector.map(|selector| NodeScope {
+                selector,
+                scales_from_zero,
+            }),
         }
     }
 
@@ -55,7 +66,9 @@ impl Rates {
     }
 
     pub fn selects(&self, node: &Labels) -> bool {
-        self.nodes.as_ref().is_none_or(|scope| scope.selector.matches(node))
+        self.nodes
+            .as_ref()
+            .is_none_or(|scope| scope.selector.matches(node))
     }
 
     pub fn selects_nodes(&self) -> bool {
@@ -64,56 +77,110 @@ impl Rates {
 
     /// What a pod holds once it has no gate.
     pub fn cost(&self, pod: &Holder, nodes: &Nodes) -> Gpus {
-        let asked = pod.devices.iter().map(|(resource, units)| self.resource(resource, *units));
+        let asked = pod
+            .devices
+            .iter()
+            .map(|(resource, units)| self.resource(resource, *units));
         let asked = asked.sum::<Gpus>() + pod.fraction;
         let by_runtime = || {
             // Slices that this quota leaves to another are still how the pod gets its GPU.
-            let alone = !pod.devices.iter().any(|(resource, _)| Self::default().counts(resource));
-            pod.runtime_class.as_deref().filter(|_| alone).and_then(|class| self.runtime_classes.get(class)).copied()
+            let alone = !pod
+                .devices
+                .iter()
+                .any(|(resource, _)| Self::default().counts(resource));
+            pod.runtime_class
+                .as_deref()
+                .filter(|_| alone)
+                .and_then(|class| self.runtime_classes.get(class))
+                .copied()
         };
-        let cost = if asked.is_positive() { asked } else { by_runtime().unwrap_or_default() };
-        if cost.is_positive() && self.covers(&pod.placement, nodes) { cost.min(MAX_COST) } else { Gpus::ZERO }
+        let cost = if asked.is_positive() {
+            asked
+        } else {
+            by_runtime().unwrap_or_default()
+        };
+        if cost.is_positive() && self.covers(&pod.placement, nodes) {
+            cost.min(MAX_COST)
+        } else {
+            Gpus::ZERO
+        }
     }
 
     /// The pod as the protocol counts it, if it holds anything.
     pub fn count(&self, pod: &Holder, nodes: &Nodes) -> Option<Pod> {
-        let gpus = Some(self.cost(pod, nodes)).filter(|gpus| gpus.is_positive() && !pod.gates.any())?;
-        Some(Pod { life: pod.life, ..Pod::live(pod.uid.clone(), gpus, pod.bound) })
+        let gpus =
+            Some(self.cost(pod, nodes)).filter(|gpus| gpus.is_positive() && !pod.gates.any())?;
+        Some(Pod {
+            life: pod.life,
+            ..Pod::live(pod.uid.clone(), gpus, pod.bound)
+        })
     }
 
     /// What a claim holds: its worst case, on any node, as it can be allocated anew without being admitted again.
     /// `prepaid` is what the pod that it stands for is charged.
     pub fn claim_cost(&self, claim: &DeviceClaim, prepaid: Gpus, nodes: &Nodes) -> Gpus {
-        let dearest =
-            |options: &Vec<(String, i64)>| options.iter().map(|(class, count)| times(self.class(class), *count)).max();
+        let dearest = |options: &Vec<(String, i64)>| {
+            options
+                .iter()
+                .map(|(class, count)| times(self.class(class), *count))
+                .max()
+        };
         let worst: Gpus = claim.requests.iter().filter_map(dearest).sum();
-        if self.covers(&Placement::default(), nodes) { worst.above(prepaid).min(MAX_COST) } else { Gpus::ZERO }
+        if self.covers(&Placement::default(), nodes) {
+            worst.above(prepaid).min(MAX_COST)
+        } else {
+            Gpus::ZERO
+        }
     }
 
     /// The claim as the protocol counts it: one entry that holds share, and one that bills its allocation.
-    pub fn count_claim(&self, claim: &DeviceClaim, prepaid: Gpus, nodes: &Nodes) -> impl Iterator<Item = Pod> + use<> {
+    pub fn count_claim(
+        &self,
+        claim: &DeviceClaim,
+        prepaid: Gpus,
+        nodes: &Nodes,
+    ) -> impl Iterator<Item = Pod> + use<> {
         let gpus = self.claim_cost(claim, prepaid, nodes);
         let held = match claim.unreadable {
             true => Pod::live(claim.uid.clone(), gpus, Some(claim.created)),
-            false => Pod { billed: Gpus::ZERO, ..Pod::live(claim.uid.clone(), gpus, None) },
+            false => Pod {
+                billed: Gpus::ZERO,
+                ..Pod::live(claim.uid.clone(), gpus, None)
+            },
         };
-        let allocation = claim.allocation.as_ref().filter(|allocation| self.covers(&allocation.placement, nodes));
+        let allocation = claim
+            .allocation
+            .as_ref()
+            .filter(|allocation| self.covers(&allocation.placement, nodes));
         let billed = allocation.map(|allocation| Pod {
             uid: format!("{}/allocation", claim.uid).as_str().into(),
             gpus: Gpus::ZERO,
-            billed: allocation.classes.iter().map(|class| self.class(class)).sum::<Gpus>().above(prepaid).min(MAX_COST),
+            billed: allocation
+                .classes
+                .iter()
+                .map(|class| self.class(class))
+                .sum::<Gpus>()
+                .above(prepaid)
+                .min(MAX_COST),
             bound: allocation.since,
             life: Life::Live,
         });
-        std::iter::once(held).chain(billed).filter(|entry| (entry.gpus + entry.billed).is_positive())
+        std::iter::once(held)
+            .chain(billed)
+            .filter(|entry| (entry.gpus + entry.billed).is_positive())
     }
 
     fn covers(&self, placement: &Placement, nodes: &Nodes) -> bool {
-        self.nodes.as_ref().is_none_or(|scope| placement.falls_under(scope, nodes))
+        self.nodes
+            .as_ref()
+            .is_none_or(|scope| placement.falls_under(scope, nodes))
     }
 
     fn class(&self, name: &str) -> Gpus {
-        self.device_classes.get(name).copied().unwrap_or_else(|| vendors::class_rate(name))
+        self.device_classes
+            .get(name)
+            .copied()
+            .unwrap_or_else(|| vendors::class_rate(name))
     }
 
     fn resource(&self, name: &str, units: i64) -> Gpus {
@@ -122,14 +189,24 @@ impl Rates {
         } else if let Some(class) = name.strip_prefix(CLASS_AS_RESOURCE) {
             times(self.class(class), units)
         } else {
-            times(vendors::resource_rate(name), if name == vendors::MEMORY_OF_ONE_GPU { 1 } else { units })
+            times(
+                vendors::resource_rate(name),
+                if name == vendors::MEMORY_OF_ONE_GPU {
+                    1
+                } else {
+                    units
+                },
+            )
         }
     }
 }
 
 /// People write `requests.nvidia.com/gpu`, as a ResourceQuota needs. It must not mean "unlimited".
 pub fn resource_name(written: &str) -> &str {
-    written.strip_prefix("requests.").or(written.strip_prefix("limits.")).unwrap_or(written)
+    written
+        .strip_prefix("requests.")
+        .or(written.strip_prefix("limits."))
+        .unwrap_or(written)
 }
 
 fn times(rate: Gpus, units: i64) -> Gpus {
@@ -144,13 +221,19 @@ mod tests {
     use crate::workload::{self, Claim};
 
     fn rates(mut spec: Value) -> Rates {
-        (spec["limit"], spec["home"], spec["namespaceSelector"]) = (json!(1), json!("a"), json!({}));
+        (spec["limit"], spec["home"], spec["namespaceSelector"]) =
+            (json!(1), json!("a"), json!({}));
         Rates::of(&from_value(spec).unwrap(), "a")
     }
 
     fn cost(rates: &Rates, limits: Value, runtime: Option<&str>) -> i64 {
         let pod = json!({"spec": {"runtimeClassName": runtime, "containers": [{"resources": {"limits": limits}}]}});
-        rates.cost(&from_value::<workload::Pod>(pod).unwrap().holder().unwrap(), &Nodes::new()).milli()
+        rates
+            .cost(
+                &from_value::<workload::Pod>(pod).unwrap().holder().unwrap(),
+                &Nodes::new(),
+            )
+            .milli()
     }
 
     #[test]
@@ -174,14 +257,21 @@ mod tests {
             ("amd.com/cpx_nps4", 125),
             ("volcano.sh/vgpu-number", 1000),
             ("deviceclass.resource.kubernetes.io/gpu.nvidia.com", 1000),
-            ("deviceclass.resource.kubernetes.io/compute-domain-daemon.nvidia.com", 0),
+            (
+                "deviceclass.resource.kubernetes.io/compute-domain-daemon.nvidia.com",
+                0,
+            ),
             ("nvidia.com/gpumem", 0),
             ("nvidia.com/gpucores", 0),
             ("nvidia.com/mig-", 0),
             ("volcano.sh/vgpu-memory", 0),
             ("gpu.intel.com/i915_monitoring", 0),
         ] {
-            assert_eq!(cost(&Rates::default(), json!({name: "1"}), None), milli, "{name}");
+            assert_eq!(
+                cost(&Rates::default(), json!({name: "1"}), None),
+                milli,
+                "{name}"
+            );
         }
     }
 
@@ -189,37 +279,66 @@ mod tests {
     fn any_amount_of_volcanos_memory_is_one_gpu_unless_the_quota_has_a_rate_for_it() {
         let limits = json!({"volcano.sh/gpu-memory": "3000"});
         let own = rates(json!({"resources": {"volcano.sh/gpu-memory": "1m"}}));
-        assert_eq!([cost(&Rates::default(), limits.clone(), None), cost(&own, limits, None)], [1000, 3000]);
+        assert_eq!(
+            [
+                cost(&Rates::default(), limits.clone(), None),
+                cost(&own, limits, None)
+            ],
+            [1000, 3000]
+        );
     }
 
     #[test]
     fn a_quota_adds_changes_and_removes_rates() {
-        let limits = json!({"nvidia.com/gpu": "1", "nvidia.com/gpu.shared": "3", "amd.com/gpu": "5"});
+        let limits =
+            json!({"nvidia.com/gpu": "1", "nvidia.com/gpu.shared": "3", "amd.com/gpu": "5"});
         let overrides = json!({"requests.nvidia.com/gpu": 2, "nvidia.com/gpu.shared": "250m", "amd.com/gpu": 0});
-        assert_eq!(cost(&rates(json!({"resources": overrides})), limits, None), 2750);
+        assert_eq!(
+            cost(&rates(json!({"resources": overrides})), limits, None),
+            2750
+        );
     }
 
     #[test]
     fn a_runtime_class_is_charged_only_to_a_pod_that_asks_in_no_other_way() {
-        let rates = rates(json!({"runtimeClasses": {"nvidia": 1}, "resources": {"amd.com/gpu": 0}}));
-        let costs = [json!({}), json!({"nvidia.com/gpu": "2"}), json!({"amd.com/gpu": "1"}), json!({"a.com/nic": "1"})];
-        assert_eq!(costs.map(|limits| cost(&rates, limits, Some("nvidia"))), [1000, 2000, 0, 1000]);
+        let rates =
+            rates(json!({"runtimeClasses": {"nvidia": 1}, "resources": {"amd.com/gpu": 0}}));
+        let costs = [
+            json!({}),
+            json!({"nvidia.com/gpu": "2"}),
+            json!({"amd.com/gpu": "1"}),
+            json!({"a.com/nic": "1"}),
+        ];
+        assert_eq!(
+            costs.map(|limits| cost(&rates, limits, Some("nvidia"))),
+            [1000, 2000, 0, 1000]
+        );
         assert_eq!(cost(&rates, json!({}), Some("gvisor")), 0);
     }
 
     #[test]
     fn a_claim_holds_its_worst_case_and_is_billed_for_its_allocation() {
-        let option = |name, class, count| json!({"name": name, "deviceClassName": class, "count": count});
-        let options =
-            [option("big", "gpu.nvidia.com", 4), option("small", "gpu.amd.com", 2), option("nic", "a.com", 9)];
+        let option =
+            |name, class, count| json!({"name": name, "deviceClassName": class, "count": count});
+        let options = [
+            option("big", "gpu.nvidia.com", 4),
+            option("small", "gpu.amd.com", 2),
+            option("nic", "a.com", 9),
+        ];
         let all = json!({"deviceClassName": "gpu.nvidia.com", "allocationMode": "All"});
-        let requests = json!([{"name": "a", "firstAvailable": options}, {"name": "b", "exactly": all}]);
+        let requests =
+            json!([{"name": "a", "firstAvailable": options}, {"name": "b", "exactly": all}]);
         let results = ["a/small", "a/small", "b"].map(|request| json!({"request": request}));
         let claim = json!({"spec": {"devices": {"requests": requests}}, "status": {"allocation": {"devices": {"results": results}}}});
-        let entries =
-            Rates::default().count_claim(&from_value::<Claim>(claim).unwrap().read(), Gpus::ZERO, &Nodes::new());
+        let entries = Rates::default().count_claim(
+            &from_value::<Claim>(claim).unwrap().read(),
+            Gpus::ZERO,
+            &Nodes::new(),
+        );
         assert_eq!(
-            entries.map(|entry| (entry.gpus.units(), entry.billed.units())).collect::<Vec<_>>(),
+            entries
+                .map(|entry| (entry.gpus.units(), entry.billed.units()))
+                .collect::<Vec<_>>(),
             [(36, 0), (0, 3)]
         );
     }

@@ -13,7 +13,9 @@ async fn running(site: &Site, gpus: u64) -> (String, i64) {
 }
 
 async fn seconds(site: &Site) -> i64 {
-    site.row(QUOTA, &site.name).await["gpuSeconds"].as_i64().unwrap_or_default()
+    site.row(QUOTA, &site.name).await["gpuSeconds"]
+        .as_i64()
+        .unwrap_or_default()
 }
 
 /// Returns how long the pod ran, in milliseconds.
@@ -25,7 +27,11 @@ async fn finish(site: &Site, (pod, began): &(String, i64)) -> i64 {
 async fn the_bill_is_within_two_seconds_a_pod_across_a_kill_and_a_change_of_accountant() {
     let fleet = alone(fleet().replicas(2).flag("--checkpoint-interval=2s"), 4).await;
     let site = &fleet["shelf"];
-    let pods = [running(site, 1).await, running(site, 1).await, running(site, 1).await];
+    let pods = [
+        running(site, 1).await,
+        running(site, 1).await,
+        running(site, 1).await,
+    ];
     wait_until("a checkpoint", true, async || seconds(site).await >= 6).await;
 
     let first = site.accountant().await;
@@ -34,32 +40,53 @@ async fn the_bill_is_within_two_seconds_a_pod_across_a_kill_and_a_change_of_acco
     let unwatched = wait_for("the other replica", async || run(site, 1).await).await;
     site.bind(&unwatched).await;
     let unwatched = (unwatched, Timestamp::now().as_millisecond());
-    site.wait_for_row(QUOTA, json!({"started": "4", "ended": "1"})).await;
+    site.wait_for_row(QUOTA, json!({"started": "4", "ended": "1"}))
+        .await;
     first.start().await;
     truth += finish(site, &pods[1]).await;
     assert!(site.accountant().await.terminate().await);
     let before = seconds(site).await;
-    wait_until("the next accountant's checkpoint", true, async || seconds(site).await >= before + 6).await;
+    wait_until("the next accountant's checkpoint", true, async || {
+        seconds(site).await >= before + 6
+    })
+    .await;
     truth += finish(site, &pods[2]).await + finish(site, &unwatched).await;
 
-    site.wait_for_row(QUOTA, json!({"ended": "4", "running": null})).await;
+    site.wait_for_row(QUOTA, json!({"ended": "4", "running": null}))
+        .await;
     let billed = seconds(site).await;
-    println!("billed {billed} s for {} s of 4 pods", truth as f64 / 1000.0);
-    assert!((billed * 1000 - truth).abs() <= 4 * 2000, "billed {billed} s for {truth} ms");
+    println!(
+        "billed {billed} s for {} s of 4 pods",
+        truth as f64 / 1000.0
+    );
+    assert!(
+        (billed * 1000 - truth).abs() <= 4 * 2000,
+        "billed {billed} s for {truth} ms"
+    );
 }
 
 #[tokio::test]
 async fn a_budget_warns_then_refuses_at_every_site_and_a_team_member_sees_why() {
-    let fleet = sharing(fleet().flag("--checkpoint-interval=1s"), &[("shelf", 40), ("desk", 20)]).await;
+    let fleet = sharing(
+        fleet().flag("--checkpoint-interval=1s"),
+        &[("shelf", 40), ("desk", 20)],
+    )
+    .await;
     let (shelf, desk) = (&fleet["shelf"], &fleet["desk"]);
     let member = desk.plane.account("member").await;
     let ask = async |arguments: &str| {
         let mut command = fleet.sandbox.command(env!("CARGO_BIN_EXE_kubectl-gpupact"));
-        command.arg("--kubeconfig").arg(&member).args(arguments.split(' '));
+        command
+            .arg("--kubeconfig")
+            .arg(&member)
+            .args(arguments.split(' '));
         fleet.sandbox.run(command).await
     };
     let denied = ask("status").await;
-    assert!(denied.code == Some(2) && denied.text.contains("ClusterRole gpupact-view"), "{denied:?}");
+    assert!(
+        denied.code == Some(2) && denied.text.contains("ClusterRole gpupact-view"),
+        "{denied:?}"
+    );
     desk.kubectl("create clusterrolebinding member --clusterrole gpupact-view --serviceaccount default:member")
         .await
         .ok();
@@ -72,14 +99,18 @@ async fn a_budget_warns_then_refuses_at_every_site_and_a_team_member_sees_why() 
                 ask(&format!("explain vision --gpus {gpus} -o json")).await,
             );
             let answer: Value = serde_json::from_str(&said.text).unwrap_or_default();
-            let same_words = told
-                .as_ref()
-                .err()
-                .is_none_or(|told| told.message.ends_with(answer["message"].as_str().unwrap_or("?")));
+            let same_words = told.as_ref().err().is_none_or(|told| {
+                told.message
+                    .ends_with(answer["message"].as_str().unwrap_or("?"))
+            });
             let same = told.is_ok() == cause.is_none()
                 && answer["cause"] == json!(cause)
                 && said.code == Some(cause.is_some().into());
-            if same && same_words { Ok(()) } else { Err((told, said)) }
+            if same && same_words {
+                Ok(())
+            } else {
+                Err((told, said))
+            }
         })
         .await;
     };
@@ -92,37 +123,72 @@ async fn a_budget_warns_then_refuses_at_every_site_and_a_team_member_sees_why() 
     shelf.wait_for_row(QUOTA, json!({"inUse": "0"})).await;
     let hundredths = seconds(shelf).await / 36;
     let set_budget = async |thousandths: i64| {
-        fleet.edit_everywhere(QUOTA_PATH, json!({"budget": {"gpuHoursPerMonth": format!("{thousandths}m")}})).await;
+        fleet
+            .edit_everywhere(
+                QUOTA_PATH,
+                json!({"budget": {"gpuHoursPerMonth": format!("{thousandths}m")}}),
+            )
+            .await;
     };
 
     set_budget(hundredths * 12).await;
-    desk.wait_for_reason(QUOTA_PATH, "WithinBudget", "BudgetNearlySpent").await;
-    let warned = desk.kubectl(&format!("{AS_TENANT} create -f examples/demo/1-gpu-pod.yaml")).await.ok();
+    desk.wait_for_reason(QUOTA_PATH, "WithinBudget", "BudgetNearlySpent")
+        .await;
+    let warned = desk
+        .kubectl(&format!(
+            "{AS_TENANT} create -f examples/demo/1-gpu-pod.yaml"
+        ))
+        .await
+        .ok();
     assert_says(&warned, "Warning: GPU quota vision: the fleet has used");
     assert_says(&ask("status").await.ok(), "83%");
     set_budget(hundredths * 10).await;
     for site in [shelf, desk] {
-        site.wait_for_reason(QUOTA_PATH, "WithinBudget", "BudgetSpent").await;
+        site.wait_for_reason(QUOTA_PATH, "WithinBudget", "BudgetSpent")
+            .await;
         refused(run(site, 1).await, "BudgetSpent");
     }
     agrees(1, Some("BudgetSpent")).await;
     assert_eq!(desk.list(PODS).await.len(), 1);
 
     // Shelf is idle now and writes nothing, and its figure goes on being complete.
-    let (as_of, report) = (shelf.row(QUOTA, "shelf").await["asOf"].take(), async || ask("report -o csv").await.ok());
-    let line = wait_for("shelf's figure to be complete past its last write", async || {
-        let line = report().await.lines().last().unwrap().to_owned();
-        if line.rsplit(',').next() > as_of.as_str() { Ok(line) } else { Err(line) }
-    })
+    let (as_of, report) = (shelf.row(QUOTA, "shelf").await["asOf"].take(), async || {
+        ask("report -o csv").await.ok()
+    });
+    let line = wait_for(
+        "shelf's figure to be complete past its last write",
+        async || {
+            let line = report().await.lines().last().unwrap().to_owned();
+            if line.rsplit(',').next() > as_of.as_str() {
+                Ok(line)
+            } else {
+                Err(line)
+            }
+        },
+    )
     .await;
-    assert_says(&line, &format!(",vision,shelf,{:.4},", hundredths as f64 / 100.0));
-    let figures =
-        |text: String| text.lines().map(|line| line.rsplit_once(',').unwrap().0.to_owned()).collect::<Vec<_>>();
-    assert_eq!(figures(report().await), figures(plugin(&fleet, "shelf", "report -o csv").await.ok()));
+    assert_says(
+        &line,
+        &format!(",vision,shelf,{:.4},", hundredths as f64 / 100.0),
+    );
+    let figures = |text: String| {
+        text.lines()
+            .map(|line| line.rsplit_once(',').unwrap().0.to_owned())
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(
+        figures(report().await),
+        figures(plugin(&fleet, "shelf", "report -o csv").await.ok())
+    );
 
-    fleet.edit_everywhere(QUOTA_PATH, json!({"budget": null})).await;
+    fleet
+        .edit_everywhere(QUOTA_PATH, json!({"budget": null}))
+        .await;
     fleet.set_links("*", "*", LinkState::Cut);
     agrees(21, Some("ShareStranded")).await;
-    assert_says(&ask("status vision").await.ok(), "Stranded: 40 GPUs idle at shelf.");
+    assert_says(
+        &ask("status vision").await.ok(),
+        "Stranded: 40 GPUs idle at shelf.",
+    );
     assert_eq!(ask("explain speech --gpus 1").await.code, Some(2));
 }

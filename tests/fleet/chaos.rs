@@ -32,7 +32,9 @@ struct Chaos<'a> {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_cap_holds_and_no_share_leaks() {
-    let number = |name, default| std::env::var(name).map_or(default, |text: String| text.parse::<u64>().unwrap());
+    let number = |name, default| {
+        std::env::var(name).map_or(default, |text: String| text.parse::<u64>().unwrap())
+    };
     let (seconds, seed) = (number("CHAOS_SECONDS", 60), number("CHAOS_SEED", 1));
     // The API server gives a webhook 10 s, and these ones store a pod at once.
     let fleet = fleet()
@@ -65,43 +67,68 @@ async fn the_cap_holds_and_no_share_leaks() {
     fleet.wait_for_contact().await;
     let limit = chaos.limit.get();
     for site in &fleet.sites {
-        wait_for("the limit", async || site.try_patch(QUOTA_PATH, &json!({"spec": {"limit": limit}})).await).await;
+        wait_for("the limit", async || {
+            site.try_patch(QUOTA_PATH, &json!({"spec": {"limit": limit}}))
+                .await
+        })
+        .await;
         wait_until("the pods to go", json!([]), async || {
-            _ = site.try_delete(&format!("{PODS}?gracePeriodSeconds=0")).await;
+            _ = site
+                .try_delete(&format!("{PODS}?gracePeriodSeconds=0"))
+                .await;
             site.get(PODS).await["items"].take()
         })
         .await;
     }
     fleet.wait_until_in_effect(QUOTA).await;
-    wait_for("all sites to show the same idle fleet, with all of its share", async || {
-        let rows = join_all(fleet.sites.iter().map(async |site| site.usage(QUOTA).await["sites"].take())).await;
-        let sum = |field: &str| {
-            rows[0]
-                .as_array()
-                .into_iter()
-                .flatten()
-                .map(|row| row[field].as_str().unwrap().parse::<u64>().unwrap())
-                .sum::<u64>()
-        };
-        let idle = (sum("share"), sum("inUse"), sum("reserved")) == (limit, 0, 0);
-        (idle && rows.iter().all(|other| *other == rows[0])).then_some(()).ok_or(rows.clone())
-    })
+    wait_for(
+        "all sites to show the same idle fleet, with all of its share",
+        async || {
+            let rows = join_all(
+                fleet
+                    .sites
+                    .iter()
+                    .map(async |site| site.usage(QUOTA).await["sites"].take()),
+            )
+            .await;
+            let sum = |field: &str| {
+                rows[0]
+                    .as_array()
+                    .into_iter()
+                    .flatten()
+                    .map(|row| row[field].as_str().unwrap().parse::<u64>().unwrap())
+                    .sum::<u64>()
+            };
+            let idle = (sum("share"), sum("inUse"), sum("reserved")) == (limit, 0, 0);
+            (idle && rows.iter().all(|other| *other == rows[0]))
+                .then_some(())
+                .ok_or(rows.clone())
+        },
+    )
     .await;
     assert_eq!(
-        fleet["desk"].usage(QUOTA).await["sites"].as_array().unwrap().len(),
+        fleet["desk"].usage(QUOTA).await["sites"]
+            .as_array()
+            .unwrap()
+            .len(),
         3,
         "a fault cost a site its ledger"
     );
     // A connection to a replica that was killed may still be in the API server's pool.
-    wait_for("the whole quota", async || run(&fleet["bench"], limit).await).await;
+    wait_for("the whole quota", async || {
+        run(&fleet["bench"], limit).await
+    })
+    .await;
     refused(run(&fleet["bench"], 1).await, "LimitReached");
 }
 
 impl Chaos<'_> {
     /// Paces the load and the faults. Returns whether the run goes on.
     async fn pause(&self, millis: u64) -> bool {
-        tokio::time::sleep(Duration::from_millis(millis).min(self.until.saturating_duration_since(Instant::now())))
-            .await;
+        tokio::time::sleep(
+            Duration::from_millis(millis).min(self.until.saturating_duration_since(Instant::now())),
+        )
+        .await;
         Instant::now() < self.until
     }
 
@@ -117,7 +144,9 @@ impl Chaos<'_> {
             held <= self.bound.get(),
             "pods hold {held} of {}: {:?}",
             self.bound.get(),
-            pods.iter().filter(|(_, gpus)| **gpus > 0).collect::<Vec<_>>()
+            pods.iter()
+                .filter(|(_, gpus)| **gpus > 0)
+                .collect::<Vec<_>>()
         );
     }
 
@@ -136,9 +165,11 @@ impl Chaos<'_> {
                         self.count("pods admitted that filled the quota");
                     }
                 }
-                Err(refusal) => {
-                    self.count(if refusal.code == 403 { "pods refused" } else { "creates that met a fault" })
-                }
+                Err(refusal) => self.count(if refusal.code == 403 {
+                    "pods refused"
+                } else {
+                    "creates that met a fault"
+                }),
             }
         }
     }
@@ -161,9 +192,16 @@ impl Chaos<'_> {
             if let Some(path) = paths.into_iter().choose(&mut rng) {
                 self.pods.borrow_mut().insert((at, path.clone()), 0);
                 if rng.random() {
-                    _ = site.try_patch(&format!("{path}/status"), &json!({"status": {"phase": "Succeeded"}})).await;
+                    _ = site
+                        .try_patch(
+                            &format!("{path}/status"),
+                            &json!({"status": {"phase": "Succeeded"}}),
+                        )
+                        .await;
                 }
-                _ = site.try_delete(&format!("{path}?gracePeriodSeconds=0")).await;
+                _ = site
+                    .try_delete(&format!("{path}?gracePeriodSeconds=0"))
+                    .await;
             }
         }
     }
@@ -175,8 +213,15 @@ impl Chaos<'_> {
                 return;
             }
             let site = &self.fleet.sites[rng.random_range(0..3)];
-            let replica = if rng.random() { site.accountant().await } else { &site.replicas[rng.random_range(0..2)] };
-            assert!(site.replicas.iter().all(harness::Replica::is_running), "a controller has exited");
+            let replica = if rng.random() {
+                site.accountant().await
+            } else {
+                &site.replicas[rng.random_range(0..2)]
+            };
+            assert!(
+                site.replicas.iter().all(harness::Replica::is_running),
+                "a controller has exited"
+            );
             match turn % 4 {
                 0 | 3 => {
                     self.count("replicas killed");
@@ -201,12 +246,17 @@ impl Chaos<'_> {
 
     async fn break_links(&self, mut rng: SmallRng) {
         while self.pause(rng.random_range(2000..10_000)).await {
-            let (one, other) =
-                (harness::story::SITES[rng.random_range(0..3)], ["*", "shelf", "desk"][rng.random_range(0..3)]);
+            let (one, other) = (
+                harness::story::SITES[rng.random_range(0..3)],
+                ["*", "shelf", "desk"][rng.random_range(0..3)],
+            );
             let (state, what) = [
                 (LinkState::Cut, "links cut"),
                 (LinkState::Silent, "links silenced"),
-                (LinkState::Delayed(Duration::from_millis(300)), "links delayed"),
+                (
+                    LinkState::Delayed(Duration::from_millis(300)),
+                    "links delayed",
+                ),
             ][rng.random_range(0..3)];
             self.count(what);
             self.fleet.set_links(one, other, state);
@@ -224,8 +274,11 @@ impl Chaos<'_> {
             self.count("limit changes");
             self.limit.set(limit);
             self.bound.set(self.bound.get().max(limit));
-            wait_for("the new limit", async || home.try_patch(QUOTA_PATH, &json!({"spec": {"limit": limit}})).await)
-                .await;
+            wait_for("the new limit", async || {
+                home.try_patch(QUOTA_PATH, &json!({"spec": {"limit": limit}}))
+                    .await
+            })
+            .await;
             // From the moment that the home says so, the lower limit must hold.
             while home.condition(QUOTA_PATH, "LimitInEffect").await["reason"] != "InEffect" {
                 if !self.pause(200).await {

@@ -9,14 +9,24 @@ const DEPLOYMENT: &str = "/apis/apps/v1/namespaces/gpupact-system/deployments/gp
 /// A cluster with the CRDs, and nothing else of ours.
 async fn bare() -> Fleet {
     let fleet = fleet().install(&["shelf"]).await;
-    fleet["shelf"].kubectl("delete -f deploy/manifests.yaml --wait=false").await.ok();
+    fleet["shelf"]
+        .kubectl("delete -f deploy/manifests.yaml --wait=false")
+        .await
+        .ok();
     fleet
 }
 
 async fn helm(fleet: &Fleet, command: &str, values: &Value) -> Output {
     let mut helm = fleet.sandbox.command(tool("helm"));
-    helm.env("KUBECONFIG", fleet.kubeconfig()).args(command.split(' '));
-    helm.args(["gpupact", "deploy/chart", "--namespace=gpupact-system", "--set=site=shelf", "--values"]);
+    helm.env("KUBECONFIG", fleet.kubeconfig())
+        .args(command.split(' '));
+    helm.args([
+        "gpupact",
+        "deploy/chart",
+        "--namespace=gpupact-system",
+        "--set=site=shelf",
+        "--values",
+    ]);
     helm.arg(fleet.sandbox.write("values.json", values.to_string()));
     fleet.sandbox.run(helm).await
 }
@@ -31,13 +41,40 @@ async fn a_first_install_refuses_what_the_policies_would_and_adopts_a_site_that_
         json!({"quotas": {"vision": spec}})
     };
     let mistakes = [
-        (quota("sites", json!([{"name": "desk", "min": 2, "max": "1.5"}])), "the min of desk is above its max"),
-        (quota("sites", json!([{"name": "desk", "restingShare": "1m", "max": 0}])), "the restingShare of desk"),
-        (quota("sites", json!([{"name": "a", "min": 4}, {"name": "b", "min": "2001m"}])), "Lower a min"),
-        (quota("limit", json!("2000k")), "quotas.vision.limit: the most is 1000000"),
-        (quota("limit", json!(1_000_001)), "quotas.vision.limit: the most is 1000000"),
-        (quota("resources", json!({"gpu": 1})), "gpu is no extended resource"),
-        (json!({"sites": {"shelf": {"addresses": ["shelf:79460"]}}}), "sites.shelf.addresses: a port is from 1"),
+        (
+            quota("sites", json!([{"name": "desk", "min": 2, "max": "1.5"}])),
+            "the min of desk is above its max",
+        ),
+        (
+            quota(
+                "sites",
+                json!([{"name": "desk", "restingShare": "1m", "max": 0}]),
+            ),
+            "the restingShare of desk",
+        ),
+        (
+            quota(
+                "sites",
+                json!([{"name": "a", "min": 4}, {"name": "b", "min": "2001m"}]),
+            ),
+            "Lower a min",
+        ),
+        (
+            quota("limit", json!("2000k")),
+            "quotas.vision.limit: the most is 1000000",
+        ),
+        (
+            quota("limit", json!(1_000_001)),
+            "quotas.vision.limit: the most is 1000000",
+        ),
+        (
+            quota("resources", json!({"gpu": 1})),
+            "gpu is no extended resource",
+        ),
+        (
+            json!({"sites": {"shelf": {"addresses": ["shelf:79460"]}}}),
+            "sites.shelf.addresses: a port is from 1",
+        ),
         (json!({"ports": {"webhook": 8080}}), "must differ"),
     ];
     for (values, words) in mistakes {
@@ -48,20 +85,30 @@ async fn a_first_install_refuses_what_the_policies_would_and_adopts_a_site_that_
     assert_eq!(site.try_get(DEPLOYMENT).await.unwrap_err().code, 404);
 
     // What only just fits passes the chart, and at the upgrade the policies too.
-    let mut values =
-        quota("sites", ["a", "b", "c"].map(|name| json!({"name": name, "min": "100m", "max": "0.1"})).into());
+    let mut values = quota(
+        "sites",
+        ["a", "b", "c"]
+            .map(|name| json!({"name": name, "min": "100m", "max": "0.1"}))
+            .into(),
+    );
     values["quotas"]["vision"]["limit"] = json!("300m");
     helm(&fleet, "install", &values).await.ok();
 
     plugin(&fleet, "shelf", "ca init").await.ok();
     plugin(&fleet, "shelf", "site add shelf").await.ok();
-    plugin(&fleet, "shelf", "site add desk --peer --address [::1]:7946").await.ok();
+    plugin(&fleet, "shelf", "site add desk --peer --address [::1]:7946")
+        .await
+        .ok();
     let before = site.get("gpusites/desk").await["metadata"]["uid"].take();
     values["peers"] = json!({"enabled": true});
-    values["sites"] = json!({"shelf": null, "desk": {"addresses": ["[::1]:7946"], "retired": true}});
+    values["sites"] =
+        json!({"shelf": null, "desk": {"addresses": ["[::1]:7946"], "retired": true}});
     helm(&fleet, "upgrade", &values).await.ok();
     let adopted = site.get("gpusites/desk").await;
-    assert_eq!((&adopted["metadata"]["uid"], &adopted["spec"]["retired"]), (&before, &json!(true)));
+    assert_eq!(
+        (&adopted["metadata"]["uid"], &adopted["spec"]["retired"]),
+        (&before, &json!(true))
+    );
 }
 
 #[tokio::test]
@@ -71,9 +118,15 @@ async fn the_values_for_each_platform_reach_the_objects_that_they_are_for() {
     helm(&fleet, "install", &json!({})).await.ok();
     // OpenShift refuses a pod that picks its own user, and AKS edits a webhook that lacks this annotation.
     let security = site.get(DEPLOYMENT).await["spec"]["template"]["spec"]["securityContext"].take();
-    assert_eq!(security, json!({"runAsNonRoot": true, "seccompProfile": {"type": "RuntimeDefault"}}));
+    assert_eq!(
+        security,
+        json!({"runAsNonRoot": true, "seccompProfile": {"type": "RuntimeDefault"}})
+    );
     for configuration in [VALIDATING, MUTATING] {
-        assert_eq!(site.get(configuration).await["metadata"]["annotations"]["admissions.enforcer/disabled"], "true");
+        assert_eq!(
+            site.get(configuration).await["metadata"]["annotations"]["admissions.enforcer/disabled"],
+            "true"
+        );
     }
 
     for (group, kind) in [
@@ -85,7 +138,8 @@ async fn the_values_for_each_platform_reach_the_objects_that_they_are_for() {
         stand_in_for_crd(site, group, kind).await;
     }
     let term = json!({"topologyKey": "topology.kubernetes.io/zone", "labelSelector": {}});
-    let affinity = json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}});
+    let affinity =
+        json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}});
     let values = json!({
         "hostNetwork": true,
         "ports": {"webhook": 10250, "metrics": 18080},
@@ -108,35 +162,63 @@ async fn the_values_for_each_platform_reach_the_objects_that_they_are_for() {
         template["metadata"]["labels"],
         json!({"app.kubernetes.io/name": "gpupact", "owner": "ml", "tier": "control"})
     );
-    assert_eq!((&pod["hostNetwork"], &pod["affinity"]), (&json!(true), &affinity));
     assert_eq!(
-        (&pod["securityContext"]["runAsUser"], &pod["securityContext"]["runAsNonRoot"]),
+        (&pod["hostNetwork"], &pod["affinity"]),
+        (&json!(true), &affinity)
+    );
+    assert_eq!(
+        (
+            &pod["securityContext"]["runAsUser"],
+            &pod["securityContext"]["runAsNonRoot"]
+        ),
         (&json!(1_000_650_000), &json!(true))
     );
     assert_eq!(container["ports"][0]["containerPort"], 10250);
-    for (name, value) in
-        [("GPUPACT_WEBHOOK_LISTEN", "[::]:10250"), ("GPUPACT_METRICS_LISTEN", "[::]:18080"), ("RUST_LOG", "debug")]
-    {
-        assert!(container["env"].as_array().unwrap().contains(&json!({"name": name, "value": value})), "{container}");
+    for (name, value) in [
+        ("GPUPACT_WEBHOOK_LISTEN", "[::]:10250"),
+        ("GPUPACT_METRICS_LISTEN", "[::]:18080"),
+        ("RUST_LOG", "debug"),
+    ] {
+        assert!(
+            container["env"]
+                .as_array()
+                .unwrap()
+                .contains(&json!({"name": name, "value": value})),
+            "{container}"
+        );
     }
-    let policy = site.get("/apis/networking.k8s.io/v1/namespaces/gpupact-system/networkpolicies/gpupact").await;
+    let policy = site
+        .get("/apis/networking.k8s.io/v1/namespaces/gpupact-system/networkpolicies/gpupact")
+        .await;
     assert_eq!(policy["spec"]["ingress"][1]["ports"][0]["port"], 10250);
     for configuration in [VALIDATING, MUTATING] {
         let metadata = site.get(configuration).await["metadata"].take();
-        for (name, value) in
-            [("admissions.enforcer/disabled", "true"), ("example.com/leave", "alone"), ("example.com/ticket", "12")]
-        {
+        for (name, value) in [
+            ("admissions.enforcer/disabled", "true"),
+            ("example.com/leave", "alone"),
+            ("example.com/ticket", "12"),
+        ] {
             assert_eq!(metadata["annotations"][name], value);
         }
         assert_eq!(metadata["labels"]["owner"], "ml");
     }
 
     let monitoring = "/apis/monitoring.coreos.com/v1/namespaces/gpupact-system";
-    let monitor = site.get(&format!("{monitoring}/servicemonitors/gpupact")).await;
+    let monitor = site
+        .get(&format!("{monitoring}/servicemonitors/gpupact"))
+        .await;
     assert_eq!(monitor["metadata"]["labels"]["release"], "prometheus");
-    assert_eq!(monitor["spec"]["endpoints"], json!([{"port": "metrics", "interval": "15s"}]));
-    let alerts: Value = serde_saphyr::from_str(include_str!("../../deploy/monitoring/alerts.yaml")).unwrap();
-    assert_eq!(site.get(&format!("{monitoring}/prometheusrules/gpupact")).await["spec"], alerts);
+    assert_eq!(
+        monitor["spec"]["endpoints"],
+        json!([{"port": "metrics", "interval": "15s"}])
+    );
+    let alerts: Value =
+        serde_saphyr::from_str(include_str!("../../deploy/monitoring/alerts.yaml")).unwrap();
+    assert_eq!(
+        site.get(&format!("{monitoring}/prometheusrules/gpupact"))
+            .await["spec"],
+        alerts
+    );
 
     // With cert-manager the controller still owns the paths, and no longer the CA bundle.
     let as_controller = async |pointer: &str, value: &str| {
@@ -146,14 +228,27 @@ async fn the_values_for_each_platform_reach_the_objects_that_they_are_for() {
         let file = fleet.sandbox.write("edited.json", edited.to_string());
         let account = "system:serviceaccount:gpupact-system:gpupact";
         // As it is, without the annotation that kubectl would add.
-        site.kubectl(&format!("replace --raw {VALIDATING}?dryRun=All --as {account} -f {}", file.display())).await
+        site.kubectl(&format!(
+            "replace --raw {VALIDATING}?dryRun=All --as {account} -f {}",
+            file.display()
+        ))
+        .await
     };
     let refusal = wait_for("the policy", async || {
         let output = as_controller("/webhooks/0/clientConfig/caBundle", "YQ==").await;
-        if output.success { Err("updated") } else { Ok(output.text) }
+        if output.success {
+            Err("updated")
+        } else {
+            Ok(output.text)
+        }
     });
     assert_says(&refusal.await, "that cert-manager injects");
-    as_controller("/webhooks/0/clientConfig/service/path", &format!("/validate-pods-{}", "a".repeat(32))).await.ok();
+    as_controller(
+        "/webhooks/0/clientConfig/service/path",
+        &format!("/validate-pods-{}", "a".repeat(32)),
+    )
+    .await
+    .ok();
 }
 
 /// It takes any spec.
@@ -163,6 +258,14 @@ async fn stand_in_for_crd(site: &Site, group: &str, kind: &str) {
     let version = json!({"name": "v1", "served": true, "storage": true, "schema": schema});
     let spec = json!({"group": group, "scope": "Namespaced", "names": {"kind": kind, "plural": plural}, "versions": [version]});
     let crd = json!({"metadata": {"name": format!("{plural}.{group}")}, "spec": spec});
-    site.post("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", &crd).await.unwrap();
-    wait_for("the CRD", async || site.try_get(&format!("/apis/{group}/v1/{plural}")).await).await;
+    site.post(
+        "/apis/apiextensions.k8s.io/v1/customresourcedefinitions",
+        &crd,
+    )
+    .await
+    .unwrap();
+    wait_for("the CRD", async || {
+        site.try_get(&format!("/apis/{group}/v1/{plural}")).await
+    })
+    .await;
 }

@@ -22,17 +22,26 @@ async fn with_dra(limit: u64, controllers: &str) -> Option<Fleet> {
         eprintln!("this Kubernetes has no DRA, so only that was tested");
         return None;
     }
-    let builder = fleet().flag("--checkpoint-interval=1s").server_flag("--feature-gates=DRAExtendedResource=true");
+    let builder = fleet()
+        .flag("--checkpoint-interval=1s")
+        .server_flag("--feature-gates=DRAExtendedResource=true");
     let fleet = alone(builder, limit).await;
     let site = &fleet["shelf"];
     site.plane.start_controllers(controllers);
     site.add_node("node", json!({}), 0).await;
-    let class = json!({"metadata": {"name": CLASS}, "spec": {"extendedResourceName": "amd.com/gpu"}});
-    site.post(&format!("{DRA}/deviceclasses"), &class).await.unwrap();
-    let devices: Vec<Value> = (0..8).map(|number| json!({"name": format!("gpu-{number}")})).collect();
+    let class =
+        json!({"metadata": {"name": CLASS}, "spec": {"extendedResourceName": "amd.com/gpu"}});
+    site.post(&format!("{DRA}/deviceclasses"), &class)
+        .await
+        .unwrap();
+    let devices: Vec<Value> = (0..8)
+        .map(|number| json!({"name": format!("gpu-{number}")}))
+        .collect();
     let pool = json!({"name": "node", "generation": 1, "resourceSliceCount": 1});
     let slice = json!({"metadata": {"name": "node"}, "spec": {"driver": CLASS, "nodeName": "node", "pool": pool, "devices": devices}});
-    site.post(&format!("{DRA}/resourceslices"), &slice).await.unwrap();
+    site.post(&format!("{DRA}/resourceslices"), &slice)
+        .await
+        .unwrap();
     Some(fleet)
 }
 
@@ -45,57 +54,118 @@ fn exactly(class: &str, count: u64) -> Value {
 }
 
 fn using(source: &str, name: &str) -> Value {
-    let container = json!({"name": "main", "image": "trainer", "resources": {"claims": [{"name": "gpu"}]}});
+    let container =
+        json!({"name": "main", "image": "trainer", "resources": {"claims": [{"name": "gpu"}]}});
     json!({"metadata": {"generateName": "train-"}, "spec": {"containers": [container], "resourceClaims": [{"name": "gpu", source: name}]}})
 }
 
 async fn scheduled(site: &Site, pod: &Value) -> String {
     let path = site.create_pod(QUOTA, pod).await.unwrap();
-    wait_until("the pod's node", "node", async || site.get(&path).await["spec"]["nodeName"].take()).await;
+    wait_until("the pod's node", "node", async || {
+        site.get(&path).await["spec"]["nodeName"].take()
+    })
+    .await;
     path
 }
 
 #[tokio::test]
 async fn a_claim_holds_its_worst_case_once_and_is_billed_for_its_allocation() {
-    let Some(fleet) = with_dra(40, "resource-claim-controller,garbage-collector-controller").await else { return };
+    let Some(fleet) = with_dra(40, "resource-claim-controller,garbage-collector-controller").await
+    else {
+        return;
+    };
     let site = &fleet["shelf"];
     let tenant = site.tenant(QUOTA).await;
     site.plane.start_scheduler();
 
-    tenant.post(CLAIMS, &claim("shared", exactly(CLASS, 1))).await.unwrap();
-    site.wait_for_row(QUOTA, json!({"inUse": "1", "running": null})).await;
-    assert_eq!(tenant.post(CLAIMS, &claim("shared", exactly(CLASS, 1))).await.unwrap_err().reason, "AlreadyExists");
+    tenant
+        .post(CLAIMS, &claim("shared", exactly(CLASS, 1)))
+        .await
+        .unwrap();
+    site.wait_for_row(QUOTA, json!({"inUse": "1", "running": null}))
+        .await;
+    assert_eq!(
+        tenant
+            .post(CLAIMS, &claim("shared", exactly(CLASS, 1)))
+            .await
+            .unwrap_err()
+            .reason,
+        "AlreadyExists"
+    );
     for _ in 0..2 {
         scheduled(site, &using("resourceClaimName", "shared")).await;
     }
-    site.wait_for_row(QUOTA, json!({"inUse": "1", "started": "1", "reserved": "0", "running": "1"})).await;
-    wait_until("a bill", true, async || site.row(QUOTA, "shelf").await["gpuSeconds"].as_i64() > Some(0)).await;
+    site.wait_for_row(
+        QUOTA,
+        json!({"inUse": "1", "started": "1", "reserved": "0", "running": "1"}),
+    )
+    .await;
+    wait_until("a bill", true, async || {
+        site.row(QUOTA, "shelf").await["gpuSeconds"].as_i64() > Some(0)
+    })
+    .await;
     site.remove_pod(PODS).await;
-    site.wait_for_row(QUOTA, json!({"inUse": "1", "running": null})).await;
+    site.wait_for_row(QUOTA, json!({"inUse": "1", "running": null}))
+        .await;
 
-    let all = json!([{"name": "gpu", "exactly": {"deviceClassName": CLASS, "allocationMode": "All"}}]);
-    let template = json!({"metadata": {"name": "all"}, "spec": {"spec": {"devices": {"requests": all}}}});
-    tenant.post(&format!("{DRA}/namespaces/vision/resourceclaimtemplates"), &template).await.unwrap();
+    let all =
+        json!([{"name": "gpu", "exactly": {"deviceClassName": CLASS, "allocationMode": "All"}}]);
+    let template =
+        json!({"metadata": {"name": "all"}, "spec": {"spec": {"devices": {"requests": all}}}});
+    tenant
+        .post(
+            &format!("{DRA}/namespaces/vision/resourceclaimtemplates"),
+            &template,
+        )
+        .await
+        .unwrap();
     let pod = scheduled(site, &using("resourceClaimTemplateName", "all")).await;
-    site.wait_for_row(QUOTA, json!({"inUse": "33", "running": "8"})).await;
-    assert_says(&refused(tenant.post(CLAIMS, &claim("more", exactly(CLASS, 8))).await, "LimitReached"), "33 of 40");
+    site.wait_for_row(QUOTA, json!({"inUse": "33", "running": "8"}))
+        .await;
+    assert_says(
+        &refused(
+            tenant.post(CLAIMS, &claim("more", exactly(CLASS, 8))).await,
+            "LimitReached",
+        ),
+        "33 of 40",
+    );
     site.set_phase(&pod, "Succeeded").await;
-    site.wait_for_row(QUOTA, json!({"inUse": "1", "running": null})).await;
+    site.wait_for_row(QUOTA, json!({"inUse": "1", "running": null}))
+        .await;
 
     site.kill();
-    tenant.post(CLAIMS, &claim("nic", exactly("compute-domain-daemon.nvidia.com", 1))).await.unwrap();
-    assert_eq!(tenant.post(CLAIMS, &claim("gpu", exactly(CLASS, 1))).await.unwrap_err().code, 500);
+    tenant
+        .post(
+            CLAIMS,
+            &claim("nic", exactly("compute-domain-daemon.nvidia.com", 1)),
+        )
+        .await
+        .unwrap();
+    assert_eq!(
+        tenant
+            .post(CLAIMS, &claim("gpu", exactly(CLASS, 1)))
+            .await
+            .unwrap_err()
+            .code,
+        500
+    );
 }
 
 #[tokio::test]
 async fn the_schedulers_claim_for_a_pod_is_free_and_a_users_copy_of_it_is_not() {
-    let Some(fleet) = with_dra(3, "resource-claim-controller").await else { return };
+    let Some(fleet) = with_dra(3, "resource-claim-controller").await else {
+        return;
+    };
     let site = &fleet["shelf"];
-    let path = site.create_pod(QUOTA, &asking(json!({"amd.com/gpu": "1"}))).await.unwrap();
+    let path = site
+        .create_pod(QUOTA, &asking(json!({"amd.com/gpu": "1"})))
+        .await
+        .unwrap();
     let metadata = site.get(&path).await["metadata"].take();
     let forged = |name: &str, count: u64| {
         let mut claim = claim(name, exactly(CLASS, count));
-        claim["metadata"]["annotations"] = json!({"resource.kubernetes.io/extended-resource-claim": "true"});
+        claim["metadata"]["annotations"] =
+            json!({"resource.kubernetes.io/extended-resource-claim": "true"});
         let owner = json!({"apiVersion": "v1", "kind": "Pod", "name": metadata["name"], "uid": metadata["uid"], "controller": true});
         claim["metadata"]["ownerReferences"] = json!([owner]);
         claim
@@ -104,18 +174,30 @@ async fn the_schedulers_claim_for_a_pod_is_free_and_a_users_copy_of_it_is_not() 
     // While the pod still waits, only the right to bind it tells a scheduler from a user.
     let user = site.tenant(QUOTA).await;
     user.post(CLAIMS, &forged("early", 2)).await.unwrap();
-    refused(user.post(CLAIMS, &forged("too-many", 1)).await, "LimitReached");
+    refused(
+        user.post(CLAIMS, &forged("too-many", 1)).await,
+        "LimitReached",
+    );
     holds(site, "3").await;
 
     // The scheduler would take that for a leftover of its own. The quota is full when it makes one.
     site.delete(&format!("{CLAIMS}/early")).await;
     holds(site, "1").await;
-    user.post(CLAIMS, &claim("filler", exactly(CLASS, 2))).await.unwrap();
+    user.post(CLAIMS, &claim("filler", exactly(CLASS, 2)))
+        .await
+        .unwrap();
     site.plane.start_scheduler();
-    wait_until("the pod's node", "node", async || site.get(&path).await["spec"]["nodeName"].take()).await;
+    wait_until("the pod's node", "node", async || {
+        site.get(&path).await["spec"]["nodeName"].take()
+    })
+    .await;
     assert_eq!(site.list(CLAIMS).await.len(), 2);
     site.delete(&format!("{CLAIMS}/filler")).await;
-    site.wait_for_row(QUOTA, json!({"inUse": "1", "reserved": "0", "running": "1"})).await;
+    site.wait_for_row(
+        QUOTA,
+        json!({"inUse": "1", "reserved": "0", "running": "1"}),
+    )
+    .await;
 
     // Once the pod is bound, even someone with that right pays.
     site.post(CLAIMS, &forged("late", 1)).await.unwrap();
@@ -124,17 +206,30 @@ async fn the_schedulers_claim_for_a_pod_is_free_and_a_users_copy_of_it_is_not() 
     site.start().await;
     site.post(CLAIMS, &forged("last", 1)).await.unwrap();
     holds(site, "3").await;
-    refused(site.post(CLAIMS, &forged("too-many", 1)).await, "LimitReached");
+    refused(
+        site.post(CLAIMS, &forged("too-many", 1)).await,
+        "LimitReached",
+    );
 }
 
 #[tokio::test]
 async fn our_charge_equals_a_real_resource_quotas_for_random_claims() {
-    let Some(fleet) = with_dra(100_000, "resourcequota").await else { return };
+    let Some(fleet) = with_dra(100_000, "resourcequota").await else {
+        return;
+    };
     let site = &fleet["shelf"];
-    let (quotas, resource) =
-        ("/api/v1/namespaces/vision/resourcequotas", format!("{CLASS}.deviceclass.resource.k8s.io/devices"));
-    site.post(quotas, &json!({"metadata": {"name": "gpus"}, "spec": {"hard": {&resource: "100k"}}})).await.unwrap();
-    let theirs = async || site.get(&format!("{quotas}/gpus")).await["status"]["used"][&resource].take();
+    let (quotas, resource) = (
+        "/api/v1/namespaces/vision/resourcequotas",
+        format!("{CLASS}.deviceclass.resource.k8s.io/devices"),
+    );
+    site.post(
+        quotas,
+        &json!({"metadata": {"name": "gpus"}, "spec": {"hard": {&resource: "100k"}}}),
+    )
+    .await
+    .unwrap();
+    let theirs =
+        async || site.get(&format!("{quotas}/gpus")).await["status"]["used"][&resource].take();
     wait_until("the ResourceQuota's use", "0", theirs).await;
 
     let mut rng = SmallRng::seed_from_u64(1);
@@ -162,11 +257,29 @@ async fn our_charge_equals_a_real_resource_quotas_for_random_claims() {
         if number == 0 {
             fleet.add_quota("none", json!({"limit": 0})).await;
         }
-        let message =
-            refused(site.tenant("none").await.post(&CLAIMS.replace(QUOTA, "none"), &claim).await, "LimitReached");
-        total += message.split("requested: ").nth(1).unwrap().split(' ').next().unwrap().parse::<u64>().unwrap();
+        let message = refused(
+            site.tenant("none")
+                .await
+                .post(&CLAIMS.replace(QUOTA, "none"), &claim)
+                .await,
+            "LimitReached",
+        );
+        total += message
+            .split("requested: ")
+            .nth(1)
+            .unwrap()
+            .split(' ')
+            .next()
+            .unwrap()
+            .parse::<u64>()
+            .unwrap();
         site.tenant(QUOTA).await.post(CLAIMS, &claim).await.unwrap();
-        wait_until(&format!("their charge after {claim}"), total.to_string(), theirs).await;
+        wait_until(
+            &format!("their charge after {claim}"),
+            total.to_string(),
+            theirs,
+        )
+        .await;
     }
     holds(site, &total.to_string()).await;
 }

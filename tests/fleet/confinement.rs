@@ -13,14 +13,21 @@ async fn account(fleet: &Fleet) -> Api {
 }
 
 /// A dry run of an update, which is the only write that the account may make to a webhook configuration.
-async fn try_edit(account: &Api, configuration: &str, pointer: &str, value: &Value) -> Result<Value, Refusal> {
+async fn try_edit(
+    account: &Api,
+    configuration: &str,
+    pointer: &str,
+    value: &Value,
+) -> Result<Value, Refusal> {
     let mut object = account.get(configuration).await;
     let (parent, field) = pointer.rsplit_once('/').unwrap();
     match object.pointer_mut(parent).unwrap() {
         Value::Array(items) => items.push(value.clone()),
         fields => fields[field] = value.clone(),
     }
-    account.call(Method::PUT, &format!("{configuration}?dryRun=All"), &object).await
+    account
+        .call(Method::PUT, &format!("{configuration}?dryRun=All"), &object)
+        .await
 }
 
 #[tokio::test]
@@ -35,17 +42,25 @@ async fn the_controller_may_do_no_more_than_it_needs() {
         "delete gpuledgers",
         "get secrets",
     ] {
-        let answer =
-            site.kubectl(&format!("auth can-i {question} --as system:serviceaccount:gpupact-system:gpupact")).await;
+        let answer = site
+            .kubectl(&format!(
+                "auth can-i {question} --as system:serviceaccount:gpupact-system:gpupact"
+            ))
+            .await;
         assert!(answer.text.ends_with("no\n"), "{question}: {}", answer.text);
     }
     run(site, 1).await.unwrap();
     site.wait_for_row(QUOTA, json!({"inUse": "1"})).await;
-    assert!(!site.replicas[0].log().contains("forbidden"), "{}", site.replicas[0].log());
+    assert!(
+        !site.replicas[0].log().contains("forbidden"),
+        "{}",
+        site.replicas[0].log()
+    );
 }
 
 #[tokio::test]
-async fn the_account_can_neither_point_a_webhook_elsewhere_nor_widen_it_nor_get_another_accounts_token() {
+async fn the_account_can_neither_point_a_webhook_elsewhere_nor_widen_it_nor_get_another_accounts_token()
+ {
     let fleet = fleet().without_peers().install(&["shelf"]).await;
     let (site, account) = (&fleet["shelf"], account(&fleet).await);
     let secrets = "/api/v1/namespaces/gpupact-system/secrets?dryRun=All";
@@ -53,14 +68,21 @@ async fn the_account_can_neither_point_a_webhook_elsewhere_nor_widen_it_nor_get_
         "metadata": {"name": "gpupact-webhook-ca", "annotations": {"kubernetes.io/service-account.name": "default"}},
         "type": "kubernetes.io/service-account-token",
     });
-    let other_name =
-        json!({"metadata": {"name": "other"}, "type": "kubernetes.io/tls", "data": {"tls.crt": "", "tls.key": ""}});
+    let other_name = json!({"metadata": {"name": "other"}, "type": "kubernetes.io/tls", "data": {"tls.crt": "", "tls.key": ""}});
     let leases = "/apis/coordination.k8s.io/v1/namespaces/gpupact-system/leases?dryRun=All";
-    for (collection, object) in
-        [(secrets, token), (secrets, other_name), (leases, json!({"metadata": {"name": "other"}}))]
-    {
-        let refusal =
-            wait_for("the policy", async || account.post(collection, &object).await.err().ok_or("created")).await;
+    for (collection, object) in [
+        (secrets, token),
+        (secrets, other_name),
+        (leases, json!({"metadata": {"name": "other"}})),
+    ] {
+        let refusal = wait_for("the policy", async || {
+            account
+                .post(collection, &object)
+                .await
+                .err()
+                .ok_or("created")
+        })
+        .await;
         assert_says(&refusal.message, "gpupact may only create its own");
     }
 
@@ -71,22 +93,59 @@ async fn the_account_can_neither_point_a_webhook_elsewhere_nor_widen_it_nor_get_
         json!({"service": service})
     };
     let elsewhere = format!("https://{}/validate-pods", fleet.sandbox.address());
-    let every_kind = json!({"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["*"], "resources": ["*"]});
+    let every_kind =
+        json!({"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["*"], "resources": ["*"]});
     let another = json!({"name": "a.example.com", "admissionReviewVersions": ["v1"], "sideEffects": "None", "clientConfig": {"service": ours}});
     let owner = json!([{"apiVersion": "v1", "kind": "Namespace", "name": "gone", "uid": "gone"}]);
     let edits = [
-        ("/webhooks/0/clientConfig", json!({"url": elsewhere}), "point a webhook elsewhere"),
-        ("/webhooks/0/clientConfig", service("name", json!("other")), "point a webhook elsewhere"),
-        ("/webhooks/0/clientConfig", service("namespace", json!("default")), "point a webhook elsewhere"),
-        ("/webhooks/0/clientConfig", service("port", json!(8443)), "point a webhook elsewhere"),
-        ("/webhooks/0/clientConfig", service("path", json!("/other")), "point a webhook elsewhere"),
+        (
+            "/webhooks/0/clientConfig",
+            json!({"url": elsewhere}),
+            "point a webhook elsewhere",
+        ),
+        (
+            "/webhooks/0/clientConfig",
+            service("name", json!("other")),
+            "point a webhook elsewhere",
+        ),
+        (
+            "/webhooks/0/clientConfig",
+            service("namespace", json!("default")),
+            "point a webhook elsewhere",
+        ),
+        (
+            "/webhooks/0/clientConfig",
+            service("port", json!(8443)),
+            "point a webhook elsewhere",
+        ),
+        (
+            "/webhooks/0/clientConfig",
+            service("path", json!("/other")),
+            "point a webhook elsewhere",
+        ),
         ("/webhooks/0/rules/-", every_kind, "a webhook's rules"),
         ("/webhooks/0/rules", Value::Null, "a webhook's rules"),
-        ("/webhooks/0/namespaceSelector", json!({}), "a webhook's rules"),
-        ("/webhooks/0/matchConditions", Value::Null, "a webhook's rules"),
-        ("/webhooks/0/matchConditions/0/expression", json!("true"), "a webhook's rules"),
+        (
+            "/webhooks/0/namespaceSelector",
+            json!({}),
+            "a webhook's rules",
+        ),
+        (
+            "/webhooks/0/matchConditions",
+            Value::Null,
+            "a webhook's rules",
+        ),
+        (
+            "/webhooks/0/matchConditions/0/expression",
+            json!("true"),
+            "a webhook's rules",
+        ),
         ("/webhooks/0/timeoutSeconds", json!(30), "a webhook's rules"),
-        ("/webhooks/0/objectSelector", json!({"matchLabels": {"a": "b"}}), "objectSelector"),
+        (
+            "/webhooks/0/objectSelector",
+            json!({"matchLabels": {"a": "b"}}),
+            "objectSelector",
+        ),
         ("/webhooks/-", another, "add, remove or reorder"),
         ("/webhooks", Value::Null, "add, remove or reorder"),
         ("/metadata/annotations/a", json!("b"), "the metadata"),
@@ -99,22 +158,40 @@ async fn the_account_can_neither_point_a_webhook_elsewhere_nor_widen_it_nor_get_
                 let edit = json!([{"op": "replace", "path": "/webhooks/0/clientConfig", "value": {"service": ours}}]);
                 site.patch(configuration, edit).await;
                 let own_path = service("path", json!(format!("/validate-pods-{}", "a".repeat(32))));
-                try_edit(&account, configuration, "/webhooks/0/clientConfig", &own_path).await.unwrap();
+                try_edit(
+                    &account,
+                    configuration,
+                    "/webhooks/0/clientConfig",
+                    &own_path,
+                )
+                .await
+                .unwrap();
             }
             for (pointer, value, words) in &edits {
                 let what = format!("a refusal of {value} at {pointer}");
                 let refusal = wait_for(&what, async || {
-                    try_edit(&account, configuration, pointer, value).await.err().ok_or("updated")
+                    try_edit(&account, configuration, pointer, value)
+                        .await
+                        .err()
+                        .ok_or("updated")
                 });
                 assert_says(&refusal.await.message, words);
             }
-            try_edit(&account, configuration, "/webhooks/0/clientConfig/caBundle", &json!("YQ==")).await.unwrap();
+            try_edit(
+                &account,
+                configuration,
+                "/webhooks/0/clientConfig/caBundle",
+                &json!("YQ=="),
+            )
+            .await
+            .unwrap();
         }
     }
 }
 
 #[tokio::test]
-async fn the_account_can_only_remove_its_gate_from_a_pod_even_beside_a_webhook_that_stamps_each_update() {
+async fn the_account_can_only_remove_its_gate_from_a_pod_even_beside_a_webhook_that_stamps_each_update()
+ {
     let fleet = alone(fleet(), 1).await;
     let (site, account) = (&fleet["shelf"], account(&fleet).await);
     let gated = async |gates: &[&str]| {
@@ -139,7 +216,10 @@ async fn the_account_can_only_remove_its_gate_from_a_pod_even_beside_a_webhook_t
         add("/spec/containers/0/image", json!("other")),
         add("/spec/activeDeadlineSeconds", json!(1)),
         add("/spec/tolerations/-", json!({"operator": "Exists"})),
-        add("/spec/nodeSelector", json!({"node-role.kubernetes.io/control-plane": ""})),
+        add(
+            "/spec/nodeSelector",
+            json!({"node-role.kubernetes.io/control-plane": ""}),
+        ),
         add("/metadata/ownerReferences", owner),
         add("/metadata/finalizers", json!(["example.com/stay"])),
     ] {
@@ -147,8 +227,13 @@ async fn the_account_can_only_remove_its_gate_from_a_pod_even_beside_a_webhook_t
     }
     for (pod, patch) in &patches {
         let what = format!("a refusal of {patch}");
-        let refusal = wait_for(&what, async || account.try_patch(pod, patch).await.err().ok_or("patched"));
-        assert_says(&refusal.await.message, "gpupact may only remove its own scheduling gate");
+        let refusal = wait_for(&what, async || {
+            account.try_patch(pod, patch).await.err().ok_or("patched")
+        });
+        assert_says(
+            &refusal.await.message,
+            "gpupact may only remove its own scheduling gate",
+        );
     }
     account.try_patch(&ours, &json!([removal])).await.unwrap();
 
@@ -161,15 +246,30 @@ async fn the_account_can_only_remove_its_gate_from_a_pod_even_beside_a_webhook_t
     let updates = json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["pods"]});
     let webhook = json!({"name": "stamp.example.com", "admissionReviewVersions": ["v1"], "sideEffects": "None", "clientConfig": target, "rules": [updates]});
     let configurations = MUTATING.rsplit_once('/').unwrap().0;
-    site.post(configurations, &json!({"metadata": {"name": "stamp"}, "webhooks": [webhook]})).await.unwrap();
+    site.post(
+        configurations,
+        &json!({"metadata": {"name": "stamp"}, "webhooks": [webhook]}),
+    )
+    .await
+    .unwrap();
     let is_stamped = |pod: &Value| pod["metadata"]["annotations"]["example.com/seen"].is_string();
-    wait_until("updates to be stamped", true, async || is_stamped(&site.patch(&ours, json!([label])).await)).await;
+    wait_until("updates to be stamped", true, async || {
+        is_stamped(&site.patch(&ours, json!([label])).await)
+    })
+    .await;
 
-    site.patch(QUOTA_PATH, json!({"spec": {"enforcement": "Queue"}})).await;
+    site.patch(QUOTA_PATH, json!({"spec": {"enforcement": "Queue"}}))
+        .await;
     site.start().await;
-    wait_for("pods to get their gate", async || site.dry_run(QUOTA, &gpu_pod("probe-", 2)).await).await;
+    wait_for("pods to get their gate", async || {
+        site.dry_run(QUOTA, &gpu_pod("probe-", 2)).await
+    })
+    .await;
     let queued = run(site, 1).await.unwrap();
     holds(site, "1").await;
     let released = site.get(&queued).await;
-    assert!(is_stamped(&released) && released["spec"]["schedulingGates"].is_null(), "{released}");
+    assert!(
+        is_stamped(&released) && released["spec"]["schedulingGates"].is_null(),
+        "{released}"
+    );
 }

@@ -18,7 +18,15 @@ const PACE: Duration = Duration::from_millis(20);
 
 /// Posts straight to the webhook for pods, secret and all.
 async fn post(site: &Site, own: Option<&Credentials>, length: usize, body: &str) -> String {
-    post_to(site, &site.replicas[0], &site.webhook_paths().await[0], own, length, body).await
+    post_to(
+        site,
+        &site.replicas[0],
+        &site.webhook_paths().await[0],
+        own,
+        length,
+        body,
+    )
+    .await
 }
 
 /// Returns whatever comes back.
@@ -31,9 +39,17 @@ async fn post_to(
     body: &str,
 ) -> String {
     let ca = site.secret("gpupact-webhook-ca", "tls.crt").await;
-    let mut stream = connect(replica.webhook, "gpupact-webhook.gpupact-system.svc", &ca, own).await.unwrap();
-    let request =
-        format!("POST {path} HTTP/1.1\r\nhost: gpupact\r\nconnection: close\r\ncontent-length: {length}\r\n\r\n{body}");
+    let mut stream = connect(
+        replica.webhook,
+        "gpupact-webhook.gpupact-system.svc",
+        &ca,
+        own,
+    )
+    .await
+    .unwrap();
+    let request = format!(
+        "POST {path} HTTP/1.1\r\nhost: gpupact\r\nconnection: close\r\ncontent-length: {length}\r\n\r\n{body}"
+    );
     let mut answer = Vec::new();
     _ = stream.write_all(request.as_bytes()).await;
     _ = stream.read_to_end(&mut answer).await;
@@ -43,7 +59,8 @@ async fn post_to(
 fn forged_review() -> String {
     let mut pod = gpu_pod("forged", 4);
     pod["metadata"]["uid"] = json!("forged");
-    json!({"request": {"uid": "1", "namespace": QUOTA, "operation": "CREATE", "object": pod}}).to_string()
+    json!({"request": {"uid": "1", "namespace": QUOTA, "operation": "CREATE", "object": pod}})
+        .to_string()
 }
 
 #[tokio::test]
@@ -51,16 +68,27 @@ async fn only_the_api_servers_certificate_can_hold_share_and_bad_bodies_get_clea
     let fleet = alone(fleet().client_certificate(), 4).await;
     let site = &fleet["shelf"];
     let review = forged_review();
-    for caller in
-        [None, Some(fleet.authority.issue("some-pod")), Some(harness::Authority::new("fleet").issue("kube-apiserver"))]
-    {
+    for caller in [
+        None,
+        Some(fleet.authority.issue("some-pod")),
+        Some(harness::Authority::new("fleet").issue("kube-apiserver")),
+    ] {
         assert_eq!(post(site, caller.as_ref(), review.len(), &review).await, "");
     }
 
     let api_server = fleet.authority.issue("kube-apiserver");
-    assert_says(&post(site, Some(&api_server), 2, "{}").await, "400 Bad Request");
-    assert_says(&post(site, Some(&api_server), 20 << 20, "").await, "a review may have at most 19922944 bytes");
-    assert_says(&post(site, Some(&api_server), 100, "{").await, "408 Request Timeout");
+    assert_says(
+        &post(site, Some(&api_server), 2, "{}").await,
+        "400 Bad Request",
+    );
+    assert_says(
+        &post(site, Some(&api_server), 20 << 20, "").await,
+        "a review may have at most 19922944 bytes",
+    );
+    assert_says(
+        &post(site, Some(&api_server), 100, "{").await,
+        "408 Request Timeout",
+    );
     run(site, 4).await.unwrap();
 }
 
@@ -70,11 +98,20 @@ async fn on_a_default_install_a_forged_call_reserves_nothing_and_a_leaked_secret
     let site = &fleet["shelf"];
     let review = forged_review();
     let answers = async |path: &str| {
-        let each = site.replicas.iter().map(|replica| post_to(site, replica, path, None, review.len(), &review));
+        let each = site
+            .replicas
+            .iter()
+            .map(|replica| post_to(site, replica, path, None, review.len(), &review));
         join_all(each).await
     };
     let guessed = format!("/validate-pods-{}", "0".repeat(32));
-    for path in ["/validate-pods", "/validate-claims", "/mutate-pods", "/", &guessed] {
+    for path in [
+        "/validate-pods",
+        "/validate-claims",
+        "/mutate-pods",
+        "/",
+        &guessed,
+    ] {
         for answer in answers(path).await {
             assert_says(&answer, "404 Not Found");
         }
@@ -84,33 +121,55 @@ async fn on_a_default_install_a_forged_call_reserves_nothing_and_a_leaked_secret
         &plugin(&fleet, "shelf", "doctor").await.text,
         "ok    guard: the webhook takes only calls with the secret",
     );
-    assert_eq!(site.tenant(QUOTA).await.try_get(VALIDATING).await.unwrap_err().code, 403);
+    assert_eq!(
+        site.tenant(QUOTA)
+            .await
+            .try_get(VALIDATING)
+            .await
+            .unwrap_err()
+            .code,
+        403
+    );
 
     // The API server tells a tenant the path of a call that failed.
     site.kill();
     let leaked = site.webhook_paths().await.remove(0);
     assert_says(&run(site, 1).await.unwrap_err().message, &leaked);
     let secret = leaked.rsplit('-').next().unwrap();
-    assert!(!plugin(&fleet, "shelf", "doctor").await.text.contains(secret));
+    assert!(
+        !plugin(&fleet, "shelf", "doctor")
+            .await
+            .text
+            .contains(secret)
+    );
 
     // Each replica renews the secrets once it has started, and no call fails for that.
     site.start().await;
     let lapsed = Cell::new(false);
     let calls = async {
         while !lapsed.get() {
-            site.dry_run("default", &gpu_pod("probe-", 1)).await.unwrap();
+            site.dry_run("default", &gpu_pod("probe-", 1))
+                .await
+                .unwrap();
             tokio::time::sleep(PACE).await;
         }
     };
     tokio::join!(calls, async {
         for replica in &site.replicas {
-            let is_refused = async || post_to(site, replica, &leaked, None, 2, "{}").await.contains("404 Not Found");
+            let is_refused = async || {
+                post_to(site, replica, &leaked, None, 2, "{}")
+                    .await
+                    .contains("404 Not Found")
+            };
             wait_until("the leaked path to be refused", true, is_refused).await;
         }
         lapsed.set(true);
     });
     for replica in &site.replicas {
-        assert!(!replica.log().contains(secret) && !replica.http_get("/metrics").await.unwrap().contains(secret));
+        assert!(
+            !replica.log().contains(secret)
+                && !replica.http_get("/metrics").await.unwrap().contains(secret)
+        );
     }
     wait_for("the whole limit", async || run(site, 4).await).await;
 }
@@ -121,10 +180,17 @@ async fn a_body_that_is_too_large_is_read_to_its_end_and_a_call_that_fails_renew
     let site = &fleet["shelf"];
     let ca = site.secret("gpupact-webhook-ca", "tls.crt").await;
     let begin = async |length: usize| {
-        let mut stream =
-            connect(site.replicas[0].webhook, "gpupact-webhook.gpupact-system.svc", &ca, None).await.unwrap();
+        let mut stream = connect(
+            site.replicas[0].webhook,
+            "gpupact-webhook.gpupact-system.svc",
+            &ca,
+            None,
+        )
+        .await
+        .unwrap();
         let path = site.webhook_paths().await.remove(0);
-        let head = format!("POST {path} HTTP/1.1\r\nhost: gpupact\r\ncontent-length: {length}\r\n\r\n");
+        let head =
+            format!("POST {path} HTTP/1.1\r\nhost: gpupact\r\ncontent-length: {length}\r\n\r\n");
         stream.write_all(head.as_bytes()).await.unwrap();
         stream
     };
@@ -140,7 +206,10 @@ async fn a_body_that_is_too_large_is_read_to_its_end_and_a_call_that_fails_renew
     for _ in 0..2 {
         let before = site.webhook_paths().await;
         let _stalled = begin(100).await;
-        wait_until("new secrets", true, async || site.webhook_paths().await[0] != before[0]).await;
+        wait_until("new secrets", true, async || {
+            site.webhook_paths().await[0] != before[0]
+        })
+        .await;
     }
 }
 
@@ -148,8 +217,13 @@ async fn a_body_that_is_too_large_is_read_to_its_end_and_a_call_that_fails_renew
 async fn webhooks_that_lose_their_paths_are_served_until_they_have_new_secrets() {
     let fleet = alone(fleet(), 1).await;
     let site = &fleet["shelf"];
-    fleet.add_quota("speech", json!({"limit": 1, "enforcement": "Queue"})).await;
-    wait_for("pods to get their gate", async || site.dry_run("speech", &gpu_pod("probe-", 2)).await).await;
+    fleet
+        .add_quota("speech", json!({"limit": 1, "enforcement": "Queue"}))
+        .await;
+    wait_for("pods to get their gate", async || {
+        site.dry_run("speech", &gpu_pod("probe-", 2)).await
+    })
+    .await;
 
     // As after Helm 3 has taken the open paths off.
     for configuration in [MUTATING, VALIDATING] {
@@ -160,13 +234,23 @@ async fn webhooks_that_lose_their_paths_are_served_until_they_have_new_secrets()
         site.patch(configuration, edits.collect()).await;
     }
     wait_until("a call at /", true, async || {
-        post_to(site, &site.replicas[0], "/", None, 2, "{}").await.contains("400 Bad")
+        post_to(site, &site.replicas[0], "/", None, 2, "{}")
+            .await
+            .contains("400 Bad")
     })
     .await;
     wait_until("new secrets", true, async || {
-        refused(site.dry_run(QUOTA, &gpu_pod("probe-", 2)).await, "LimitReached");
-        site.dry_run("speech", &gpu_pod("probe-", 2)).await.expect("the pod got no gate");
-        site.webhook_paths().await.iter().all(|path| path.len() > 32)
+        refused(
+            site.dry_run(QUOTA, &gpu_pod("probe-", 2)).await,
+            "LimitReached",
+        );
+        site.dry_run("speech", &gpu_pod("probe-", 2))
+            .await
+            .expect("the pod got no gate");
+        site.webhook_paths()
+            .await
+            .iter()
+            .all(|path| path.len() > 32)
     })
     .await;
 }
@@ -175,19 +259,35 @@ async fn webhooks_that_lose_their_paths_are_served_until_they_have_new_secrets()
 async fn a_gates_removal_that_cannot_reach_the_webhook_is_reported_without_the_secret() {
     let fleet = alone(fleet(), 1).await;
     let site = &fleet["shelf"];
-    site.patch(QUOTA_PATH, json!({"spec": {"enforcement": "Queue"}})).await;
-    wait_for("pods to get their gate", async || site.dry_run(QUOTA, &gpu_pod("probe-", 2)).await).await;
+    site.patch(QUOTA_PATH, json!({"spec": {"enforcement": "Queue"}}))
+        .await;
+    wait_for("pods to get their gate", async || {
+        site.dry_run(QUOTA, &gpu_pod("probe-", 2)).await
+    })
+    .await;
     let first = run(site, 1).await.unwrap();
     holds(site, "1").await;
     run(site, 1).await.unwrap();
 
     site.point_webhooks_at(fleet.sandbox.address()).await;
-    wait_until("calls to fail", true, async || site.dry_run("default", &gpu_pod("probe-", 1)).await.is_err()).await;
+    wait_until("calls to fail", true, async || {
+        site.dry_run("default", &gpu_pod("probe-", 1))
+            .await
+            .is_err()
+    })
+    .await;
     site.remove_pod(&first).await;
-    site.replicas[0].wait_for_log("/validate-pods-SECRET?timeout").await;
-    let events = format!("/apis/events.k8s.io/v1/namespaces/{QUOTA}/events");
-    wait_until("the pod's event", true, async || site.get(&events).await.to_string().contains("/validate-pods-SECRET"))
+    site.replicas[0]
+        .wait_for_log("/validate-pods-SECRET?timeout")
         .await;
+    let events = format!("/apis/events.k8s.io/v1/namespaces/{QUOTA}/events");
+    wait_until("the pod's event", true, async || {
+        site.get(&events)
+            .await
+            .to_string()
+            .contains("/validate-pods-SECRET")
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -208,7 +308,9 @@ async fn idle_connections_keep_neither_probes_nor_peers_out() {
 
     let _idle = hold(replica.peer, 600).await;
     let desk = fleet.authority.issue("desk");
-    connect(replica.peer, "shelf", &desk.ca, Some(&desk)).await.unwrap();
+    connect(replica.peer, "shelf", &desk.ca, Some(&desk))
+        .await
+        .unwrap();
     // The link that desk had opened is not among those that made room.
     assert!(!replica.log().contains("disconnected"), "{}", replica.log());
     run(shelf, 2).await.unwrap();
@@ -221,17 +323,30 @@ async fn a_gates_first_removal_waits_for_its_write_and_a_repeated_one_needs_none
     let mut pod = gpu_pod("held-", 1);
     pod["spec"]["schedulingGates"] = json!([{"name": "example.com/hold"}]);
     let path = site.create_pod(QUOTA, &pod).await.unwrap();
-    let (gated, still_gated) = (site.get(&path).await, site.create_pod(QUOTA, &pod).await.unwrap());
-    site.patch(&path, json!({"spec": {"schedulingGates": null}})).await;
+    let (gated, still_gated) = (
+        site.get(&path).await,
+        site.create_pod(QUOTA, &pod).await.unwrap(),
+    );
+    site.patch(&path, json!({"spec": {"schedulingGates": null}}))
+        .await;
     holds(site, "1").await;
 
     // A call that needed a write could not be allowed now.
     site.api_proxy().set_rule(|call| {
-        if call.starts_with("PUT ") && call.contains("gpuledgers") { Action::Fail } else { Action::Pass }
+        if call.starts_with("PUT ") && call.contains("gpuledgers") {
+            Action::Fail
+        } else {
+            Action::Pass
+        }
     });
     let object = site.get(&path).await;
     let review = json!({"request": {"uid": "1", "namespace": QUOTA, "operation": "UPDATE", "object": object, "oldObject": gated}}).to_string();
-    assert_says(&post(site, None, review.len(), &review).await, r#""allowed":true"#);
-    let first_removal = site.try_patch(&still_gated, &json!({"spec": {"schedulingGates": null}})).await;
+    assert_says(
+        &post(site, None, review.len(), &review).await,
+        r#""allowed":true"#,
+    );
+    let first_removal = site
+        .try_patch(&still_gated, &json!({"spec": {"schedulingGates": null}}))
+        .await;
     refused(first_removal, "LedgerUnavailable");
 }

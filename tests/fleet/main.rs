@@ -52,8 +52,16 @@ async fn alone(builder: Builder, limit: u64) -> Fleet {
 async fn sharing(builder: Builder, shares: &[(&str, u64)]) -> Fleet {
     let (names, amounts): (Vec<&str>, Vec<u64>) = shares.iter().copied().unzip();
     let fleet = builder.start(&names).await;
-    let sites: Vec<_> = shares.iter().map(|(name, share)| json!({"name": name, "restingShare": share})).collect();
-    fleet.add_quota(QUOTA, json!({"limit": amounts.iter().sum::<u64>(), "sites": sites})).await;
+    let sites: Vec<_> = shares
+        .iter()
+        .map(|(name, share)| json!({"name": name, "restingShare": share}))
+        .collect();
+    fleet
+        .add_quota(
+            QUOTA,
+            json!({"limit": amounts.iter().sum::<u64>(), "sites": sites}),
+        )
+        .await;
     fleet.wait_for_shares(QUOTA, &amounts, 0).await;
     fleet
 }
@@ -72,7 +80,8 @@ fn asking(limits: Value) -> Value {
 
 /// Waits until the site's pods hold so much, with nothing reserved.
 async fn holds(site: &Site, gpus: &str) {
-    site.wait_for_row(QUOTA, json!({"inUse": gpus, "reserved": "0"})).await;
+    site.wait_for_row(QUOTA, json!({"inUse": gpus, "reserved": "0"}))
+        .await;
 }
 
 /// Runs the plugin against a site. `arguments` are split at spaces.
@@ -90,9 +99,16 @@ async fn plugin(fleet: &Fleet, site: &str, arguments: &str) -> harness::Output {
 /// Checks that a create was refused in the documented form, and returns the message.
 #[track_caller]
 fn refused<T: std::fmt::Debug>(result: Result<T, Refusal>, cause: &str) -> String {
-    let Refusal { code, reason, message } = result.expect_err("the pod was admitted");
+    let Refusal {
+        code,
+        reason,
+        message,
+    } = result.expect_err("the pod was admitted");
     assert_eq!((code, reason.as_str()), (403, "Forbidden"), "{message}");
-    assert!(message.contains("exceeded quota") && message.contains(&format!(" {cause}: ")), "{message}");
+    assert!(
+        message.contains("exceeded quota") && message.contains(&format!(" {cause}: ")),
+        "{message}"
+    );
     message
 }
 

@@ -18,9 +18,15 @@ const RAW: [(&str, &[u8]); 5] = [
 
 fn with_raw(object: &Value) -> Vec<u8> {
     let deep = format!("{}{}", "[".repeat(2000), "]".repeat(2000));
-    let mut bytes = object.to_string().replace("\"RAW-DEEP\"", &deep).into_bytes();
+    let mut bytes = object
+        .to_string()
+        .replace("\"RAW-DEEP\"", &deep)
+        .into_bytes();
     for (mark, raw) in RAW {
-        while let Some(at) = bytes.windows(mark.len()).position(|window| window == mark.as_bytes()) {
+        while let Some(at) = bytes
+            .windows(mark.len())
+            .position(|window| window == mark.as_bytes())
+        {
             bytes.splice(at..at + mark.len(), raw.iter().copied());
         }
     }
@@ -49,10 +55,14 @@ async fn counting_goes_on(site: &Site, restart: bool, in_use: u64) {
     holds(site, &(in_use + 1).to_string()).await;
     let before = site.row(QUOTA, &site.name).await["gpuSeconds"].as_i64();
     site.bind(&pod).await;
-    wait_until("a bill", true, async || site.row(QUOTA, &site.name).await["gpuSeconds"].as_i64() > before).await;
+    wait_until("a bill", true, async || {
+        site.row(QUOTA, &site.name).await["gpuSeconds"].as_i64() > before
+    })
+    .await;
     site.remove_pod(&pod).await;
     holds(site, &in_use.to_string()).await;
-    site.wait_for_reason(QUOTA_PATH, "Counted", "UpToDate").await;
+    site.wait_for_reason(QUOTA_PATH, "Counted", "UpToDate")
+        .await;
 }
 
 #[tokio::test]
@@ -64,16 +74,28 @@ async fn nulls_stray_bytes_and_megabytes_stop_no_count_and_fail_no_condition() {
     // Our conditions must pass these by without an error, so they are created with no controller.
     site.kill();
     if kubernetes_minor() >= 34 {
-        site.post(&claims("kube-system"), &claim(json!({}))).await.unwrap();
-        tenant.post(&claims("default"), &claim(json!({}))).await.unwrap();
+        site.post(&claims("kube-system"), &claim(json!({})))
+            .await
+            .unwrap();
+        tenant
+            .post(&claims("default"), &claim(json!({})))
+            .await
+            .unwrap();
         let stray = claim(json!({"config": opaque(json!({"name": "RAW-BYTE"}))}));
-        tenant.post_bytes(&claims("default"), with_raw(&stray)).await.unwrap();
+        tenant
+            .post_bytes(&claims("default"), with_raw(&stray))
+            .await
+            .unwrap();
     }
     let mut large = asking(json!({"cpu": "1"}));
-    large["spec"]["containers"][0]["env"] = json!([{"name": "TEXT", "value": "<".repeat(1_000_000)}]);
+    large["spec"]["containers"][0]["env"] =
+        json!([{"name": "TEXT", "value": "<".repeat(1_000_000)}]);
     let body = large.to_string().into_bytes();
     for _ in 0..40 {
-        tenant.post_bytes("/api/v1/namespaces/default/pods", body.clone()).await.unwrap();
+        tenant
+            .post_bytes("/api/v1/namespaces/default/pods", body.clone())
+            .await
+            .unwrap();
     }
     counting_goes_on(site, true, 0).await;
     let peak = site.replicas[0].memory("VmHWM").unwrap() / 1024;
@@ -81,7 +103,11 @@ async fn nulls_stray_bytes_and_megabytes_stop_no_count_and_fail_no_condition() {
     assert!(peak < 128, "it took {peak} MiB");
 
     // Too large for the conditions to search, they are the webhook's to judge.
-    let names = |count: usize| -> Value { (0..count).map(|number| (format!("example.com/a{number}"), "1")).collect() };
+    let names = |count: usize| -> Value {
+        (0..count)
+            .map(|number| (format!("example.com/a{number}"), "1"))
+            .collect()
+    };
     let mut crowded = asking(names(12));
     let container = crowded["spec"]["containers"][0].take();
     for count in [100, 2000] {
@@ -104,15 +130,27 @@ async fn nulls_stray_bytes_and_megabytes_stop_no_count_and_fail_no_condition() {
     site.remove_pod(&greedy).await;
 
     // The removal of its gate brings the webhook two copies of it. And its name leaves no room for an event's.
-    site.patch(QUOTA_PATH, json!({"spec": {"enforcement": "Queue"}})).await;
-    wait_for("gating", async || site.dry_run(QUOTA, &gpu_pod("probe-", 5)).await).await;
+    site.patch(QUOTA_PATH, json!({"spec": {"enforcement": "Queue"}}))
+        .await;
+    wait_for("gating", async || {
+        site.dry_run(QUOTA, &gpu_pod("probe-", 5)).await
+    })
+    .await;
     let first = run(site, 4).await.unwrap();
     let name = ["a".repeat(199), "b".repeat(53)].join(".");
     large["metadata"] = json!({"name": name});
     large["spec"]["containers"][0]["resources"]["limits"] = json!({"nvidia.com/gpu": "2"});
-    site.tenant(QUOTA).await.post_bytes(PODS, large.to_string().into_bytes()).await.unwrap();
-    let events = format!("/api/v1/namespaces/vision/events?fieldSelector=involvedObject.name%3D{name}");
-    wait_until("its event", "Queued", async || site.get(&events).await["items"][0]["reason"].clone()).await;
+    site.tenant(QUOTA)
+        .await
+        .post_bytes(PODS, large.to_string().into_bytes())
+        .await
+        .unwrap();
+    let events =
+        format!("/api/v1/namespaces/vision/events?fieldSelector=involvedObject.name%3D{name}");
+    wait_until("its event", "Queued", async || {
+        site.get(&events).await["items"][0]["reason"].clone()
+    })
+    .await;
     site.remove_pod(&first).await;
     holds(site, "2").await;
 }
@@ -127,26 +165,39 @@ async fn a_gpu_object_of_a_later_version_is_charged_its_worst_and_named() {
     let (mut worst, mut named) = (4, vec!["Pod vision/later"]);
     if kubernetes_minor() >= 34 {
         for (name, class) in [("gpu", "gpu.nvidia.com"), ("nic", "nic.example.com")] {
-            let mut claim = claim(json!({"requests": [{"name": "a", "exactly": {"deviceClassName": class}}]}));
+            let mut claim =
+                claim(json!({"requests": [{"name": "a", "exactly": {"deviceClassName": class}}]}));
             claim["metadata"] = json!({"name": name});
-            site.tenant(QUOTA).await.post(&claims(QUOTA), &claim).await.unwrap();
+            site.tenant(QUOTA)
+                .await
+                .post(&claims(QUOTA), &claim)
+                .await
+                .unwrap();
         }
         worst += 32;
         named.push("ResourceClaim vision/gpu");
     }
-    site.api_proxy().set_rule(|call| match call.split('?').next() {
-        Some("GET /api/v1/pods") => Action::Rewrite(r#""shape":"later""#, r#""shape":["later"]"#),
-        Some("GET /apis/resource.k8s.io/v1/resourceclaims") if kubernetes_minor() >= 34 => {
-            Action::Rewrite(r#""exactly""#, r#""roughly""#)
-        }
-        _ => Action::Pass,
-    });
+    site.api_proxy()
+        .set_rule(|call| match call.split('?').next() {
+            Some("GET /api/v1/pods") => {
+                Action::Rewrite(r#""shape":"later""#, r#""shape":["later"]"#)
+            }
+            Some("GET /apis/resource.k8s.io/v1/resourceclaims") if kubernetes_minor() >= 34 => {
+                Action::Rewrite(r#""exactly""#, r#""roughly""#)
+            }
+            _ => Action::Pass,
+        });
     site.kill();
     site.start().await;
     holds(site, &worst.to_string()).await;
-    let message = site.wait_for_reason(QUOTA_PATH, "Counted", "ChargedAtWorst").await;
+    let message = site
+        .wait_for_reason(QUOTA_PATH, "Counted", "ChargedAtWorst")
+        .await;
     assert_says(&message, &format!("cannot read {}, and", named.join(", ")));
-    assert_says(&plugin(&fleet, "shelf", "doctor").await.text, &format!("note  quota vision: {message}"));
+    assert_says(
+        &plugin(&fleet, "shelf", "doctor").await.text,
+        &format!("note  quota vision: {message}"),
+    );
 
     site.remove_pod(&pod).await;
     _ = site.try_delete(&format!("{}/gpu", claims(QUOTA))).await;
@@ -154,21 +205,52 @@ async fn a_gpu_object_of_a_later_version_is_charged_its_worst_and_named() {
 }
 
 fn odd_text(rng: &mut SmallRng) -> String {
-    let pieces =
-        ["", "\"", "\\", "\\\"", "\":null", "}]", "\n", "\0", "\u{2028}", "<&>", "é", "RAW-BYTE", "RAW-SURROGATE"];
-    let piece = pieces.choose(rng).unwrap().repeat(*[1, 1, 1, 3, 50].choose(rng).unwrap());
+    let pieces = [
+        "",
+        "\"",
+        "\\",
+        "\\\"",
+        "\":null",
+        "}]",
+        "\n",
+        "\0",
+        "\u{2028}",
+        "<&>",
+        "é",
+        "RAW-BYTE",
+        "RAW-SURROGATE",
+    ];
+    let piece = pieces
+        .choose(rng)
+        .unwrap()
+        .repeat(*[1, 1, 1, 3, 50].choose(rng).unwrap());
     format!("{piece}{}", pieces.choose(rng).unwrap())
 }
 
 fn odd_json(rng: &mut SmallRng) -> Value {
-    let values =
-        [json!("RAW-NULL"), json!("RAW-NUMBER"), json!("RAW-DEEP"), json!({"RAW-TWICE": {}}), json!([null, {}])];
-    let value = if rng.random() { json!(odd_text(rng)) } else { values.choose(rng).unwrap().clone() };
+    let values = [
+        json!("RAW-NULL"),
+        json!("RAW-NUMBER"),
+        json!("RAW-DEEP"),
+        json!({"RAW-TWICE": {}}),
+        json!([null, {}]),
+    ];
+    let value = if rng.random() {
+        json!(odd_text(rng))
+    } else {
+        values.choose(rng).unwrap().clone()
+    };
     json!({*["items", "metadata", "deviceClassName", "RAW-BYTE"].choose(rng).unwrap(): value})
 }
 
 fn odd_metadata(rng: &mut SmallRng, number: usize) -> Value {
-    let time = *["0001-01-01T00:00:01Z", "1969-12-31T23:59:59Z", "9999-12-31T23:59:59Z"].choose(rng).unwrap();
+    let time = *[
+        "0001-01-01T00:00:01Z",
+        "1969-12-31T23:59:59Z",
+        "9999-12-31T23:59:59Z",
+    ]
+    .choose(rng)
+    .unwrap();
     let manager = json!({"manager": "odd", "operation": "Apply", "apiVersion": "v1", "time": time, "fieldsType": "FieldsV1", "fieldsV1": {"f:metadata": {format!("f:{}", odd_text(rng)): {}}}});
     let owner = json!({"apiVersion": "v1", "kind": "Pod", "name": odd_text(rng) + "a", "uid": odd_text(rng) + "a", "controller": rng.random::<bool>()});
     let keys = [
@@ -184,7 +266,10 @@ fn odd_metadata(rng: &mut SmallRng, number: usize) -> Value {
         "managedFields": [manager],
         "ownerReferences": [owner],
     });
-    metadata.as_object_mut().unwrap().retain(|field, _| field == "name" || rng.random());
+    metadata
+        .as_object_mut()
+        .unwrap()
+        .retain(|field, _| field == "name" || rng.random());
     metadata
 }
 
@@ -196,9 +281,14 @@ fn odd_pod(rng: &mut SmallRng, gpus: u64) -> Value {
         json!([{"matchExpressions": [{"key": "a", "operator": "Gt", "values": ["99999999999999999999"]}]}]),
     ];
     let required = json!({"nodeSelectorTerms": terms.choose(rng)});
-    let many: Value = (0..rng.random_range(0..2000)).map(|number| (format!("a{number}"), "")).collect();
+    let many: Value = (0..rng.random_range(0..2000))
+        .map(|number| (format!("a{number}"), ""))
+        .collect();
     let oddities = [
-        ("affinity", json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}})),
+        (
+            "affinity",
+            json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}),
+        ),
         ("affinity", json!({"nodeAffinity": {}})),
         ("nodeSelector", many),
         (
@@ -224,7 +314,8 @@ async fn counting_never_stops_whatever_odd_objects_the_api_server_accepts() {
     let fleet = alone(fleet().flag("--checkpoint-interval=1s"), 10_000).await;
     let site = &fleet["shelf"];
     let tenant = site.tenant(QUOTA).await;
-    let mut rng = SmallRng::seed_from_u64(std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap()));
+    let mut rng =
+        SmallRng::seed_from_u64(std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap()));
     let (mut in_use, mut accepted) = (0, [0; 4]);
     for number in 0..240 {
         let (kind, mut gpus) = (number % 4, rng.random_range(0..3));
@@ -234,12 +325,21 @@ async fn counting_never_stops_whatever_odd_objects_the_api_server_accepts() {
             1 => {
                 let request = json!({"name": "a", "exactly": {"deviceClassName": "gpu.nvidia.com", "count": gpus, "selectors": null}});
                 let requests = (gpus > 0).then(|| json!([request]));
-                (&tenant, claims(QUOTA), claim(json!({"requests": requests, "config": opaque(odd_json(&mut rng))})))
+                (
+                    &tenant,
+                    claims(QUOTA),
+                    claim(json!({"requests": requests, "config": opaque(odd_json(&mut rng))})),
+                )
             }
             2 => {
-                let capacity = json!({"example.com/a": *["0", "9e18", "1Ei"].choose(&mut rng).unwrap()});
+                let capacity =
+                    json!({"example.com/a": *["0", "9e18", "1Ei"].choose(&mut rng).unwrap()});
                 let status = json!({"capacity": capacity, "images": [{"names": null}], "conditions": [{"message": odd_text(&mut rng)}]});
-                (&**site, "/api/v1/nodes".to_owned(), json!({"status": status}))
+                (
+                    &**site,
+                    "/api/v1/nodes".to_owned(),
+                    json!({"status": status}),
+                )
             }
             _ => (&**site, "/api/v1/namespaces".to_owned(), json!({})),
         };
@@ -247,7 +347,10 @@ async fn counting_never_stops_whatever_odd_objects_the_api_server_accepts() {
         match api.post_bytes(&path, with_raw(&object)).await {
             Ok(()) => accepted[kind] += 1,
             Err(refusal) => {
-                assert!(!refusal.contains("gpupact.internal\""), "object {number} was refused by us: {refusal}");
+                assert!(
+                    !refusal.contains("gpupact.internal\""),
+                    "object {number} was refused by us: {refusal}"
+                );
                 gpus = 0;
             }
         }
@@ -257,11 +360,18 @@ async fn counting_never_stops_whatever_odd_objects_the_api_server_accepts() {
         }
     }
     println!("accepted of 60 pods, claims, nodes and namespaces each: {accepted:?}");
-    assert!(accepted.iter().filter(|count| **count >= 30).count() >= 3 + usize::from(kubernetes_minor() >= 34));
+    assert!(
+        accepted.iter().filter(|count| **count >= 30).count()
+            >= 3 + usize::from(kubernetes_minor() >= 34)
+    );
     counting_goes_on(site, true, in_use).await;
-    site.wait_for_reason(QUOTA_PATH, "DevicesKnown", "AllCounted").await;
+    site.wait_for_reason(QUOTA_PATH, "DevicesKnown", "AllCounted")
+        .await;
     assert!(!site.replicas[0].log().contains("cannot read this object"));
     plugin(&fleet, "shelf", "ungate --dry-run").await.ok();
     let report = plugin(&fleet, "shelf", "doctor").await.text;
-    assert!(!report.lines().any(|line| line.starts_with('?')), "{report}");
+    assert!(
+        !report.lines().any(|line| line.starts_with('?')),
+        "{report}"
+    );
 }

@@ -17,13 +17,22 @@ use crate::*;
 type Frames = Framed<TlsStream<TcpStream>, LengthDelimitedCodec>;
 
 fn hello(site: &str) -> Hello {
-    Hello::new(Member { site: site.into(), cluster: "impostor".into() })
+    Hello::new(Member {
+        site: site.into(),
+        cluster: "impostor".into(),
+    })
 }
 
 /// Dials shelf and greets it. Returns the connection if shelf sends anything at all.
 async fn visit(fleet: &Fleet, own: Option<&Credentials>, hello: &Hello) -> Option<Frames> {
-    let stream =
-        connect_tls(fleet["shelf"].replicas[0].peer, "shelf", &fleet.authority.issue("any").ca, own).await.unwrap();
+    let stream = connect_tls(
+        fleet["shelf"].replicas[0].peer,
+        "shelf",
+        &fleet.authority.issue("any").ca,
+        own,
+    )
+    .await
+    .unwrap();
     let mut frames = Framed::new(stream, LengthDelimitedCodec::new());
     frames.send(hello.encode().as_slice()).await.ok()?;
     frames.next().await?.ok()?;
@@ -34,40 +43,106 @@ async fn visit(fleet: &Fleet, own: Option<&Credentials>, hello: &Hello) -> Optio
 async fn wait_for_close(mut frames: Frames) {
     let closed = async {
         while let Some(Ok(_)) = frames.next().await {
-            _ = frames.send(wire::Codec::default().encode(&Message::Pulse(Vec::new())).as_slice()).await;
+            _ = frames
+                .send(
+                    wire::Codec::default()
+                        .encode(&Message::Pulse(Vec::new()))
+                        .as_slice(),
+                )
+                .await;
         }
     };
-    tokio::time::timeout(harness::PATIENCE, closed).await.expect("the link stayed open");
+    tokio::time::timeout(harness::PATIENCE, closed)
+        .await
+        .expect("the link stayed open");
 }
 
 /// Shelf, with a quota, and a `GpuSite` for a desk that the test plays.
 async fn shelf_listing_desk() -> Fleet {
     let fleet = sharing(fleet(), &[("shelf", 2)]).await;
-    fleet["shelf"].create("GpuSite", "desk", json!({})).await.unwrap();
-    fleet["shelf"].wait_for_reason("gpusites/desk", "Connected", "Silent").await;
+    fleet["shelf"]
+        .create("GpuSite", "desk", json!({}))
+        .await
+        .unwrap();
+    fleet["shelf"]
+        .wait_for_reason("gpusites/desk", "Connected", "Silent")
+        .await;
     fleet
 }
 
 #[tokio::test]
 async fn a_peer_without_a_listed_name_in_a_certificate_of_the_fleets_ca_gets_nothing() {
     let fleet = shelf_listing_desk().await;
-    let (desk, stranger) = (fleet.authority.issue("desk"), fleet.authority.issue("stranger"));
+    let (desk, stranger) = (
+        fleet.authority.issue("desk"),
+        fleet.authority.issue("stranger"),
+    );
     assert!(visit(&fleet, Some(&desk), &hello("desk")).await.is_some());
 
-    assert!(visit(&fleet, None, &hello("desk")).await.is_none(), "no certificate");
-    assert!(visit(&fleet, Some(&Authority::new("fleet").issue("desk")), &hello("desk")).await.is_none(), "another CA");
-    assert!(visit(&fleet, Some(&stranger), &hello("stranger")).await.is_none(), "an unlisted name");
-    assert!(visit(&fleet, Some(&stranger), &hello("desk")).await.is_none(), "another's name");
     assert!(
-        visit(&fleet, Some(&desk), &Hello { version: 9, oldest_version: 9, ..hello("desk") }).await.is_none(),
+        visit(&fleet, None, &hello("desk")).await.is_none(),
+        "no certificate"
+    );
+    assert!(
+        visit(
+            &fleet,
+            Some(&Authority::new("fleet").issue("desk")),
+            &hello("desk")
+        )
+        .await
+        .is_none(),
+        "another CA"
+    );
+    assert!(
+        visit(&fleet, Some(&stranger), &hello("stranger"))
+            .await
+            .is_none(),
+        "an unlisted name"
+    );
+    assert!(
+        visit(&fleet, Some(&stranger), &hello("desk"))
+            .await
+            .is_none(),
+        "another's name"
+    );
+    assert!(
+        visit(
+            &fleet,
+            Some(&desk),
+            &Hello {
+                version: 9,
+                oldest_version: 9,
+                ..hello("desk")
+            }
+        )
+        .await
+        .is_none(),
         "no common version"
     );
-    assert!(visit(&fleet, Some(&desk), &Hello { version: 9, ..hello("desk") }).await.is_some());
+    assert!(
+        visit(
+            &fleet,
+            Some(&desk),
+            &Hello {
+                version: 9,
+                ..hello("desk")
+            }
+        )
+        .await
+        .is_some()
+    );
 
     // Nor does shelf take another site, found at desk's address, for desk.
     let own_address = fleet["shelf"].replicas[0].peer.to_string();
-    fleet["shelf"].patch("gpusites/desk", json!({"spec": {"addresses": [own_address]}})).await;
-    fleet["shelf"].replicas[0].wait_for_log(r#"not valid for name \"desk\""#).await;
+    fleet["shelf"]
+        .patch(
+            "gpusites/desk",
+            json!({"spec": {"addresses": [own_address]}}),
+        )
+        .await;
+    fleet["shelf"].replicas[0]
+        .wait_for_log(r#"not valid for name \"desk\""#)
+        .await;
 }
 
 #[tokio::test]
@@ -78,17 +153,25 @@ async fn revoking_a_certificate_or_retiring_a_site_closes_its_connections_and_re
     let open = visit(&fleet, Some(&stolen), &hello("desk")).await.unwrap();
     let der = CertificateDer::from_pem_slice(stolen.certificate.as_bytes()).unwrap();
     // As `openssl x509 -fingerprint -sha256` prints it.
-    let digits: Vec<String> =
-        ring::digest::digest(&ring::digest::SHA256, &der).as_ref().iter().map(|byte| format!("{byte:02X}")).collect();
+    let digits: Vec<String> = ring::digest::digest(&ring::digest::SHA256, &der)
+        .as_ref()
+        .iter()
+        .map(|byte| format!("{byte:02X}"))
+        .collect();
     shelf
-        .patch("gpusites/desk", json!({"spec": {"revokedCertificates": [format!("sha256:{}", digits.join(":"))]}}))
+        .patch(
+            "gpusites/desk",
+            json!({"spec": {"revokedCertificates": [format!("sha256:{}", digits.join(":"))]}}),
+        )
         .await;
     wait_for_close(open).await;
     assert!(visit(&fleet, Some(&stolen), &hello("desk")).await.is_none());
     shelf.replicas[0].wait_for_log("is revoked").await;
 
     let open = visit(&fleet, Some(&fresh), &hello("desk")).await.unwrap();
-    shelf.patch("gpusites/desk", json!({"spec": {"retired": true}})).await;
+    shelf
+        .patch("gpusites/desk", json!({"spec": {"retired": true}}))
+        .await;
     wait_for_close(open).await;
     assert!(visit(&fleet, Some(&fresh), &hello("desk")).await.is_none());
 }
@@ -97,30 +180,50 @@ async fn revoking_a_certificate_or_retiring_a_site_closes_its_connections_and_re
 async fn a_malformed_frame_harms_only_itself_and_an_oversized_one_only_its_link() {
     let fleet = shelf_listing_desk().await;
     let shelf = &fleet["shelf"];
-    let mut frames = visit(&fleet, Some(&fleet.authority.issue("desk")), &hello("desk")).await.unwrap();
+    let mut frames = visit(&fleet, Some(&fleet.authority.issue("desk")), &hello("desk"))
+        .await
+        .unwrap();
     let update = |row| json!({"update": {"quota": QUOTA, "rows": [row]}}).to_string();
     let frames_to_send = [
         "\u{0}not JSON".to_owned(),
         "[".repeat(100_000),
         update(json!({"key": "desk/impostor/1", "seq": 1, "started": -5})),
         update(json!({"key": "../../secrets/x/1", "seq": 1})),
-        json!({"update": {"quota": "Not a name", "rows": [{"key": "desk/impostor/1"}]}}).to_string(),
+        json!({"update": {"quota": "Not a name", "rows": [{"key": "desk/impostor/1"}]}})
+            .to_string(),
         json!({"ofALaterRelease": 1}).to_string(),
-        update(json!({"key": "desk/impostor/1", "seq": 1, "started": 7000, "ended": 7000, "later": {"kept": true}})),
+        update(
+            json!({"key": "desk/impostor/1", "seq": 1, "started": 7000, "ended": 7000, "later": {"kept": true}}),
+        ),
     ];
     for frame in frames_to_send {
         frames.send(frame.as_bytes()).await.unwrap();
     }
     wait_for("the one good row", async || {
-        (shelf.row(QUOTA, "desk").await["started"] == "7").then_some(()).ok_or("none")
+        (shelf.row(QUOTA, "desk").await["started"] == "7")
+            .then_some(())
+            .ok_or("none")
     })
     .await;
 
     // It relays the field that it does not know.
-    frames.send(json!({"inventory": {"quota": QUOTA, "digests": []}}).to_string().as_bytes()).await.unwrap();
-    while !String::from_utf8_lossy(&frames.next().await.unwrap().unwrap()).contains(r#""later":{"kept":true}"#) {}
+    frames
+        .send(
+            json!({"inventory": {"quota": QUOTA, "digests": []}})
+                .to_string()
+                .as_bytes(),
+        )
+        .await
+        .unwrap();
+    while !String::from_utf8_lossy(&frames.next().await.unwrap().unwrap())
+        .contains(r#""later":{"kept":true}"#)
+    {}
 
-    frames.get_mut().write_all(&(wire::MAX_FRAME as u32 + 1).to_be_bytes()).await.unwrap();
+    frames
+        .get_mut()
+        .write_all(&(wire::MAX_FRAME as u32 + 1).to_be_bytes())
+        .await
+        .unwrap();
     frames.get_mut().flush().await.unwrap();
     shelf.replicas[0].wait_for_log("frame size too big").await;
     run(shelf, 2).await.unwrap();

@@ -17,7 +17,9 @@ async fn queueing(names: &[&str], limit: u64, controllers: Option<&str>) -> Flee
         site.plane.start_scheduler();
         site.add_node("node", json!({}), 64).await;
     }
-    fleet.add_quota(QUOTA, json!({"limit": limit, "enforcement": "Queue"})).await;
+    fleet
+        .add_quota(QUOTA, json!({"limit": limit, "enforcement": "Queue"}))
+        .await;
     for site in &fleet.sites {
         wait_for_gating(site).await;
     }
@@ -26,7 +28,10 @@ async fn queueing(names: &[&str], limit: u64, controllers: Option<&str>) -> Flee
 
 /// The controller switches the mutating webhook on when it sees the first quota that queues.
 async fn wait_for_gating(site: &Site) {
-    wait_for("pods to get their gate", async || site.dry_run(QUOTA, &gpu_pod("probe-", 1000)).await).await;
+    wait_for("pods to get their gate", async || {
+        site.dry_run(QUOTA, &gpu_pod("probe-", 1000)).await
+    })
+    .await;
 }
 
 fn path(pod: &Value) -> String {
@@ -42,7 +47,10 @@ fn holds_gpus(pod: &Value) -> bool {
 }
 
 async fn starts(site: &Site, pod: &str) {
-    wait_until(&format!("whether {pod} is gated"), false, async || is_gated(&site.try_get(pod).await.unwrap())).await;
+    wait_until(&format!("whether {pod} is gated"), false, async || {
+        is_gated(&site.try_get(pod).await.unwrap())
+    })
+    .await;
 }
 
 /// Waits for an event of the pod, which must still be gated then, and returns its message.
@@ -51,7 +59,10 @@ async fn is_told(site: &Site, pod: &str, reason: &str) -> String {
         "/api/v1/namespaces/vision/events?fieldSelector=reason={reason},involvedObject.name={}",
         pod.rsplit('/').next().unwrap()
     );
-    let event = wait_for(&format!("the event {reason}"), async || site.list(&events).await.pop().ok_or("none")).await;
+    let event = wait_for(&format!("the event {reason}"), async || {
+        site.list(&events).await.pop().ok_or("none")
+    })
+    .await;
     assert!(is_gated(&site.get(pod).await));
     event["message"].as_str().unwrap().to_owned()
 }
@@ -60,7 +71,8 @@ fn job(name: &str, pods: u64, group: bool) -> Value {
     let mut template = gpu_pod("", 1);
     template["spec"]["restartPolicy"] = json!("Never");
     let metadata = json!({"labels": {"gpupact.internal/group": name}, "annotations": {"gpupact.internal/group-size": pods.to_string()}});
-    let template = json!({"metadata": if group { metadata } else { json!({}) }, "spec": template["spec"]});
+    let template =
+        json!({"metadata": if group { metadata } else { json!({}) }, "spec": template["spec"]});
     json!({"metadata": {"name": name}, "spec": {"parallelism": pods, "completions": pods, "template": template}})
 }
 
@@ -72,7 +84,14 @@ async fn run_pods(fleet: &Fleet, together: usize, mut done: impl AsyncFnMut() ->
     wait_until("the pods to run", true, async || {
         let mut running = Vec::new();
         for site in &fleet.sites {
-            running.push((site, site.list(PODS).await.into_iter().filter(holds_gpus).collect::<Vec<_>>()));
+            running.push((
+                site,
+                site.list(PODS)
+                    .await
+                    .into_iter()
+                    .filter(holds_gpus)
+                    .collect::<Vec<_>>(),
+            ));
         }
         let gpus = |pod: &Value| {
             pod["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
@@ -81,9 +100,15 @@ async fn run_pods(fleet: &Fleet, together: usize, mut done: impl AsyncFnMut() ->
                 .parse::<u64>()
                 .unwrap()
         };
-        most.set(most.get().max(running.iter().flat_map(|(_, pods)| pods).map(gpus).sum()));
+        most.set(
+            most.get()
+                .max(running.iter().flat_map(|(_, pods)| pods).map(gpus).sum()),
+        );
         for (site, pods) in running {
-            let bound: Vec<&Value> = pods.iter().filter(|pod| pod["spec"]["nodeName"].is_string()).collect();
+            let bound: Vec<&Value> = pods
+                .iter()
+                .filter(|pod| pod["spec"]["nodeName"].is_string())
+                .collect();
             for pod in bound.iter().filter(|_| bound.len() >= together) {
                 site.set_phase(&path(pod), "Succeeded").await;
             }
@@ -95,9 +120,15 @@ async fn run_pods(fleet: &Fleet, together: usize, mut done: impl AsyncFnMut() ->
 }
 
 async fn jobs_have_succeeded(fleet: &Fleet, name: &str, pods: u64) -> bool {
-    let jobs =
-        futures::future::join_all(fleet.sites.iter().map(async |site| site.get(&format!("{JOBS}/{name}")).await));
-    jobs.await.iter().all(|job| job["status"]["succeeded"] == pods)
+    let jobs = futures::future::join_all(
+        fleet
+            .sites
+            .iter()
+            .map(async |site| site.get(&format!("{JOBS}/{name}")).await),
+    );
+    jobs.await
+        .iter()
+        .all(|job| job["status"]["succeeded"] == pods)
 }
 
 #[tokio::test]
@@ -105,30 +136,63 @@ async fn jobs_and_groups_at_two_sites_take_turns_and_a_large_pod_is_not_starved(
     let fleet = queueing(&["shelf", "desk"], 4, Some("job")).await;
     let (shelf, desk) = (&fleet["shelf"], &fleet["desk"]);
     let set_limit = async |limit: u64| {
-        fleet.edit_everywhere(QUOTA_PATH, json!({"limit": limit})).await;
+        fleet
+            .edit_everywhere(QUOTA_PATH, json!({"limit": limit}))
+            .await;
         fleet.wait_until_in_effect(QUOTA).await;
     };
     for site in [shelf, desk] {
-        site.tenant(QUOTA).await.post(JOBS, &job("train", 10, false)).await.unwrap();
+        site.tenant(QUOTA)
+            .await
+            .post(JOBS, &job("train", 10, false))
+            .await
+            .unwrap();
     }
     wait_until("the queue", json!(["4", 16]), async || {
         let usage = desk.usage(QUOTA).await;
         json!([usage["inUse"], usage["queued"]])
     })
     .await;
-    assert_says(&plugin(&fleet, "desk", "status").await.ok(), "Queue: 16 pods for 16 GPUs");
-    assert_eq!(run_pods(&fleet, 1, async || jobs_have_succeeded(&fleet, "train", 10).await).await, 4);
+    assert_says(
+        &plugin(&fleet, "desk", "status").await.ok(),
+        "Queue: 16 pods for 16 GPUs",
+    );
+    assert_eq!(
+        run_pods(&fleet, 1, async || jobs_have_succeeded(&fleet, "train", 10)
+            .await)
+        .await,
+        4
+    );
 
     set_limit(6).await;
     for site in [shelf, desk] {
-        site.tenant(QUOTA).await.post(JOBS, &job("ring", 4, true)).await.unwrap();
+        site.tenant(QUOTA)
+            .await
+            .post(JOBS, &job("ring", 4, true))
+            .await
+            .unwrap();
     }
-    assert_eq!(run_pods(&fleet, 4, async || jobs_have_succeeded(&fleet, "ring", 4).await).await, 4);
+    assert_eq!(
+        run_pods(&fleet, 4, async || jobs_have_succeeded(&fleet, "ring", 4)
+            .await)
+        .await,
+        4
+    );
     for site in [shelf, desk] {
-        assert_eq!(site.list("/api/v1/events?fieldSelector=reason=FailedCreate").await, [] as [Value; 0]);
+        assert_eq!(
+            site.list("/api/v1/events?fieldSelector=reason=FailedCreate")
+                .await,
+            [] as [Value; 0]
+        );
         let metrics = site.replicas[0].http_get("/metrics").await.unwrap();
-        let refusals: Vec<&str> = metrics.lines().filter(|line| line.contains(r#"verdict="refused""#)).collect();
-        assert!(!refusals.is_empty() && refusals.iter().all(|line| line.ends_with(" 0")), "{refusals:?}");
+        let refusals: Vec<&str> = metrics
+            .lines()
+            .filter(|line| line.contains(r#"verdict="refused""#))
+            .collect();
+        assert!(
+            !refusals.is_empty() && refusals.iter().all(|line| line.ends_with(" 0")),
+            "{refusals:?}"
+        );
     }
 
     // Shelf always has more small pods waiting, and only ever ends one at a time.
@@ -139,7 +203,10 @@ async fn jobs_and_groups_at_two_sites_take_turns_and_a_large_pod_is_not_starved(
     }
     starts(shelf, &small[7]).await;
     let large = run(desk, 8).await.unwrap();
-    assert_says(&is_told(desk, &large, "Queued").await, "Waiting for 8 GPUs of quota vision, which has 8 of 8 in use");
+    assert_says(
+        &is_told(desk, &large, "Queued").await,
+        "Waiting for 8 GPUs of quota vision, which has 8 of 8 in use",
+    );
     wait_until("whether the large pod is gated", false, async || {
         small.push_back(run(shelf, 1).await.unwrap());
         if !is_gated(&shelf.get(&small[0]).await) {
@@ -155,16 +222,30 @@ async fn jobs_and_groups_at_two_sites_take_turns_and_a_large_pod_is_not_starved(
 async fn each_new_pod_of_a_full_deployment_starts_as_soon_as_an_old_one_ends() {
     let fleet = queueing(&["shelf"], 3, Some("deployment,replicaset")).await;
     let site = &fleet["shelf"];
-    let mut template =
-        json!({"metadata": {"labels": {"version": "1", "app": "serve"}}, "spec": gpu_pod("", 1)["spec"]});
+    let mut template = json!({"metadata": {"labels": {"version": "1", "app": "serve"}}, "spec": gpu_pod("", 1)["spec"]});
     template["spec"]["terminationGracePeriodSeconds"] = json!(90);
     let strategy = json!({"rollingUpdate": {"maxUnavailable": 3, "maxSurge": 0}});
     let spec = json!({"replicas": 3, "strategy": strategy, "selector": {"matchLabels": {"app": "serve"}}, "template": template});
     let deployments = "/apis/apps/v1/namespaces/vision/deployments";
-    site.tenant(QUOTA).await.post(deployments, &json!({"metadata": {"name": "serve"}, "spec": spec})).await.unwrap();
-    let version = async |number: u8| site.list(&format!("{PODS}?labelSelector=version={number}")).await;
-    let bound =
-        async |number: u8| version(number).await.iter().filter(|pod| pod["spec"]["nodeName"].is_string()).count();
+    site.tenant(QUOTA)
+        .await
+        .post(
+            deployments,
+            &json!({"metadata": {"name": "serve"}, "spec": spec}),
+        )
+        .await
+        .unwrap();
+    let version = async |number: u8| {
+        site.list(&format!("{PODS}?labelSelector=version={number}"))
+            .await
+    };
+    let bound = async |number: u8| {
+        version(number)
+            .await
+            .iter()
+            .filter(|pod| pod["spec"]["nodeName"].is_string())
+            .count()
+    };
     wait_until("the first pods", 3, async || bound(1).await).await;
 
     site.patch(
@@ -173,14 +254,26 @@ async fn each_new_pod_of_a_full_deployment_starts_as_soon_as_an_old_one_ends() {
     )
     .await;
     site.wait_for_row(QUOTA, json!({"inUse": "3"})).await;
-    wait_until("the queue", 3, async || site.usage(QUOTA).await["queued"].take()).await;
+    wait_until("the queue", 3, async || {
+        site.usage(QUOTA).await["queued"].take()
+    })
+    .await;
     for (ended, old) in version(1).await.iter().enumerate() {
         assert!(old["metadata"]["deletionGracePeriodSeconds"] == 90 && bound(2).await == ended);
         site.remove_pod(&path(old)).await;
         wait_until("the new pods", ended + 1, async || bound(2).await).await;
     }
-    assert_eq!(site.list("/api/v1/events?fieldSelector=reason=FailedCreate").await, [] as [Value; 0]);
-    assert_eq!(site.replicas[0].metric("gpupact_queue_duration_seconds_count", "").await, Some(6.0));
+    assert_eq!(
+        site.list("/api/v1/events?fieldSelector=reason=FailedCreate")
+            .await,
+        [] as [Value; 0]
+    );
+    assert_eq!(
+        site.replicas[0]
+            .metric("gpupact_queue_duration_seconds_count", "")
+            .await,
+        Some(6.0)
+    );
 }
 
 #[tokio::test]
@@ -190,42 +283,71 @@ async fn a_gate_holds_no_share_its_removal_is_judged_and_no_pod_is_stranded() {
     let gates = |names: &[&str]| json!({"spec": {"schedulingGates": names.iter().map(|name| json!({"name": name})).collect::<Value>()}});
     let held_by_kueue = async |gpus: u64| {
         let mut pod = gpu_pod("kueue-", gpus);
-        pod["spec"]["schedulingGates"] = gates(&["kueue.x-k8s.io/admission"])["spec"]["schedulingGates"].take();
+        pod["spec"]["schedulingGates"] =
+            gates(&["kueue.x-k8s.io/admission"])["spec"]["schedulingGates"].take();
         site.create_pod(QUOTA, &pod).await.unwrap()
     };
-    let (kueue, huge, first) = (held_by_kueue(2).await, run(site, 3).await.unwrap(), run(site, 1).await.unwrap());
+    let (kueue, huge, first) = (
+        held_by_kueue(2).await,
+        run(site, 3).await.unwrap(),
+        run(site, 1).await.unwrap(),
+    );
     starts(site, &first).await;
-    assert_says(&is_told(site, &huge, "CannotFit").await, "LimitReached: the whole quota is 2 GPUs");
+    assert_says(
+        &is_told(site, &huge, "CannotFit").await,
+        "LimitReached: the whole quota is 2 GPUs",
+    );
 
     site.patch(&kueue, gates(&[GATE])).await;
-    assert_says(&is_told(site, &kueue, "Queued").await, "It is first at shelf");
+    assert_says(
+        &is_told(site, &kueue, "Queued").await,
+        "It is first at shelf",
+    );
     let younger = run(site, 1).await.unwrap();
-    assert_says(&refused(site.try_patch(&younger, &gates(&[])).await, "LimitReached"), "kept for older pods");
+    assert_says(
+        &refused(site.try_patch(&younger, &gates(&[])).await, "LimitReached"),
+        "kept for older pods",
+    );
     let mut pinned = gpu_pod("pinned-", 1);
     pinned["spec"]["nodeName"] = json!("node");
     refused(site.create_pod(QUOTA, &pinned).await, "LimitReached");
     let mut grouped = gpu_pod("grouped-", 1);
     grouped["metadata"]["labels"] = json!({"gpupact.internal/group": "ring"});
-    assert_says(&site.create_pod(QUOTA, &grouped).await.unwrap_err().message, "needs the annotation");
+    assert_says(
+        &site.create_pod(QUOTA, &grouped).await.unwrap_err().message,
+        "needs the annotation",
+    );
     grouped["metadata"]["annotations"] = json!({"gpupact.internal/group-size": "2"});
     let lonely = site.create_pod(QUOTA, &grouped).await.unwrap();
-    assert_says(&is_told(site, &lonely, "WaitingForGroup").await, "1 of 2 pods");
+    assert_says(
+        &is_told(site, &lonely, "WaitingForGroup").await,
+        "1 of 2 pods",
+    );
     let as_controller = "--as system:serviceaccount:gpupact-system:gpupact -n vision";
-    let relabelled =
-        site.kubectl(&format!("{as_controller} label pod {} a=b", first.rsplit('/').next().unwrap())).await;
+    let relabelled = site
+        .kubectl(&format!(
+            "{as_controller} label pod {} a=b",
+            first.rsplit('/').next().unwrap()
+        ))
+        .await;
     assert_says(&relabelled.text, "may only remove its own scheduling gate");
 
     // Updates that remove no last gate need no controller, and the queue outlives a restart.
     site.kill();
-    site.patch(&younger, json!({"metadata": {"labels": {"edited": "yes"}}})).await;
+    site.patch(&younger, json!({"metadata": {"labels": {"edited": "yes"}}}))
+        .await;
     let second_kueue = held_by_kueue(2).await;
     site.remove_pod(&first).await;
     site.start().await;
     starts(site, &kueue).await;
 
     // Under Deny those that wait are still served, and another's gate is judged when it is lifted.
-    site.patch(QUOTA_PATH, json!({"spec": {"enforcement": "Deny"}})).await;
-    refused(site.try_patch(&second_kueue, &gates(&[])).await, "LimitReached");
+    site.patch(QUOTA_PATH, json!({"spec": {"enforcement": "Deny"}}))
+        .await;
+    refused(
+        site.try_patch(&second_kueue, &gates(&[])).await,
+        "LimitReached",
+    );
     site.remove_pod(&kueue).await;
     starts(site, &younger).await;
     starts(site, &lonely).await;
@@ -244,8 +366,13 @@ async fn a_gate_holds_no_share_its_removal_is_judged_and_no_pod_is_stranded() {
     let left = run(site, 1).await.unwrap();
     site.kill();
     assert_eq!(plugin(&fleet, "shelf", "ungate").await.code, Some(1));
-    site.kubectl("delete validatingwebhookconfiguration,mutatingwebhookconfiguration gpupact").await.ok();
-    wait_until("ungate", "Removed the gate from 1 pod.\n", async || plugin(&fleet, "shelf", "ungate").await.text).await;
+    site.kubectl("delete validatingwebhookconfiguration,mutatingwebhookconfiguration gpupact")
+        .await
+        .ok();
+    wait_until("ungate", "Removed the gate from 1 pod.\n", async || {
+        plugin(&fleet, "shelf", "ungate").await.text
+    })
+    .await;
     assert!(!is_gated(&site.get(&left).await) && is_gated(&site.get(&second_kueue).await));
 }
 
@@ -269,7 +396,14 @@ async fn pods_under_several_quotas_do_not_deadlock_and_a_full_team_does_not_bloc
         (desk, run(desk, 2).await.unwrap()),
     ];
     is_told(desk, &waiting[2].1, "Queued").await;
-    starts(desk, &desk.create_pod("department", &gpu_pod("other-team-", 1)).await.unwrap()).await;
+    starts(
+        desk,
+        &desk
+            .create_pod("department", &gpu_pod("other-team-", 1))
+            .await
+            .unwrap(),
+    )
+    .await;
 
     shelf.remove_pod(&first).await;
     let mut waiting = Vec::from(waiting);
@@ -287,7 +421,8 @@ async fn pods_under_several_quotas_do_not_deadlock_and_a_full_team_does_not_bloc
 }
 
 #[tokio::test]
-async fn a_replacement_passes_a_waiting_group_and_a_site_without_its_api_server_holds_no_one_back() {
+async fn a_replacement_passes_a_waiting_group_and_a_site_without_its_api_server_holds_no_one_back()
+{
     let fleet = queueing(&["shelf", "desk"], 3, None).await;
     let (shelf, desk) = (&fleet["shelf"], &fleet["desk"]);
     let member = async |site: &Site, group: &str, limits: Value| {

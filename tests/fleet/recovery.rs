@@ -6,12 +6,16 @@ use serde_json::{Value, json};
 use crate::*;
 
 fn quick() -> harness::Builder {
-    fleet().flag("--reservation-ttl=4s").flag("--checkpoint-interval=1s")
+    fleet()
+        .flag("--reservation-ttl=4s")
+        .flag("--checkpoint-interval=1s")
 }
 
 async fn retire(fleet: &Fleet, site: &str) {
     for other in &fleet.sites {
-        plugin(fleet, &other.name, &format!("site retire {site} --yes")).await.ok();
+        plugin(fleet, &other.name, &format!("site retire {site} --yes"))
+            .await
+            .ok();
     }
 }
 
@@ -28,29 +32,57 @@ async fn rows_of(site: &Site, name: &str) -> Vec<Value> {
 #[tokio::test]
 async fn a_lost_site_is_retired_and_then_a_lost_home_is_replaced_and_their_bills_stay() {
     let mut fleet = sharing(quick(), &[("shelf", 2), ("desk", 1), ("bench", 3)]).await;
-    fleet["bench"].bind(&run(&fleet["bench"], 1).await.unwrap()).await;
-    wait_until("bench's bill", true, async || fleet["desk"].usage(QUOTA).await["gpuSeconds"].as_i64() >= Some(2)).await;
+    fleet["bench"]
+        .bind(&run(&fleet["bench"], 1).await.unwrap())
+        .await;
+    wait_until("bench's bill", true, async || {
+        fleet["desk"].usage(QUOTA).await["gpuSeconds"].as_i64() >= Some(2)
+    })
+    .await;
 
     fleet.lose("bench");
-    wait_until("the stranded share", "2", async || fleet["desk"].usage(QUOTA).await["stranded"].take()).await;
-    assert_says(&refused(run(&fleet["desk"], 4).await, "ShareStranded"), "2 GPUs idle at bench");
+    wait_until("the stranded share", "2", async || {
+        fleet["desk"].usage(QUOTA).await["stranded"].take()
+    })
+    .await;
+    assert_says(
+        &refused(run(&fleet["desk"], 4).await, "ShareStranded"),
+        "2 GPUs idle at bench",
+    );
     let unasked = plugin(&fleet, "desk", "site retire bench").await;
     assert_eq!(unasked.code, Some(1));
-    for words in
-        ["vision: a share of 3, with 1 in use", "at these homes: shelf", "a recount: desk, shelf", "give --yes"]
-    {
+    for words in [
+        "vision: a share of 3, with 1 in use",
+        "at these homes: shelf",
+        "a recount: desk, shelf",
+        "give --yes",
+    ] {
         assert_says(&unasked.text, words);
     }
-    assert_says(&plugin(&fleet, "desk", "site retire bench --dry-run -o yaml").await.ok(), "retired: true");
-    assert_eq!(fleet["desk"].get("gpusites/bench").await["spec"]["retired"], Value::Null);
+    assert_says(
+        &plugin(&fleet, "desk", "site retire bench --dry-run -o yaml")
+            .await
+            .ok(),
+        "retired: true",
+    );
+    assert_eq!(
+        fleet["desk"].get("gpusites/bench").await["spec"]["retired"],
+        Value::Null
+    );
     retire(&fleet, "bench").await;
     fleet.wait_for_shares(QUOTA, &[5, 1], 0).await;
 
     fleet.lose("shelf");
     let desk = &fleet["desk"];
     run(desk, 1).await.unwrap();
-    desk.patch(QUOTA_PATH, json!({"spec": {"home": "desk"}})).await;
-    assert_says(&desk.wait_for_reason(QUOTA_PATH, "LimitInEffect", "HomeMoving").await, "if shelf is lost, retire it");
+    desk.patch(QUOTA_PATH, json!({"spec": {"home": "desk"}}))
+        .await;
+    assert_says(
+        &desk
+            .wait_for_reason(QUOTA_PATH, "LimitInEffect", "HomeMoving")
+            .await,
+        "if shelf is lost, retire it",
+    );
     // Its memory of the others goes, and only its GpuUsage is left to hold their bills.
     desk.kill();
     desk.start().await;
@@ -58,7 +90,10 @@ async fn a_lost_site_is_retired_and_then_a_lost_home_is_replaced_and_their_bills
     fleet.wait_for_shares(QUOTA, &[6], 1).await;
     run(desk, 5).await.unwrap();
     let bench = rows_of(desk, "bench").await.remove(0);
-    assert!(bench["retired"] == true && bench["gpuSeconds"].as_i64() >= Some(2), "{bench}");
+    assert!(
+        bench["retired"] == true && bench["gpuSeconds"].as_i64() >= Some(2),
+        "{bench}"
+    );
 }
 
 #[tokio::test]
@@ -74,11 +109,15 @@ async fn a_rebuilt_cluster_takes_its_sites_place_once_its_id_is_set() {
 
     let id = desk.cluster_id().await;
     assert_says(
-        &desk.wait_for_reason(QUOTA_PATH, "Ready", "AnotherCluster").await,
+        &desk
+            .wait_for_reason(QUOTA_PATH, "Ready", "AnotherCluster")
+            .await,
         &format!("set clusterID: {}", id.as_str().unwrap()),
     );
     refused(run(desk, 1).await, "NotEnrolled");
-    fleet.edit_everywhere("gpusites/desk", json!({"clusterID": id})).await;
+    fleet
+        .edit_everywhere("gpusites/desk", json!({"clusterID": id}))
+        .await;
     fleet.wait_for_shares(QUOTA, &[2, 4], 0).await;
     run(desk, 6).await.unwrap();
 }
@@ -88,21 +127,32 @@ async fn after_an_etcd_restore_the_site_starts_a_new_epoch_and_its_new_pods_show
     let fleet = sharing(quick(), &[("shelf", 0), ("desk", 100)]).await;
     let (shelf, desk) = (&fleet["shelf"], &fleet["desk"]);
     desk.remove_pod(&run(desk, 90).await.unwrap()).await;
-    desk.wait_for_row(QUOTA, json!({"started": "90", "ended": "90"})).await;
+    desk.wait_for_row(QUOTA, json!({"started": "90", "ended": "90"}))
+        .await;
     desk.plane.save_snapshot().await;
     desk.remove_pod(&run(desk, 10).await.unwrap()).await;
     run(shelf, 40).await.unwrap();
-    wait_until("desk's starts at shelf", "100", async || shelf.row(QUOTA, "desk").await["started"].take()).await;
+    wait_until("desk's starts at shelf", "100", async || {
+        shelf.row(QUOTA, "desk").await["started"].take()
+    })
+    .await;
     fleet.wait_for_shares(QUOTA, &[40, 60], 40).await;
 
     // The controller runs on through the restore, with watches at versions that no longer exist.
     desk.plane.restore_snapshot().await;
-    wait_until("desk's epochs", 2, async || rows_of(shelf, "desk").await.len()).await;
+    wait_until("desk's epochs", 2, async || {
+        rows_of(shelf, "desk").await.len()
+    })
+    .await;
     fleet.wait_for_shares(QUOTA, &[40, 60], 40).await;
     run(desk, 5).await.unwrap();
     fleet.wait_for_shares(QUOTA, &[40, 60], 45).await;
     for site in &fleet.sites {
-        let started: Vec<Value> = rows_of(site, "desk").await.iter().map(|row| row["started"].clone()).collect();
+        let started: Vec<Value> = rows_of(site, "desk")
+            .await
+            .iter()
+            .map(|row| row["started"].clone())
+            .collect();
         assert_eq!(started, ["100", "5"]);
     }
     refused(run(desk, 56).await, "LimitReached");
@@ -130,10 +180,14 @@ async fn a_ledger_from_a_backup_is_never_spent_and_the_recount_says_whom_it_wait
     desk.create("GpuLedger", QUOTA, backup).await.unwrap();
     desk.start().await;
 
-    wait_until("the wait", json!(["bench"]), async || shelf.get(QUOTA_PATH).await["status"]["waitingFor"].take()).await;
+    wait_until("the wait", json!(["bench"]), async || {
+        shelf.get(QUOTA_PATH).await["status"]["waitingFor"].take()
+    })
+    .await;
     let described = shelf.kubectl("describe gpuquota vision").await.ok();
     assert_says(&described, "bench is silent: bring it back, or retire it");
-    desk.wait_for_row(QUOTA, json!({"share": "0", "overdraft": "3"})).await;
+    desk.wait_for_row(QUOTA, json!({"share": "0", "overdraft": "3"}))
+        .await;
     refused(run(desk, 1).await, "Overdraft");
     run(shelf, 1).await.unwrap();
 

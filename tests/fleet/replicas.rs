@@ -11,23 +11,50 @@ use crate::*;
 
 #[tokio::test]
 async fn both_replicas_admit_and_borrow_though_the_donor_dials_only_one() {
-    let fleet = sharing(fleet().replicas(2).dial_out_only("desk"), &[("shelf", 0), ("desk", 12)]).await;
+    let fleet = sharing(
+        fleet().replicas(2).dial_out_only("desk"),
+        &[("shelf", 0), ("desk", 12)],
+    )
+    .await;
     let shelf = &fleet["shelf"];
     fleet["desk"].replicas[1].kill();
     for replica in &shelf.replicas {
         replica.wait_for_contact(1).await;
     }
     let results = join_all((0..30).map(|_| run(shelf, 1))).await;
-    assert_eq!(results.iter().filter(|result| result.is_ok()).count(), 12, "{results:#?}");
+    assert_eq!(
+        results.iter().filter(|result| result.is_ok()).count(),
+        12,
+        "{results:#?}"
+    );
     for replica in &shelf.replicas {
         let metrics = replica.http_get("/metrics").await.unwrap();
-        let mut verdicts = metrics.lines().filter(|line| line.starts_with("gpupact_verdicts_total{"));
-        assert!(verdicts.any(|line| !line.ends_with(" 0")), "one replica judged no pod");
+        let mut verdicts = metrics
+            .lines()
+            .filter(|line| line.starts_with("gpupact_verdicts_total{"));
+        assert!(
+            verdicts.any(|line| !line.ends_with(" 0")),
+            "one replica judged no pod"
+        );
     }
-    shelf.wait_for_row(QUOTA, json!({"started": "12", "reserved": "0", "share": "12"})).await;
-    let exported =
-        join_all(shelf.replicas.iter().map(|replica| replica.metric("gpupact_site_in_use_gpus", QUOTA))).await;
-    assert_eq!(exported.into_iter().flatten().sum::<f64>(), 12.0, "a sum over replicas counts the site once");
+    shelf
+        .wait_for_row(
+            QUOTA,
+            json!({"started": "12", "reserved": "0", "share": "12"}),
+        )
+        .await;
+    let exported = join_all(
+        shelf
+            .replicas
+            .iter()
+            .map(|replica| replica.metric("gpupact_site_in_use_gpus", QUOTA)),
+    )
+    .await;
+    assert_eq!(
+        exported.into_iter().flatten().sum::<f64>(),
+        12.0,
+        "a sum over replicas counts the site once"
+    );
 }
 
 #[tokio::test]
@@ -39,7 +66,10 @@ async fn a_replica_follows_its_siblings_writes_by_the_watch() {
     let reads = Arc::new(AtomicUsize::new(0));
     let count = reads.clone();
     site.api_proxy().set_rule(move |call| {
-        count.fetch_add(usize::from(call.starts_with("GET ") && call.contains("/gpuledgers/")), Ordering::Relaxed);
+        count.fetch_add(
+            usize::from(call.starts_with("GET ") && call.contains("/gpuledgers/")),
+            Ordering::Relaxed,
+        );
         harness::Action::Pass
     });
     for _ in 0..20 {
@@ -51,10 +81,19 @@ async fn a_replica_follows_its_siblings_writes_by_the_watch() {
 
     site.point_webhooks_at(other.webhook).await;
     accountant.kill();
-    let verdict = async || site.dry_run(QUOTA, &gpu_pod("train-", 1)).await.err().map(|refusal| refusal.code);
+    let verdict = async || {
+        site.dry_run(QUOTA, &gpu_pod("train-", 1))
+            .await
+            .err()
+            .map(|refusal| refusal.code)
+    };
     harness::wait_until("the other replica's refusal", Some(403), verdict).await;
     for kind in ["gpuledgers", "gpuusages"] {
-        assert_eq!(site.get(&format!("{kind}/vision")).await["metadata"]["managedFields"], json!(null), "{kind}");
+        assert_eq!(
+            site.get(&format!("{kind}/vision")).await["metadata"]["managedFields"],
+            json!(null),
+            "{kind}"
+        );
     }
 }
 
@@ -79,7 +118,11 @@ async fn a_rolling_restart_under_load_fails_no_create_and_miscounts_nothing() {
     };
     tokio::join!(load, roll);
     let total = created.get().to_string();
-    site.wait_for_row(QUOTA, json!({"started": total, "ended": total, "reserved": "0"})).await;
+    site.wait_for_row(
+        QUOTA,
+        json!({"started": total, "ended": total, "reserved": "0"}),
+    )
+    .await;
 }
 
 #[tokio::test]
@@ -87,10 +130,19 @@ async fn an_accountant_that_wakes_from_a_freeze_does_not_undo_its_successors_cou
     let fleet = alone(fleet().replicas(2), 4).await;
     let site = &fleet["shelf"];
     let (first, other) = site.pair().await;
-    site.create_namespace("urgent", json!({"team": QUOTA, "gpupact.internal/bypass": ""})).await;
+    site.create_namespace(
+        "urgent",
+        json!({"team": QUOTA, "gpupact.internal/bypass": ""}),
+    )
+    .await;
     first.set_frozen(true).await;
-    harness::wait_until("the next accountant", other.webhook, async || site.accountant().await.webhook).await;
-    site.create_pod("urgent", &gpu_pod("unseen", 3)).await.unwrap();
+    harness::wait_until("the next accountant", other.webhook, async || {
+        site.accountant().await.webhook
+    })
+    .await;
+    site.create_pod("urgent", &gpu_pod("unseen", 3))
+        .await
+        .unwrap();
     site.wait_for_row(QUOTA, json!({"started": "3"})).await;
 
     first.set_frozen(false).await;
@@ -99,19 +151,31 @@ async fn an_accountant_that_wakes_from_a_freeze_does_not_undo_its_successors_cou
     refused(
         harness::wait_for("a verdict", async || {
             Some(run(site, 2).await)
-                .filter(|result| result.as_ref().err().is_none_or(|refusal| refusal.code != 500))
+                .filter(|result| {
+                    result
+                        .as_ref()
+                        .err()
+                        .is_none_or(|refusal| refusal.code != 500)
+                })
                 .ok_or("none")
         })
         .await,
         "LimitReached",
     );
     run(site, 1).await.unwrap();
-    site.wait_for_row(QUOTA, json!({"started": "4", "ended": "0", "reserved": "0"})).await;
+    site.wait_for_row(
+        QUOTA,
+        json!({"started": "4", "ended": "0", "reserved": "0"}),
+    )
+    .await;
 }
 
 #[tokio::test]
 async fn a_new_accountant_still_reaches_the_sites_that_dialled_the_one_that_is_stopping() {
-    let builder = fleet().replicas(2).dial_out_only("desk").flag("--shutdown-delay=1h");
+    let builder = fleet()
+        .replicas(2)
+        .dial_out_only("desk")
+        .flag("--shutdown-delay=1h");
     let fleet = sharing(builder, &[("shelf", 0), ("desk", 3)]).await;
     let shelf = &fleet["shelf"];
     let (old, new) = shelf.pair().await;

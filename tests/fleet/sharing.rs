@@ -13,17 +13,41 @@ async fn creates_that_race_at_three_sites_admit_exactly_the_limit_and_one_pod_ga
     let fleet = sharing(fleet(), &[("shelf", 4), ("desk", 2), ("bench", 0)]).await;
     // Evenly, then mostly where there is no share.
     for creates in [[8, 8, 8], [1, 1, 12], [0, 9, 9]] {
-        let sites = fleet.sites.iter().zip(creates).flat_map(|(site, count)| std::iter::repeat_n(site, count));
+        let sites = fleet
+            .sites
+            .iter()
+            .zip(creates)
+            .flat_map(|(site, count)| std::iter::repeat_n(site, count));
         let results = join_all(sites.map(async |site| (site, run(site, 1).await))).await;
-        let admitted: Vec<_> =
-            results.iter().filter_map(|(site, result)| Some((site, result.as_ref().ok()?))).collect();
-        assert_eq!(admitted.len(), 6, "{:#?}", results.iter().map(|(_, result)| result).collect::<Vec<_>>());
-        assert!(results.iter().all(|(_, result)| result.as_ref().err().is_none_or(|refusal| refusal.code == 403)));
+        let admitted: Vec<_> = results
+            .iter()
+            .filter_map(|(site, result)| Some((site, result.as_ref().ok()?)))
+            .collect();
+        assert_eq!(
+            admitted.len(),
+            6,
+            "{:#?}",
+            results.iter().map(|(_, result)| result).collect::<Vec<_>>()
+        );
+        assert!(results.iter().all(|(_, result)| {
+            result
+                .as_ref()
+                .err()
+                .is_none_or(|refusal| refusal.code == 403)
+        }));
         for (site, pod) in admitted {
             site.remove_pod(pod).await;
         }
         wait_until("the ends", json!(["0", "0", "0"]), async || {
-            json!(join_all(fleet.sites.iter().map(async |site| site.usage(QUOTA).await["inUse"].take())).await)
+            json!(
+                join_all(
+                    fleet
+                        .sites
+                        .iter()
+                        .map(async |site| site.usage(QUOTA).await["inUse"].take())
+                )
+                .await
+            )
         })
         .await;
         fleet.wait_for_shares(QUOTA, &[4, 2, 0], 0).await;
@@ -40,16 +64,29 @@ async fn share_moves_between_two_sites_that_only_dial_out_through_a_third() {
     let fleet = sharing(builder, &[("shelf", 0), ("desk", 6), ("bench", 0)]).await;
     run(&fleet["bench"], 5).await.unwrap();
     fleet.wait_for_shares(QUOTA, &[0, 1, 5], 5).await;
-    assert!(!fleet["bench"].replicas[0].log().contains("connected peer=desk"));
+    assert!(
+        !fleet["bench"].replicas[0]
+            .log()
+            .contains("connected peer=desk")
+    );
 
     fleet["shelf"].kill();
-    fleet["bench"].wait_for_reason("gpusites/desk", "Connected", "Silent").await;
-    assert_says(&refused(run(&fleet["bench"], 1).await, "ShareStranded"), "1 GPU idle at desk");
+    fleet["bench"]
+        .wait_for_reason("gpusites/desk", "Connected", "Silent")
+        .await;
+    assert_says(
+        &refused(run(&fleet["bench"], 1).await, "ShareStranded"),
+        "1 GPU idle at desk",
+    );
 }
 
 #[tokio::test]
 async fn a_site_that_restarts_while_cut_off_admits_from_its_share_and_keeps_counting() {
-    let fleet = sharing(fleet().flag("--checkpoint-interval=1s"), &[("shelf", 4), ("desk", 2)]).await;
+    let fleet = sharing(
+        fleet().flag("--checkpoint-interval=1s"),
+        &[("shelf", 4), ("desk", 2)],
+    )
+    .await;
     let (shelf, desk) = (&fleet["shelf"], &fleet["desk"]);
     let first = run(desk, 1).await.unwrap();
     desk.bind(&first).await;
@@ -57,16 +94,29 @@ async fn a_site_that_restarts_while_cut_off_admits_from_its_share_and_keeps_coun
     desk.kill();
     desk.start().await;
     run(desk, 1).await.unwrap();
-    wait_until("GPU-seconds", true, async || desk.usage(QUOTA).await["gpuSeconds"].as_i64() >= Some(2)).await;
-    assert_says(&refused(run(desk, 1).await, "ShareStranded"), "4 GPUs idle at shelf");
+    wait_until("GPU-seconds", true, async || {
+        desk.usage(QUOTA).await["gpuSeconds"].as_i64() >= Some(2)
+    })
+    .await;
+    assert_says(
+        &refused(run(desk, 1).await, "ShareStranded"),
+        "4 GPUs idle at shelf",
+    );
     desk.remove_pod(&first).await;
-    desk.wait_for_row(QUOTA, json!({"started": "2", "ended": "1"})).await;
+    desk.wait_for_row(QUOTA, json!({"started": "2", "ended": "1"}))
+        .await;
 
     fleet.heal();
     fleet.wait_for_shares(QUOTA, &[4, 2], 1).await;
     let own = desk.row(QUOTA, "desk").await;
-    wait_until("desk's row at shelf", own, async || shelf.row(QUOTA, "desk").await).await;
-    assert_eq!(shelf.usage(QUOTA).await["months"], desk.usage(QUOTA).await["months"]);
+    wait_until("desk's row at shelf", own, async || {
+        shelf.row(QUOTA, "desk").await
+    })
+    .await;
+    assert_eq!(
+        shelf.usage(QUOTA).await["months"],
+        desk.usage(QUOTA).await["months"]
+    );
 }
 
 #[tokio::test]
@@ -80,24 +130,52 @@ async fn a_hundred_creates_at_once_all_pass_while_rows_arrive_from_a_peer() {
         }
     };
     let (results, ()) = tokio::join!(creates, churn);
-    assert_eq!(results.into_iter().filter_map(Result::err).collect::<Vec<_>>(), []);
+    assert_eq!(
+        results
+            .into_iter()
+            .filter_map(Result::err)
+            .collect::<Vec<_>>(),
+        []
+    );
     fleet.wait_for_shares(QUOTA, &[100, 100], 100).await;
 }
 
 #[tokio::test]
 async fn dry_runs_get_the_real_verdict_and_like_idleness_write_nothing() {
-    let fleet = sharing(fleet().flag("--reservation-ttl=2s"), &[("shelf", 1), ("desk", 3)]).await;
+    let fleet = sharing(
+        fleet().flag("--reservation-ttl=2s"),
+        &[("shelf", 1), ("desk", 3)],
+    )
+    .await;
     let shelf = &fleet["shelf"];
     for site in &fleet.sites {
-        let state = async || site.get("gpuledgers/vision").await["spec"]["state"].take().as_str().unwrap().to_owned();
+        let state = async || {
+            site.get("gpuledgers/vision").await["spec"]["state"]
+                .take()
+                .as_str()
+                .unwrap()
+                .to_owned()
+        };
         site.wait_for_new_ledgers().await;
         let as_of = async || harness::second(&site.row(QUOTA, &site.name).await["asOf"]);
-        wait_until("it to be shown", true, async || state().await.contains(&format!(r#""asOf":{}"#, as_of().await)))
-            .await;
+        wait_until("it to be shown", true, async || {
+            state()
+                .await
+                .contains(&format!(r#""asOf":{}"#, as_of().await))
+        })
+        .await;
     }
     let versions = async || {
-        let paths = ["gpuledgers/vision", QUOTA_PATH, "gpusites/shelf", "gpusites/desk"];
-        let objects = fleet.sites.iter().flat_map(|site| paths.map(|path| site.get(path)));
+        let paths = [
+            "gpuledgers/vision",
+            QUOTA_PATH,
+            "gpusites/shelf",
+            "gpusites/desk",
+        ];
+        let objects = fleet
+            .sites
+            .iter()
+            .flat_map(|site| paths.map(|path| site.get(path)));
         join_all(objects)
             .await
             .into_iter()
@@ -106,32 +184,56 @@ async fn dry_runs_get_the_real_verdict_and_like_idleness_write_nothing() {
     };
     let before = versions().await;
     for turn in 0..100 {
-        let (gpus, verdict) = (turn % 5 + 1, shelf.dry_run(QUOTA, &gpu_pod("train-", turn % 5 + 1)).await);
-        if gpus <= 4 { verdict.unwrap() } else { _ = refused(verdict, "LimitReached") }
+        let (gpus, verdict) = (
+            turn % 5 + 1,
+            shelf.dry_run(QUOTA, &gpu_pod("train-", turn % 5 + 1)).await,
+        );
+        if gpus <= 4 {
+            verdict.unwrap()
+        } else {
+            _ = refused(verdict, "LimitReached")
+        }
     }
     assert_eq!(versions().await, before);
 
     fleet.set_links("*", "*", LinkState::Cut);
-    shelf.wait_for_reason("gpusites/desk", "Connected", "Silent").await;
-    refused(shelf.dry_run(QUOTA, &gpu_pod("train-", 2)).await, "ShareStranded");
+    shelf
+        .wait_for_reason("gpusites/desk", "Connected", "Silent")
+        .await;
+    refused(
+        shelf.dry_run(QUOTA, &gpu_pod("train-", 2)).await,
+        "ShareStranded",
+    );
     refused(run(shelf, 2).await, "ShareStranded");
 }
 
 #[tokio::test]
 async fn a_silent_link_is_noticed_and_replaced_and_refusals_stop_waiting_for_it() {
-    let fleet = sharing(fleet().flag("--borrow-timeout=1s"), &[("shelf", 0), ("desk", 2)]).await;
+    let fleet = sharing(
+        fleet().flag("--borrow-timeout=1s"),
+        &[("shelf", 0), ("desk", 2)],
+    )
+    .await;
     let shelf = &fleet["shelf"];
     let began = std::time::Instant::now();
     fleet.set_links("*", "*", LinkState::Silent);
-    assert_says(&refused(run(shelf, 1).await, "BorrowTimeout"), "share from desk did not arrive");
-    shelf.wait_for_reason("gpusites/desk", "Connected", "Silent").await;
+    assert_says(
+        &refused(run(shelf, 1).await, "BorrowTimeout"),
+        "share from desk did not arrive",
+    );
+    shelf
+        .wait_for_reason("gpusites/desk", "Connected", "Silent")
+        .await;
     println!("noticed after {:.1?}", began.elapsed());
     assert!(shelf.get("gpusites/desk").await["status"]["lastHeard"].is_string());
 
     // A pod that waits writes a want. This one is refused without.
     let before = shelf.get("gpuledgers/vision").await;
     let began = std::time::Instant::now();
-    assert_says(&refused(run(shelf, 1).await, "ShareStranded"), "2 GPUs idle at desk (silent for ");
+    assert_says(
+        &refused(run(shelf, 1).await, "ShareStranded"),
+        "2 GPUs idle at desk (silent for ",
+    );
     println!("refused after {:.1?}", began.elapsed());
     assert_eq!(shelf.get("gpuledgers/vision").await, before);
 
@@ -144,26 +246,54 @@ async fn a_silent_link_is_noticed_and_replaced_and_refusals_stop_waiting_for_it(
 
 #[tokio::test]
 async fn the_limit_and_the_home_change_and_the_quota_says_what_it_waits_for() {
-    let fleet = sharing(fleet().flag("--reservation-ttl=5s"), &[("shelf", 0), ("desk", 6)]).await;
+    let fleet = sharing(
+        fleet().flag("--reservation-ttl=5s"),
+        &[("shelf", 0), ("desk", 6)],
+    )
+    .await;
     let (shelf, desk) = (&fleet["shelf"], &fleet["desk"]);
     let pods = [run(desk, 3).await.unwrap(), run(desk, 2).await.unwrap()];
     let edit = r#"patch gpuquota vision --type merge -p {"spec":{"limit":2}}"#;
-    assert_says(&desk.kubectl(edit).await.ok(), "only the copy at the home, shelf, counts");
-    assert_says(&desk.wait_for_reason(QUOTA_PATH, "LimitInEffect", "LimitDiffersAtHome").await, "The limit is 6");
+    assert_says(
+        &desk.kubectl(edit).await.ok(),
+        "only the copy at the home, shelf, counts",
+    );
+    assert_says(
+        &desk
+            .wait_for_reason(QUOTA_PATH, "LimitInEffect", "LimitDiffersAtHome")
+            .await,
+        "The limit is 6",
+    );
 
     assert!(!shelf.kubectl(edit).await.ok().contains("only the copy"));
     fleet.wait_for_shares(QUOTA, &[0, 5], 5).await;
-    desk.wait_for_reason(QUOTA_PATH, "LimitInEffect", "ExcessOutstanding").await;
+    desk.wait_for_reason(QUOTA_PATH, "LimitInEffect", "ExcessOutstanding")
+        .await;
     refused(run(desk, 1).await, "LimitReached");
     desk.remove_pod(&pods[0]).await;
     fleet.wait_for_shares(QUOTA, &[0, 2], 2).await;
 
-    shelf.patch(QUOTA_PATH, json!({"spec": {"home": "desk"}})).await;
-    assert_says(&shelf.wait_for_reason(QUOTA_PATH, "LimitInEffect", "HomeMoving").await, "Set spec.home to desk there");
-    assert_eq!(shelf.get(QUOTA_PATH).await["status"]["waitingFor"], json!(["desk"]));
-    fleet.edit_everywhere(QUOTA_PATH, json!({"home": "desk", "limit": "7500m"})).await;
+    shelf
+        .patch(QUOTA_PATH, json!({"spec": {"home": "desk"}}))
+        .await;
+    assert_says(
+        &shelf
+            .wait_for_reason(QUOTA_PATH, "LimitInEffect", "HomeMoving")
+            .await,
+        "Set spec.home to desk there",
+    );
+    assert_eq!(
+        shelf.get(QUOTA_PATH).await["status"]["waitingFor"],
+        json!(["desk"])
+    );
+    fleet
+        .edit_everywhere(QUOTA_PATH, json!({"home": "desk", "limit": "7500m"}))
+        .await;
     fleet.wait_until_in_effect(QUOTA).await;
     let status = shelf.get(QUOTA_PATH).await["status"].take();
-    assert_eq!((&status["home"], &status["effectiveLimit"]), (&json!("desk"), &json!("7.5")));
+    assert_eq!(
+        (&status["home"], &status["effectiveLimit"]),
+        (&json!("desk"), &json!("7.5"))
+    );
     run(shelf, 5).await.unwrap();
 }

@@ -11,11 +11,17 @@ fn quota(limit: u64, team: &str) -> Value {
 
 #[tokio::test]
 async fn a_quota_that_a_stalled_watch_hides_or_that_has_a_later_value_is_still_enforced() {
-    let fleet = fleet().without_peers().api_proxy().install(&["shelf"]).await;
+    let fleet = fleet()
+        .without_peers()
+        .api_proxy()
+        .install(&["shelf"])
+        .await;
     let site = &fleet["shelf"];
-    site.api_proxy().set_rule(|call| match call.contains("/gpuquotas?") && call.contains("watch=true") {
-        true => Action::Stall,
-        false => Action::Pass,
+    site.api_proxy().set_rule(|call| {
+        match call.contains("/gpuquotas?") && call.contains("watch=true") {
+            true => Action::Stall,
+            false => Action::Pass,
+        }
     });
     site.start().await;
     // The first quota of all, and then one beside it. Each is tried the moment that it exists.
@@ -23,19 +29,32 @@ async fn a_quota_that_a_stalled_watch_hides_or_that_has_a_later_value_is_still_e
         site.create_namespace(team, json!({"team": team})).await;
         site.dry_run(team, &gpu_pod("probe-", 2)).await.unwrap();
         site.create("GpuQuota", team, quota(1, team)).await.unwrap();
-        let refusal = site.create_pod(team, &gpu_pod("train-", 2)).await.unwrap_err();
+        let refusal = site
+            .create_pod(team, &gpu_pod("train-", 2))
+            .await
+            .unwrap_err();
         assert_says(&refusal.message, &format!("exceeded quota: {team}"));
     }
 
     site.api_proxy().set_rule(|_| Action::Pass);
-    let modes = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/enforcement/enum/-";
+    let modes =
+        "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/enforcement/enum/-";
     let crd = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/gpuquotas.gpupact.internal";
-    site.patch(crd, json!([{"op": "add", "path": modes, "value": "Evict"}])).await;
-    wait_for("the later CRD", async || site.try_patch(QUOTA_PATH, &json!({"spec": {"enforcement": "Evict"}})).await)
+    site.patch(crd, json!([{"op": "add", "path": modes, "value": "Evict"}]))
         .await;
+    wait_for("the later CRD", async || {
+        site.try_patch(QUOTA_PATH, &json!({"spec": {"enforcement": "Evict"}}))
+            .await
+    })
+    .await;
     site.kill();
     site.start().await;
-    assert_says(&site.wait_for_reason(QUOTA_PATH, "Enforced", "SpecNotUnderstood").await, "spec.enforcement");
+    assert_says(
+        &site
+            .wait_for_reason(QUOTA_PATH, "Enforced", "SpecNotUnderstood")
+            .await,
+        "spec.enforcement",
+    );
     fleet.wait_until_in_effect(QUOTA).await;
     run(site, 1).await.unwrap();
     refused(run(site, 1).await, "LimitReached");
@@ -54,18 +73,30 @@ async fn a_namespace_that_cannot_be_read_stops_a_pod_only_if_some_quota_could_re
     holds(site, "1").await;
     member["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] = json!("3");
     let again = site.create_pod(QUOTA, &member).await.unwrap_err();
-    assert!(again.reason == "AlreadyExists" && again.message.contains("quota.gpupact.internal"), "{again:?}");
+    assert!(
+        again.reason == "AlreadyExists" && again.message.contains("quota.gpupact.internal"),
+        "{again:?}"
+    );
     run(site, 3).await.unwrap();
 
-    site.api_proxy().set_rule(|call| match call.starts_with("GET /api/v1/namespaces/vision") {
-        true => Action::Fail,
-        false => Action::Pass,
-    });
+    site.api_proxy().set_rule(
+        |call| match call.starts_with("GET /api/v1/namespaces/vision") {
+            true => Action::Fail,
+            false => Action::Pass,
+        },
+    );
     assert_eq!(run(site, 1).await.unwrap_err().code, 503);
-    site.patch(QUOTA_PATH, json!({"spec": {"enforcement": "Warn"}})).await;
+    site.patch(QUOTA_PATH, json!({"spec": {"enforcement": "Warn"}}))
+        .await;
     site.wait_for_reason(QUOTA_PATH, "Ready", "Enrolled").await;
-    let created = site.kubectl("create -f examples/demo/1-gpu-pod.yaml").await.ok();
-    assert_says(&created, "Warning: cannot tell which GPU quotas apply to namespace vision");
+    let created = site
+        .kubectl("create -f examples/demo/1-gpu-pod.yaml")
+        .await
+        .ok();
+    assert_says(
+        &created,
+        "Warning: cannot tell which GPU quotas apply to namespace vision",
+    );
 }
 
 #[tokio::test]
@@ -73,7 +104,10 @@ async fn a_pod_that_comes_and_goes_during_a_relist_is_freed_with_that_list() {
     let fleet = alone(fleet().api_proxy().flag("--reservation-ttl=1h"), 1).await;
     let site = &fleet["shelf"];
     // A new quota has all listed again. One list is held, before or after the pods' own has arrived.
-    for (round, slow) in ["GET /api/v1/namespaces?", "GET /api/v1/pods?"].into_iter().enumerate() {
+    for (round, slow) in ["GET /api/v1/namespaces?", "GET /api/v1/pods?"]
+        .into_iter()
+        .enumerate()
+    {
         let (gate, held) = (CancellationToken::new(), CancellationToken::new());
         let (opens, caught) = (gate.clone(), held.clone());
         site.api_proxy().set_rule(move |call| {
@@ -83,16 +117,29 @@ async fn a_pod_that_comes_and_goes_during_a_relist_is_freed_with_that_list() {
             caught.cancel();
             Action::Hold(opens.clone(), None)
         });
-        site.create("GpuQuota", &format!("new-{round}"), quota(1, "none")).await.unwrap();
+        site.create("GpuQuota", &format!("new-{round}"), quota(1, "none"))
+            .await
+            .unwrap();
         held.cancelled().await;
         let pod = run(site, 1).await.unwrap();
         site.remove_pod(&pod).await;
         let message = refused(run(site, 1).await, "LimitReached");
-        assert_says(&message, "1 of 1 (1 reserved for pods that have not been seen yet)");
+        assert_says(
+            &message,
+            "1 of 1 (1 reserved for pods that have not been seen yet)",
+        );
         gate.cancel();
         let count = (round + 1).to_string();
-        site.wait_for_row(QUOTA, json!({"started": count, "ended": count, "reserved": "0"})).await;
-        let is_ready = async || site.condition(&format!("gpuquotas/new-{round}"), "Ready").await["status"].take();
+        site.wait_for_row(
+            QUOTA,
+            json!({"started": count, "ended": count, "reserved": "0"}),
+        )
+        .await;
+        let is_ready = async || {
+            site.condition(&format!("gpuquotas/new-{round}"), "Ready")
+                .await["status"]
+                .take()
+        };
         wait_until("the new quota", "True", is_ready).await;
     }
 }

@@ -22,7 +22,9 @@ struct Operator {
 impl Operator {
     async fn try_run(&self, script: &str) -> Output {
         println!("$ {script}");
-        let plugin = Path::new(env!("CARGO_BIN_EXE_kubectl-gpupact")).parent().unwrap();
+        let plugin = Path::new(env!("CARGO_BIN_EXE_kubectl-gpupact"))
+            .parent()
+            .unwrap();
         let mut shell = self.sandbox.command("bash");
         shell
             .args(["-euo", "pipefail", "-c", script])
@@ -42,20 +44,29 @@ impl Operator {
 }
 
 fn variable(name: &str) -> String {
-    std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set: run this test with `make test-node`"))
+    std::env::var(name)
+        .unwrap_or_else(|_| panic!("{name} is not set: run this test with `make test-node`"))
 }
 
 fn build_and_load(image: &str, dir: &str) {
     let mut command = std::process::Command::new("sh");
-    let script =
-        format!("scripts/image {image} {dir}/image.tar && ctr --namespace k8s.io images import {dir}/image.tar");
+    let script = format!(
+        "scripts/image {image} {dir}/image.tar && ctr --namespace k8s.io images import {dir}/image.tar"
+    );
     // Cargo sets these for a test, and a build that inherited them would compile ring, and all above it, anew.
-    for (name, _) in
-        std::env::vars().filter(|(name, _)| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
+    for (name, _) in std::env::vars()
+        .filter(|(name, _)| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
     {
         command.env_remove(name);
     }
-    assert!(command.args(["-c", &script]).current_dir(harness::root()).status().unwrap().success());
+    assert!(
+        command
+            .args(["-c", &script])
+            .current_dir(harness::root())
+            .status()
+            .unwrap()
+            .success()
+    );
 }
 
 /// A GPU pod that no node takes, so that it costs the node nothing.
@@ -72,16 +83,24 @@ async fn gpupact_is_installed_joined_used_upgraded_and_removed() {
     build_and_load(&image, &node_dir);
 
     // Shelf is the node. Desk has a control plane of its own, and its controller runs outside it.
-    let fleet = Builder::new(env!("CARGO_BIN_EXE_gpupact")).install(&["desk"]).await;
+    let fleet = Builder::new(env!("CARGO_BIN_EXE_gpupact"))
+        .install(&["desk"])
+        .await;
     let shelf = Api::connect(variable("KUBECONFIG").as_ref()).await;
     let sandbox = Sandbox::default();
     let own_copy = sandbox.write("kubeconfig", std::fs::read(variable("KUBECONFIG")).unwrap());
-    let operator =
-        Operator { kubeconfigs: format!("{}:{}", own_copy.display(), fleet.kubeconfig().display()), sandbox };
-    operator.run("kubectl config rename-context node shelf").await;
+    let operator = Operator {
+        kubeconfigs: format!("{}:{}", own_copy.display(), fleet.kubeconfig().display()),
+        sandbox,
+    };
+    operator
+        .run("kubectl config rename-context node shelf")
+        .await;
     operator.run("kubectl create namespace gpupact-system; kubectl label namespace gpupact-system pod-security.kubernetes.io/enforce=restricted").await;
 
-    let _desk_address = fleet["desk"].expose(format!("{node_address}:7946").parse().unwrap()).await;
+    let _desk_address = fleet["desk"]
+        .expose(format!("{node_address}:7946").parse().unwrap())
+        .await;
     join(&operator, &shelf, &fleet["desk"], &node_address).await;
     run_a_job(&operator, &shelf, &fleet["desk"]).await;
     listen_at_every_address(&shelf).await;
@@ -96,39 +115,69 @@ async fn gpupact_is_installed_joined_used_upgraded_and_removed() {
 /// By the commands in the docs, less the one that would start desk's pods.
 async fn join(operator: &Operator, shelf: &Api, desk: &harness::Site, node_address: &str) {
     let docs = include_str!("../../docs/install.md");
-    let block = docs.split_once("runs this block -->\n```sh\n").unwrap().1.split_once("```").unwrap().0;
-    let script: Vec<&str> = block.lines().filter(|line| !line.contains("--kube-context desk")).collect();
+    let block = docs
+        .split_once("runs this block -->\n```sh\n")
+        .unwrap()
+        .1
+        .split_once("```")
+        .unwrap()
+        .0;
+    let script: Vec<&str> = block
+        .lines()
+        .filter(|line| !line.contains("--kube-context desk"))
+        .collect();
     // The node has no DNS.
-    let alias =
-        format!("--set site=shelf --set hostAliases[0].ip={node_address},hostAliases[0].hostnames[0]=desk.example.com");
-    operator.run(&script.join("\n").replace("--set site=shelf", &alias)).await;
+    let alias = format!(
+        "--set site=shelf --set hostAliases[0].ip={node_address},hostAliases[0].hostnames[0]=desk.example.com"
+    );
+    operator
+        .run(&script.join("\n").replace("--set site=shelf", &alias))
+        .await;
     desk.mount_peer_secret().await;
     desk.start().await;
-    shelf.wait_for_reason("gpusites/desk", "Connected", "InContact").await;
+    shelf
+        .wait_for_reason("gpusites/desk", "Connected", "InContact")
+        .await;
 
     let processes = shelf.get(OWN_PODS).await["items"].take();
     assert_eq!(processes.as_array().unwrap().len(), 2);
-    assert!(!operator.try_run("kubectl -n gpupact-system exec deployment/gpupact -- /bin/sh -c true").await.success);
+    assert!(
+        !operator
+            .try_run("kubectl -n gpupact-system exec deployment/gpupact -- /bin/sh -c true")
+            .await
+            .success
+    );
 }
 
 async fn run_a_job(operator: &Operator, shelf: &Api, desk: &Api) {
     let quota = json!({"limit": 4, "home": "desk", "namespaceSelector": {"matchLabels": {"team": "vision"}}});
     for site in [shelf, desk] {
-        site.create_namespace("vision", json!({"team": "vision"})).await;
-        site.create("GpuQuota", "vision", quota.clone()).await.unwrap();
+        site.create_namespace("vision", json!({"team": "vision"}))
+            .await;
+        site.create("GpuQuota", "vision", quota.clone())
+            .await
+            .unwrap();
     }
-    shelf.wait_for_reason("gpuquotas/vision", "LimitInEffect", "InEffect").await;
-    wait_for("the webhook and the namespace's account", async || shelf.dry_run("vision", &unschedulable(4)).await)
+    shelf
+        .wait_for_reason("gpuquotas/vision", "LimitInEffect", "InEffect")
         .await;
+    wait_for("the webhook and the namespace's account", async || {
+        shelf.dry_run("vision", &unschedulable(4)).await
+    })
+    .await;
     operator.run("kubectl gpupact doctor").await;
 
     // The node has room for all three at once, and the quota for two.
     let container = json!({"name": "train", "image": "localhost/busybox:1", "command": ["/busybox", "sleep", "4"], "resources": {"limits": {"nvidia.com/gpu": 2}}});
     let template = json!({"spec": {"restartPolicy": "Never", "containers": [container]}});
-    let job =
-        json!({"metadata": {"name": "train"}, "spec": {"parallelism": 3, "completions": 3, "template": template}});
-    shelf.post("/apis/batch/v1/namespaces/vision/jobs", &job).await.unwrap();
-    operator.run("kubectl -n vision wait job/train --for condition=Complete --timeout 180s").await;
+    let job = json!({"metadata": {"name": "train"}, "spec": {"parallelism": 3, "completions": 3, "template": template}});
+    shelf
+        .post("/apis/batch/v1/namespaces/vision/jobs", &job)
+        .await
+        .unwrap();
+    operator
+        .run("kubectl -n vision wait job/train --for condition=Complete --timeout 180s")
+        .await;
     assert!(
         operator
             .run("kubectl -n vision get events --field-selector reason=FailedCreate")
@@ -148,12 +197,17 @@ async fn run_a_job(operator: &Operator, shelf: &Api, desk: &Api) {
             - second(&scheduled["lastTransitionTime"]))
     });
     let used: i64 = used.sum();
-    wait_until("shelf's ends, at desk", "6", async || desk.row("vision", "shelf").await["ended"].take()).await;
+    wait_until("shelf's ends, at desk", "6", async || {
+        desk.row("vision", "shelf").await["ended"].take()
+    })
+    .await;
     let row = desk.row("vision", "shelf").await;
     println!("billed {} GPU-seconds for {used}", row["gpuSeconds"]);
     // The kubelet reports an end some time after it, and a checkpoint in between is not taken back.
     assert!(
-        row["started"] == "6" && used >= 24 && (used..=used + 6 * 10).contains(&row["gpuSeconds"].as_i64().unwrap()),
+        row["started"] == "6"
+            && used >= 24
+            && (used..=used + 6 * 10).contains(&row["gpuSeconds"].as_i64().unwrap()),
         "{row}"
     );
     operator.run("kubectl get gpuusage").await;
@@ -161,11 +215,16 @@ async fn run_a_job(operator: &Operator, shelf: &Api, desk: &Api) {
 
 async fn listen_at_every_address(shelf: &Api) {
     for pod in shelf.list(OWN_PODS).await {
-        assert_eq!(address(&pod["status"]["podIP"]).is_ipv6(), variable("NODE_IP").contains(':'));
+        assert_eq!(
+            address(&pod["status"]["podIP"]).is_ipv6(),
+            variable("NODE_IP").contains(':')
+        );
         for entry in pod["status"]["podIPs"].as_array().unwrap() {
             for port in [9443, 7946, 8080] {
                 let listener = SocketAddr::new(address(&entry["ip"]), port);
-                TcpStream::connect(listener).await.unwrap_or_else(|error| panic!("{listener}: {error}"));
+                TcpStream::connect(listener)
+                    .await
+                    .unwrap_or_else(|error| panic!("{listener}: {error}"));
                 println!("{listener} takes connections");
             }
         }
@@ -178,17 +237,34 @@ fn address(text: &Value) -> IpAddr {
 
 async fn assert_paths_are_secret(shelf: &Api) {
     let paths = shelf.webhook_paths().await;
-    assert!(paths.len() == 3 && paths.iter().all(|path| path.len() > 32), "{paths:?}");
+    assert!(
+        paths.len() == 3 && paths.iter().all(|path| path.len() > 32),
+        "{paths:?}"
+    );
 }
 
 async fn upgrade_under_load(operator: &Operator, shelf: &Api) {
-    let quota =
-        json!({"load": {"limit": 1000, "home": "shelf", "namespaceSelector": {"matchLabels": {"team": "load"}}}});
-    shelf.create_namespace("load", json!({"team": "load"})).await;
-    operator.run(&format!("helm upgrade {RELEASE} --reuse-values --wait --set-json 'quotas={quota}'")).await;
-    shelf.wait_for_reason("gpuquotas/load", "LimitInEffect", "InEffect").await;
-    wait_for("the namespace's account", async || shelf.dry_run("load", &unschedulable(1)).await).await;
-    let pods = async || operator.run("kubectl -n gpupact-system get pods -o name").await;
+    let quota = json!({"load": {"limit": 1000, "home": "shelf", "namespaceSelector": {"matchLabels": {"team": "load"}}}});
+    shelf
+        .create_namespace("load", json!({"team": "load"}))
+        .await;
+    operator
+        .run(&format!(
+            "helm upgrade {RELEASE} --reuse-values --wait --set-json 'quotas={quota}'"
+        ))
+        .await;
+    shelf
+        .wait_for_reason("gpuquotas/load", "LimitInEffect", "InEffect")
+        .await;
+    wait_for("the namespace's account", async || {
+        shelf.dry_run("load", &unschedulable(1)).await
+    })
+    .await;
+    let pods = async || {
+        operator
+            .run("kubectl -n gpupact-system get pods -o name")
+            .await
+    };
     let old_pods = pods().await;
 
     let (done, created) = (Cell::new(false), Cell::new(0));
@@ -196,7 +272,10 @@ async fn upgrade_under_load(operator: &Operator, shelf: &Api) {
         while !done.get() {
             shelf
                 .remove_pod(
-                    &shelf.create_pod("load", &unschedulable(1)).await.expect("a create failed during the upgrade"),
+                    &shelf
+                        .create_pod("load", &unschedulable(1))
+                        .await
+                        .expect("a create failed during the upgrade"),
                 )
                 .await;
             created.set(created.get() + 1);
@@ -205,33 +284,63 @@ async fn upgrade_under_load(operator: &Operator, shelf: &Api) {
     let upgrade = async {
         // The port that private GKE lets through, and a user such as OpenShift assigns.
         let values = "ports.webhook=10250,podSecurityContext.runAsUser=1000650000,podSecurityContext.runAsGroup=0";
-        operator.run(&format!("helm upgrade {RELEASE} --reuse-values --wait --set {values}")).await;
+        operator
+            .run(&format!(
+                "helm upgrade {RELEASE} --reuse-values --wait --set {values}"
+            ))
+            .await;
         assert_paths_are_secret(shelf).await;
         for pod in old_pods.lines() {
             let path = pod.replace("pod/", "/api/v1/namespaces/gpupact-system/pods/");
-            wait_until("an old replica", Some(404), async || shelf.try_get(&path).await.err().map(|gone| gone.code))
-                .await;
+            wait_until("an old replica", Some(404), async || {
+                shelf.try_get(&path).await.err().map(|gone| gone.code)
+            })
+            .await;
         }
         done.set(true);
     };
     tokio::join!(stream, upgrade);
-    println!("{} creates during the upgrade, and none failed", created.get());
+    println!(
+        "{} creates during the upgrade, and none failed",
+        created.get()
+    );
     assert!(pods().await.lines().all(|pod| !old_pods.contains(pod)));
-    wait_until("the load's pods to be counted out", json!(["0", "0"]), async || {
-        let row = shelf.row("load", "shelf").await;
-        json!([row["inUse"], row["reserved"]])
-    })
+    wait_until(
+        "the load's pods to be counted out",
+        json!(["0", "0"]),
+        async || {
+            let row = shelf.row("load", "shelf").await;
+            json!([row["inUse"], row["reserved"]])
+        },
+    )
     .await;
 }
 
 /// What a GitOps tool does: render, compare with the cluster, and apply.
 async fn sync_without_drift(operator: &Operator, shelf: &Api) {
-    let values = operator.sandbox.dir().join("values.yaml").display().to_string();
-    operator.run(&format!("helm get values gpupact --namespace gpupact-system -o yaml >{values}")).await;
+    let values = operator
+        .sandbox
+        .dir()
+        .join("values.yaml")
+        .display()
+        .to_string();
+    operator
+        .run(&format!(
+            "helm get values gpupact --namespace gpupact-system -o yaml >{values}"
+        ))
+        .await;
     let render = format!("helm template {RELEASE} --values {values}");
     operator.run(&format!("diff <({render}) <({render})")).await;
-    operator.run(&format!("{render} | kubectl diff --server-side --field-manager gitops -f -")).await;
-    operator.run(&format!("{render} | kubectl apply --server-side --field-manager gitops -f - >/dev/null")).await;
+    operator
+        .run(&format!(
+            "{render} | kubectl diff --server-side --field-manager gitops -f -"
+        ))
+        .await;
+    operator
+        .run(&format!(
+            "{render} | kubectl apply --server-side --field-manager gitops -f - >/dev/null"
+        ))
+        .await;
     assert!(
         operator
             .run("kubectl get validatingwebhookconfiguration gpupact -o jsonpath={..caBundle} | wc -c")
@@ -240,7 +349,14 @@ async fn sync_without_drift(operator: &Operator, shelf: &Api) {
             != "0"
     );
     assert_paths_are_secret(shelf).await;
-    assert_eq!(shelf.create_pod("load", &unschedulable(1001)).await.unwrap_err().code, 403);
+    assert_eq!(
+        shelf
+            .create_pod("load", &unschedulable(1001))
+            .await
+            .unwrap_err()
+            .code,
+        403
+    );
 }
 
 async fn take_peers_at_a_node_port(operator: &Operator, shelf: &Api, desk: &harness::Site) {
@@ -249,12 +365,23 @@ async fn take_peers_at_a_node_port(operator: &Operator, shelf: &Api, desk: &harn
             "helm upgrade {RELEASE} --reuse-values --set peers.service.type=NodePort,peers.service.nodePort=30946"
         ))
         .await;
-    let dials = || desk.replicas[0].log().matches(" connected peer=shelf").count();
+    let dials = || {
+        desk.replicas[0]
+            .log()
+            .matches(" connected peer=shelf")
+            .count()
+    };
     let before = dials();
     let node_port = format!("{}:30946", variable("NODE_HOST"));
-    operator.run(&format!("kubectl gpupact --context desk site add shelf --peer --address '{node_port}'")).await;
+    operator
+        .run(&format!(
+            "kubectl gpupact --context desk site add shelf --peer --address '{node_port}'"
+        ))
+        .await;
     wait_until("desk to dial shelf", true, async || dials() > before).await;
-    shelf.wait_for_reason("gpusites/desk", "Connected", "InContact").await;
+    shelf
+        .wait_for_reason("gpusites/desk", "Connected", "InContact")
+        .await;
 }
 
 /// The node has room for one replica, and the kubelet and desk have taken two of its ports.
@@ -263,42 +390,108 @@ async fn move_to_the_hosts_network(operator: &Operator, shelf: &Api) {
         .run("kubectl label --overwrite namespace gpupact-system pod-security.kubernetes.io/enforce=privileged")
         .await;
     let upgrade = format!("helm upgrade {RELEASE} --reuse-values --wait");
-    let values = "hostNetwork=true,replicas=1,ports.webhook=19443,ports.peer=17946,ports.metrics=18080";
+    let values =
+        "hostNetwork=true,replicas=1,ports.webhook=19443,ports.peer=17946,ports.metrics=18080";
     operator.run(&format!("{upgrade} --set {values}")).await;
     // The next pod needs the ports of this one.
-    operator.run(&format!("{upgrade} --set checkpointInterval=20s")).await;
+    operator
+        .run(&format!("{upgrade} --set checkpointInterval=20s"))
+        .await;
     wait_until("the pods' addresses", [variable("NODE_IP")], async || {
-        shelf.list(OWN_PODS).await.iter().map(|pod| pod["status"]["podIP"].clone()).collect::<Vec<_>>()
+        shelf
+            .list(OWN_PODS)
+            .await
+            .iter()
+            .map(|pod| pod["status"]["podIP"].clone())
+            .collect::<Vec<_>>()
     })
     .await;
-    shelf.remove_pod(&wait_for("a pod", async || shelf.create_pod("load", &unschedulable(1)).await).await).await;
-    assert_eq!(shelf.create_pod("load", &unschedulable(1001)).await.unwrap_err().code, 403);
-    shelf.wait_for_reason("gpusites/desk", "Connected", "InContact").await;
+    shelf
+        .remove_pod(
+            &wait_for("a pod", async || {
+                shelf.create_pod("load", &unschedulable(1)).await
+            })
+            .await,
+        )
+        .await;
+    assert_eq!(
+        shelf
+            .create_pod("load", &unschedulable(1001))
+            .await
+            .unwrap_err()
+            .code,
+        403
+    );
+    shelf
+        .wait_for_reason("gpusites/desk", "Connected", "InContact")
+        .await;
 }
 
 async fn uninstall(operator: &Operator, shelf: &Api) {
-    operator.run("helm uninstall gpupact --namespace gpupact-system --wait").await;
-    let left = operator.run("kubectl get validatingwebhookconfigurations,validatingadmissionpolicies -o name").await;
+    operator
+        .run("helm uninstall gpupact --namespace gpupact-system --wait")
+        .await;
+    let left = operator
+        .run("kubectl get validatingwebhookconfigurations,validatingadmissionpolicies -o name")
+        .await;
     assert!(!left.contains("gpupact"), "{left}");
-    let pod = wait_for("a GPU pod above the limit", async || shelf.create_pod("vision", &unschedulable(8)).await).await;
+    let pod = wait_for("a GPU pod above the limit", async || {
+        shelf.create_pod("vision", &unschedulable(8)).await
+    })
+    .await;
     shelf.remove_pod(&pod).await;
-    assert!(shelf.usage("vision").await["gpuSeconds"].as_i64() >= Some(24), "the history went with the release");
+    assert!(
+        shelf.usage("vision").await["gpuSeconds"].as_i64() >= Some(24),
+        "the history went with the release"
+    );
 }
 
 async fn install_without_helm(operator: &Operator, shelf: &Api) {
-    operator.run("kubectl delete -f crds/ && kubectl apply -f crds/ && kubectl apply -k deploy").await;
-    operator.run("kubectl -n gpupact-system rollout status deployment/gpupact --timeout 120s").await;
-    shelf.create("GpuQuota", "plain", json!({"limit": 2, "home": "main", "namespaceSelector": {}})).await.unwrap();
-    shelf.wait_for_reason("gpuquotas/plain", "LimitInEffect", "InEffect").await;
-    wait_for("a pod", async || shelf.create_pod("load", &unschedulable(2)).await).await;
-    assert_eq!(shelf.create_pod("load", &unschedulable(1)).await.unwrap_err().code, 403);
+    operator
+        .run("kubectl delete -f crds/ && kubectl apply -f crds/ && kubectl apply -k deploy")
+        .await;
+    operator
+        .run("kubectl -n gpupact-system rollout status deployment/gpupact --timeout 120s")
+        .await;
+    shelf
+        .create(
+            "GpuQuota",
+            "plain",
+            json!({"limit": 2, "home": "main", "namespaceSelector": {}}),
+        )
+        .await
+        .unwrap();
+    shelf
+        .wait_for_reason("gpuquotas/plain", "LimitInEffect", "InEffect")
+        .await;
+    wait_for("a pod", async || {
+        shelf.create_pod("load", &unschedulable(2)).await
+    })
+    .await;
+    assert_eq!(
+        shelf
+            .create_pod("load", &unschedulable(1))
+            .await
+            .unwrap_err()
+            .code,
+        403
+    );
     assert_paths_are_secret(shelf).await;
-    operator.run("kubectl apply -k examples/overlay --dry-run=server").await;
+    operator
+        .run("kubectl apply -k examples/overlay --dry-run=server")
+        .await;
 
     // kustomize takes only relative paths.
     let dir = operator.sandbox.dir().display();
-    operator.sandbox.write("kustomization.yaml", "{resources: [deploy], components: [deploy/gitops]}");
+    operator.sandbox.write(
+        "kustomization.yaml",
+        "{resources: [deploy], components: [deploy/gitops]}",
+    );
     let sync = format!("--server-side --field-manager gitops --kustomize {dir}");
-    operator.run(&format!("cp -R deploy {dir} && kubectl apply {sync} >/dev/null && kubectl diff {sync}")).await;
+    operator
+        .run(&format!(
+            "cp -R deploy {dir} && kubectl apply {sync} >/dev/null && kubectl diff {sync}"
+        ))
+        .await;
     assert_paths_are_secret(shelf).await;
 }

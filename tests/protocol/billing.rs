@@ -7,7 +7,12 @@ use crate::sim::*;
 const DAY: i64 = 86_400;
 
 fn months(world: &World) -> Vec<String> {
-    world.row(0).time.iter().map(|(month, time)| format!("{month} {time}")).collect()
+    world
+        .row(0)
+        .time
+        .iter()
+        .map(|(month, time)| format!("{month} {time}"))
+        .collect()
 }
 
 /// Runs 2 GPUs for 40 s while the clock is set by `steps`, and ends the pod as the API server dates it.
@@ -28,10 +33,22 @@ fn billed_with(steps: [i64; 2]) -> World {
 
 #[test]
 fn a_clock_that_is_set_forward_or_back_bills_only_the_time_that_passed() {
-    for steps in [[DAY, 0], [DAY, -DAY], [40 * DAY, 400 * DAY], [-5, 0], [-DAY, 0], [-DAY, DAY], [-400 * DAY, 0]] {
+    for steps in [
+        [DAY, 0],
+        [DAY, -DAY],
+        [40 * DAY, 400 * DAY],
+        [-5, 0],
+        [-DAY, 0],
+        [-DAY, DAY],
+        [-400 * DAY, 0],
+    ] {
         let world = billed_with(steps);
         let total = world.row(0).time.total().units();
-        assert!((78..=82).contains(&total), "{steps:?}: {:?}", months(&world));
+        assert!(
+            (78..=82).contains(&total),
+            "{steps:?}: {:?}",
+            months(&world)
+        );
         assert!(world.row(0).time.iter().all(|(_, time)| time.is_positive()));
     }
 }
@@ -60,8 +77,18 @@ fn a_pod_that_runs_over_a_leap_day_is_billed_to_each_month_even_with_no_controll
     world.start(0);
     world.run(SECOND);
     let months = months(&world);
-    assert_eq!(months[..3], ["2026-12 20", &format!("2027-01 {}", 62 * DAY), &format!("2027-02 {}", 56 * DAY)]);
-    assert_eq!(months[14..], [format!("2028-02 {}", 58 * DAY), "2028-03 10".to_owned()]);
+    assert_eq!(
+        months[..3],
+        [
+            "2026-12 20",
+            &format!("2027-01 {}", 62 * DAY),
+            &format!("2027-02 {}", 56 * DAY)
+        ]
+    );
+    assert_eq!(
+        months[14..],
+        [format!("2028-02 {}", 58 * DAY), "2028-03 10".to_owned()]
+    );
 }
 
 #[test]
@@ -78,9 +105,19 @@ fn a_row_keeps_25_months_and_its_whole_total_at_every_site() {
     world.delete_pod(0, &pod);
     let used = GpuTime::whole(world.second() - began);
     world.settle();
-    assert_eq!((months(&world).len(), world.table(0).time(), world.table(1).time()), (25, used, used));
+    assert_eq!(
+        (
+            months(&world).len(),
+            world.table(0).time(),
+            world.table(1).time()
+        ),
+        (25, used, used)
+    );
     let snapshot = world.snapshot(1);
-    let recalled = gpupact::view::recall(&"vision".into(), &gpupact::view::usage(&"vision".into(), &snapshot));
+    let recalled = gpupact::view::recall(
+        &"vision".into(),
+        &gpupact::view::usage(&"vision".into(), &snapshot),
+    );
     assert_eq!(recalled.rows[0].time, world.row(0).time);
 }
 
@@ -89,15 +126,23 @@ fn a_budget_stops_new_pods_at_every_site_until_the_month_ends_and_evicts_nothing
     let mut world = World::new(1, 2, 1, true);
     world.apply_everywhere(8, 0);
     for at in 0..2 {
-        world.configure(at, |config| config.quota.as_mut().unwrap().budget = Some(GpuTime::whole(50)));
+        world.configure(at, |config| {
+            config.quota.as_mut().unwrap().budget = Some(GpuTime::whole(50))
+        });
     }
     world.run(2 * SECOND);
     world.create(0, 5).unwrap();
     world.run(18 * SECOND);
-    assert_eq!([0, 1].map(|at| world.create(at, 1)), [Err(Refusal::BudgetSpent), Err(Refusal::BudgetSpent)]);
+    assert_eq!(
+        [0, 1].map(|at| world.create(at, 1)),
+        [Err(Refusal::BudgetSpent), Err(Refusal::BudgetSpent)]
+    );
     let queued = world.enqueue(1, &[gpus(1)]);
     world.run(9 * SECOND);
-    assert_eq!((world.held(), world.has_started(1, &queued)), (gpus(5), false));
+    assert_eq!(
+        (world.held(), world.has_started(1, &queued)),
+        (gpus(5), false)
+    );
     world.run(2 * SECOND);
     assert!(world.has_started(1, &queued));
 }

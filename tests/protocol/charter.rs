@@ -43,11 +43,17 @@ fn a_lowered_limit_evicts_nothing_and_takes_share_as_it_comes_free() {
     let pods = [world.create(1, 3).unwrap(), world.create(1, 2).unwrap()];
     world.apply_everywhere(2, 0);
     world.run(SECOND);
-    assert_eq!((world.shares(), world.charter(1).excess()), (vec![0, 5], gpus(3)));
+    assert_eq!(
+        (world.shares(), world.charter(1).excess()),
+        (vec![0, 5], gpus(3))
+    );
     assert_eq!(world.create(1, 1), Err(Refusal::Short));
     world.delete_pod(1, &pods[0]);
     world.run(SECOND);
-    assert_eq!((world.shares(), world.charter(1).excess()), (vec![0, 2], Gpus::ZERO));
+    assert_eq!(
+        (world.shares(), world.charter(1).excess()),
+        (vec![0, 2], Gpus::ZERO)
+    );
 }
 
 #[test]
@@ -61,7 +67,13 @@ fn a_replica_that_slept_through_a_lowered_limit_does_not_mint_the_old_one() {
         world.run(SECOND);
     }
     world.settle();
-    assert_eq!(world.row(0).issued, PnCounter { up: gpus(8), down: gpus(6) });
+    assert_eq!(
+        world.row(0).issued,
+        PnCounter {
+            up: gpus(8),
+            down: gpus(6)
+        }
+    );
 }
 
 #[test]
@@ -76,7 +88,13 @@ fn the_home_moves_and_the_new_one_sets_the_limit() {
     let mut world = World::founded(6, &[3, 3]);
     world.apply_everywhere(8, 1);
     world.assert_healed(gpus(8));
-    assert_eq!((world.charter(0).id.term, world.charter(0).id.holder.site().as_str()), (2, "b"));
+    assert_eq!(
+        (
+            world.charter(0).id.term,
+            world.charter(0).id.holder.site().as_str()
+        ),
+        (2, "b")
+    );
 }
 
 #[test]
@@ -114,7 +132,12 @@ fn a_recount_says_whom_it_waits_for() {
     world.wipe(1);
     world.run(2 * SECOND);
     let awaited = |world: &World| {
-        let recount = Recount::of(world.charter(0), world.row(0), &world.table(0), &world.clusters[0].config);
+        let recount = Recount::of(
+            world.charter(0),
+            world.row(0),
+            &world.table(0),
+            &world.clusters[0].config,
+        );
         format!("{:?}", recount.awaited)
     };
     assert_eq!(awaited(&world), "{b: ReservationTime, c: Echo}");
@@ -130,7 +153,10 @@ fn a_lost_ledgers_pods_are_covered_by_the_recount_and_not_by_the_other_sites() {
     world.create(1, 4).unwrap();
     world.wipe(1);
     world.run(2 * SECOND);
-    assert_eq!((world.shares(), world.row(1).overdraft()), (vec![2, 0], gpus(4)));
+    assert_eq!(
+        (world.shares(), world.row(1).overdraft()),
+        (vec![2, 0], gpus(4))
+    );
     world.assert_healed(gpus(6));
     assert_eq!(world.shares(), [2, 4]);
 }
@@ -169,7 +195,13 @@ fn starts_after_a_rollback_show_everywhere_though_peers_hold_a_higher_count() {
     world.heal_wires();
     world.assert_healed(gpus(100));
     let snapshot = world.snapshot(0);
-    assert_eq!((snapshot.in_use(), snapshot.table.rows().map(|row| row.pods.up).sum()), (gpus(5), gpus(105)));
+    assert_eq!(
+        (
+            snapshot.in_use(),
+            snapshot.table.rows().map(|row| row.pods.up).sum()
+        ),
+        (gpus(5), gpus(105))
+    );
 }
 
 #[test]
@@ -193,7 +225,11 @@ fn replicas_under_two_site_names_do_not_take_the_ledger_from_each_other() {
     world.clusters[0].member.site = "renamed".into();
     world.start(0);
     world.run(60 * SECOND);
-    assert!(world.table(0).rows().len() <= 2, "{} epochs", world.table(0).rows().len());
+    assert!(
+        world.table(0).rows().len() <= 2,
+        "{} epochs",
+        world.table(0).rows().len()
+    );
 }
 
 #[test]

@@ -5,7 +5,10 @@ use gpupact::protocol::*;
 
 use crate::sim::*;
 
-const UNBOUND: Fate = Fate::Lands { after: MS, bound: false };
+const UNBOUND: Fate = Fate::Lands {
+    after: MS,
+    bound: false,
+};
 
 #[test]
 fn a_pod_holds_share_from_admission_and_is_billed_from_binding() {
@@ -13,7 +16,10 @@ fn a_pod_holds_share_from_admission_and_is_billed_from_binding() {
     let number = world.request(0, Some("slow"), gpus(1), UNBOUND);
     assert_eq!(world.verdict(number), Ok(()));
     world.run(60 * SECOND);
-    assert_eq!((world.row(0).held(), world.row(0).time.total()), (gpus(1), GpuTime::ZERO));
+    assert_eq!(
+        (world.row(0).held(), world.row(0).time.total()),
+        (gpus(1), GpuTime::ZERO)
+    );
 
     let now = world.second();
     world.change_pod(0, &"slow".into(), |pod| pod.bound = Some(now));
@@ -21,7 +27,10 @@ fn a_pod_holds_share_from_admission_and_is_billed_from_binding() {
     assert_eq!(world.row(0).held(), gpus(1));
     world.delete_pod(0, &"slow".into());
     world.run(SECOND);
-    assert_eq!((world.row(0).held(), world.row(0).time.total()), (Gpus::ZERO, GpuTime::whole(60)));
+    assert_eq!(
+        (world.row(0).held(), world.row(0).time.total()),
+        (Gpus::ZERO, GpuTime::whole(60))
+    );
 }
 
 #[test]
@@ -33,7 +42,11 @@ fn a_pod_that_never_appears_frees_its_share_after_the_reservation_time() {
     assert_eq!(world.row(0).free(), gpus(1));
     world.run(200 * MS);
     assert_eq!(
-        (world.row(0).free(), world.row(0).pods, world.row(0).time.total()),
+        (
+            world.row(0).free(),
+            world.row(0).pods,
+            world.row(0).time.total()
+        ),
         (gpus(4), PnCounter::default(), GpuTime::ZERO)
     );
 }
@@ -41,15 +54,27 @@ fn a_pod_that_never_appears_frees_its_share_after_the_reservation_time() {
 #[test]
 fn creates_that_race_for_one_name_hold_share_once_even_after_one_has_won() {
     let mut world = World::founded(4, &[4]);
-    let racers: Vec<usize> = (0..10).map(|_| world.request(0, Some("a"), gpus(1), UNBOUND)).collect();
-    assert!(racers.into_iter().all(|number| world.verdict(number).is_ok()));
+    let racers: Vec<usize> = (0..10)
+        .map(|_| world.request(0, Some("a"), gpus(1), UNBOUND))
+        .collect();
+    assert!(
+        racers
+            .into_iter()
+            .all(|number| world.verdict(number).is_ok())
+    );
     world.run(SECOND);
-    assert_eq!((world.row(0).in_use(), world.row(0).free()), (gpus(1), gpus(3)));
+    assert_eq!(
+        (world.row(0).in_use(), world.row(0).free()),
+        (gpus(1), gpus(3))
+    );
 
     // One of the losers could land now, so the name stays charged.
     world.delete_pod(0, &"a".into());
     world.run(100 * MS);
-    assert_eq!((world.row(0).in_use(), world.row(0).free()), (Gpus::ZERO, gpus(3)));
+    assert_eq!(
+        (world.row(0).in_use(), world.row(0).free()),
+        (Gpus::ZERO, gpus(3))
+    );
 }
 
 #[test]
@@ -57,7 +82,15 @@ fn a_restart_neither_loses_nor_repeats_a_start_an_end_or_a_second() {
     let mut world = World::founded(6, &[6]);
     let began = world.second();
     let (stays, finishes) = (world.create(0, 1).unwrap(), world.create(0, 2).unwrap());
-    let late = world.request(0, Some("late"), gpus(2), Fate::Lands { after: SECOND, bound: true });
+    let late = world.request(
+        0,
+        Some("late"),
+        gpus(2),
+        Fate::Lands {
+            after: SECOND,
+            bound: true,
+        },
+    );
     assert_eq!(world.verdict(late), Ok(()));
     world.stop(0);
     world.run(30 * SECOND);
@@ -66,12 +99,28 @@ fn a_restart_neither_loses_nor_repeats_a_start_an_end_or_a_second() {
     world.start(0);
     world.run(40 * SECOND);
     assert_eq!(world.second() - began, 100);
-    [stays, "late".into()].iter().for_each(|pod| world.delete_pod(0, pod));
+    [stays, "late".into()]
+        .iter()
+        .for_each(|pod| world.delete_pod(0, pod));
     world.run(SECOND);
 
-    assert_eq!(world.row(0).pods, PnCounter { up: gpus(5), down: gpus(5) });
-    assert_eq!(world.row(0).time.total(), GpuTime::whole(100 + 2 * 30 + 2 * 99));
-    let months: Vec<String> = world.row(0).time.iter().map(|(month, time)| format!("{month} {time}")).collect();
+    assert_eq!(
+        world.row(0).pods,
+        PnCounter {
+            up: gpus(5),
+            down: gpus(5)
+        }
+    );
+    assert_eq!(
+        world.row(0).time.total(),
+        GpuTime::whole(100 + 2 * 30 + 2 * 99)
+    );
+    let months: Vec<String> = world
+        .row(0)
+        .time
+        .iter()
+        .map(|(month, time)| format!("{month} {time}"))
+        .collect();
     assert_eq!(months, ["2026-12 48", "2027-01 310"]);
 }
 
@@ -85,7 +134,10 @@ fn a_pod_that_vanishes_unwatched_is_billed_to_the_last_checkpoint() {
     world.delete_pod(0, &pod);
     world.start(0);
     world.run(SECOND);
-    assert_eq!((world.row(0).in_use(), world.row(0).time.total()), (Gpus::ZERO, GpuTime::whole(20)));
+    assert_eq!(
+        (world.row(0).in_use(), world.row(0).time.total()),
+        (Gpus::ZERO, GpuTime::whole(20))
+    );
 }
 
 #[test]
@@ -97,7 +149,10 @@ fn a_deleted_pod_is_freed_when_its_grace_has_passed_with_no_event() {
     world.run(89 * SECOND);
     assert_eq!(world.row(0).in_use(), gpus(2));
     world.run(2 * SECOND);
-    assert_eq!((world.row(0).in_use(), world.row(0).time.total()), (Gpus::ZERO, GpuTime::whole(180)));
+    assert_eq!(
+        (world.row(0).in_use(), world.row(0).time.total()),
+        (Gpus::ZERO, GpuTime::whole(180))
+    );
 }
 
 #[test]
@@ -106,21 +161,54 @@ fn nothing_stored_grows_with_100_000_pods_and_1000_restarts() {
     world.trace = None;
     let mut sizes = Vec::new();
     for _ in 0..1000 {
-        let batch: Vec<usize> =
-            (0..100).map(|_| world.request(0, None, gpus(1), Fate::Lands { after: MS, bound: true })).collect();
-        assert!(batch.into_iter().all(|number| world.verdict(number).is_ok()));
+        let batch: Vec<usize> = (0..100)
+            .map(|_| {
+                world.request(
+                    0,
+                    None,
+                    gpus(1),
+                    Fate::Lands {
+                        after: MS,
+                        bound: true,
+                    },
+                )
+            })
+            .collect();
+        assert!(
+            batch
+                .into_iter()
+                .all(|number| world.verdict(number).is_ok())
+        );
         world.run(100 * MS);
-        world.live_pods(0).iter().for_each(|pod| world.delete_pod(0, pod));
+        world
+            .live_pods(0)
+            .iter()
+            .for_each(|pod| world.delete_pod(0, pod));
         world.creates.clear();
         world.restart(0);
         world.run(100 * MS);
-        sizes.push(stored::encode(world.clusters[0].ledger.as_ref().unwrap(), "uid").state.len());
+        sizes.push(
+            stored::encode(world.clusters[0].ledger.as_ref().unwrap(), "uid")
+                .state
+                .len(),
+        );
     }
     world.settle();
-    assert_eq!(world.row(0).pods, PnCounter { up: gpus(100_000), down: gpus(100_000) });
+    assert_eq!(
+        world.row(0).pods,
+        PnCounter {
+            up: gpus(100_000),
+            down: gpus(100_000)
+        }
+    );
     assert_eq!(world.table(0).rows().len(), 2);
     // Only the digits of its counters, and its months.
-    assert!(sizes[999] <= sizes[0] + 80, "the ledger grew from {} to {} bytes", sizes[0], sizes[999]);
+    assert!(
+        sizes[999] <= sizes[0] + 80,
+        "the ledger grew from {} to {} bytes",
+        sizes[0],
+        sizes[999]
+    );
 }
 
 #[test]
@@ -135,7 +223,10 @@ fn a_clock_that_was_once_ahead_frees_no_deleted_pod_early_and_bills_nothing_twic
     let (end, billed) = (world.second() + 30, world.row(0).time.total());
     world.change_pod(0, &pod, |pod| pod.life = Life::Until(end));
     world.run(20 * SECOND);
-    assert_eq!((world.row(0).in_use(), world.row(0).time.total()), (gpus(1), billed));
+    assert_eq!(
+        (world.row(0).in_use(), world.row(0).time.total()),
+        (gpus(1), billed)
+    );
 }
 
 #[test]
@@ -148,7 +239,13 @@ fn finished_pods_do_not_start_again_when_their_quota_is_applied_again() {
     world.settle();
     world.apply_quota(0, 6, 0);
     world.settle();
-    assert_eq!(world.row(0).pods, PnCounter { up: gpus(2), down: gpus(2) });
+    assert_eq!(
+        world.row(0).pods,
+        PnCounter {
+            up: gpus(2),
+            down: gpus(2)
+        }
+    );
 }
 
 #[test]
@@ -161,14 +258,19 @@ fn no_pod_rides_on_a_reservation_that_came_back_from_a_backup() {
     world.create(0, 2).unwrap();
     world.restore(1, backup, true);
     world.run(SECOND);
-    assert!(world.row(1).overdraft().is_positive() && world.clusters[1].ledger.as_ref().unwrap().is_enrolled());
+    assert!(
+        world.row(1).overdraft().is_positive()
+            && world.clusters[1].ledger.as_ref().unwrap().is_enrolled()
+    );
     let second = world.request(1, Some("a"), gpus(2), UNBOUND);
     assert_eq!(world.verdict(second), Err(Refusal::Short));
 }
 
 #[test]
 fn a_gate_whose_removal_is_sent_twice_starts_once_whenever_the_accountant_dies() {
-    for (second_call, death) in (0..10).flat_map(|call| (0..15).map(move |death| (call * 12, death))) {
+    for (second_call, death) in
+        (0..10).flat_map(|call| (0..15).map(move |death| (call * 12, death)))
+    {
         let mut world = World::founded(4, &[4]);
         world.enqueue(0, &[gpus(1)]);
         let pod = world.clusters[0].gated[0].pods[0].clone();
@@ -177,8 +279,15 @@ fn a_gate_whose_removal_is_sent_twice_starts_once_whenever_the_accountant_dies()
         world.run(death * MS);
         world.restart(0);
         world.run(CREATE_DEADLINE + SECOND);
-        let once = PnCounter { up: gpus(1), down: Gpus::ZERO };
-        assert_eq!(world.row(0).pods, once, "sent again after {second_call} ms, killed {death} ms later");
+        let once = PnCounter {
+            up: gpus(1),
+            down: Gpus::ZERO,
+        };
+        assert_eq!(
+            world.row(0).pods,
+            once,
+            "sent again after {second_call} ms, killed {death} ms later"
+        );
     }
 }
 
@@ -189,7 +298,10 @@ fn removing_a_gate_that_is_gone_or_whose_pod_is_writes_nothing() {
     let pod = world.clusters[0].gated[0].pods[0].clone();
     for _ in ["running", "deleted"] {
         world.run(SECOND);
-        let (writes, late) = (world.oracle.writes, world.admit(0, pod.clone(), Fate::Ungates { after: MS }));
+        let (writes, late) = (
+            world.oracle.writes,
+            world.admit(0, pod.clone(), Fate::Ungates { after: MS }),
+        );
         assert_eq!((world.verdict(late), world.oracle.writes), (Ok(()), writes));
         world.delete_pod(0, &pod.name);
     }

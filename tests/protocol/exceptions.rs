@@ -40,7 +40,9 @@ fn with_a_forgotten_gift() -> World {
 
 /// Changes a stored ledger behind the oracle's back. The next pod makes it look.
 fn forge(world: &mut World, at: usize, change: impl FnOnce(&mut Ledger)) {
-    change(std::sync::Arc::make_mut(world.clusters[at].ledger.as_mut().unwrap()));
+    change(std::sync::Arc::make_mut(
+        world.clusters[at].ledger.as_mut().unwrap(),
+    ));
     world.land(at, "empty".into(), "empty".into(), Gpus::ZERO, true);
 }
 
@@ -92,7 +94,14 @@ fn a_site_retired_while_it_runs_passes_the_cap_by_its_share() {
     let mut world = World::founded(6, &[2, 4]);
     world.surround(B, Wire::Cut);
     world.oracle.expect(Exception::RetiredAlive, gpus(4));
-    world.list(A, B, Listing { retired: true, cluster: None });
+    world.list(
+        A,
+        B,
+        Listing {
+            retired: true,
+            cluster: None,
+        },
+    );
     world.settle();
     assert_eq!(world.fill(), 10);
     world.list(A, B, Listing::default());
@@ -104,7 +113,14 @@ fn a_home_retired_while_it_runs_also_mints_a_raised_limit_beside_the_new_home() 
     let mut world = World::founded(6, &[2, 4]);
     world.surround(A, Wire::Cut);
     world.oracle.expect(Exception::RetiredAlive, gpus(2 + 3));
-    world.list(B, A, Listing { retired: true, cluster: None });
+    world.list(
+        B,
+        A,
+        Listing {
+            retired: true,
+            cluster: None,
+        },
+    );
     world.apply_quota(B, 6, B);
     world.settle();
     world.apply_quota(A, 9, A);
@@ -120,11 +136,25 @@ fn a_home_retired_while_it_runs_also_mints_a_raised_limit_beside_the_new_home() 
 fn a_retired_site_that_makes_itself_the_home_passes_the_cap_by_the_whole_limit() {
     let mut world = World::founded(6, &[6, 0]);
     world.surround(B, Wire::Cut);
-    world.list(A, B, Listing { retired: true, cluster: None });
+    world.list(
+        A,
+        B,
+        Listing {
+            retired: true,
+            cluster: None,
+        },
+    );
     world.settle();
     // Each has now retired the other: A is granted its share of 6, and B the limit.
     world.oracle.expect(Exception::RetiredAlive, gpus(6 + 6));
-    world.list(B, A, Listing { retired: true, cluster: None });
+    world.list(
+        B,
+        A,
+        Listing {
+            retired: true,
+            cluster: None,
+        },
+    );
     world.apply_quota(B, 6, B);
     world.settle();
     assert_eq!(world.fill(), 12);
@@ -178,7 +208,9 @@ fn a_run_fails_if_it_names_more_than_it_is_granted() {
 #[test]
 #[should_panic(expected = "could hold 11, of 6 with 4 excused")]
 fn an_excuse_covers_no_more_than_its_amount() {
-    forge(&mut with_a_forgotten_gift(), B, |ledger| ledger.row.issued.up += gpus(1));
+    forge(&mut with_a_forgotten_gift(), B, |ledger| {
+        ledger.row.issued.up += gpus(1)
+    });
 }
 
 #[test]
@@ -216,7 +248,9 @@ fn a_charter_cannot_raise_the_bound() {
     world.apply_quota(A, 6, B);
     world.settle();
     world.stop(A);
-    forge(&mut world, A, |ledger| ledger.charter.as_mut().unwrap().limit = gpus(8));
+    forge(&mut world, A, |ledger| {
+        ledger.charter.as_mut().unwrap().limit = gpus(8)
+    });
     world.start(A);
     world.settle();
 }

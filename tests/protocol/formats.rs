@@ -16,14 +16,19 @@ use serde_json::{Value, json};
 use crate::sim::gpus;
 
 const FRAMES: &str = include_str!("../fixtures/v1/frames.jsonl");
-const NOW: Now = Now { mono: Instant(std::time::Duration::from_secs(60)), unix_millis: 0 };
+const NOW: Now = Now {
+    mono: Instant(std::time::Duration::from_secs(60)),
+    unix_millis: 0,
+};
 
 fn ledger() -> GpuLedgerSpec {
     serde_json::from_str(include_str!("../fixtures/v1/ledger.json")).unwrap()
 }
 
 fn update() -> News {
-    let Ok(Some(Message::Update(_, news))) = Codec::default().decode(FRAMES.lines().last().unwrap().as_bytes()) else {
+    let Ok(Some(Message::Update(_, news))) =
+        Codec::default().decode(FRAMES.lines().last().unwrap().as_bytes())
+    else {
         panic!("no update")
     };
     news
@@ -31,13 +36,21 @@ fn update() -> News {
 
 fn inflated(frame: &[u8]) -> String {
     match frame.split_first() {
-        Some((1, deflated)) => std::io::read_to_string(flate2::read::DeflateDecoder::new(deflated)).unwrap(),
+        Some((1, deflated)) => {
+            std::io::read_to_string(flate2::read::DeflateDecoder::new(deflated)).unwrap()
+        }
         _ => String::from_utf8(frame.to_vec()).unwrap(),
     }
 }
 
 fn key(site: &str, epoch: usize) -> RowKey {
-    RowKey { member: Member { site: site.into(), cluster: "c".into() }, epoch: Epoch(epoch as u64) }
+    RowKey {
+        member: Member {
+            site: site.into(),
+            cluster: "c".into(),
+        },
+        epoch: Epoch(epoch as u64),
+    }
 }
 
 fn relay() -> Relay {
@@ -48,7 +61,9 @@ fn relay() -> Relay {
 
 #[test]
 fn a_version_1_ledger_opens_whole() {
-    let Ok(Found::Ledger(read)) = stored::decode(&ledger(), "object-uid") else { panic!("unreadable") };
+    let Ok(Found::Ledger(read)) = stored::decode(&ledger(), "object-uid") else {
+        panic!("unreadable")
+    };
     assert_eq!(
         (read.row.share(), read.row.held(), read.row.time.total()),
         (Gpus::from_milli(4500), gpus(4), GpuTime::whole(360))
@@ -65,10 +80,21 @@ fn a_version_1_ledger_of_200_sites_is_packed_and_opens_whole() {
     };
     let (mut large, mut encoder) = (open(ledger()), stored::Encoder::default());
     let keys = || (0..200).map(|site| key(&format!("store-{site}"), 1));
-    let entries = keys().map(|key| (key.member, Enrolment { epoch: key.epoch, closed: false }));
+    let entries = keys().map(|key| {
+        (
+            key.member,
+            Enrolment {
+                epoch: key.epoch,
+                closed: false,
+            },
+        )
+    });
     large.charter.as_mut().unwrap().roster = Roster::new(entries.collect(), false);
     large.row.given = keys().map(|key| (key, gpus(1))).collect();
-    assert_eq!(open(serde_json::from_str(include_str!("../fixtures/v1/packed-ledger.json")).unwrap()), large);
+    assert_eq!(
+        open(serde_json::from_str(include_str!("../fixtures/v1/packed-ledger.json")).unwrap()),
+        large
+    );
 
     let changes: [fn(&mut Ledger); 4] = [
         |ledger| ledger.row.gauges.seq += 1,
@@ -86,18 +112,40 @@ fn a_version_1_ledger_of_200_sites_is_packed_and_opens_whole() {
 
 #[test]
 fn a_ledger_that_is_copied_edited_or_newer_is_told_apart() {
-    assert!(matches!(stored::decode(&ledger(), "another-uid"), Ok(Found::Copy(_))));
-    let edited = GpuLedgerSpec { state: ledger().state.replace("8000", "9000"), ..ledger() };
-    assert!(matches!(stored::decode(&edited, "object-uid"), Err(Unreadable::Edited)));
-    assert!(matches!(stored::decode(&GpuLedgerSpec { format: 2, ..edited }, "object-uid"), Err(Unreadable::Newer(2))));
+    assert!(matches!(
+        stored::decode(&ledger(), "another-uid"),
+        Ok(Found::Copy(_))
+    ));
+    let edited = GpuLedgerSpec {
+        state: ledger().state.replace("8000", "9000"),
+        ..ledger()
+    };
+    assert!(matches!(
+        stored::decode(&edited, "object-uid"),
+        Err(Unreadable::Edited)
+    ));
+    assert!(matches!(
+        stored::decode(
+            &GpuLedgerSpec {
+                format: 2,
+                ..edited
+            },
+            "object-uid"
+        ),
+        Err(Unreadable::Newer(2))
+    ));
 }
 
 #[test]
 fn a_version_1_usage_gives_back_every_bill() {
-    let status: GpuUsageStatus = serde_json::from_str(include_str!("../fixtures/v1/usage.json")).unwrap();
+    let status: GpuUsageStatus =
+        serde_json::from_str(include_str!("../fixtures/v1/usage.json")).unwrap();
     let recalled = view::recall(&"vision".into(), &status);
-    let rows: Vec<String> =
-        recalled.rows.iter().map(|row| format!("{} {} {}", row.key.site(), row.in_use(), row.time.total())).collect();
+    let rows: Vec<String> = recalled
+        .rows
+        .iter()
+        .map(|row| format!("{} {} {}", row.key.site(), row.in_use(), row.time.total()))
+        .collect();
     assert_eq!(rows, ["bench 1 65", "shelf 3 360"]);
     assert!(
         view::recall(&"speech".into(), &status).is_empty(),
@@ -123,56 +171,117 @@ fn the_digests_that_sites_compare_are_those_of_version_1() {
     let charter = news.charter.clone().unwrap();
     let mut relay = relay();
     relay.publish(&"vision".into(), &news);
-    let Some(Message::Summary(summary)) = std::iter::from_fn(|| relay.transmit(LinkId(0), NOW)).nth(1) else {
+    let Some(Message::Summary(summary)) =
+        std::iter::from_fn(|| relay.transmit(LinkId(0), NOW)).nth(1)
+    else {
         panic!("no summary")
     };
-    let digests = [news.rows[1].digest(), charter.roster.digest(), charter.digest(), summary["vision"]];
+    let digests = [
+        news.rows[1].digest(),
+        charter.roster.digest(),
+        charter.digest(),
+        summary["vision"],
+    ];
     assert_eq!(
         digests.map(|digest| digest.0),
-        [15510611196445508124, 8500010515390930221, 2062637273198206713, 5042640262870809375]
+        [
+            15510611196445508124,
+            8500010515390930221,
+            2062637273198206713,
+            5042640262870809375
+        ]
     );
 }
 
 #[test]
 fn an_admission_review_is_read_for_what_its_pod_holds() {
-    let review = Review::<gpupact::workload::Pod>::decode(include_bytes!("../fixtures/review.json")).unwrap();
-    let pod = gpupact::workload::Rates::default().count(&review.object.holder().unwrap(), &Default::default()).unwrap();
-    assert_eq!((pod.gpus, pod.bound, pod.life), (gpus(1004), Some(1_798_192_805), Life::Finished(Some(1_798_194_600))));
+    let review =
+        Review::<gpupact::workload::Pod>::decode(include_bytes!("../fixtures/review.json"))
+            .unwrap();
+    let pod = gpupact::workload::Rates::default()
+        .count(&review.object.holder().unwrap(), &Default::default())
+        .unwrap();
+    assert_eq!(
+        (pod.gpus, pod.bound, pod.life),
+        (
+            gpus(1004),
+            Some(1_798_192_805),
+            Life::Finished(Some(1_798_194_600))
+        )
+    );
 }
 
 #[test]
 fn a_frame_over_a_bound_is_refused_with_that_bound() {
     let refusal = |row: Value| {
         Codec::default()
-            .decode(json!({"update": {"quota": "a", "rows": [row]}}).to_string().as_bytes())
+            .decode(
+                json!({"update": {"quota": "a", "rows": [row]}})
+                    .to_string()
+                    .as_bytes(),
+            )
             .unwrap_err()
             .to_string()
     };
-    let given: Value = (0..=bounds::ROWS).map(|epoch| (key("a", epoch).to_string(), json!(1))).collect();
-    assert_eq!(refusal(json!({"key": "a/c/1", "given": given})), "more than 2048 rows");
-    assert_eq!(refusal(json!({"key": "a/c/1", "claims": vec![[1, 1]; 17]})), "more than 16 claims");
+    let given: Value = (0..=bounds::ROWS)
+        .map(|epoch| (key("a", epoch).to_string(), json!(1)))
+        .collect();
+    assert_eq!(
+        refusal(json!({"key": "a/c/1", "given": given})),
+        "more than 2048 rows"
+    );
+    assert_eq!(
+        refusal(json!({"key": "a/c/1", "claims": vec![[1, 1]; 17]})),
+        "more than 16 claims"
+    );
     assert_eq!(
         refusal(json!({"key": "a/c/1", "later": "x".repeat(20_000)})),
         "more than 16384 bytes of unknown fields"
     );
-    assert_eq!(refusal(json!({"key": "a/c/9007199254740992"})), "invalid epoch");
+    assert_eq!(
+        refusal(json!({"key": "a/c/9007199254740992"})),
+        "invalid epoch"
+    );
 }
 
 #[test]
 fn a_relay_takes_no_more_quotas_or_rows_than_its_bounds_but_still_updates_those_it_has() {
     let mut relay = relay();
     let mut hear = |quota: usize, epoch: usize, seq: u64| {
-        let row = Row { gauges: Gauges { seq, ..Gauges::default() }, ..Row::new(key("desk", epoch)) };
-        let update =
-            Message::Update(quota.to_string().as_str().into(), News { rows: vec![Arc::new(row)], charter: None });
-        (relay.receive(LinkId(0), update, NOW).is_some(), relay.take_overflow().map(|overflow| overflow.to_string()))
+        let row = Row {
+            gauges: Gauges {
+                seq,
+                ..Gauges::default()
+            },
+            ..Row::new(key("desk", epoch))
+        };
+        let update = Message::Update(
+            quota.to_string().as_str().into(),
+            News {
+                rows: vec![Arc::new(row)],
+                charter: None,
+            },
+        );
+        (
+            relay.receive(LinkId(0), update, NOW).is_some(),
+            relay.take_overflow().map(|overflow| overflow.to_string()),
+        )
     };
     assert!((0..bounds::QUOTAS).all(|quota| hear(quota, 0, 1) == (true, None)));
     assert!((1..bounds::ROWS).all(|epoch| hear(0, epoch, 1) == (true, None)));
-    assert_eq!(hear(9999, 0, 1), (false, Some("quota 9999 is ignored: a controller keeps at most 1024 quotas".into())));
+    assert_eq!(
+        hear(9999, 0, 1),
+        (
+            false,
+            Some("quota 9999 is ignored: a controller keeps at most 1024 quotas".into())
+        )
+    );
     assert_eq!(
         hear(0, 9999, 1),
-        (false, Some("new rows of quota 0 are ignored: a quota has at most 2048 rows".into()))
+        (
+            false,
+            Some("new rows of quota 0 are ignored: a quota has at most 2048 rows".into())
+        )
     );
     assert_eq!(hear(0, 0, 2), (true, None));
 }
@@ -181,85 +290,174 @@ fn a_relay_takes_no_more_quotas_or_rows_than_its_bounds_but_still_updates_those_
 fn the_largest_rows_travel_in_frames_that_fit() {
     let name = |number: usize| format!("{number:a>63}");
     let long_key = |number| RowKey {
-        member: Member { site: name(number).as_str().into(), cluster: name(0).as_str().into() },
+        member: Member {
+            site: name(number).as_str().into(),
+            cluster: name(0).as_str().into(),
+        },
         epoch: Epoch((1 << 53) - 1),
     };
-    let moves: GrowOnly<RowKey, Gpus> =
-        (0..bounds::ROWS).map(|number| (long_key(number), Gpus::from_milli(i64::MAX))).collect();
+    let moves: GrowOnly<RowKey, Gpus> = (0..bounds::ROWS)
+        .map(|number| (long_key(number), Gpus::from_milli(i64::MAX)))
+        .collect();
     let want = Want {
         urgency: Urgency::Debt,
         reach: gpus(1),
-        asks: moves.iter().map(|(key, gpus)| (key.clone(), gpus)).collect(),
+        asks: moves
+            .iter()
+            .map(|(key, gpus)| (key.clone(), gpus))
+            .collect(),
     };
-    let time =
-        (0..bounds::MONTHS as i64).map(|month| (Month::of(month * 2_700_000), GpuTime::from_milli(i64::MAX))).collect();
+    let time = (0..bounds::MONTHS as i64)
+        .map(|month| (Month::of(month * 2_700_000), GpuTime::from_milli(i64::MAX)))
+        .collect();
     let gauges = Gauges {
         want: Some(want),
         unknown: Some(json!({"later": "x".repeat(16_000)}).to_string().into()),
         ..Gauges::default()
     };
-    let heavy = Row { given: moves.clone(), taken: moves, time, gauges, ..Row::new(long_key(0)) };
+    let heavy = Row {
+        given: moves.clone(),
+        taken: moves,
+        time,
+        gauges,
+        ..Row::new(long_key(0))
+    };
     // Rows that are large in one way only, as well as in all.
     let rows = (0..300).map(|number| match number % 100 {
-        0 => Row { key: long_key(number), ..heavy.clone() },
+        0 => Row {
+            key: long_key(number),
+            ..heavy.clone()
+        },
         _ => Row {
             time: heavy.time.clone(),
-            gauges: Gauges { want: None, ..heavy.gauges.clone() },
+            gauges: Gauges {
+                want: None,
+                ..heavy.gauges.clone()
+            },
             ..Row::new(long_key(number))
         },
     });
     let mut relay = relay();
-    relay.publish(&"vision".into(), &News { rows: rows.map(Arc::new).collect(), charter: None });
+    relay.publish(
+        &"vision".into(),
+        &News {
+            rows: rows.map(Arc::new).collect(),
+            charter: None,
+        },
+    );
     let frames: Vec<usize> = std::iter::from_fn(|| relay.transmit(LinkId(0), NOW))
         .map(|message| inflated(&Codec::default().encode(&message)).len())
         .collect();
-    assert!(frames.len() > 4 && frames.iter().all(|size| *size <= wire::MAX_FRAME), "{frames:?}");
+    assert!(
+        frames.len() > 4 && frames.iter().all(|size| *size <= wire::MAX_FRAME),
+        "{frames:?}"
+    );
 }
 
 #[test]
 fn charters_that_would_merge_to_an_oversized_roster_are_not_both_taken() {
     let mut relay = relay();
     let mut hear = |sites: std::ops::Range<usize>| {
-        let entries =
-            sites.map(|site| (key(&site.to_string(), 0).member, Enrolment { epoch: Epoch(1), closed: false }));
-        let charter = Charter { roster: Roster::new(entries.collect(), false), ..update().charter.unwrap() };
+        let entries = sites.map(|site| {
+            (
+                key(&site.to_string(), 0).member,
+                Enrolment {
+                    epoch: Epoch(1),
+                    closed: false,
+                },
+            )
+        });
+        let charter = Charter {
+            roster: Roster::new(entries.collect(), false),
+            ..update().charter.unwrap()
+        };
         relay
             .receive(
                 LinkId(0),
-                Message::Update("vision".into(), News { rows: Vec::new(), charter: Some(charter) }),
+                Message::Update(
+                    "vision".into(),
+                    News {
+                        rows: Vec::new(),
+                        charter: Some(charter),
+                    },
+                ),
                 NOW,
             )
             .is_some()
     };
-    assert_eq!([hear(0..2000), hear(2000..2049), hear(1000..2048)], [true, false, true]);
+    assert_eq!(
+        [hear(0..2000), hear(2000..2049), hear(1000..2048)],
+        [true, false, true]
+    );
 }
 
 #[test]
 fn version_1_queues_folded_months_nameless_heartbeats_and_deflated_frames_read_back() {
-    let lines: Vec<&str> = include_str!("../fixtures/v1/more-frames.jsonl").lines().collect();
+    let lines: Vec<&str> = include_str!("../fixtures/v1/more-frames.jsonl")
+        .lines()
+        .collect();
     let (mut reader, mut writer) = (Codec::default(), Codec::default());
-    let messages: Vec<Message> = lines.iter().map(|line| reader.decode(line.as_bytes()).unwrap().unwrap()).collect();
-    assert_eq!(messages.iter().map(|message| inflated(&writer.encode(message))).collect::<Vec<_>>(), lines);
-    let [_, Message::Pulse(beats), Message::Update(_, news)] = messages.as_slice() else { panic!("{messages:?}") };
-    assert_eq!((beats[8].member.to_string(), beats[8].count, beats[8].age.as_millis()), ("i/c".to_owned(), 1008, 300));
+    let messages: Vec<Message> = lines
+        .iter()
+        .map(|line| reader.decode(line.as_bytes()).unwrap().unwrap())
+        .collect();
+    assert_eq!(
+        messages
+            .iter()
+            .map(|message| inflated(&writer.encode(message)))
+            .collect::<Vec<_>>(),
+        lines
+    );
+    let [_, Message::Pulse(beats), Message::Update(_, news)] = messages.as_slice() else {
+        panic!("{messages:?}")
+    };
+    assert_eq!(
+        (
+            beats[8].member.to_string(),
+            beats[8].count,
+            beats[8].age.as_millis()
+        ),
+        ("i/c".to_owned(), 1008, 300)
+    );
     let row = &news.rows[0];
-    assert_eq!((row.time.total(), row.gauges.backlog.pods, row.gauges.claims[0].queued), (GpuTime::whole(12), 3, true));
+    assert_eq!(
+        (
+            row.time.total(),
+            row.gauges.backlog.pods,
+            row.gauges.claims[0].queued
+        ),
+        (GpuTime::whole(12), 3, true)
+    );
     assert_eq!(row.digest().0, 9779695198503462627);
-    let deflated = reader.decode(include_bytes!("../fixtures/v1/deflated.bin")).unwrap();
+    let deflated = reader
+        .decode(include_bytes!("../fixtures/v1/deflated.bin"))
+        .unwrap();
     assert_eq!(deflated.as_ref(), messages.last());
 }
 
 #[test]
 fn a_heartbeat_after_a_dropped_frame_and_a_frame_that_inflates_past_the_bound_are_refused() {
-    let (mut lines, mut codec) = (include_str!("../fixtures/v1/more-frames.jsonl").lines(), Codec::default());
+    let (mut lines, mut codec) = (
+        include_str!("../fixtures/v1/more-frames.jsonl").lines(),
+        Codec::default(),
+    );
     codec.decode(lines.next().unwrap().as_bytes()).unwrap();
     codec.decode(b"{\"beats\": 1}").unwrap_err();
-    assert!(codec.decode(lines.next().unwrap().as_bytes()).unwrap_err().to_string().contains("does not follow"));
+    assert!(
+        codec
+            .decode(lines.next().unwrap().as_bytes())
+            .unwrap_err()
+            .to_string()
+            .contains("does not follow")
+    );
 
     let mut deflater = flate2::write::DeflateEncoder::new(vec![1], flate2::Compression::fast());
     std::io::Write::write_all(&mut deflater, &vec![b' '; wire::MAX_FRAME + 1]).unwrap();
     assert_eq!(
-        codec.decode(&deflater.finish().unwrap()).unwrap_err().to_string(),
+        codec
+            .decode(&deflater.finish().unwrap())
+            .unwrap_err()
+            .to_string(),
         "more than 2097152 bytes in a frame"
     );
 }

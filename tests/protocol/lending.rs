@@ -4,11 +4,21 @@ use gpupact::protocol::*;
 
 use crate::sim::*;
 
-const LANDS: Fate = Fate::Lands { after: MS, bound: true };
+const LANDS: Fate = Fate::Lands {
+    after: MS,
+    bound: true,
+};
 
 fn set_policies(world: &mut World, policies: &[(i64, Option<i64>, Option<i64>)]) {
     for (at, (min, max, resting)) in policies.iter().enumerate() {
-        world.set_policy(at, Policy { min: gpus(*min), max: max.map(gpus), resting: resting.map(gpus) });
+        world.set_policy(
+            at,
+            Policy {
+                min: gpus(*min),
+                max: max.map(gpus),
+                resting: resting.map(gpus),
+            },
+        );
     }
     world.settle();
 }
@@ -21,11 +31,17 @@ fn checking_only_the_merged_count_reaches_8_and_shares_cannot() {
     world.set_wires(0, 1, Wire::Cut);
 
     // Each site reads 4 of 6, so by the count alone each has room for 2.
-    let by_count = [0, 1].into_iter().filter(|at| world.snapshot(*at).in_use() + gpus(2) <= gpus(6)).count();
+    let by_count = [0, 1]
+        .into_iter()
+        .filter(|at| world.snapshot(*at).in_use() + gpus(2) <= gpus(6))
+        .count();
     assert_eq!(world.held() + gpus(2 * by_count as i64), gpus(8));
 
     world.run(10 * MS);
-    assert_eq!([0, 1].map(|at| world.create(at, 2)), [Err(Refusal::Short), Err(Refusal::Short)]);
+    assert_eq!(
+        [0, 1].map(|at| world.create(at, 2)),
+        [Err(Refusal::Short), Err(Refusal::Short)]
+    );
     assert_eq!(world.fill(), 6);
 }
 
@@ -46,7 +62,10 @@ fn of_two_pods_that_need_each_others_last_gpu_the_older_wins() {
         let first = world.request(older, None, gpus(2), LANDS);
         world.run(5 * MS);
         let second = world.request(1 - older, None, gpus(2), LANDS);
-        assert_eq!([first, second].map(|number| world.verdict(number)), [Ok(()), Err(Refusal::Short)]);
+        assert_eq!(
+            [first, second].map(|number| world.verdict(number)),
+            [Ok(()), Err(Refusal::Short)]
+        );
     }
 }
 
@@ -56,9 +75,17 @@ fn creates_that_race_everywhere_admit_exactly_the_limit() {
         let mut world = World::new(seed, 3, 1 + seed as usize % 2, true);
         world.apply_everywhere(7, 0);
         world.run(3 * SECOND);
-        let racers: Vec<usize> =
-            (0..12).map(|turn| world.request([0, 1, 2, 2, 2, 2][turn % 6], None, gpus(1), LANDS)).collect();
-        assert_eq!(racers.into_iter().filter(|number| world.verdict(*number).is_ok()).count(), 7, "seed {seed}");
+        let racers: Vec<usize> = (0..12)
+            .map(|turn| world.request([0, 1, 2, 2, 2, 2][turn % 6], None, gpus(1), LANDS))
+            .collect();
+        assert_eq!(
+            racers
+                .into_iter()
+                .filter(|number| world.verdict(*number).is_ok())
+                .count(),
+            7,
+            "seed {seed}"
+        );
     }
 }
 
@@ -76,13 +103,19 @@ fn a_refusal_waits_for_a_silent_donor_only_until_it_is_known_to_be_silent() {
     assert_eq!(world.create(1, 1), Err(Refusal::TimedOut));
     world.run(5 * SECOND);
     let number = world.request(1, None, gpus(1), LANDS);
-    assert_eq!(world.creates[number].answer, Some((Err(Refusal::Short), world.now)));
+    assert_eq!(
+        world.creates[number].answer,
+        Some((Err(Refusal::Short), world.now))
+    );
 }
 
 #[test]
 fn min_is_never_lent_to_a_pod_and_max_is_never_passed() {
     let mut world = World::founded(6, &[2, 2, 2]);
-    set_policies(&mut world, &[(2, None, None), (0, None, None), (0, Some(1), None)]);
+    set_policies(
+        &mut world,
+        &[(2, None, None), (0, None, None), (0, Some(1), None)],
+    );
     assert_eq!(world.create(2, 2), Err(Refusal::SiteMax));
     assert_eq!(world.create(1, 5), Err(Refusal::Short));
     world.create(1, 4).unwrap();
@@ -93,10 +126,17 @@ fn min_is_never_lent_to_a_pod_and_max_is_never_passed() {
 #[test]
 fn a_debt_comes_before_min_and_min_before_a_resting_share() {
     let mut world = World::founded(4, &[4, 0, 0]);
-    let pods = [world.create(0, 2).unwrap(), world.create(0, 1).unwrap(), world.create(0, 1).unwrap()];
+    let pods = [
+        world.create(0, 2).unwrap(),
+        world.create(0, 1).unwrap(),
+        world.create(0, 1).unwrap(),
+    ];
     world.oracle.expect(Exception::Unadmitted, gpus(2));
     world.smuggle(2, gpus(2));
-    set_policies(&mut world, &[(0, None, Some(4)), (1, None, Some(1)), (0, None, Some(0))]);
+    set_policies(
+        &mut world,
+        &[(0, None, Some(4)), (1, None, Some(1)), (0, None, Some(0))],
+    );
     let shares = pods.map(|pod| {
         world.delete_pod(0, &pod);
         world.run(3 * SECOND);
@@ -151,7 +191,10 @@ fn deleting_the_quota_at_a_site_makes_its_share_lendable_and_keeps_its_history()
     world.configure(1, |config| config.quota = None);
     world.run(SECOND);
     world.create(0, 6).unwrap();
-    assert_eq!(world.table(0).row(&world.row(1).key).unwrap().time.total(), GpuTime::whole(40));
+    assert_eq!(
+        world.table(0).row(&world.row(1).key).unwrap().time.total(),
+        GpuTime::whole(40)
+    );
 }
 
 #[test]
@@ -163,7 +206,8 @@ fn a_site_cut_off_for_an_hour_catches_up_in_one_exchange() {
     for minute in 0..60 {
         let pod = world.create(minute % 3, 2).unwrap();
         world.run(60 * SECOND);
-        used += gpus(2).during(world.second() - world.clusters[minute % 3].pods[&pod].bound.unwrap());
+        used +=
+            gpus(2).during(world.second() - world.clusters[minute % 3].pods[&pod].bound.unwrap());
         world.delete_pod(minute % 3, &pod);
     }
     world.run(5 * SECOND);
@@ -175,5 +219,9 @@ fn a_site_cut_off_for_an_hour_catches_up_in_one_exchange() {
     world.run(305 * MS);
     assert_eq!(world.table(2), world.table(0));
     assert_eq!(world.table(2).time(), used);
-    assert!(world.network.rows - rows <= 7, "{} rows travelled", world.network.rows - rows);
+    assert!(
+        world.network.rows - rows <= 7,
+        "{} rows travelled",
+        world.network.rows - rows
+    );
 }

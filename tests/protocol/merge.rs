@@ -12,35 +12,63 @@ use proptest::test_runner::RngSeed;
 use crate::sim::gpus;
 
 fn key(site: &str) -> RowKey {
-    RowKey { member: Member { site: site.into(), cluster: "c".into() }, epoch: Epoch(1) }
+    RowKey {
+        member: Member {
+            site: site.into(),
+            cluster: "c".into(),
+        },
+        epoch: Epoch(1),
+    }
 }
 
 fn table(rows: &[Row]) -> Table {
     let mut table = Table::default();
-    table.merge(&News { rows: rows.iter().cloned().map(Arc::new).collect(), charter: None });
+    table.merge(&News {
+        rows: rows.iter().cloned().map(Arc::new).collect(),
+        charter: None,
+    });
     table
 }
 
 fn merged(tables: &[&Table]) -> Table {
     let mut all = Table::default();
-    tables.iter().for_each(|table| _ = all.merge(&table.everything()));
+    tables
+        .iter()
+        .for_each(|table| _ = all.merge(&table.everything()));
     all
 }
 
 fn billed(site: &str, seconds: i64) -> Table {
-    table(&[Row { time: [(Month::of(0), GpuTime::whole(seconds))].into_iter().collect(), ..Row::new(key(site)) }])
+    table(&[Row {
+        time: [(Month::of(0), GpuTime::whole(seconds))]
+            .into_iter()
+            .collect(),
+        ..Row::new(key(site))
+    }])
 }
 
 #[test]
 fn gpu_seconds_recorded_apart_add_up_to_545_in_any_order() {
-    let (shelf, desk, bench) = (billed("shelf", 300), billed("desk", 120), billed("bench", 40));
+    let (shelf, desk, bench) = (
+        billed("shelf", 300),
+        billed("desk", 120),
+        billed("bench", 40),
+    );
     // Bench is cut off; shelf and desk merge; shelf adds 60 and bench 25.
     let (shelf, desk) = (merged(&[&shelf, &desk]), merged(&[&desk, &shelf]));
-    let sites = [merged(&[&shelf, &billed("shelf", 360)]), desk, merged(&[&bench, &billed("bench", 65)])];
-    assert_eq!(sites.each_ref().map(|site| site.time().units()), [480, 420, 65]);
+    let sites = [
+        merged(&[&shelf, &billed("shelf", 360)]),
+        desk,
+        merged(&[&bench, &billed("bench", 65)]),
+    ];
+    assert_eq!(
+        sites.each_ref().map(|site| site.time().units()),
+        [480, 420, 65]
+    );
 
     let pairs = [(0, 1), (0, 2), (1, 0), (1, 2), (2, 0), (2, 1)];
-    let orders = (0..6_usize.pow(6)).map(|number| [0, 1, 2, 3, 4, 5].map(|place| number / 6_usize.pow(place) % 6));
+    let orders = (0..6_usize.pow(6))
+        .map(|number| [0, 1, 2, 3, 4, 5].map(|place| number / 6_usize.pow(place) % 6));
     let every_order = orders.filter(|order| (0..6).all(|pair| order.contains(&pair)));
     let mut tried = 0;
     for order in every_order {
@@ -49,7 +77,8 @@ fn gpu_seconds_recorded_apart_add_up_to_545_in_any_order() {
             sites[to] = merged(&[&sites[to], &sites[from]]);
         }
         for site in &sites {
-            let seconds = ["shelf", "desk", "bench"].map(|name| site.row(&key(name)).unwrap().time.total().units());
+            let seconds = ["shelf", "desk", "bench"]
+                .map(|name| site.row(&key(name)).unwrap().time.total().units());
             assert_eq!((seconds, site.time().units()), ([360, 120, 65], 545));
         }
         tried += 1;
@@ -59,8 +88,15 @@ fn gpu_seconds_recorded_apart_add_up_to_545_in_any_order() {
 
 #[test]
 fn an_end_recorded_at_another_site_than_its_start_still_merges_to_3() {
-    let site =
-        |name, up, down| table(&[Row { pods: PnCounter { up: gpus(up), down: gpus(down) }, ..Row::new(key(name)) }]);
+    let site = |name, up, down| {
+        table(&[Row {
+            pods: PnCounter {
+                up: gpus(up),
+                down: gpus(down),
+            },
+            ..Row::new(key(name))
+        }])
+    };
     let (shelf, desk, bench) = (site("shelf", 3, 1), site("desk", 2, 0), site("bench", 0, 1));
     let snapshot = Snapshot {
         member: key("shelf").member,
@@ -79,13 +115,20 @@ fn amount() -> impl Strategy<Value = Gpus> {
 
 fn any_key() -> impl Strategy<Value = RowKey> {
     ("[ab]", "[xy]", 1..3_u64).prop_map(|(site, cluster, epoch)| RowKey {
-        member: Member { site: site.as_str().into(), cluster: cluster.as_str().into() },
+        member: Member {
+            site: site.as_str().into(),
+            cluster: cluster.as_str().into(),
+        },
         epoch: Epoch(epoch),
     })
 }
 
 fn any_id() -> impl Strategy<Value = CharterId> {
-    (1..3_u64, any_key(), 0..2_u64).prop_map(|(term, holder, version)| CharterId { term, holder, version })
+    (1..3_u64, any_key(), 0..2_u64).prop_map(|(term, holder, version)| CharterId {
+        term,
+        holder,
+        version,
+    })
 }
 
 fn unknown() -> impl Strategy<Value = Option<Arc<str>>> {
@@ -93,80 +136,162 @@ fn unknown() -> impl Strategy<Value = Option<Arc<str>>> {
 }
 
 fn any_gauges() -> impl Strategy<Value = Gauges> {
-    let policy =
-        (amount(), maybe(amount()), maybe(amount())).prop_map(|(min, max, resting)| Policy { min, max, resting });
-    let urgency = prop_oneof![Just(Urgency::Debt), Just(Urgency::Min), Just(Urgency::Pods), Just(Urgency::Rest)];
-    let want = (urgency, amount(), btree_map(any_key(), amount(), 0..2)).prop_map(|(urgency, reach, asks)| Want {
-        urgency,
-        reach,
-        asks,
+    let policy = (amount(), maybe(amount()), maybe(amount()))
+        .prop_map(|(min, max, resting)| Policy { min, max, resting });
+    let urgency = prop_oneof![
+        Just(Urgency::Debt),
+        Just(Urgency::Min),
+        Just(Urgency::Pods),
+        Just(Urgency::Rest)
+    ];
+    let want = (urgency, amount(), btree_map(any_key(), amount(), 0..2)).prop_map(
+        |(urgency, reach, asks)| Want {
+            urgency,
+            reach,
+            asks,
+        },
+    );
+    let echo = (any_id(), any::<u64>()).prop_map(|(charter, roster)| Echo {
+        charter,
+        roster: Digest(roster),
     });
-    let echo = (any_id(), any::<u64>()).prop_map(|(charter, roster)| Echo { charter, roster: Digest(roster) });
-    let claim = (0..9_i64, amount(), any::<bool>()).prop_map(|(since_millis, gpus, queued)| Claim {
-        since_millis,
-        gpus,
-        queued,
-    });
-    let plain = (0..3_u64, 0..2_i64, amount(), amount(), any::<bool>(), maybe(amount()), amount());
-    (plain, maybe(policy), maybe(want), maybe(echo), vec(claim, 0..2), unknown()).prop_map(
-        |((seq, as_of, reserved, running, waited, recalled_share, score), policy, want, echo, claims, unknown)| {
-            let recent = RecentUse { score, at: as_of };
-            Gauges {
-                seq,
-                as_of,
-                reserved,
-                running,
+    let claim =
+        (0..9_i64, amount(), any::<bool>()).prop_map(|(since_millis, gpus, queued)| Claim {
+            since_millis,
+            gpus,
+            queued,
+        });
+    let plain = (
+        0..3_u64,
+        0..2_i64,
+        amount(),
+        amount(),
+        any::<bool>(),
+        maybe(amount()),
+        amount(),
+    );
+    (
+        plain,
+        maybe(policy),
+        maybe(want),
+        maybe(echo),
+        vec(claim, 0..2),
+        unknown(),
+    )
+        .prop_map(
+            |(
+                (seq, as_of, reserved, running, waited, recalled_share, score),
                 policy,
-                recent,
-                backlog: Backlog { pods: claims.len() as u32, gpus: score, since_millis: as_of },
-                claims,
                 want,
                 echo,
-                waited,
-                recalled_share,
+                claims,
                 unknown,
-            }
-        },
-    )
+            )| {
+                let recent = RecentUse { score, at: as_of };
+                Gauges {
+                    seq,
+                    as_of,
+                    reserved,
+                    running,
+                    policy,
+                    recent,
+                    backlog: Backlog {
+                        pods: claims.len() as u32,
+                        gpus: score,
+                        since_millis: as_of,
+                    },
+                    claims,
+                    want,
+                    echo,
+                    waited,
+                    recalled_share,
+                    unknown,
+                }
+            },
+        )
 }
 
 fn any_row() -> impl Strategy<Value = Row> {
     let pair = || (amount(), amount()).prop_map(|(up, down)| PnCounter { up, down });
     let moves = || vec((any_key(), amount()), 0..3).prop_map(GrowOnly::from_iter);
-    let billed = || (0..3_i64, 0..3_i64).prop_map(|(month, time)| (Month::of(month * 3_000_000), GpuTime::whole(time)));
+    let billed = || {
+        (0..3_i64, 0..3_i64)
+            .prop_map(|(month, time)| (Month::of(month * 3_000_000), GpuTime::whole(time)))
+    };
     let time = (maybe(billed()), vec(billed(), 0..3)).prop_map(|(folded, months)| {
         let mut bill = Bill::folded_at(folded);
         bill.extend(months);
         bill
     });
-    (any_key(), pair(), pair(), moves(), moves(), time, any_gauges()).prop_map(
-        |(key, pods, issued, given, taken, time, gauges)| Row { key, pods, issued, given, taken, time, gauges },
+    (
+        any_key(),
+        pair(),
+        pair(),
+        moves(),
+        moves(),
+        time,
+        any_gauges(),
     )
+        .prop_map(|(key, pods, issued, given, taken, time, gauges)| Row {
+            key,
+            pods,
+            issued,
+            given,
+            taken,
+            time,
+            gauges,
+        })
 }
 
 fn any_charter() -> impl Strategy<Value = Charter> {
-    let entry =
-        (any_key(), any::<bool>()).prop_map(|(key, closed)| (key.member, Enrolment { epoch: key.epoch, closed }));
+    let entry = (any_key(), any::<bool>()).prop_map(|(key, closed)| {
+        (
+            key.member,
+            Enrolment {
+                epoch: key.epoch,
+                closed,
+            },
+        )
+    });
     let roster = (vec(entry, 0..3), prop::bool::weighted(0.1))
         .prop_map(|(entries, mixed)| Roster::new(entries.into_iter().collect(), mixed));
-    let id = prop_oneof![any_id(), (0..2_u64).prop_map(|version| CharterId { term: 1, holder: key("a"), version })];
-    (id, "[ab]", amount(), amount(), any::<bool>(), unknown(), roster).prop_map(
-        |(id, home, limit, circulation, counted, unknown, roster)| Charter {
-            id,
-            home: home.as_str().into(),
-            limit,
-            circulation,
-            counted,
-            unknown,
-            roster,
-        },
+    let id = prop_oneof![
+        any_id(),
+        (0..2_u64).prop_map(|version| CharterId {
+            term: 1,
+            holder: key("a"),
+            version
+        })
+    ];
+    (
+        id,
+        "[ab]",
+        amount(),
+        amount(),
+        any::<bool>(),
+        unknown(),
+        roster,
     )
+        .prop_map(
+            |(id, home, limit, circulation, counted, unknown, roster)| Charter {
+                id,
+                home: home.as_str().into(),
+                limit,
+                circulation,
+                counted,
+                unknown,
+                roster,
+            },
+        )
 }
 
 fn any_table() -> impl Strategy<Value = Table> {
     (vec(any_row(), 0..6), maybe(any_charter())).prop_map(|(rows, charter)| {
         let mut table = table(&rows);
-        table.merge(&News { rows: Vec::new(), charter });
+        table.merge(&News {
+            rows: Vec::new(),
+            charter,
+        });
         table
     })
 }

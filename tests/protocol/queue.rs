@@ -49,7 +49,13 @@ fn share_gathers_for_a_large_pod_and_neither_queued_nor_direct_pods_nibble_it() 
 #[test]
 fn a_pod_that_cannot_fit_blocks_no_one() {
     let mut world = World::founded(6, &[2, 2, 2]);
-    world.set_policy(0, Policy { max: Some(gpus(2)), ..Policy::default() });
+    world.set_policy(
+        0,
+        Policy {
+            max: Some(gpus(2)),
+            ..Policy::default()
+        },
+    );
     world.surround(2, Wire::Cut);
     world.settle();
     let over = [(1, 7), (0, 3), (1, 5)].map(|(at, count)| (at, queue(&mut world, at, count)));
@@ -57,20 +63,33 @@ fn a_pod_that_cannot_fit_blocks_no_one() {
     assert!(fitting.iter().all(|(at, pod)| world.has_started(*at, pod)));
 
     world.heal_wires();
-    fitting.iter().for_each(|(at, pod)| end(&mut world, *at, &pod[0]));
+    fitting
+        .iter()
+        .for_each(|(at, pod)| end(&mut world, *at, &pod[0]));
     world.settle();
-    assert_eq!(over.map(|(at, pod)| world.has_started(at, &pod)), [false, false, true]);
+    assert_eq!(
+        over.map(|(at, pod)| world.has_started(at, &pod)),
+        [false, false, true]
+    );
 }
 
 #[test]
 fn a_site_that_falls_silent_stops_holding_others_back_and_serves_its_own_queue() {
     let mut world = World::founded(4, &[3, 1]);
     world.create(0, 1).unwrap();
-    let (large, here, there) = (queue(&mut world, 1, 4), queue(&mut world, 0, 2), queue(&mut world, 1, 1));
+    let (large, here, there) = (
+        queue(&mut world, 1, 4),
+        queue(&mut world, 0, 2),
+        queue(&mut world, 1, 1),
+    );
     assert!(!world.has_started(0, &here) && !world.has_started(1, &there));
     world.set_wires(0, 1, Wire::Silent);
     world.run(8 * SECOND);
-    assert!(world.has_started(0, &here) && world.has_started(1, &there) && !world.has_started(1, &large));
+    assert!(
+        world.has_started(0, &here)
+            && world.has_started(1, &there)
+            && !world.has_started(1, &large)
+    );
 }
 
 #[test]
@@ -91,10 +110,15 @@ fn a_long_queue_keeps_its_place_against_another_site_and_does_not_grow_the_ledge
     let size_with = |world: &mut World, pods: usize| {
         (0..pods).for_each(|_| _ = world.enqueue(0, &[gpus(1)]));
         world.run(SECOND);
-        stored::encode(world.clusters[0].ledger.as_ref().unwrap(), "uid").state.len()
+        stored::encode(world.clusters[0].ledger.as_ref().unwrap(), "uid")
+            .state
+            .len()
     };
     let (short, long) = (size_with(&mut world, 20), size_with(&mut world, 300));
-    assert!(long <= short + 8, "the ledger grew from {short} to {long} bytes");
+    assert!(
+        long <= short + 8,
+        "the ledger grew from {short} to {long} bytes"
+    );
     queue(&mut world, 1, 1);
     world.delete_pod(1, &running);
     world.settle();

@@ -42,11 +42,33 @@ enum Fault {
 
 const GENTLE: [Fault; 10] = {
     use Fault::*;
-    [Partition, BadWire, Crash, Freeze, Election, BrokenWatch, Limit, Policy, Home, LostView]
+    [
+        Partition,
+        BadWire,
+        Crash,
+        Freeze,
+        Election,
+        BrokenWatch,
+        Limit,
+        Policy,
+        Home,
+        LostView,
+    ]
 };
 const HARSH: [Fault; 10] = {
     use Fault::*;
-    [Skew, LostLedger, RestoredCopy, Rollback, LostSite, Rebuild, Twin, RetiredAlive, DeletedQuota, Smuggle]
+    [
+        Skew,
+        LostLedger,
+        RestoredCopy,
+        Rollback,
+        LostSite,
+        Rebuild,
+        Twin,
+        RetiredAlive,
+        DeletedQuota,
+        Smuggle,
+    ]
 };
 
 impl Fault {
@@ -54,13 +76,18 @@ impl Fault {
     fn exceptions(self) -> &'static [Exception] {
         use Fault::*;
         match self {
-            Partition | BadWire | Crash | Freeze | Election | BrokenWatch | Limit | Policy | Home | LostView => &[],
+            Partition | BadWire | Crash | Freeze | Election | BrokenWatch | Limit | Policy
+            | Home | LostView => &[],
             Skew => &[],
             LostLedger | RestoredCopy | LostSite => &[Exception::BlindRecount],
             Rollback => &[Exception::RolledBack, Exception::BlindRecount],
             // Of two rebuilds of one site, the first may be pinned last, which dismisses the second.
             // A cluster that is copied before the quota has reached it runs pods without it.
-            Rebuild | Twin => &[Exception::RetiredAlive, Exception::BlindRecount, Exception::Unadmitted],
+            Rebuild | Twin => &[
+                Exception::RetiredAlive,
+                Exception::BlindRecount,
+                Exception::Unadmitted,
+            ],
             RetiredAlive => &[Exception::RetiredAlive, Exception::BlindRecount],
             DeletedQuota => &[Exception::Unadmitted, Exception::BlindRecount],
             Smuggle => &[Exception::Unadmitted],
@@ -70,7 +97,11 @@ impl Fault {
 
 #[test]
 fn the_cap_holds_under_random_faults_and_the_fleet_heals() {
-    let number = |name| std::env::var(name).ok().map(|text: String| text.parse::<u64>().expect("a number"));
+    let number = |name| {
+        std::env::var(name)
+            .ok()
+            .map(|text: String| text.parse::<u64>().expect("a number"))
+    };
     if let Some(seed) = number("SEED") {
         return println!("{}", run(seed, true).trace.take().unwrap().join("\n"));
     }
@@ -87,7 +118,9 @@ fn the_cap_holds_under_random_faults_and_the_fleet_heals() {
                 return;
             };
             let mut tally = tally.lock().unwrap();
-            labels.into_iter().for_each(|label| *tally.entry(label).or_default() += 1);
+            labels
+                .into_iter()
+                .for_each(|label| *tally.entry(label).or_default() += 1);
         }
     };
     std::thread::scope(|scope| {
@@ -100,7 +133,11 @@ fn the_cap_holds_under_random_faults_and_the_fleet_heals() {
         panic!("seed {seed} fails; its trace is above. Replay it with: make simulate SEED={seed}");
     }
     println!("seeds {first}..{seeds} passed");
-    tally.into_inner().unwrap().iter().for_each(|(label, count)| println!("{count:>8}  {label}"));
+    tally
+        .into_inner()
+        .unwrap()
+        .iter()
+        .for_each(|(label, count)| println!("{count:>8}  {label}"));
 }
 
 #[test]
@@ -115,12 +152,18 @@ fn labels(world: &World) -> Vec<String> {
         (false, false) => "met an exception, and stayed under the cap",
         (false, true) => "met an exception, and passed the cap",
     };
-    exceptions.keys().map(|exception| format!("the exception was {exception:?}")).chain([kind.to_owned()]).collect()
+    exceptions
+        .keys()
+        .map(|exception| format!("the exception was {exception:?}"))
+        .chain([kind.to_owned()])
+        .collect()
 }
 
 fn run(seed: u64, trace: bool) -> World {
-    let (sites, replicas) =
-        ([2, 3, 3, 4, 2, 3, 5, 3, 6, 4, 7][seed as usize % 11], [1, 2, 1, 2, 1, 3, 1][seed as usize % 7]);
+    let (sites, replicas) = (
+        [2, 3, 3, 4, 2, 3, 5, 3, 6, 4, 7][seed as usize % 11],
+        [1, 2, 1, 2, 1, 3, 1][seed as usize % 7],
+    );
     let mut world = World::new(seed, sites, replicas, trace);
     let mut faults: Vec<Fault> = GENTLE.into_iter().filter(|_| world.chance(0.4)).collect();
     let harshness = world.pick(&[0.0, 0.1, 0.2, 0.4]).unwrap();
@@ -149,7 +192,11 @@ fn run(seed: u64, trace: bool) -> World {
     let (load, violence) = (world.between(100, 600) * MS, world.between(400, 3000) * MS);
     let (mut backups, queueing) = (BTreeMap::new(), world.pick(&[0.0, 0.1, 0.4]).unwrap());
     while world.now < STORM {
-        let pause = if world.chance(0.3) { world.between(0, 10 * MS) } else { world.between(0, load) };
+        let pause = if world.chance(0.3) {
+            world.between(0, 10 * MS)
+        } else {
+            world.between(0, load)
+        };
         world.run(pause);
         if world.chance(queueing) {
             churn_queue(&mut world, limit, faults.contains(&Fault::Crash))
@@ -180,20 +227,42 @@ fn churn(world: &mut World, limit: i64, audited: bool) {
         (1, Some(pod)) => world.finish_pod(at, &pod),
         (2..=4, Some(pod)) => world.delete_pod(at, &pod),
         // With skewed clocks no one can say when a grace period ends, so the oracle is given none.
-        (5, Some(pod)) if !audited && world.clusters.iter().all(|cluster| cluster.skew_millis == 0) && now % 4 == 0 => {
+        (5, Some(pod))
+            if !audited
+                && world
+                    .clusters
+                    .iter()
+                    .all(|cluster| cluster.skew_millis == 0)
+                && now % 4 == 0 =>
+        {
             world.change_pod(at, &pod, |pod| {
-                pod.life = if pod.life == Life::Live { Life::Until(now + 1) } else { pod.life }
+                pod.life = if pod.life == Life::Live {
+                    Life::Until(now + 1)
+                } else {
+                    pod.life
+                }
             });
         }
         _ if world.clusters[at].config.quota.is_none() => {}
         _ => {
             let most = world.pick(&[1, 1, 2, limit as u64]).unwrap();
-            let size = if world.chance(0.1) { Gpus::from_milli(250) } else { gpus(world.between(1, most) as i64) };
-            let after = if world.chance(0.2) { world.between(MS, CREATE_DEADLINE) } else { world.between(MS, 20 * MS) };
+            let size = if world.chance(0.1) {
+                Gpus::from_milli(250)
+            } else {
+                gpus(world.between(1, most) as i64)
+            };
+            let after = if world.chance(0.2) {
+                world.between(MS, CREATE_DEADLINE)
+            } else {
+                world.between(MS, 20 * MS)
+            };
             let fate = match world.between(0, 19) {
                 0 => Fate::Fails,
                 1 => Fate::Withdrawn,
-                _ => Fate::Lands { after, bound: world.chance(0.7) },
+                _ => Fate::Lands {
+                    after,
+                    bound: world.chance(0.7),
+                },
             };
             let name = world.chance(0.15).then_some("popular");
             world.request(at, name, size, fate);
@@ -203,7 +272,11 @@ fn churn(world: &mut World, limit: i64, audited: bool) {
 
 fn churn_queue(world: &mut World, limit: i64, crashes: bool) {
     let at = world.pick(&world.existing()).unwrap();
-    let gated: Vec<Entrant> = world.clusters[at].gated.iter().flat_map(|party| party.pods.clone()).collect();
+    let gated: Vec<Entrant> = world.clusters[at]
+        .gated
+        .iter()
+        .flat_map(|party| party.pods.clone())
+        .collect();
     match (world.between(0, 9), world.pick(&gated)) {
         (0, Some(pod)) => _ = world.dequeue(at, &pod.uid),
         // Someone removes a gate by hand.
@@ -211,7 +284,9 @@ fn churn_queue(world: &mut World, limit: i64, crashes: bool) {
         // Or tries to, and the call reaches the webhook when the gate may be long gone.
         (5, Some(pod)) => {
             let delay = world.between(0, CREATE_DEADLINE);
-            world.after(delay, move |world| _ = world.admit(at, pod, Fate::Ungates { after: MS }));
+            world.after(delay, move |world| {
+                _ = world.admit(at, pod, Fate::Ungates { after: MS })
+            });
             // What it stores stands for moments only, so a crash at a random time would miss it.
             if crashes {
                 let moment = world.between(0, 10 * MS);
@@ -230,9 +305,16 @@ fn churn_queue(world: &mut World, limit: i64, crashes: bool) {
     }
 }
 
-fn strike(world: &mut World, fault: Fault, backups: &mut BTreeMap<usize, Option<std::sync::Arc<Ledger>>>) {
+fn strike(
+    world: &mut World,
+    fault: Fault,
+    backups: &mut BTreeMap<usize, Option<std::sync::Arc<Ledger>>>,
+) {
     let existing = world.existing();
-    let (at, other) = (world.pick(&existing).unwrap(), world.pick(&existing).unwrap());
+    let (at, other) = (
+        world.pick(&existing).unwrap(),
+        world.pick(&existing).unwrap(),
+    );
     let replica = world.pick(&world.running_at(at));
     let span = world.between(100 * MS, 8 * SECOND);
     let may_lose_one = existing.len() > 1 && world.clusters.len() < 9;
@@ -240,17 +322,25 @@ fn strike(world: &mut World, fault: Fault, backups: &mut BTreeMap<usize, Option<
         Fault::Partition if world.chance(0.3) => world.heal_wires(),
         Fault::Partition => {
             let wire = world.pick(&[Wire::Cut, Wire::Silent]).unwrap();
-            if world.chance(0.5) { world.surround(at, wire) } else { world.set_wires(at, other, wire) }
+            if world.chance(0.5) {
+                world.surround(at, wire)
+            } else {
+                world.set_wires(at, other, wire)
+            }
         }
         Fault::BadWire if world.chance(0.3) => world.deliver_held(),
         Fault::BadWire => {
-            let wire = world.pick(&[Wire::Holding, Wire::Slow(span / 4), Wire::Silent, Wire::Up]).unwrap();
+            let wire = world
+                .pick(&[Wire::Holding, Wire::Slow(span / 4), Wire::Silent, Wire::Up])
+                .unwrap();
             world.set_wire(at, other, wire);
         }
         Fault::Crash => {
             // A moment later, so that it can fall between a write and its answer.
             let (moment, outage) = (world.between(0, 8 * MS), world.pick(&[MS, span]).unwrap());
-            world.after(moment, move |world| replica.into_iter().for_each(|id| world.kill(id)));
+            world.after(moment, move |world| {
+                replica.into_iter().for_each(|id| world.kill(id))
+            });
             world.after(moment + outage, move |world| world.start(at));
         }
         Fault::Freeze => {
@@ -258,7 +348,9 @@ fn strike(world: &mut World, fault: Fault, backups: &mut BTreeMap<usize, Option<
             world.elect(at);
         }
         Fault::Election => world.elect(at),
-        Fault::BrokenWatch => replica.into_iter().for_each(|id| world.break_watch(id, span / 2)),
+        Fault::BrokenWatch => replica
+            .into_iter()
+            .for_each(|id| world.break_watch(id, span / 2)),
         Fault::Limit => {
             let limit = gpus(world.between(0, 10) as i64);
             edit_quotas(world, move |quota| quota.limit = limit);
@@ -268,9 +360,20 @@ fn strike(world: &mut World, fault: Fault, backups: &mut BTreeMap<usize, Option<
             edit_quotas(world, move |quota| quota.home = home.clone());
         }
         Fault::Policy => {
-            let mut some = |most| world.chance(0.4).then(|| gpus(world.between(0, most) as i64));
+            let mut some = |most| {
+                world
+                    .chance(0.4)
+                    .then(|| gpus(world.between(0, most) as i64))
+            };
             let (min, max, resting) = (some(2).unwrap_or_default(), some(6), some(6));
-            world.set_policy(at, Policy { min, max: max.map(|max| max.max(min)), resting });
+            world.set_policy(
+                at,
+                Policy {
+                    min,
+                    max: max.map(|max| max.max(min)),
+                    resting,
+                },
+            );
         }
         Fault::LostView => {
             if world.chance(0.5) {
@@ -280,7 +383,12 @@ fn strike(world: &mut World, fault: Fault, backups: &mut BTreeMap<usize, Option<
             }
             world.restart(at);
         }
-        Fault::Skew if world.clusters[at].pods.values().all(|pod| !matches!(pod.life, Life::Until(_))) => {
+        Fault::Skew
+            if world.clusters[at]
+                .pods
+                .values()
+                .all(|pod| !matches!(pod.life, Life::Until(_))) =>
+        {
             world.clusters[at].skew_millis = world.between(0, 7_200_000) as i64 - 3_600_000;
             replica.into_iter().for_each(|id| world.kill(id));
             world.start(at);
@@ -304,8 +412,18 @@ fn strike(world: &mut World, fault: Fault, backups: &mut BTreeMap<usize, Option<
         Fault::LostSite | Fault::Rebuild if may_lose_one => {
             // Its last words may be a long time on their way.
             if world.chance(0.5) {
-                existing.iter().for_each(|to| world.set_wire(at, *to, Wire::Holding));
-                world.request(other, None, gpus(2), Fate::Lands { after: MS, bound: true });
+                existing
+                    .iter()
+                    .for_each(|to| world.set_wire(at, *to, Wire::Holding));
+                world.request(
+                    other,
+                    None,
+                    gpus(2),
+                    Fate::Lands {
+                        after: MS,
+                        bound: true,
+                    },
+                );
                 world.run(span / 8);
                 world.after(span, World::deliver_held);
             }
@@ -326,7 +444,9 @@ fn strike(world: &mut World, fault: Fault, backups: &mut BTreeMap<usize, Option<
         }
         Fault::RetiredAlive => {
             world.retire(at);
-            world.after(span, move |world| world.list_everywhere(at, Listing::default()));
+            world.after(span, move |world| {
+                world.list_everywhere(at, Listing::default())
+            });
         }
         Fault::DeletedQuota => {
             let quota = world.clusters[at].config.quota.clone();
@@ -335,8 +455,9 @@ fn strike(world: &mut World, fault: Fault, backups: &mut BTreeMap<usize, Option<
                 world.delete_ledger(at);
             }
             let outage = world.pick(&[0, span]).unwrap();
-            world
-                .after(outage, move |world| world.configure(at, |config| config.quota = config.quota.take().or(quota)));
+            world.after(outage, move |world| {
+                world.configure(at, |config| config.quota = config.quota.take().or(quota))
+            });
         }
         Fault::Smuggle => _ = world.smuggle(at, gpus(2)),
         Fault::Skew | Fault::LostSite | Fault::Rebuild | Fault::Twin => {}
@@ -348,7 +469,9 @@ fn edit_quotas(world: &mut World, change: impl Fn(&mut Quota) + Clone + 'static)
     for at in world.existing() {
         if world.chance(0.85) {
             let (delay, change) = (world.between(0, 2 * SECOND), change.clone());
-            world.after(delay, move |world| world.configure(at, |config| config.quota.iter_mut().for_each(change)));
+            world.after(delay, move |world| {
+                world.configure(at, |config| config.quota.iter_mut().for_each(change))
+            });
         }
     }
 }
@@ -360,7 +483,8 @@ fn heal(world: &mut World, audited: bool) -> i64 {
     world.run(9 * SECOND);
     note!(world, "healing");
     for at in 0..world.clusters.len() {
-        let same_name = |other: &usize| world.clusters[*other].member.site == world.clusters[at].member.site;
+        let same_name =
+            |other: &usize| world.clusters[*other].member.site == world.clusters[at].member.site;
         let namesakes: Vec<usize> = world.existing().into_iter().filter(same_name).collect();
         match namesakes.split_first() {
             None => world.retire(at),
@@ -370,7 +494,10 @@ fn heal(world: &mut World, audited: bool) -> i64 {
             }
         }
     }
-    let (limit, home) = (world.between(1, 10) as i64, world.pick(&world.existing()).unwrap());
+    let (limit, home) = (
+        world.between(1, 10) as i64,
+        world.pick(&world.existing()).unwrap(),
+    );
     world.apply_everywhere(limit, home);
     world.heal_wires();
     world.deliver_held();
@@ -391,20 +518,41 @@ fn heal(world: &mut World, audited: bool) -> i64 {
 
 /// While running pods end, every party that can fit must start. Only those above the limit are left.
 fn drain_queues(world: &mut World, limit: Gpus) {
-    let policy = |world: &World, at: usize| world.clusters[at].config.quota.as_ref().unwrap().policy;
+    let policy =
+        |world: &World, at: usize| world.clusters[at].config.quota.as_ref().unwrap().policy;
     let fits = |world: &World, at: usize, party: &Party| {
-        let kept_elsewhere =
-            world.existing().into_iter().filter(|other| *other != at).map(|other| policy(world, other).min);
+        let kept_elsewhere = world
+            .existing()
+            .into_iter()
+            .filter(|other| *other != at)
+            .map(|other| policy(world, other).min);
         party.gpus() <= policy(world, at).capped(limit.above(kept_elsewhere.sum()))
     };
     let waits = |world: &World| {
-        world.existing().into_iter().any(|at| world.clusters[at].gated.iter().any(|party| fits(world, at, party)))
+        world.existing().into_iter().any(|at| {
+            world.clusters[at]
+                .gated
+                .iter()
+                .any(|party| fits(world, at, party))
+        })
     };
-    let (began, had_queues) = (world.now, world.clusters.iter().any(|cluster| !cluster.gated.is_empty()));
+    let (began, had_queues) = (
+        world.now,
+        world
+            .clusters
+            .iter()
+            .any(|cluster| !cluster.gated.is_empty()),
+    );
     while waits(world) {
-        assert!(world.now < began + 120 * SECOND, "a queued pod that fits never started");
+        assert!(
+            world.now < began + 120 * SECOND,
+            "a queued pod that fits never started"
+        );
         for at in world.existing() {
-            world.live_pods(at).iter().for_each(|pod| world.finish_pod(at, pod));
+            world
+                .live_pods(at)
+                .iter()
+                .for_each(|pod| world.finish_pod(at, pod));
         }
         world.run(200 * MS);
     }
@@ -422,7 +570,10 @@ fn drain_queues(world: &mut World, limit: Gpus) {
             let gated = || cluster.gated.iter().flat_map(|party| &party.pods);
             !cluster.exists
                 || cluster.ledger.as_ref().is_some_and(|ledger| {
-                    ledger.charter.as_ref().is_some_and(|charter| charter.limit == limit)
+                    ledger
+                        .charter
+                        .as_ref()
+                        .is_some_and(|charter| charter.limit == limit)
                         && gated().all(|pod| !ledger.reservations.contains_key(&pod.uid))
                 })
         };
@@ -437,7 +588,10 @@ fn audit(world: &World) {
         let started: Gpus = cluster.pods.values().map(|pod| pod.gpus).sum();
         assert_eq!(
             world.row(at).pods,
-            PnCounter { up: started, down: started },
+            PnCounter {
+                up: started,
+                down: started
+            },
             "starts and ends of {}",
             cluster.member
         );
@@ -445,9 +599,13 @@ fn audit(world: &World) {
             (Some(from), Life::Finished(Some(to))) => pod.gpus.during(to - from),
             _ => GpuTime::ZERO,
         };
-        let (truth, billed) = (cluster.pods.values().map(time).sum::<GpuTime>(), world.row(at).time.total());
+        let (truth, billed) = (
+            cluster.pods.values().map(time).sum::<GpuTime>(),
+            world.row(at).time.total(),
+        );
         // An accountant cannot know that it is behind, and a checkpoint is never taken back.
-        let slack = started.during(2 + ((world.oracle.longest_lag + world.oracle.frozen) / SECOND) as i64);
+        let slack =
+            started.during(2 + ((world.oracle.longest_lag + world.oracle.frozen) / SECOND) as i64);
         assert!(
             truth.above(billed).max(billed.above(truth)) <= slack,
             "{} billed {billed} for {truth}",
@@ -460,7 +618,10 @@ fn audit(world: &World) {
 fn gather_everything(world: &mut World, limit: i64) {
     for at in world.existing() {
         world.set_policy(at, Policy::default());
-        world.live_pods(at).iter().for_each(|pod| world.delete_pod(at, pod));
+        world
+            .live_pods(at)
+            .iter()
+            .for_each(|pod| world.delete_pod(at, pod));
     }
     world.run(300 * MS);
     let at = world.pick(&world.existing()).unwrap();

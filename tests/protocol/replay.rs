@@ -26,13 +26,23 @@ enum Step {
 
 fn jobs() -> Vec<Job> {
     if let Ok(path) = std::env::var("TRACE") {
-        return Trace::read(&std::fs::read(path).unwrap(), Hints::default()).unwrap().jobs;
+        return Trace::read(&std::fs::read(path).unwrap(), Hints::default())
+            .unwrap()
+            .jobs;
     }
     let mut rng = SmallRng::seed_from_u64(1);
     let job = |_| {
         let start = rng.random_range(0..30_000) * 1000;
-        let (end, gpus) = (start + rng.random_range(0..1500) * 1000, Gpus::from_milli(rng.random_range(1..4000)));
-        Job { start, end, gpus, site: 0 }
+        let (end, gpus) = (
+            start + rng.random_range(0..1500) * 1000,
+            Gpus::from_milli(rng.random_range(1..4000)),
+        );
+        Job {
+            start,
+            end,
+            gpus,
+            site: 0,
+        }
     };
     (0..200).map(job).collect()
 }
@@ -48,11 +58,17 @@ fn steps(scenario: &mut Scenario) -> Vec<(Millis, Step)> {
         while time < *scenario.span().end() {
             let killed = time + rng.random_range(60..longest_life) * 1000;
             time = killed + rng.random_range(1..600) * 1000;
-            steps.extend([(killed, Step::Controller(site, false)), (time, Step::Controller(site, true))]);
+            steps.extend([
+                (killed, Step::Controller(site, false)),
+                (time, Step::Controller(site, true)),
+            ]);
         }
     }
     for outage in &scenario.outages {
-        steps.extend([(outage.from, Step::Link(outage.site, false)), (outage.to, Step::Link(outage.site, true))]);
+        steps.extend([
+            (outage.from, Step::Link(outage.site, false)),
+            (outage.to, Step::Link(outage.site, true)),
+        ]);
     }
     for (place, job) in scenario.jobs.iter().enumerate() {
         steps.extend([(job.start, Step::Start(place)), (job.end, Step::End(place))]);
@@ -64,7 +80,13 @@ fn steps(scenario: &mut Scenario) -> Vec<(Millis, Step)> {
 /// Returns what every site reports, and what the documented loss comes to. If pods `vanish`, each is
 /// deleted as it ends; otherwise one that ends unwatched stays until the controller is back.
 fn bill(mut scenario: Scenario, vanish: bool) -> (GpuTime, GpuTime) {
-    let listings = Arc::new(scenario.sites.iter().map(|(name, _)| (name.clone(), Listing::default())).collect());
+    let listings = Arc::new(
+        scenario
+            .sites
+            .iter()
+            .map(|(name, _)| (name.clone(), Listing::default()))
+            .collect(),
+    );
     let quota = Quota {
         limit: Gpus::whole(10_000),
         home: "site-1".into(),
@@ -72,14 +94,30 @@ fn bill(mut scenario: Scenario, vanish: bool) -> (GpuTime, GpuTime) {
         budget: None,
         scope: Digest(1),
     };
-    let config = Config { quota: Some(quota), sites: listings };
-    let sites =
-        scenario.sites.iter().map(|(name, _)| (Member { site: name.clone(), cluster: "c".into() }, config.clone()));
-    let [borrow_timeout, reservation_ttl, checkpoint_interval] = [2, 45, 30].map(Duration::from_secs);
-    let settings = Settings { borrow_timeout, reservation_ttl, checkpoint_interval };
+    let config = Config {
+        quota: Some(quota),
+        sites: listings,
+    };
+    let sites = scenario.sites.iter().map(|(name, _)| {
+        (
+            Member {
+                site: name.clone(),
+                cluster: "c".into(),
+            },
+            config.clone(),
+        )
+    });
+    let [borrow_timeout, reservation_ttl, checkpoint_interval] =
+        [2, 45, 30].map(Duration::from_secs);
+    let settings = Settings {
+        borrow_timeout,
+        reservation_ttl,
+        checkpoint_interval,
+    };
     let mut fleet = Fleet::new(sites.collect(), Vec::new(), settings, START - 2 * MINUTE);
 
-    let (mut lost, mut down, mut finished) = (GpuTime::ZERO, [false; SITES], vec![Vec::new(); SITES]);
+    let (mut lost, mut down, mut finished) =
+        (GpuTime::ZERO, [false; SITES], vec![Vec::new(); SITES]);
     let uid = |place: usize| PodUid::from(place.to_string().as_str());
     for (time, step) in steps(&mut scenario) {
         fleet.advance_to(START + time);
@@ -93,32 +131,60 @@ fn bill(mut scenario: Scenario, vanish: bool) -> (GpuTime, GpuTime) {
                 } else {
                     fleet.stop(site)
                 }
-                finished[site].drain(..).for_each(|pod| fleet.delete(site, &pod));
+                finished[site]
+                    .drain(..)
+                    .for_each(|pod| fleet.delete(site, &pod));
             }
-            Step::Start(place) => fleet.land(scenario.jobs[place].site, &uid(place), scenario.jobs[place].gpus, true),
+            Step::Start(place) => fleet.land(
+                scenario.jobs[place].site,
+                &uid(place),
+                scenario.jobs[place].gpus,
+                true,
+            ),
             Step::End(place) => match scenario.jobs[place] {
                 Job { site, .. } if down[site] && !vanish => {
                     fleet.finish(site, &uid(place));
                     finished[site].push(uid(place));
                 }
-                Job { start, gpus, site, .. } => {
-                    let checkpoint = fleet.ledger(site).unwrap().row.gauges.as_of.max((START + start) / 1000);
-                    lost += if down[site] { gpus.during((START + time) / 1000 - checkpoint) } else { GpuTime::ZERO };
+                Job {
+                    start, gpus, site, ..
+                } => {
+                    let checkpoint = fleet
+                        .ledger(site)
+                        .unwrap()
+                        .row
+                        .gauges
+                        .as_of
+                        .max((START + start) / 1000);
+                    lost += if down[site] {
+                        gpus.during((START + time) / 1000 - checkpoint)
+                    } else {
+                        GpuTime::ZERO
+                    };
                     fleet.delete(site, &uid(place));
                 }
             },
         }
     }
     fleet.advance_to(fleet.now() + MINUTE);
-    let reported: Vec<GpuTime> = (0..SITES).map(|site| fleet.snapshot(site).unwrap().table.time()).collect();
-    assert!(reported.iter().all(|time| *time == reported[0]), "{reported:?}");
+    let reported: Vec<GpuTime> = (0..SITES)
+        .map(|site| fleet.snapshot(site).unwrap().table.time())
+        .collect();
+    assert!(
+        reported.iter().all(|time| *time == reported[0]),
+        "{reported:?}"
+    );
     (reported[0], lost)
 }
 
 #[test]
 fn every_site_reports_the_whole_bill_less_only_what_vanished_unwatched() {
     let scenario = Scenario::dealt(jobs(), SITES, Spread::Uniform, 1);
-    let used: GpuTime = scenario.jobs.iter().map(|job| job.gpus.during((job.end - job.start) / 1000)).sum();
+    let used: GpuTime = scenario
+        .jobs
+        .iter()
+        .map(|job| job.gpus.during((job.end - job.start) / 1000))
+        .sum();
     let (kept, (reported, lost)) = std::thread::scope(|scope| {
         let kept = scope.spawn(|| bill(scenario.clone(), false));
         let vanished = bill(scenario.clone(), true);
@@ -136,12 +202,20 @@ fn every_site_reports_the_whole_bill_less_only_what_vanished_unwatched() {
 fn simulate_compares_the_policies_on_a_trace_with_a_named_outage() {
     let simulate = |arguments: &str| {
         let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_kubectl-gpupact"));
-        let output =
-            command.env_clear().args(["simulate", "examples/trace.csv"]).args(arguments.split(' ')).output().unwrap();
-        (output.status.code(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+        let output = command
+            .env_clear()
+            .args(["simulate", "examples/trace.csv"])
+            .args(arguments.split(' '))
+            .output()
+            .unwrap();
+        (
+            output.status.code(),
+            String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
+        )
     };
     let outage = "--outage bench=2026-12-14T13:00..2026-12-14T16:00";
-    let [(_, plain), (_, with_min)] = ["", " --min bench=2"].map(|min| simulate(&format!("--limit 6 {outage}{min}")));
+    let [(_, plain), (_, with_min)] =
+        ["", " --min bench=2"].map(|min| simulate(&format!("--limit 6 {outage}{min}")));
     insta::assert_snapshot!(plain + &with_min);
     for (arguments, words) in [
         ("--min attic=1", "there is no site attic"),

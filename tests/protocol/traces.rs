@@ -22,7 +22,10 @@ fn assert_capped(mut world: World) {
 
 /// `donor` stores a gift of 4 for `receiver`, and no one hears of it before `release`.
 fn delay_gift(world: &mut World, donor: usize, receiver: usize) {
-    world.existing().into_iter().for_each(|to| world.set_wire(donor, to, Wire::Holding));
+    world
+        .existing()
+        .into_iter()
+        .for_each(|to| world.set_wire(donor, to, Wire::Holding));
     assert_eq!(world.create(receiver, 4), Err(Refusal::TimedOut));
     assert_eq!(world.row(receiver).due_from(world.row(donor)), gpus(4));
 }
@@ -134,7 +137,9 @@ fn a_site_that_came_back_and_borrowed_is_counted_though_the_home_never_heard_of_
 #[test]
 fn a_home_that_loses_its_ledger_before_the_first_recount_mints_once() {
     let mut world = World::new(1, 3, 1, true);
-    [B, C].into_iter().for_each(|from| world.set_wire(from, A, Wire::Holding));
+    [B, C]
+        .into_iter()
+        .for_each(|from| world.set_wire(from, A, Wire::Holding));
     world.apply_everywhere(6, A);
     world.run(SECOND);
     assert!(!world.charter(B).counted);
@@ -149,7 +154,15 @@ fn a_home_that_loses_its_ledger_before_the_first_recount_mints_once() {
 #[test]
 fn pods_allowed_under_a_deleted_ledger_land_before_the_recount_ends() {
     let mut world = World::founded(6, &[0, 6]);
-    let number = world.request(B, None, gpus(6), Fate::Lands { after: 3 * SECOND, bound: true });
+    let number = world.request(
+        B,
+        None,
+        gpus(6),
+        Fate::Lands {
+            after: 3 * SECOND,
+            bound: true,
+        },
+    );
     assert_eq!(world.verdict(number), Ok(()));
     world.stop(B);
     world.configure(B, |config| config.quota = None);
@@ -170,7 +183,10 @@ fn a_wiped_site_whose_clock_shows_the_same_second_does_not_take_twice() {
     world.wipe(B);
     world.run(SECOND);
     let new = world.row(B).key.epoch;
-    assert!(new != old && new.0 / 1_000_000 == old.0 / 1_000_000, "{old:?} then {new:?}");
+    assert!(
+        new != old && new.0 / 1_000_000 == old.0 / 1_000_000,
+        "{old:?} then {new:?}"
+    );
     world.set_wires(A, B, Wire::Up);
     assert_capped(world);
 }

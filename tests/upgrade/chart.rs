@@ -13,13 +13,27 @@ type Rendered = BTreeMap<String, Value>;
 
 async fn render(sandbox: &Sandbox, chart: &Path, values: &[&Path]) -> Rendered {
     let mut helm = sandbox.command(tool("helm"));
-    helm.args(["template", "gpupact", "--namespace=gpupact-system", "--kube-version=1.30.0", "--set=site=shelf"]);
+    helm.args([
+        "template",
+        "gpupact",
+        "--namespace=gpupact-system",
+        "--kube-version=1.30.0",
+        "--set=site=shelf",
+    ]);
     helm.arg(chart);
     for file in values {
         helm.arg("--values").arg(file);
     }
     let objects: Vec<Value> = serde_saphyr::from_multiple(&sandbox.run(helm).await.ok()).unwrap();
-    objects.into_iter().map(|object| (format!("{} {}", object["kind"], object["metadata"]["name"]), object)).collect()
+    objects
+        .into_iter()
+        .map(|object| {
+            (
+                format!("{} {}", object["kind"], object["metadata"]["name"]),
+                object,
+            )
+        })
+        .collect()
 }
 
 /// Every scalar with its path, as `"Deployment" "gpupact".spec.replicas = 3`. Places in lists are left out.
@@ -39,18 +53,32 @@ fn settings(rendered: &Rendered) -> BTreeSet<String> {
 #[tokio::test]
 async fn the_releases_values_render_with_todays_chart_and_have_the_effects_that_they_had() {
     let sandbox = Sandbox::default();
-    let (old_chart, new_chart) = (release().source.join("deploy/chart"), today().source.join("deploy/chart"));
-    let (defaults, changed) = (old_chart.join("values.yaml"), root().join("tests/upgrade/values.yaml"));
-    let read = |path: &Path| serde_saphyr::from_str::<Value>(&std::fs::read_to_string(path).unwrap()).unwrap();
+    let (old_chart, new_chart) = (
+        release().source.join("deploy/chart"),
+        today().source.join("deploy/chart"),
+    );
+    let (defaults, changed) = (
+        old_chart.join("values.yaml"),
+        root().join("tests/upgrade/values.yaml"),
+    );
+    let read = |path: &Path| {
+        serde_saphyr::from_str::<Value>(&std::fs::read_to_string(path).unwrap()).unwrap()
+    };
     for (path, default) in crate::outputs::leaves(&read(&defaults)) {
         let pointer = path.replace('.', "/").replace("[]", "");
         let value = read(&changed).pointer(&pointer).cloned();
-        assert!(value.is_some_and(|value| value != default), "tests/upgrade/values.yaml must change {path}");
+        assert!(
+            value.is_some_and(|value| value != default),
+            "tests/upgrade/values.yaml must change {path}"
+        );
     }
     let old_plain = render(&sandbox, &old_chart, &[]).await;
     let old_changed = render(&sandbox, &old_chart, &[&changed]).await;
     let effects = &settings(&old_changed) - &settings(&old_plain);
-    assert!(effects.contains(r#""Deployment" "gpupact".spec.replicas = 3"#), "{effects:#?}");
+    assert!(
+        effects.contains(r#""Deployment" "gpupact".spec.replicas = 3"#),
+        "{effects:#?}"
+    );
 
     // `helm upgrade --reuse-values` puts the old chart's defaults in place of the new one's.
     let reusing = sandbox.dir().join("chart");
@@ -61,15 +89,30 @@ async fn the_releases_values_render_with_todays_chart_and_have_the_effects_that_
 
     for chart in [&new_chart, &reusing] {
         let plain = render(&sandbox, chart, &[&defaults]).await;
-        let lost: Vec<_> = old_plain.keys().filter(|name| !plain.contains_key(*name)).collect();
-        assert!(lost.is_empty(), "{} no longer makes {lost:?}", chart.display());
+        let lost: Vec<_> = old_plain
+            .keys()
+            .filter(|name| !plain.contains_key(*name))
+            .collect();
+        assert!(
+            lost.is_empty(),
+            "{} no longer makes {lost:?}",
+            chart.display()
+        );
 
         let rendered = render(&sandbox, chart, &[&defaults, &changed]).await;
         let lost = &effects - &settings(&rendered);
-        assert!(lost.is_empty(), "with {}, the values no longer lead to {lost:#?}", chart.display());
-        let webhooks = rendered[r#""ValidatingWebhookConfiguration" "gpupact""#]["webhooks"].to_string();
+        assert!(
+            lost.is_empty(),
+            "with {}, the values no longer lead to {lost:#?}",
+            chart.display()
+        );
+        let webhooks =
+            rendered[r#""ValidatingWebhookConfiguration" "gpupact""#]["webhooks"].to_string();
         for name in ["example.com/npu", "jetson", "npu.example.com"] {
-            assert!(webhooks.contains(name), "no condition names {name}: {webhooks}");
+            assert!(
+                webhooks.contains(name),
+                "no condition names {name}: {webhooks}"
+            );
         }
     }
 }

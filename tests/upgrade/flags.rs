@@ -17,7 +17,11 @@ async fn interface(sandbox: &Sandbox, binary: &Path) -> BTreeSet<String> {
         let help = sandbox.run(ask).await.ok();
         names.insert(command.clone());
 
-        let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
+        let listed = help
+            .lines()
+            .skip_while(|line| *line != "Commands:")
+            .skip(1)
+            .take_while(|line| !line.is_empty());
         for name in listed.filter_map(|line| line.split_whitespace().next()) {
             if name != "help" {
                 commands.push(format!("{command} {name}"));
@@ -25,7 +29,10 @@ async fn interface(sandbox: &Sandbox, binary: &Path) -> BTreeSet<String> {
         }
         let mut flag = "";
         for line in help.lines().map(str::trim) {
-            for word in line.split([' ', ',']).filter(|word| !word.is_empty()).take_while(|word| word.starts_with('-'))
+            for word in line
+                .split([' ', ','])
+                .filter(|word| !word.is_empty())
+                .take_while(|word| word.starts_with('-'))
             {
                 flag = word.trim_end_matches('.');
                 names.insert(format!("{command} {flag}"));
@@ -33,7 +40,10 @@ async fn interface(sandbox: &Sandbox, binary: &Path) -> BTreeSet<String> {
             if let Some(variable) = between(line, "[env: ", "=") {
                 names.insert(format!("{command} {variable}"));
             }
-            for value in between(line, "[possible values: ", "]").unwrap_or_default().split_terminator(", ") {
+            for value in between(line, "[possible values: ", "]")
+                .unwrap_or_default()
+                .split_terminator(", ")
+            {
                 names.insert(format!("{command} {flag} {value}"));
             }
         }
@@ -50,11 +60,29 @@ async fn every_command_flag_and_variable_of_the_release_is_still_there() {
     let sandbox = Sandbox::default();
     let (old, new) = (release(), today());
     for (old, new, samples) in [
-        (old.controller, new.controller, [" run --site", " run GPUPACT_SITE", " run --log-format json"]),
-        (old.plugin, new.plugin, [" site add --peer", " ca init GPUPACT_CA_DIR", " report --output csv"]),
+        (
+            old.controller,
+            new.controller,
+            [" run --site", " run GPUPACT_SITE", " run --log-format json"],
+        ),
+        (
+            old.plugin,
+            new.plugin,
+            [
+                " site add --peer",
+                " ca init GPUPACT_CA_DIR",
+                " report --output csv",
+            ],
+        ),
     ] {
-        let (released, current) = (interface(&sandbox, &old).await, interface(&sandbox, &new).await);
-        assert!(samples.iter().all(|sample| released.contains(*sample)), "the help was misread: {released:?}");
+        let (released, current) = (
+            interface(&sandbox, &old).await,
+            interface(&sandbox, &new).await,
+        );
+        assert!(
+            samples.iter().all(|sample| released.contains(*sample)),
+            "the help was misread: {released:?}"
+        );
         let lost: Vec<_> = released.difference(&current).collect();
         assert!(lost.is_empty(), "{} has lost {lost:?}", new.display());
     }

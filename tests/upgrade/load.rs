@@ -22,32 +22,53 @@ pub async fn run(site: &Site, done: &Cell<bool>) {
     while !done.get() {
         pace.tick().await;
         let pod = site.create_pod(LOAD, &gpu_pod("load-", 1)).await;
-        pods.push_back(pod.unwrap_or_else(|refusal| panic!("a create failed at {}: {refusal:?}", site.name)));
+        pods.push_back(
+            pod.unwrap_or_else(|refusal| panic!("a create failed at {}: {refusal:?}", site.name)),
+        );
         created += 1;
         // Too large to run, so it is refused unless it gets its gate.
         let gated = site.dry_run(QUEUE, &gpu_pod("probe-", 1000)).await;
-        gated.unwrap_or_else(|refusal| panic!("a pod could not join the queue at {}: {refusal:?}", site.name));
+        gated.unwrap_or_else(|refusal| {
+            panic!(
+                "a pod could not join the queue at {}: {refusal:?}",
+                site.name
+            )
+        });
 
         // A pod that comes and goes between two accountants is seen by neither, so each stays until it is counted.
-        let started = site.row(LOAD, &site.name).await["started"].as_str().map_or(0, |text| text.parse().unwrap());
-        assert!(started <= created, "{} has counted {started} starts of {created} pods", site.name);
+        let started = site.row(LOAD, &site.name).await["started"]
+            .as_str()
+            .map_or(0, |text| text.parse().unwrap());
+        assert!(
+            started <= created,
+            "{} has counted {started} starts of {created} pods",
+            site.name
+        );
         while pods.len() > created - started {
             site.remove_pod(&pods.pop_front().unwrap()).await;
         }
     }
     let total = created.to_string();
-    site.wait_for_row(LOAD, json!({"started": total, "reserved": "0"})).await;
+    site.wait_for_row(LOAD, json!({"started": total, "reserved": "0"}))
+        .await;
     for pod in pods {
         site.remove_pod(&pod).await;
     }
-    site.wait_for_row(LOAD, json!({"started": total, "ended": total})).await;
+    site.wait_for_row(LOAD, json!({"started": total, "ended": total}))
+        .await;
     println!("{} created and counted {total} pods", site.name);
 }
 
 /// Waits until each replica has admitted more of the load, and so has written to the ledger that they share.
 pub async fn wait_until_every_replica_admits(site: &Site) {
     let admitted = async |replica: &Replica| {
-        replica.metric("gpupact_verdicts_total", r#"quota="load",verdict="allowed""#).await.unwrap_or_default()
+        replica
+            .metric(
+                "gpupact_verdicts_total",
+                r#"quota="load",verdict="allowed""#,
+            )
+            .await
+            .unwrap_or_default()
     };
     for replica in &site.replicas {
         let (before, mut calls) = (admitted(replica).await, 0);

@@ -26,7 +26,10 @@ struct Build {
 
 fn release() -> Build {
     let place = root().join("target/last-release");
-    assert!(place.join("commit").exists(), "the last release is not built: run `make test-upgrade`");
+    assert!(
+        place.join("commit").exists(),
+        "the last release is not built: run `make test-upgrade`"
+    );
     Build {
         source: place.join("source"),
         controller: place.join("debug/gpupact"),
@@ -46,13 +49,19 @@ fn today() -> Build {
 #[tokio::test]
 async fn the_releases_binaries_name_its_commit_and_todays_do_not() {
     let sandbox = harness::Sandbox::default();
-    let commit = std::fs::read_to_string(root().join("target/last-release/commit")).unwrap_or_default();
+    let commit =
+        std::fs::read_to_string(root().join("target/last-release/commit")).unwrap_or_default();
     for (build, is_release) in [(release(), true), (today(), false)] {
         for binary in [build.controller, build.plugin] {
             let mut command = sandbox.command(&binary);
             command.arg("--version");
             let version = sandbox.run(command).await.ok();
-            assert_eq!(version.contains(&commit[..7]), is_release, "{}: {version}", binary.display());
+            assert_eq!(
+                version.contains(&commit[..7]),
+                is_release,
+                "{}: {version}",
+                binary.display()
+            );
         }
     }
 }

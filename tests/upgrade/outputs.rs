@@ -21,7 +21,13 @@ const READINGS: [&str; 8] = [
 /// Its checks may come and go.
 const DOCTOR: &str = "doctor -o json";
 /// These fields hold words for people, or the time of the reading.
-const VARYING: [&str; 5] = ["message", "problems", "complete_until", "longestWaitSeconds", "spentInSeconds"];
+const VARYING: [&str; 5] = [
+    "message",
+    "problems",
+    "complete_until",
+    "longestWaitSeconds",
+    "spentInSeconds",
+];
 
 /// The names in everything that can be read from the fleet with this plugin, and each command's exit code.
 pub async fn names(fleet: &Fleet, build: &Build) -> BTreeSet<String> {
@@ -40,13 +46,24 @@ pub async fn names(fleet: &Fleet, build: &Build) -> BTreeSet<String> {
         for kind in ["gpuquotas", "gpusites", "gpuusages"] {
             for object in site.list(kind).await {
                 names.extend(fields(kind, &object["status"]));
-                for condition in object["status"]["conditions"].as_array().into_iter().flatten() {
+                for condition in object["status"]["conditions"]
+                    .as_array()
+                    .into_iter()
+                    .flatten()
+                {
                     names.insert(format!("{kind}: condition {}", condition["type"]));
                 }
             }
         }
         for replica in &site.replicas {
-            names.extend(replica.http_get("/metrics").await.unwrap().lines().filter_map(metric));
+            names.extend(
+                replica
+                    .http_get("/metrics")
+                    .await
+                    .unwrap()
+                    .lines()
+                    .filter_map(metric),
+            );
         }
     }
     names
@@ -55,10 +72,20 @@ pub async fn names(fleet: &Fleet, build: &Build) -> BTreeSet<String> {
 /// Waits until today's plugin prints every figure that the release's does.
 pub async fn wait_until_the_plugins_agree(fleet: &Fleet) {
     for arguments in READINGS {
-        wait_for(&format!("both plugins to agree on `{arguments}`"), async || {
-            let (old, new) = (plugin(fleet, &release(), arguments).await, plugin(fleet, &today(), arguments).await);
-            if old.code == new.code && covers(&data(&new), &data(&old)) { Ok(()) } else { Err((old, new)) }
-        })
+        wait_for(
+            &format!("both plugins to agree on `{arguments}`"),
+            async || {
+                let (old, new) = (
+                    plugin(fleet, &release(), arguments).await,
+                    plugin(fleet, &today(), arguments).await,
+                );
+                if old.code == new.code && covers(&data(&new), &data(&old)) {
+                    Ok(())
+                } else {
+                    Err((old, new))
+                }
+            },
+        )
         .await;
     }
 }
@@ -68,8 +95,13 @@ pub fn leaves(value: &Value) -> Vec<(String, Value)> {
     let (mut found, mut pending) = (Vec::new(), vec![(String::new(), value)]);
     while let Some((path, value)) = pending.pop() {
         match value {
-            Value::Object(map) => pending.extend(map.iter().map(|(key, value)| (format!("{path}.{key}"), value))),
-            Value::Array(items) => pending.extend(items.iter().map(|item| (format!("{path}[]"), item))),
+            Value::Object(map) => pending.extend(
+                map.iter()
+                    .map(|(key, value)| (format!("{path}.{key}"), value)),
+            ),
+            Value::Array(items) => {
+                pending.extend(items.iter().map(|item| (format!("{path}[]"), item)))
+            }
             scalar => found.push((path, scalar.clone())),
         }
     }
@@ -78,13 +110,19 @@ pub fn leaves(value: &Value) -> Vec<(String, Value)> {
 
 async fn plugin(fleet: &Fleet, build: &Build, arguments: &str) -> Output {
     let mut command = fleet.sandbox.command(&build.plugin);
-    command.env("KUBECONFIG", fleet.kubeconfig()).args(arguments.split(' '));
+    command
+        .env("KUBECONFIG", fleet.kubeconfig())
+        .args(arguments.split(' '));
     fleet.sandbox.run(command).await
 }
 
 /// The JSON that a command printed, after any words on standard error.
 fn data(output: &Output) -> Value {
-    let json: String = output.text.split_inclusive('\n').skip_while(|line| !line.starts_with(['{', '['])).collect();
+    let json: String = output
+        .text
+        .split_inclusive('\n')
+        .skip_while(|line| !line.starts_with(['{', '[']))
+        .collect();
     serde_json::from_str(&json).unwrap_or_else(|error| panic!("{error}: {output:?}"))
 }
 
@@ -113,7 +151,11 @@ fn metric(line: &str) -> Option<String> {
     for label in labels.split_once('}')?.0.split(',') {
         let key = label.split('=').next()?;
         // Rules select on the values of these, which are constants.
-        keys.insert(if ["condition", "certificate", "le"].contains(&key) { label } else { key });
+        keys.insert(if ["condition", "certificate", "le"].contains(&key) {
+            label
+        } else {
+            key
+        });
     }
     Some(format!("gpupact_{name} {}", json!(keys)))
 }
@@ -121,9 +163,10 @@ fn metric(line: &str) -> Option<String> {
 /// Whether `new` has all that `old` has. It may have more fields.
 fn covers(new: &Value, old: &Value) -> bool {
     match (new, old) {
-        (Value::Object(new), Value::Object(old)) => old
-            .iter()
-            .all(|(key, old)| new.get(key).is_some_and(|new| VARYING.contains(&key.as_str()) || covers(new, old))),
+        (Value::Object(new), Value::Object(old)) => old.iter().all(|(key, old)| {
+            new.get(key)
+                .is_some_and(|new| VARYING.contains(&key.as_str()) || covers(new, old))
+        }),
         (Value::Array(new), Value::Array(old)) => {
             new.len() == old.len() && new.iter().zip(old).all(|(new, old)| covers(new, old))
         }

@@ -19,13 +19,25 @@ pub async fn create_all(site: &Site, build: &Build) {
 pub async fn replace(site: &Site, replica: &Replica, build: &Build) {
     assert!(replica.terminate().await, "a replica did not stop cleanly");
     // As in a Deployment's rollout, the new pod exists before the old one is gone.
-    let old = site.list(&format!("{PODS}?labelSelector=replica%3D{}", replica.webhook.port())).await;
+    let old = site
+        .list(&format!(
+            "{PODS}?labelSelector=replica%3D{}",
+            replica.webhook.port()
+        ))
+        .await;
     create(site, replica, build).await;
-    site.remove_pod(&format!("{PODS}/{}", old[0]["metadata"]["name"].as_str().unwrap())).await;
+    site.remove_pod(&format!(
+        "{PODS}/{}",
+        old[0]["metadata"]["name"].as_str().unwrap()
+    ))
+    .await;
     if build.controller == release().controller {
         // A real pod takes seconds to be ready, and a process here may take less than the others take to notice.
         let open = ["/validate-pods", "/validate-claims", "/mutate-pods"];
-        wait_until("the webhooks' paths", open, async || site.webhook_paths().await).await;
+        wait_until("the webhooks' paths", open, async || {
+            site.webhook_paths().await
+        })
+        .await;
     }
     replica.set_binary(&build.controller);
     replica.start().await;
@@ -34,7 +46,11 @@ pub async fn replace(site: &Site, replica: &Replica, build: &Build) {
 async fn create(site: &Site, replica: &Replica, build: &Build) {
     let manifests = std::fs::read_to_string(build.source.join("deploy/manifests.yaml")).unwrap();
     let objects: Vec<Value> = serde_saphyr::from_multiple(&manifests).unwrap();
-    let mut pod = objects.iter().find(|object| object["kind"] == "Deployment").unwrap()["spec"]["template"].clone();
+    let mut pod = objects
+        .iter()
+        .find(|object| object["kind"] == "Deployment")
+        .unwrap()["spec"]["template"]
+        .clone();
     pod["metadata"]["generateName"] = json!("gpupact-");
     pod["metadata"]["labels"]["replica"] = json!(replica.webhook.port().to_string());
     site.post(PODS, &pod).await.unwrap();

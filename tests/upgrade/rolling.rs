@@ -16,7 +16,8 @@ use crate::workloads::Workloads;
 use crate::{load, outputs, pods, release, today};
 
 #[tokio::test]
-async fn a_fleet_of_the_last_release_upgrades_under_load_and_no_create_fails_and_no_figure_is_lost() {
+async fn a_fleet_of_the_last_release_upgrades_under_load_and_no_create_fails_and_no_figure_is_lost()
+{
     let fleet = Builder::new(release().controller)
         .manifests_in(release().source)
         .through_service()
@@ -35,17 +36,26 @@ async fn a_fleet_of_the_last_release_upgrades_under_load_and_no_create_fails_and
 
     workloads.start_billing().await;
     let done = Cell::new(false);
-    tokio::join!(join_all(fleet.sites.iter().map(|site| load::run(site, &done))), async {
-        upgrade(&fleet, &mut workloads).await;
-        done.set(true);
-    });
+    tokio::join!(
+        join_all(fleet.sites.iter().map(|site| load::run(site, &done))),
+        async {
+            upgrade(&fleet, &mut workloads).await;
+            done.set(true);
+        }
+    );
     workloads.finish_billing().await;
 
     for build in [release(), today()] {
-        wait_for(&format!("{} to find every name of the release", build.plugin.display()), async || {
-            let lost = &released_names - &outputs::names(&fleet, &build).await;
-            if lost.is_empty() { Ok(()) } else { Err(lost) }
-        })
+        wait_for(
+            &format!(
+                "{} to find every name of the release",
+                build.plugin.display()
+            ),
+            async || {
+                let lost = &released_names - &outputs::names(&fleet, &build).await;
+                if lost.is_empty() { Ok(()) } else { Err(lost) }
+            },
+        )
         .await;
     }
     outputs::wait_until_the_plugins_agree(&fleet).await;
@@ -59,25 +69,33 @@ async fn upgrade(fleet: &Fleet, workloads: &mut Workloads<'_>) {
         replace(bench, replica, &today()).await;
     }
     workloads.set_limit(9).await;
-    workloads.check("bench runs today's controller under the release's manifests, and the home is old").await;
+    workloads
+        .check("bench runs today's controller under the release's manifests, and the home is old")
+        .await;
 
     // Shelf gets the manifests first, as from Helm. Its replicas then take each other's places.
     apply_todays_manifests(shelf).await;
     let (first, second) = shelf.pair().await;
     replace(shelf, second, &today()).await;
     load::wait_until_every_replica_admits(shelf).await;
-    workloads.check("shelf has today's manifests, an old accountant and a new replica").await;
+    workloads
+        .check("shelf has today's manifests, an old accountant and a new replica")
+        .await;
     assert_eq!(shelf.accountant().await.webhook, first.webhook);
 
     // An old pod may start again in the middle of a rollout, on a ledger that a new accountant has written.
     replace(shelf, first, &release()).await;
     load::wait_until_every_replica_admits(shelf).await;
-    workloads.check("shelf has a new accountant and an old replica").await;
+    workloads
+        .check("shelf has a new accountant and an old replica")
+        .await;
     assert_eq!(shelf.accountant().await.webhook, second.webhook);
 
     replace(shelf, first, &today()).await;
     workloads.set_limit(6).await;
-    workloads.check("shelf and bench are new, and the relay between them is old").await;
+    workloads
+        .check("shelf and bench are new, and the relay between them is old")
+        .await;
 
     tokio::join!(apply_todays_manifests(desk), apply_todays_manifests(bench));
     for replica in &desk.replicas {

@@ -35,7 +35,11 @@ struct Pod<'a> {
 impl<'a> Pod<'a> {
     async fn create(site: &'a Site, quota: &str, gpus: u64) -> Self {
         let created = site.create_pod(quota, &gpu_pod("train-", gpus)).await;
-        Self { site, path: created.unwrap_or_else(|refusal| panic!("a create failed at {}: {refusal:?}", site.name)) }
+        Self {
+            site,
+            path: created
+                .unwrap_or_else(|refusal| panic!("a create failed at {}: {refusal:?}", site.name)),
+        }
     }
 
     async fn is_gated(&self) -> bool {
@@ -60,20 +64,36 @@ impl<'a> Workloads<'a> {
         join_all(fleet.sites.iter().map(async |site| {
             let pod = Pod::create(site, SHARED, 2).await;
             site.bind(&pod.path).await;
-            wait_until("a bill", true, async || site.row(SHARED, &site.name).await["gpuSeconds"].as_i64() > Some(2))
-                .await;
+            wait_until("a bill", true, async || {
+                site.row(SHARED, &site.name).await["gpuSeconds"].as_i64() > Some(2)
+            })
+            .await;
             site.finish(&pod.path).await;
-            site.wait_for_row(SHARED, json!({"ended": "2", "running": null})).await;
-            wait_for("pods to get their gate", async || site.dry_run(QUEUE, &gpu_pod("probe-", 1000)).await).await;
+            site.wait_for_row(SHARED, json!({"ended": "2", "running": null}))
+                .await;
+            wait_for("pods to get their gate", async || {
+                site.dry_run(QUEUE, &gpu_pod("probe-", 1000)).await
+            })
+            .await;
         }))
         .await;
         fleet.wait_for_shares(SHARED, &[2, 2, 2], 0).await;
 
         let turn = Pod::create(&fleet.sites[0], QUEUE, 1).await;
-        wait_until("whether the first pod is gated", false, async || turn.is_gated().await).await;
+        wait_until("whether the first pod is gated", false, async || {
+            turn.is_gated().await
+        })
+        .await;
         let waiting = join_all(fleet.sites.iter().map(|site| Pod::create(site, QUEUE, 1))).await;
         let figures = lasting_figures(&fleet.sites[0]).await;
-        let workloads = Self { fleet, limit: 6, turn, waiting, running: Vec::new(), figures };
+        let workloads = Self {
+            fleet,
+            limit: 6,
+            turn,
+            waiting,
+            running: Vec::new(),
+            figures,
+        };
         workloads.wait_for_queue().await;
         workloads
     }
@@ -90,20 +110,37 @@ impl<'a> Workloads<'a> {
     pub async fn finish_billing(&mut self) {
         for (Pod { site, path }, bound) in self.running.drain(..) {
             let ran = site.finish(&path).await.duration_since(bound).as_secs_f64();
-            site.wait_for_row(BILLED, json!({"started": "1", "ended": "1", "running": null})).await;
-            let billed = site.row(BILLED, &site.name).await["gpuSeconds"].as_f64().unwrap();
+            site.wait_for_row(
+                BILLED,
+                json!({"started": "1", "ended": "1", "running": null}),
+            )
+            .await;
+            let billed = site.row(BILLED, &site.name).await["gpuSeconds"]
+                .as_f64()
+                .unwrap();
             println!("{} billed {billed} s for {ran:.1} s", site.name);
-            assert!((billed - ran.floor()).abs() <= 2.0, "{} billed {billed} s for {ran} s", site.name);
+            assert!(
+                (billed - ran.floor()).abs() <= 2.0,
+                "{} billed {billed} s for {ran} s",
+                site.name
+            );
             for other in &self.fleet.sites {
                 let seen = async || other.row(BILLED, &site.name).await["gpuSeconds"].as_f64();
-                wait_until(&format!("the bill of {} at {}", site.name, other.name), Some(billed), seen).await;
+                wait_until(
+                    &format!("the bill of {} at {}", site.name, other.name),
+                    Some(billed),
+                    seen,
+                )
+                .await;
             }
         }
     }
 
     /// The home mints or burns, and every site follows its charter.
     pub async fn set_limit(&mut self, limit: u64) {
-        self.fleet.edit_everywhere(&format!("gpuquotas/{SHARED}"), in_thirds(self.fleet, limit)).await;
+        self.fleet
+            .edit_everywhere(&format!("gpuquotas/{SHARED}"), in_thirds(self.fleet, limit))
+            .await;
         self.fleet.wait_until_in_effect(SHARED).await;
         self.limit = limit;
     }
@@ -113,7 +150,10 @@ impl<'a> Workloads<'a> {
         self.fleet.wait_for_contact().await;
         for site in &self.fleet.sites {
             let what = format!("the epochs and the finished bill at {}", site.name);
-            wait_until(&what, self.figures.clone(), async || lasting_figures(site).await).await;
+            wait_until(&what, self.figures.clone(), async || {
+                lasting_figures(site).await
+            })
+            .await;
         }
         let (fleet, limit) = (self.fleet, self.limit);
         for site in &fleet.sites {
@@ -124,15 +164,28 @@ impl<'a> Workloads<'a> {
         // An accountant of the release does not say how far it has counted, and that must raise no alarm.
         for replica in fleet.sites.iter().flat_map(|site| &site.replicas) {
             let is_alarmed = async || replica.metric("gpupact_counting", "").await == Some(0.0);
-            wait_until("whether a replica says that its site is not counting", false, is_alarmed).await;
+            wait_until(
+                "whether a replica says that its site is not counting",
+                false,
+                is_alarmed,
+            )
+            .await;
         }
     }
 
     /// Ends the pod that has the queue's GPU. The oldest that waits gets it, and its site queues another.
     async fn pass_the_turn(&mut self) {
         self.wait_for_queue().await;
-        assert!(join_all(self.waiting.iter().map(Pod::is_gated)).await.into_iter().all(|gated| gated));
-        let oldest = join_all(self.waiting.iter().map(Pod::created_at)).await.into_iter().min();
+        assert!(
+            join_all(self.waiting.iter().map(Pod::is_gated))
+                .await
+                .into_iter()
+                .all(|gated| gated)
+        );
+        let oldest = join_all(self.waiting.iter().map(Pod::created_at))
+            .await
+            .into_iter()
+            .min();
         self.turn.site.remove_pod(&self.turn.path).await;
         let place = wait_for("a waiting pod to start", async || {
             let gated = join_all(self.waiting.iter().map(Pod::is_gated)).await;
@@ -140,16 +193,26 @@ impl<'a> Workloads<'a> {
         })
         .await;
         self.turn = self.waiting.remove(place);
-        assert_eq!(Some(self.turn.created_at().await), oldest, "{} passed an older pod", self.turn.site.name);
-        self.waiting.push(Pod::create(self.turn.site, QUEUE, 1).await);
+        assert_eq!(
+            Some(self.turn.created_at().await),
+            oldest,
+            "{} passed an older pod",
+            self.turn.site.name
+        );
+        self.waiting
+            .push(Pod::create(self.turn.site, QUEUE, 1).await);
     }
 
     async fn wait_for_queue(&self) {
         for site in &self.fleet.sites {
-            wait_until(&format!("the queue at {}", site.name), json!(["1", self.waiting.len()]), async || {
-                let usage = site.usage(QUEUE).await;
-                json!([usage["inUse"], usage["queued"]])
-            })
+            wait_until(
+                &format!("the queue at {}", site.name),
+                json!(["1", self.waiting.len()]),
+                async || {
+                    let usage = site.usage(QUEUE).await;
+                    json!([usage["inUse"], usage["queued"]])
+                },
+            )
             .await;
         }
     }
@@ -159,17 +222,28 @@ impl<'a> Workloads<'a> {
 async fn borrow_everything(fleet: &Fleet, site: &Site, limit: u64) {
     fleet.wait_for_shares(SHARED, &[limit / 3; 3], 0).await;
     let pod = Pod::create(site, SHARED, limit).await;
-    let shares: Vec<u64> = fleet.sites.iter().map(|other| if other.name == site.name { limit } else { 0 }).collect();
+    let shares: Vec<u64> = fleet
+        .sites
+        .iter()
+        .map(|other| if other.name == site.name { limit } else { 0 })
+        .collect();
     fleet.wait_for_shares(SHARED, &shares, limit).await;
     for other in &fleet.sites {
-        let refusal = other.create_pod(SHARED, &gpu_pod("excess-", 1)).await.expect_err("the cap was passed");
+        let refusal = other
+            .create_pod(SHARED, &gpu_pod("excess-", 1))
+            .await
+            .expect_err("the cap was passed");
         assert!(refusal.message.contains("LimitReached"), "{refusal:?}");
     }
     site.remove_pod(&pod.path).await;
 }
 
 fn in_thirds(fleet: &Fleet, limit: u64) -> Value {
-    let sites: Value = fleet.sites.iter().map(|site| json!({"name": site.name, "restingShare": limit / 3})).collect();
+    let sites: Value = fleet
+        .sites
+        .iter()
+        .map(|site| json!({"name": site.name, "restingShare": limit / 3}))
+        .collect();
     json!({"limit": limit, "sites": sites})
 }
 
@@ -179,8 +253,16 @@ fn in_thirds(fleet: &Fleet, limit: u64) -> Value {
 async fn lasting_figures(site: &Site) -> Value {
     let mut figures = Vec::new();
     for quota in QUOTAS {
-        for row in site.usage(quota).await["sites"].as_array().into_iter().flatten() {
-            let bill = if quota == SHARED { &row["milliGpuSeconds"] } else { &Value::Null };
+        for row in site.usage(quota).await["sites"]
+            .as_array()
+            .into_iter()
+            .flatten()
+        {
+            let bill = if quota == SHARED {
+                &row["milliGpuSeconds"]
+            } else {
+                &Value::Null
+            };
             figures.push(json!([quota, row["name"], row["epoch"], bill]));
         }
     }

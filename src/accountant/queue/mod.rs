@@ -71,7 +71,10 @@ pub(super) async fn run(accountant: &Accountant, index: &Mutex<Index>) -> Infall
                     .chain(next_notice)
                     .min();
             }
-            (is_due, pause_until) = (false, clock::mono() + clock::mono().since(began) * PAUSE_FACTOR);
+            (is_due, pause_until) = (
+                false,
+                clock::mono() + clock::mono().since(began) * PAUSE_FACTOR,
+            );
         }
         tokio::select! {
             () = accountant.ledgers.queue_change.notified() => {}
@@ -91,22 +94,36 @@ impl Queue {
         room: usize,
     ) -> (Vec<Waiting>, Vec<(Waiting, Why)>) {
         if !self.resting.is_empty() {
-            let present: HashSet<&PodUid> =
-                parties.iter().flat_map(|party| &party.members).map(|member| &member.uid).collect();
+            let present: HashSet<&PodUid> = parties
+                .iter()
+                .flat_map(|party| &party.members)
+                .map(|member| &member.uid)
+                .collect();
             self.resting.retain(|uid, _| present.contains(uid));
         }
         let mut quotas = HashMap::<QuotaName, Standing>::new();
         let (mut leaving, mut waiting) = (Vec::new(), Vec::new());
         for party in parties {
             for (quota, costs) in &party.charges {
-                let new = || Standing { turn: ledgers.get(quota).turn(), line: Line::default(), ahead: 0 };
-                quotas.entry(quota.clone()).or_insert_with(new).count(&party, costs);
+                let new = || Standing {
+                    turn: ledgers.get(quota).turn(),
+                    line: Line::default(),
+                    ahead: 0,
+                };
+                quotas
+                    .entry(quota.clone())
+                    .or_insert_with(new)
+                    .count(&party, costs);
             }
             match self.line_up(&party, &mut quotas) {
-                _ if party.members.iter().any(|member| self.leaving.contains(&member.uid)) => {}
+                _ if party
+                    .members
+                    .iter()
+                    .any(|member| self.leaving.contains(&member.uid)) => {}
                 Some(why) => waiting.push((party, why)),
                 None if leaving.len() < room => {
-                    self.leaving.extend(party.members.iter().map(|member| member.uid.clone()));
+                    self.leaving
+                        .extend(party.members.iter().map(|member| member.uid.clone()));
                     leaving.push(party);
                 }
                 None => {}
@@ -114,8 +131,18 @@ impl Queue {
         }
         // An empty line is sent too: until a machine has one, it keeps the last accountant's.
         for handle in ledgers.all() {
-            let line = Arc::new(quotas.remove(&handle.name).map(|standing| standing.line).unwrap_or_default());
-            if self.lines.insert(handle.name.clone(), line.clone()).as_ref() != Some(&line) {
+            let line = Arc::new(
+                quotas
+                    .remove(&handle.name)
+                    .map(|standing| standing.line)
+                    .unwrap_or_default(),
+            );
+            if self
+                .lines
+                .insert(handle.name.clone(), line.clone())
+                .as_ref()
+                != Some(&line)
+            {
                 handle.send(Event::Line(line));
             }
         }
@@ -127,15 +154,27 @@ impl Queue {
         if let Some(size) = party.lacks_members_of {
             return Some(Why::Incomplete { size });
         }
-        let mut rests = party.members.iter().filter_map(|member| self.resting.get(&member.uid));
+        let mut rests = party
+            .members
+            .iter()
+            .filter_map(|member| self.resting.get(&member.uid));
         if let Some(rest) = rests.find(|rest| rest.until > clock::mono()) {
             return Some(Why::Stuck(rest.problem.clone()));
         }
-        let charges = || party.charges.iter().map(|(quota, costs)| (quota, costs, costs.iter().copied().sum::<Gpus>()));
+        let charges = || {
+            party
+                .charges
+                .iter()
+                .map(|(quota, costs)| (quota, costs, costs.iter().copied().sum::<Gpus>()))
+        };
         for (quota, _, gpus) in charges() {
             let reach = quotas.get(quota)?.turn.reach;
             if gpus > reach {
-                return Some(Why::CannotFit { quota: quota.clone(), gpus, reach });
+                return Some(Why::CannotFit {
+                    quota: quota.clone(),
+                    gpus,
+                    reach,
+                });
             }
         }
         for (quota, costs, gpus) in charges() {
@@ -146,7 +185,11 @@ impl Queue {
             let ahead = standing.ahead;
             standing.ahead = ahead.saturating_add(costs.len() as u32);
             if !standing.turn.ready.contains(party.id()) {
-                return Some(Why::InLine { quota: quota.clone(), gpus, ahead });
+                return Some(Why::InLine {
+                    quota: quota.clone(),
+                    gpus,
+                    ahead,
+                });
             }
         }
         None
@@ -160,9 +203,17 @@ impl Queue {
                 Outcome::NotYet => {}
                 Outcome::Failed(problem) => {
                     let failures = self.resting.get(&uid).map_or(0, |rest| rest.failures) + 1;
-                    let until =
-                        clock::mono() + ledgers.settings.reservation_ttl * (1 << failures.min(1 + REST_DOUBLINGS));
-                    self.resting.insert(uid, Rest { until, failures, problem });
+                    let until = clock::mono()
+                        + ledgers.settings.reservation_ttl
+                            * (1 << failures.min(1 + REST_DOUBLINGS));
+                    self.resting.insert(
+                        uid,
+                        Rest {
+                            until,
+                            failures,
+                            problem,
+                        },
+                    );
                 }
             }
         }
@@ -181,7 +232,11 @@ impl Standing {
     fn count(&mut self, party: &Waiting, costs: &[Gpus]) {
         let backlog = &mut self.line.backlog;
         let created = party.members[0].created.saturating_mul(1000);
-        backlog.since_millis = if backlog.pods == 0 { created } else { created.min(backlog.since_millis) };
+        backlog.since_millis = if backlog.pods == 0 {
+            created
+        } else {
+            created.min(backlog.since_millis)
+        };
         backlog.pods = backlog.pods.saturating_add(costs.len() as u32);
         backlog.gpus += costs.iter().copied().sum();
     }

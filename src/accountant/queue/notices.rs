@@ -81,7 +81,15 @@ impl Notices {
                         ..ObjectMeta::default()
                     };
                     let warns = matches!(why, Why::CannotFit { .. } | Why::Stuck(_));
-                    accountant.events.record(&Pod { metadata, ..Pod::default() }, warns, gist.0, &note);
+                    accountant.events.record(
+                        &Pod {
+                            metadata,
+                            ..Pod::default()
+                        },
+                        warns,
+                        gist.0,
+                        &note,
+                    );
                     (sent, told) = (sent + 1, (Some(gist), now));
                 } else {
                     wake_at = wake_at.min(due);
@@ -108,9 +116,13 @@ impl Why {
         let snapshot = |quota: &QuotaName| accountant.ledgers.get(quota).snapshot();
         let count = party.members.len();
         let note = match self {
-            Self::InLine { quota, gpus, ahead } => {
-                view::place_in_queue(quota, *gpus, *ahead, party.since_millis(), &snapshot(quota)?)
-            }
+            Self::InLine { quota, gpus, ahead } => view::place_in_queue(
+                quota,
+                *gpus,
+                *ahead,
+                party.since_millis(),
+                &snapshot(quota)?,
+            ),
             Self::CannotFit { quota, gpus, reach } => {
                 view::cannot_fit(quota, *gpus, *reach, &snapshot(quota)?, clock::now())
             }
@@ -120,9 +132,15 @@ impl Why {
                 ));
             }
             Self::Stuck(problem) => {
-                format!("Its turn came, but its gate could not be removed, as {problem}. It will be tried again.")
+                format!(
+                    "Its turn came, but its gate could not be removed, as {problem}. It will be tried again."
+                )
             }
         };
-        Some(if count > 1 { format!("{note} That is for its group of {count}.") } else { note })
+        Some(if count > 1 {
+            format!("{note} That is for its group of {count}.")
+        } else {
+            note
+        })
     }
 }

@@ -21,19 +21,34 @@ impl Doctor<'_> {
     pub(super) async fn check_counting(&mut self, quotas: &[GpuQuota]) {
         const CHECK: &str = "counting";
         let namespace = self.namespace;
-        let found = call(Api::<Lease>::namespaced(self.client.clone(), namespace).get_opt(LEASE)).await;
-        let Some(lease) = self.learn(CHECK, found) else { return };
-        let fix = format!("mend what it names; kubectl -n {namespace} logs deployment/gpupact has the rest");
+        let found =
+            call(Api::<Lease>::namespaced(self.client.clone(), namespace).get_opt(LEASE)).await;
+        let Some(lease) = self.learn(CHECK, found) else {
+            return;
+        };
+        let fix = format!(
+            "mend what it names; kubectl -n {namespace} logs deployment/gpupact has the rest"
+        );
         let mut counted = Vec::new();
         for quota in quotas {
             let conditions = quota.status.iter().flat_map(|status| &status.conditions);
-            counted.extend(conditions.filter(|condition| condition.type_ == "Counted").map(|found| (quota, found)));
+            counted.extend(
+                conditions
+                    .filter(|condition| condition.type_ == "Counted")
+                    .map(|found| (quota, found)),
+            );
         }
-        let renewed = lease.as_ref().and_then(|lease| lease.spec.as_ref()?.renew_time.as_ref());
-        let age =
-            renewed.map(|time| Duration::try_from(jiff::Timestamp::now().duration_since(time.0)).unwrap_or_default());
-        let written = counted.iter().find(|(_, condition)| condition.status != "True");
-        let written = written.map(|(_, condition)| format!("{}: {}", condition.reason, condition.message));
+        let renewed = lease
+            .as_ref()
+            .and_then(|lease| lease.spec.as_ref()?.renew_time.as_ref());
+        let age = renewed.map(|time| {
+            Duration::try_from(jiff::Timestamp::now().duration_since(time.0)).unwrap_or_default()
+        });
+        let written = counted
+            .iter()
+            .find(|(_, condition)| condition.status != "True");
+        let written =
+            written.map(|(_, condition)| format!("{}: {}", condition.reason, condition.message));
         let lapse = match age {
             Some(age) if age <= ABANDONED => {
                 let Progress { counted_until, lapse } = lease.as_ref().map(Progress::read).unwrap_or_default();
@@ -54,27 +69,48 @@ impl Doctor<'_> {
             Some(lapse) => self.fail(CHECK, lapse, fix),
             None => self.pass(CHECK, "this site's pods are being counted"),
         }
-        for (quota, condition) in counted.iter().filter(|(_, condition)| condition.reason == "ChargedAtWorst") {
-            self.note(&format!("quota {}", quota.name_any()), &condition.message, "upgrade gpupact, or delete that");
+        for (quota, condition) in counted
+            .iter()
+            .filter(|(_, condition)| condition.reason == "ChargedAtWorst")
+        {
+            self.note(
+                &format!("quota {}", quota.name_any()),
+                &condition.message,
+                "upgrade gpupact, or delete that",
+            );
         }
     }
 
     pub(super) async fn check_nodes(&mut self, install: &Install, quotas: &[GpuQuota]) {
         const CHECK: &str = "nodes";
-        let (nodes, classes) =
-            tokio::join!(cluster::list::<Node>(&self.client, Node::PATH), device_classes(&self.client));
-        let (Some(nodes), Some(interception)) = (self.learn(CHECK, nodes), &install.interception) else { return };
+        let (nodes, classes) = tokio::join!(
+            cluster::list::<Node>(&self.client, Node::PATH),
+            device_classes(&self.client)
+        );
+        let (Some(nodes), Some(interception)) = (self.learn(CHECK, nodes), &install.interception)
+        else {
+            return;
+        };
         let hardware = Hardware {
-            resources: nodes.iter().map(|node| (node.metadata.name.clone(), node.resources())).collect(),
+            resources: nodes
+                .iter()
+                .map(|node| (node.metadata.name.clone(), node.resources()))
+                .collect(),
             nodes: Arc::new(Nodes::from_iter(
-                nodes.into_iter().map(|node| (node.metadata.name, node.metadata.labels.into())),
+                nodes
+                    .into_iter()
+                    .map(|node| (node.metadata.name, node.metadata.labels.into())),
             )),
             classes: self.learn("device classes", classes).unwrap_or_default(),
         };
         let mut gaps = BTreeMap::<Gap, Vec<String>>::new();
         let mut rates = vec![Rates::default()];
         for quota in quotas {
-            let site = quota.status.as_ref().and_then(|status| status.site.as_deref()).or(install.site.as_deref());
+            let site = quota
+                .status
+                .as_ref()
+                .and_then(|status| status.site.as_deref())
+                .or(install.site.as_deref());
             let site = site.unwrap_or_default();
             rates.push(Rates::of(&quota.spec, site));
             for gap in view::device_gaps(Some(&quota.spec), site, &hardware, Some(interception)) {
@@ -83,25 +119,38 @@ impl Doctor<'_> {
         }
         if quotas.is_empty() {
             gaps.extend(
-                view::device_gaps(None, "", &hardware, Some(interception)).into_iter().map(|gap| (gap, Vec::new())),
+                view::device_gaps(None, "", &hardware, Some(interception))
+                    .into_iter()
+                    .map(|gap| (gap, Vec::new())),
             );
         }
         let offered: BTreeSet<&String> = hardware.resources.values().flatten().collect();
         let mut sound: Vec<&String> = offered
             .into_iter()
-            .filter(|resource| interception.covers(resource) && rates.iter().any(|rates| rates.counts(resource)))
+            .filter(|resource| {
+                interception.covers(resource) && rates.iter().any(|rates| rates.counts(resource))
+            })
             .collect();
         sound.extend(hardware.classes.iter().filter(|class| {
-            interception.covers_device_class(class) && rates.iter().any(|rates| rates.counts_class(class))
+            interception.covers_device_class(class)
+                && rates.iter().any(|rates| rates.counts_class(class))
         }));
         if sound.is_empty() && gaps.is_empty() {
-            self.note(CHECK, "none offers a GPU", "if some have one, check its device plugin");
+            self.note(
+                CHECK,
+                "none offers a GPU",
+                "if some have one, check its device plugin",
+            );
         }
         for name in sound {
             self.pass(CHECK, format!("{name} is counted and intercepted"));
         }
         for (Gap { detail, fix, .. }, quotas) in gaps {
-            let of = if quotas.is_empty() { String::new() } else { format!(" (quota {})", list(quotas, ", ")) };
+            let of = if quotas.is_empty() {
+                String::new()
+            } else {
+                format!(" (quota {})", list(quotas, ", "))
+            };
             self.fail(CHECK, format!("{detail}{of}"), fix);
         }
     }

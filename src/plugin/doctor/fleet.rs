@@ -18,29 +18,52 @@ impl Doctor<'_> {
             self.fail(
                 "sites",
                 format!("this site, {name}, has no GpuSite"),
-                format!("kubectl gpupact site add {name} --peer, with its addresses, at every site"),
+                format!(
+                    "kubectl gpupact site add {name} --peer, with its addresses, at every site"
+                ),
             );
         }
         let mut in_contact = Vec::new();
         for site in sites.iter().filter(|site| !site.spec.retired) {
             let (name, check) = (site.name_any(), format!("site {}", site.name_any()));
-            let Some(Condition { reason, message, .. }) =
-                site.status.as_ref().and_then(|status| status.conditions.first())
+            let Some(Condition {
+                reason, message, ..
+            }) = site
+                .status
+                .as_ref()
+                .and_then(|status| status.conditions.first())
             else {
-                self.fail(&check, "no controller has reported on it", "check that the controller runs");
+                self.fail(
+                    &check,
+                    "no controller has reported on it",
+                    "check that the controller runs",
+                );
                 continue;
             };
-            if site.status.iter().flat_map(|status| &status.conditions).any(|condition| condition.type_ == "Counted") {
-                self.fail(&check, "it is not counting its pods", format!("run doctor at {name}"));
+            if site
+                .status
+                .iter()
+                .flat_map(|status| &status.conditions)
+                .any(|condition| condition.type_ == "Counted")
+            {
+                self.fail(
+                    &check,
+                    "it is not counting its pods",
+                    format!("run doctor at {name}"),
+                );
             }
             match reason.as_str() {
                 "ThisSite" | "InContact" => in_contact.push(name),
-                "NoPeerCertificate" => self.fail(&check, message, "set the chart's peers.enabled to true"),
+                "NoPeerCertificate" => {
+                    self.fail(&check, message, "set the chart's peers.enabled to true")
+                }
                 "Silent" if site.spec.addresses.is_empty() => {
                     self.fail(
                         &check,
                         format!("it is unreachable. {message}"),
-                        format!("run doctor at {name}; it needs the GpuSite of a site with an address"),
+                        format!(
+                            "run doctor at {name}; it needs the GpuSite of a site with an address"
+                        ),
                     );
                 }
                 "Silent" => {
@@ -58,30 +81,57 @@ impl Doctor<'_> {
         }
     }
 
-    pub(super) async fn check_quotas(&mut self, install: &Install, sites: &[GpuSite], quotas: &[GpuQuota]) {
+    pub(super) async fn check_quotas(
+        &mut self,
+        install: &Install,
+        sites: &[GpuSite],
+        quotas: &[GpuQuota],
+    ) {
         let namespaces = cluster::list::<Labelled>(&self.client, "/api/v1/namespaces").await;
         let namespaces = self.learn("namespaces", namespaces);
-        let mut names: Vec<String> =
-            sites.iter().filter(|site| !site.spec.retired).map(ResourceExt::name_any).collect();
+        let mut names: Vec<String> = sites
+            .iter()
+            .filter(|site| !site.spec.retired)
+            .map(ResourceExt::name_any)
+            .collect();
         if names.is_empty() {
             names.extend(install.site.clone());
         }
         // The other two have checks of their own, which need no controller to have written them.
         let is_failure = |condition: &&Condition| {
-            condition.status != "True" && !["Counted", "DevicesKnown"].contains(&condition.type_.as_str())
+            condition.status != "True"
+                && !["Counted", "DevicesKnown"].contains(&condition.type_.as_str())
         };
         for quota in quotas {
-            let (name, home, check) = (quota.name_any(), &quota.spec.home, format!("quota {}", quota.name_any()));
+            let (name, home, check) = (
+                quota.name_any(),
+                &quota.spec.home,
+                format!("quota {}", quota.name_any()),
+            );
             let selected = namespaces.as_ref().map(|all| {
-                all.iter().filter(|namespace| quota.spec.namespace_selector.matches(&namespace.metadata.labels)).count()
+                all.iter()
+                    .filter(|namespace| {
+                        quota
+                            .spec
+                            .namespace_selector
+                            .matches(&namespace.metadata.labels)
+                    })
+                    .count()
             });
-            let conditions = quota.status.as_ref().map(|status| status.conditions.as_slice()).unwrap_or_default();
+            let conditions = quota
+                .status
+                .as_ref()
+                .map(|status| status.conditions.as_slice())
+                .unwrap_or_default();
             let before = self.report.checks.len();
             if !names.is_empty() && !names.contains(home) {
                 self.fail(
                     &check,
                     format!("its home, {home}, is no site"),
-                    format!("set spec.home to one of {}, at every site", list(&names, ", ")),
+                    format!(
+                        "set spec.home to one of {}, at every site",
+                        list(&names, ", ")
+                    ),
                 );
             } else if let Some(condition) = conditions.iter().find(is_failure) {
                 self.fail(
@@ -90,7 +140,11 @@ impl Doctor<'_> {
                     format!("as it says; kubectl describe gpuquota {name} has the rest"),
                 );
             } else if conditions.is_empty() {
-                self.fail(&check, "no controller has reported on it", "check that the controller runs");
+                self.fail(
+                    &check,
+                    "no controller has reported on it",
+                    "check that the controller runs",
+                );
             }
             if selected == Some(0) {
                 let labels: Vec<String> = quota

@@ -32,20 +32,34 @@ impl Doctor<'_> {
         if missing.is_empty() {
             self.pass("CRDs", "all four are installed");
         } else {
-            self.fail("CRDs", format!("missing: {}", list(&missing, ", ")), "kubectl apply -f crds/");
+            self.fail(
+                "CRDs",
+                format!("missing: {}", list(&missing, ", ")),
+                "kubectl apply -f crds/",
+            );
         }
         Ok(missing.is_empty())
     }
 
     pub(super) async fn check_install(&mut self) -> Install {
         let namespace = self.namespace;
-        let found = call(Api::<Deployment>::namespaced(self.client.clone(), namespace).get_opt("gpupact")).await;
+        let found =
+            call(Api::<Deployment>::namespaced(self.client.clone(), namespace).get_opt("gpupact"))
+                .await;
         let deployment = self.learn("controller", found);
-        let pod = deployment.iter().flatten().filter_map(|deployment| deployment.spec.as_ref()?.template.spec.as_ref());
-        let variables: Vec<_> =
-            pod.flat_map(|pod| &pod.containers).flat_map(|container| container.env.iter().flatten()).collect();
+        let pod = deployment
+            .iter()
+            .flatten()
+            .filter_map(|deployment| deployment.spec.as_ref()?.template.spec.as_ref());
+        let variables: Vec<_> = pod
+            .flat_map(|pod| &pod.containers)
+            .flat_map(|container| container.env.iter().flatten())
+            .collect();
         let variable = |name: &str| {
-            variables.iter().find(|variable| variable.name == name).and_then(|variable| variable.value.clone())
+            variables
+                .iter()
+                .find(|variable| variable.name == name)
+                .and_then(|variable| variable.value.clone())
         };
         let (site, has_peers, checks_callers) = (
             variable("GPUPACT_SITE"),
@@ -54,10 +68,20 @@ impl Doctor<'_> {
         );
         // A controller can run outside the cluster, so it is the webhook's answer that decides.
         match deployment.as_ref().map(|found| {
-            found.as_ref().map(|deployment| deployment.status.as_ref().and_then(|status| status.ready_replicas))
+            found.as_ref().map(|deployment| {
+                deployment
+                    .status
+                    .as_ref()
+                    .and_then(|status| status.ready_replicas)
+            })
         }) {
-            Some(Some(Some(ready @ 1..))) => self
-                .pass("controller", format!("site {}, ready replicas: {ready}", site.as_deref().unwrap_or("unknown"))),
+            Some(Some(Some(ready @ 1..))) => self.pass(
+                "controller",
+                format!(
+                    "site {}, ready replicas: {ready}",
+                    site.as_deref().unwrap_or("unknown")
+                ),
+            ),
             Some(Some(_)) => self.note(
                 "controller",
                 "no replica of the Deployment is ready",
@@ -71,7 +95,10 @@ impl Doctor<'_> {
             None => {}
         }
 
-        let found = call(Api::<ValidatingWebhookConfiguration>::all(self.client.clone()).get_opt(CONFIGURATION)).await;
+        let found = call(
+            Api::<ValidatingWebhookConfiguration>::all(self.client.clone()).get_opt(CONFIGURATION),
+        )
+        .await;
         let configuration = self.learn("webhook", found);
         let interception = configuration.iter().flatten().map(Interception::of).next();
         match (&configuration, &interception) {
@@ -86,16 +113,30 @@ impl Doctor<'_> {
         if let Some(Some(configuration)) = &configuration {
             self.check_guard(configuration, checks_callers).await;
         }
-        Install { site, has_peers, interception }
+        Install {
+            site,
+            has_peers,
+            interception,
+        }
     }
 
     /// Whether anything keeps a pod from calling the webhook as if it were the API server.
-    async fn check_guard(&mut self, configuration: &ValidatingWebhookConfiguration, checks_callers: bool) {
+    async fn check_guard(
+        &mut self,
+        configuration: &ValidatingWebhookConfiguration,
+        checks_callers: bool,
+    ) {
         let mut webhooks = configuration.webhooks.iter().flatten();
         if checks_callers {
-            return self.pass("guard", "the webhook takes only calls with the API server's certificate");
+            return self.pass(
+                "guard",
+                "the webhook takes only calls with the API server's certificate",
+            );
         } else if webhooks.all(|webhook| has_secret(&webhook_path(&webhook.client_config))) {
-            return self.pass("guard", "the webhook takes only calls with the secret in its path");
+            return self.pass(
+                "guard",
+                "the webhook takes only calls with the secret in its path",
+            );
         }
         let policies = Api::<NetworkPolicy>::namespaced(self.client.clone(), self.namespace);
         if let Ok(Some(_)) = call(policies.get_opt("gpupact")).await {
@@ -111,34 +152,58 @@ impl Doctor<'_> {
 
     /// A dry run of a GPU pod takes the whole path, and holds no share.
     async fn probe_webhook(&mut self, interception: &Interception) {
-        let resource =
-            GPU_RESOURCES.into_iter().find(|resource| interception.covers(resource)).unwrap_or(GPU_RESOURCES[0]);
+        let resource = GPU_RESOURCES
+            .into_iter()
+            .find(|resource| interception.covers(resource))
+            .unwrap_or(GPU_RESOURCES[0]);
         let security = json!({"allowPrivilegeEscalation": false, "runAsNonRoot": true, "capabilities": {"drop": ["ALL"]}, "seccompProfile": {"type": "RuntimeDefault"}});
         let container = json!({"name": "probe", "image": "probe", "resources": {"limits": {resource: "1"}}, "securityContext": security});
         let pod: Pod = serde_json::from_value(
             json!({"metadata": {"generateName": "gpupact-doctor-"}, "spec": {"containers": [container]}}),
         )
         .unwrap_or_default();
-        let params = PostParams { dry_run: true, ..PostParams::default() };
-        let result =
-            call_within(PROBE_TIMEOUT, Api::<Pod>::namespaced(self.client.clone(), "default").create(&params, &pod))
-                .await;
-        let message = result.as_ref().err().map(ToString::to_string).unwrap_or_default();
-        let cause = message.rsplit_once("\": ").map_or(message.as_str(), |(_, cause)| cause);
+        let params = PostParams {
+            dry_run: true,
+            ..PostParams::default()
+        };
+        let result = call_within(
+            PROBE_TIMEOUT,
+            Api::<Pod>::namespaced(self.client.clone(), "default").create(&params, &pod),
+        )
+        .await;
+        let message = result
+            .as_ref()
+            .err()
+            .map(ToString::to_string)
+            .unwrap_or_default();
+        let cause = message
+            .rsplit_once("\": ")
+            .map_or(message.as_str(), |(_, cause)| cause);
         let namespace = self.namespace;
         if result.is_ok() || message.contains("\"quota.gpupact.internal\" denied the request") {
             self.pass("webhook", "a dry run of a GPU pod gets its verdict");
         } else if !message.contains("failed calling webhook \"quota.gpupact.internal\"") {
             self.learn("webhook", result);
-        } else if ["x509", "root certificates", "verify certificate"].iter().any(|sign| message.contains(sign)) {
+        } else if ["x509", "root certificates", "verify certificate"]
+            .iter()
+            .any(|sign| message.contains(sign))
+        {
             let fix = "the caBundle of the ValidatingWebhookConfiguration gpupact must hold the CA of the webhook's certificate. \
                        The controller puts its own there: stop whatever overwrites it. With cert-manager, check its cainjector";
-            self.fail("webhook", format!("the API server does not trust it, as the CA bundle is wrong: {cause}"), fix);
+            self.fail(
+                "webhook",
+                format!("the API server does not trust it, as the CA bundle is wrong: {cause}"),
+                fix,
+            );
         } else {
             let fix = format!(
                 "kubectl -n {namespace} logs deployment/gpupact; if it runs, let the API server reach its port (ports.webhook, 9443 by default), in the NetworkPolicy too"
             );
-            self.fail("webhook", format!("the API server cannot reach it, so every GPU pod is refused: {cause}"), fix);
+            self.fail(
+                "webhook",
+                format!("the API server cannot reach it, so every GPU pod is refused: {cause}"),
+                fix,
+            );
         }
     }
 }

@@ -55,8 +55,11 @@ struct Doctor<'a> {
 }
 
 pub(super) async fn run(arguments: Arguments, target: &Target) -> Result<(), Failure> {
-    let mut doctor =
-        Doctor { client: target.connect().await?, namespace: &target.namespace, report: Report::default() };
+    let mut doctor = Doctor {
+        client: target.connect().await?,
+        namespace: &target.namespace,
+        report: Report::default(),
+    };
     if doctor.check_crds().await? {
         let install = doctor.check_install().await;
         let sites = doctor.list("sites").await.unwrap_or_default();
@@ -68,14 +71,28 @@ pub(super) async fn run(arguments: Arguments, target: &Target) -> Result<(), Fai
         doctor.check_nodes(&install, &quotas).await;
     }
     let report = doctor.report;
-    output::print(&arguments.output.map_or_else(|| Ok(report.to_text()), |format| format.render(&report))?)?;
-    let count = |outcome: Outcome| report.checks.iter().filter(|check| check.result == outcome).count();
+    output::print(
+        &arguments
+            .output
+            .map_or_else(|| Ok(report.to_text()), |format| format.render(&report))?,
+    )?;
+    let count = |outcome: Outcome| {
+        report
+            .checks
+            .iter()
+            .filter(|check| check.result == outcome)
+            .count()
+    };
     match (count(Outcome::Failed), count(Outcome::Unknown)) {
         (0, 0) => Ok(()),
-        (0, unknown) => {
-            Err(Failure::CouldNotTell(format!("{unknown} of {} checks could not be made", report.checks.len())))
-        }
-        (failed, _) => Err(Failure::Refused(format!("{failed} of {} checks failed", report.checks.len()))),
+        (0, unknown) => Err(Failure::CouldNotTell(format!(
+            "{unknown} of {} checks could not be made",
+            report.checks.len()
+        ))),
+        (failed, _) => Err(Failure::Refused(format!(
+            "{failed} of {} checks failed",
+            report.checks.len()
+        ))),
     }
 }
 
@@ -93,12 +110,19 @@ impl Doctor<'_> {
     }
 
     fn add(&mut self, name: &str, result: Outcome, detail: String, fix: Option<String>) {
-        self.report.checks.push(Check { name: name.to_owned(), result, detail, fix });
+        self.report.checks.push(Check {
+            name: name.to_owned(),
+            result,
+            detail,
+            fix,
+        });
     }
 
     /// Records a call that failed as a check that could not be made.
     fn learn<T>(&mut self, name: &str, result: Result<T, CallError>) -> Option<T> {
-        result.inspect_err(|error| self.add(name, Outcome::Unknown, error.to_string(), None)).ok()
+        result
+            .inspect_err(|error| self.add(name, Outcome::Unknown, error.to_string(), None))
+            .ok()
     }
 
     async fn list<K: Resource<DynamicType = ()> + DeserializeOwned + Clone + std::fmt::Debug>(
@@ -113,7 +137,13 @@ impl Doctor<'_> {
 impl Report {
     fn to_text(&self) -> String {
         let mut text = String::new();
-        for Check { name, result, detail, fix } in &self.checks {
+        for Check {
+            name,
+            result,
+            detail,
+            fix,
+        } in &self.checks
+        {
             let label = match result {
                 Outcome::Ok => "ok",
                 Outcome::Note => "note",
@@ -121,7 +151,8 @@ impl Report {
                 Outcome::Unknown => "?",
             };
             _ = writeln!(text, "{label:<5} {name}: {detail}");
-            fix.iter().for_each(|fix| _ = writeln!(text, "      fix: {fix}"));
+            fix.iter()
+                .for_each(|fix| _ = writeln!(text, "      fix: {fix}"));
         }
         text
     }

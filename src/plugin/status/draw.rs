@@ -32,15 +32,37 @@ pub(super) struct Look {
 
 impl Look {
     pub fn draw(self, status: &Status) -> String {
-        let warning = status.warning.iter().map(|warning| wrap(&format!("Warning: {warning}."), "", self.width));
-        let none = status.quotas.is_empty().then(|| "There is no GpuQuota here.\n".to_owned());
-        warning.chain(none).chain(status.quotas.iter().map(|quota| self.quota(quota))).collect::<Vec<_>>().join("\n")
+        let warning = status
+            .warning
+            .iter()
+            .map(|warning| wrap(&format!("Warning: {warning}."), "", self.width));
+        let none = status
+            .quotas
+            .is_empty()
+            .then(|| "There is no GpuQuota here.\n".to_owned());
+        warning
+            .chain(none)
+            .chain(status.quotas.iter().map(|quota| self.quota(quota)))
+            .collect::<Vec<_>>()
+            .join("\n")
     }
 
     fn quota(self, quota: &Quota) -> String {
-        let Quota { name, here, in_use, sites, .. } = quota;
-        let mode = quota.enforcement.map_or("deleted here".to_owned(), |mode| format!("{mode:?}"));
-        let home = quota.home.as_ref().map(|home| format!(", home {home}")).unwrap_or_default();
+        let Quota {
+            name,
+            here,
+            in_use,
+            sites,
+            ..
+        } = quota;
+        let mode = quota
+            .enforcement
+            .map_or("deleted here".to_owned(), |mode| format!("{mode:?}"));
+        let home = quota
+            .home
+            .as_ref()
+            .map(|home| format!(", home {home}"))
+            .unwrap_or_default();
         let use_of = match &quota.limit {
             _ if sites.is_empty() => "not counted yet".to_owned(),
             Some(limit) => format!("{in_use} of {limit} GPUs in use"),
@@ -51,20 +73,45 @@ impl Look {
         let mut facts = Vec::new();
         if !sites.is_empty() {
             text += &self.sites(quota);
-            facts.push(format!("If cut off now, {here} could admit {}.", gpus(quota.admissible_if_cut_off)));
+            facts.push(format!(
+                "If cut off now, {here} could admit {}.",
+                gpus(quota.admissible_if_cut_off)
+            ));
         }
         if quota.stranded.is_positive() {
-            let at: Vec<&str> =
-                sites.iter().filter(|site| site.silent && site.idle.is_positive()).map(|site| &*site.name).collect();
-            let at = if at.len() > 3 { format!("{} silent sites", at.len()) } else { list(at, ", ") };
+            let at: Vec<&str> = sites
+                .iter()
+                .filter(|site| site.silent && site.idle.is_positive())
+                .map(|site| &*site.name)
+                .collect();
+            let at = if at.len() > 3 {
+                format!("{} silent sites", at.len())
+            } else {
+                list(at, ", ")
+            };
             facts.push(format!("Stranded: {} idle at {at}.", gpus(quota.stranded)));
         }
-        if let Some(longest) = sites.iter().filter_map(|site| site.longest_wait_seconds).max() {
-            let count = sites.iter().fold(0_i64, |count, site| count.saturating_add(site.queued_pods));
+        if let Some(longest) = sites
+            .iter()
+            .filter_map(|site| site.longest_wait_seconds)
+            .max()
+        {
+            let count = sites
+                .iter()
+                .fold(0_i64, |count, site| count.saturating_add(site.queued_pods));
             let asked = gpus(sites.iter().map(|site| site.queued_gpus).sum());
-            facts.push(format!("Queue: {} for {asked}; the oldest has waited {}.", pods(count), age(longest)));
+            facts.push(format!(
+                "Queue: {} for {asked}; the oldest has waited {}.",
+                pods(count),
+                age(longest)
+            ));
         }
-        text.extend(facts.iter().chain(&quota.problems).map(|fact| wrap(fact, "  ", self.width)));
+        text.extend(
+            facts
+                .iter()
+                .chain(&quota.problems)
+                .map(|fact| wrap(fact, "  ", self.width)),
+        );
         text.extend(quota.budget.iter().map(|burn| self.budget(burn)));
         text
     }
@@ -73,29 +120,61 @@ impl Look {
         let is_here = |site: &Site| site.name == quota.here && !site.silent;
         let mut sites: Vec<&Site> = quota.sites.iter().collect();
         sites.sort_by_key(|site| {
-            (!is_here(site), !site.overdraft.is_positive(), Reverse(site.size() + site.queued_gpus))
+            (
+                !is_here(site),
+                !site.overdraft.is_positive(),
+                Reverse(site.size() + site.queued_gpus),
+            )
         });
         let fits = self.all_sites || sites.len() <= SHOWN + 1;
         let (shown, rest) = sites.split_at(if fits { sites.len() } else { SHOWN });
 
-        let figures = |site: &Site| [site.in_use, site.reserved, site.idle].map(|amount| amount.to_string());
+        let figures =
+            |site: &Site| [site.in_use, site.reserved, site.idle].map(|amount| amount.to_string());
         let headings = ["USED", "RSVD", "IDLE"];
-        let widths = [0, 1, 2].map(|column| shown.iter().map(|site| figures(site)[column].len()).fold(4, usize::max));
-        let columns = |cells: [&str; 3]| [0, 1, 2].map(|at| format!(" {:>1$}", cells[at], widths[at])).concat();
-        let names = shown.iter().map(|site| site.name.chars().count()).fold(4, usize::max).min(LONGEST_NAME);
-        let bars = self.width.saturating_sub(2 + names + 1 + columns(headings).len() + 2 + NOTE_WIDTH).clamp(6, 48);
-        let largest = shown.iter().map(|site| site.size()).max().unwrap_or_default();
+        let widths = [0, 1, 2].map(|column| {
+            shown
+                .iter()
+                .map(|site| figures(site)[column].len())
+                .fold(4, usize::max)
+        });
+        let columns = |cells: [&str; 3]| {
+            [0, 1, 2]
+                .map(|at| format!(" {:>1$}", cells[at], widths[at]))
+                .concat()
+        };
+        let names = shown
+            .iter()
+            .map(|site| site.name.chars().count())
+            .fold(4, usize::max)
+            .min(LONGEST_NAME);
+        let bars = self
+            .width
+            .saturating_sub(2 + names + 1 + columns(headings).len() + 2 + NOTE_WIDTH)
+            .clamp(6, 48);
+        let largest = shown
+            .iter()
+            .map(|site| site.size())
+            .max()
+            .unwrap_or_default();
 
         let mut text = format!("  {:names$} {:bars$}{}\n", "SITE", "", columns(headings));
         for site in shown {
-            let (mark, name) = (if is_here(site) { '*' } else { ' ' }, shorten(&site.name, names));
+            let (mark, name) = (
+                if is_here(site) { '*' } else { ' ' },
+                shorten(&site.name, names),
+            );
             let parts = [
                 (site.in_use.above(site.overdraft), IN_USE),
                 (site.overdraft.min(site.in_use), OVERDRAFT),
                 (site.reserved, RESERVED),
                 (site.idle, if site.silent { STRANDED } else { IDLE }),
             ];
-            let bar = self.bar(&parts.map(|(amount, paint)| (amount.milli(), paint)), largest.milli(), bars);
+            let bar = self.bar(
+                &parts.map(|(amount, paint)| (amount.milli(), paint)),
+                largest.milli(),
+                bars,
+            );
             let line = format!(
                 "{mark} {name:names$} {bar}{}  {}",
                 columns(figures(site).each_ref().map(String::as_str)),
@@ -104,11 +183,17 @@ impl Look {
             _ = writeln!(text, "{}", line.trim_end());
         }
         if !rest.is_empty() {
-            let sum = |amount: fn(&Site) -> Gpus| rest.iter().map(|site| amount(site)).sum::<Gpus>();
-            let (used, idle, silent) =
-                (sum(|site| site.in_use), sum(|site| site.idle), rest.iter().filter(|site| site.silent).count());
-            let summary =
-                format!("{} more sites ({silent} silent): {used} used, {idle} idle. See --all-sites.", rest.len());
+            let sum =
+                |amount: fn(&Site) -> Gpus| rest.iter().map(|site| amount(site)).sum::<Gpus>();
+            let (used, idle, silent) = (
+                sum(|site| site.in_use),
+                sum(|site| site.idle),
+                rest.iter().filter(|site| site.silent).count(),
+            );
+            let summary = format!(
+                "{} more sites ({silent} silent): {used} used, {idle} idle. See --all-sites.",
+                rest.len()
+            );
             text += &wrap(&summary, "  ", self.width);
         }
         let keys = [
@@ -118,32 +203,64 @@ impl Look {
             (STRANDED, "stranded"),
             (OVERDRAFT, "overdraft"),
         ];
-        let keys = keys.map(|((glyph, style), word)| format!("{} {word}", self.paint(&glyph.to_string(), style)));
+        let keys = keys.map(|((glyph, style), word)| {
+            format!("{} {word}", self.paint(&glyph.to_string(), style))
+        });
         text + &format!("  {}  * this site\n\n", keys.join("  "))
     }
 
-    fn budget(self, Burn { month, used, budget, spent_in_seconds }: &Burn) -> String {
-        let percent = (i128::from(used.milli()) * 100).checked_div(budget.milli().into()).unwrap_or(100);
+    fn budget(
+        self,
+        Burn {
+            month,
+            used,
+            budget,
+            spent_in_seconds,
+        }: &Burn,
+    ) -> String {
+        let percent = (i128::from(used.milli()) * 100)
+            .checked_div(budget.milli().into())
+            .unwrap_or(100);
         let colour = match percent {
             ..80 => IN_USE.1,
             80..100 => STRANDED.1,
             _ => OVERDRAFT.1,
         };
-        let parts = [(used.min(budget).milli(), (IN_USE.0, colour)), (budget.above(*used).milli(), IDLE)];
-        let (bar, used, budget) = (self.bar(&parts, budget.milli(), 20), short_hours(*used), short_hours(*budget));
-        let forecast =
-            spent_in_seconds.map(|seconds| format!("  At the present rate it is spent in {}.\n", age(seconds)));
-        format!("  Budget {bar} {percent}%: {used} of {budget} GPU-hours in {month}\n{}", forecast.unwrap_or_default())
+        let parts = [
+            (used.min(budget).milli(), (IN_USE.0, colour)),
+            (budget.above(*used).milli(), IDLE),
+        ];
+        let (bar, used, budget) = (
+            self.bar(&parts, budget.milli(), 20),
+            short_hours(*used),
+            short_hours(*budget),
+        );
+        let forecast = spent_in_seconds
+            .map(|seconds| format!("  At the present rate it is spent in {}.\n", age(seconds)));
+        format!(
+            "  Budget {bar} {percent}%: {used} of {budget} GPU-hours in {month}\n{}",
+            forecast.unwrap_or_default()
+        )
     }
 
     /// `whole` fills `width`. A part that is there at all gets a cell, if there is room.
     fn bar(self, parts: &[(i64, Paint)], whole: i64, width: usize) -> String {
         let (mut text, mut drawn, mut sum) = (String::new(), 0, 0_i128);
-        for (place, (amount, (glyph, style))) in parts.iter().enumerate().filter(|(_, (amount, _))| *amount > 0) {
+        for (place, (amount, (glyph, style))) in parts
+            .iter()
+            .enumerate()
+            .filter(|(_, (amount, _))| *amount > 0)
+        {
             sum += i128::from(*amount);
             let end = (sum * width as i128 * 2 / i128::from(whole.max(1)) + 1) / 2;
-            let to_come = parts[place + 1..].iter().filter(|(amount, _)| *amount > 0).count();
-            let end = usize::try_from(end).unwrap_or(width).max(drawn + 1).min(width - to_come);
+            let to_come = parts[place + 1..]
+                .iter()
+                .filter(|(amount, _)| *amount > 0)
+                .count();
+            let end = usize::try_from(end)
+                .unwrap_or(width)
+                .max(drawn + 1)
+                .min(width - to_come);
             text += &self.paint(&glyph.to_string().repeat(end - drawn), *style);
             drawn = end;
         }
@@ -151,7 +268,11 @@ impl Look {
     }
 
     fn paint(self, text: &str, style: Style) -> String {
-        if self.colour { format!("{style}{text}{style:#}") } else { text.to_owned() }
+        if self.colour {
+            format!("{style}{text}{style:#}")
+        } else {
+            text.to_owned()
+        }
     }
 }
 
@@ -161,11 +282,20 @@ impl Site {
     }
 
     fn note(&self) -> String {
-        let silence = self
-            .silent
-            .then(|| self.silent_seconds.map_or("silent".to_owned(), |seconds| format!("silent {}", age(seconds))));
+        let silence = self.silent.then(|| {
+            self.silent_seconds.map_or("silent".to_owned(), |seconds| {
+                format!("silent {}", age(seconds))
+            })
+        });
         let queue = (self.queued_pods > 0).then(|| format!("{} queued", self.queued_pods));
-        shorten(&silence.into_iter().chain(queue).collect::<Vec<_>>().join(", "), NOTE_WIDTH)
+        shorten(
+            &silence
+                .into_iter()
+                .chain(queue)
+                .collect::<Vec<_>>()
+                .join(", "),
+            NOTE_WIDTH,
+        )
     }
 }
 
@@ -179,6 +309,9 @@ fn shorten(text: &str, width: usize) -> String {
     if letters.len() <= width {
         return text.to_owned();
     }
-    let (head, tail) = (&letters[..width / 2], &letters[letters.len() - (width - 1) / 2..]);
+    let (head, tail) = (
+        &letters[..width / 2],
+        &letters[letters.len() - (width - 1) / 2..],
+    );
     head.iter().chain(&['…']).chain(tail).collect()
 }

@@ -103,13 +103,23 @@ struct Burn {
 pub(super) async fn run(arguments: Arguments, target: &Target) -> Result<(), Failure> {
     let (client, is_terminal) = (target.connect().await?, std::io::stdout().is_terminal());
     let colour = match arguments.color {
-        clap::ColorChoice::Auto => is_terminal && std::env::var_os("NO_COLOR").is_none_or(|set| set.is_empty()),
+        clap::ColorChoice::Auto => {
+            is_terminal && std::env::var_os("NO_COLOR").is_none_or(|set| set.is_empty())
+        }
         choice => choice == clap::ColorChoice::Always,
     };
     let show = async || {
-        let status = Status::of(&Reading::take(&client, &target.namespace, arguments.quota.as_deref()).await?);
-        let look = Look { width: output::width(), colour, all_sites: arguments.all_sites };
-        arguments.output.map_or_else(|| Ok(look.draw(&status)), |format| format.render(&status))
+        let status = Status::of(
+            &Reading::take(&client, &target.namespace, arguments.quota.as_deref()).await?,
+        );
+        let look = Look {
+            width: output::width(),
+            colour,
+            all_sites: arguments.all_sites,
+        };
+        arguments
+            .output
+            .map_or_else(|| Ok(look.draw(&status)), |format| format.render(&status))
     };
     let (mut text, mut shown) = (show().await?, String::new());
     let (before, between) = match arguments.output {
@@ -119,7 +129,10 @@ pub(super) async fn run(arguments: Arguments, target: &Target) -> Result<(), Fai
     };
     loop {
         if text != shown
-            && !output::print_on(&format!("{before}{}{text}", if shown.is_empty() { "" } else { between }))?
+            && !output::print_on(&format!(
+                "{before}{}{text}",
+                if shown.is_empty() { "" } else { between }
+            ))?
         {
             return Ok(());
         }
@@ -139,17 +152,21 @@ impl Status {
     fn of(reading: &Reading) -> Self {
         let no_usage = GpuUsageStatus::default();
         let uncounted = reading.quotas.iter().map(ResourceExt::name_any);
-        let uncounted = uncounted.filter(|name| reading.usages.iter().all(|(counted, _)| counted != name));
+        let uncounted =
+            uncounted.filter(|name| reading.usages.iter().all(|(counted, _)| counted != name));
         let quotas = reading
             .usages
             .iter()
             .map(|(name, usage)| (name.clone(), usage))
             .chain(uncounted.map(|name| (name, &no_usage)));
         // A deleted quota's history is for `report`, unless it is all that was asked for.
-        let quotas = quotas.filter(|(name, _)| reading.quota(name).is_some() || reading.quotas.is_empty());
+        let quotas =
+            quotas.filter(|(name, _)| reading.quota(name).is_some() || reading.quotas.is_empty());
         Self {
             warning: reading.warning(),
-            quotas: quotas.map(|(name, usage)| Quota::of(name, usage, reading)).collect(),
+            quotas: quotas
+                .map(|(name, usage)| Quota::of(name, usage, reading))
+                .collect(),
         }
     }
 }
@@ -157,40 +174,69 @@ impl Status {
 impl Quota {
     fn of(name: String, usage: &GpuUsageStatus, reading: &Reading) -> Self {
         let quota = reading.quota(&name);
-        let (spec, status) = (quota.map(|quota| &quota.spec), quota.and_then(|quota| quota.status.as_ref()));
+        let (spec, status) = (
+            quota.map(|quota| &quota.spec),
+            quota.and_then(|quota| quota.status.as_ref()),
+        );
         let rows = || usage.sites.iter().filter(|row| !row.retired);
         let sites: Vec<Site> = rows().map(|row| Site::of(row, reading)).collect();
-        let budget = spec.and_then(|spec| spec.budget.as_ref()).map(|budget| Burn::of(budget, usage, reading));
+        let budget = spec
+            .and_then(|spec| spec.budget.as_ref())
+            .map(|budget| Burn::of(budget, usage, reading));
 
-        let here = sites.iter().find(|site| site.name == usage.here.name && !site.silent);
-        let policy = spec.and_then(|spec| spec.sites.iter().find(|policy| policy.name == usage.here.name));
+        let here = sites
+            .iter()
+            .find(|site| site.name == usage.here.name && !site.silent);
+        let policy = spec.and_then(|spec| {
+            spec.sites
+                .iter()
+                .find(|policy| policy.name == usage.here.name)
+        });
         let max = policy.and_then(|policy| policy.max.as_ref()?.gpus().ok());
-        let admissible = here.filter(|_| budget.as_ref().is_none_or(|burn| burn.used < burn.budget));
         let admissible =
-            admissible.map(|site| max.map_or(site.idle, |max| site.idle.min(max.above(site.in_use + site.reserved))));
+            here.filter(|_| budget.as_ref().is_none_or(|burn| burn.used < burn.budget));
+        let admissible = admissible.map(|site| {
+            max.map_or(site.idle, |max| {
+                site.idle.min(max.above(site.in_use + site.reserved))
+            })
+        });
         let conditions = status.iter().flat_map(|status| &status.conditions);
         let warning = reading.warning().unwrap_or_default();
         let mut problems: Vec<String> = conditions
             .filter(|condition| condition.status != "True")
             .filter(|condition| {
-                condition.type_ != "Counted" || !warning.contains(condition.message.trim_end_matches('.'))
+                condition.type_ != "Counted"
+                    || !warning.contains(condition.message.trim_end_matches('.'))
             })
             .map(|condition| condition.message.clone())
             .collect();
         problems.dedup();
-        let uncounted =
-            Vec::from_iter(sites.iter().map(|site| &site.name).filter(|name| reading.uncounted_since(name).is_some()));
+        let uncounted = Vec::from_iter(
+            sites
+                .iter()
+                .map(|site| &site.name)
+                .filter(|name| reading.uncounted_since(name).is_some()),
+        );
         if !uncounted.is_empty() {
-            problems.push(format!("Not counting, so its figures are old: {}.", view::list(uncounted, ", ")));
+            problems.push(format!(
+                "Not counting, so its figures are old: {}.",
+                view::list(uncounted, ", ")
+            ));
         }
         Self {
             name,
             here: usage.here.name.clone(),
             limit: usage.limit.clone(),
             enforcement: spec.map(|spec| spec.enforcement),
-            home: status.and_then(|status| status.home.clone()).or(spec.map(|spec| spec.home.clone())),
+            home: status
+                .and_then(|status| status.home.clone())
+                .or(spec.map(|spec| spec.home.clone())),
             in_use: sites.iter().map(|site| site.in_use).sum(),
-            stranded: sites.iter().filter(|site| site.silent).map(|site| site.idle).sum(),
+            stranded: sites
+                .iter()
+                .filter(|site| site.silent)
+                .map(|site| site.idle)
+                .sum(),
             admissible_if_cut_off: admissible.unwrap_or_default(),
             budget,
             problems,
@@ -201,7 +247,11 @@ impl Quota {
 
 impl Site {
     fn of(row: &SiteUsage, reading: &Reading) -> Self {
-        let (in_use, reserved, queue) = (amount(&row.in_use), amount(&row.reserved), row.queue.as_ref());
+        let (in_use, reserved, queue) = (
+            amount(&row.in_use),
+            amount(&row.reserved),
+            row.queue.as_ref(),
+        );
         Self {
             name: row.name.clone(),
             in_use,
@@ -209,10 +259,14 @@ impl Site {
             idle: amount(&row.share).above(in_use + reserved),
             overdraft: amount(&row.overdraft),
             silent: row.silent,
-            silent_seconds: reading.last_heard(&row.name).filter(|_| row.silent).map(|at| reading.since(at).as_secs()),
+            silent_seconds: reading
+                .last_heard(&row.name)
+                .filter(|_| row.silent)
+                .map(|at| reading.since(at).as_secs()),
             queued_pods: queue.map_or(0, |queue| queue.pods),
             queued_gpus: queue.map(|queue| amount(&queue.gpus)).unwrap_or_default(),
-            longest_wait_seconds: queue.map(|queue| reading.since(queue.since.0.as_second()).as_secs()),
+            longest_wait_seconds: queue
+                .map(|queue| reading.since(queue.since.0.as_second()).as_secs()),
         }
     }
 }
@@ -221,10 +275,25 @@ impl Burn {
     fn of(budget: &Budget, usage: &GpuUsageStatus, reading: &Reading) -> Self {
         let (month, budget) = (Month::of(reading.now), budget.time());
         let used: GpuTime = usage.sites.iter().map(|row| billed(row, month)).sum();
-        let running: Gpus = usage.sites.iter().filter_map(|row| row.running.as_deref()).map(amount).sum();
-        let lasts = budget.above(used).milli().checked_div(running.milli()).filter(|_| used < budget);
-        let runs_out = lasts.filter(|seconds| Some(reading.now.saturating_add(*seconds)) < month.end());
-        Self { month: month.to_string(), used, budget, spent_in_seconds: runs_out.map(i64::unsigned_abs) }
+        let running: Gpus = usage
+            .sites
+            .iter()
+            .filter_map(|row| row.running.as_deref())
+            .map(amount)
+            .sum();
+        let lasts = budget
+            .above(used)
+            .milli()
+            .checked_div(running.milli())
+            .filter(|_| used < budget);
+        let runs_out =
+            lasts.filter(|seconds| Some(reading.now.saturating_add(*seconds)) < month.end());
+        Self {
+            month: month.to_string(),
+            used,
+            budget,
+            spent_in_seconds: runs_out.map(i64::unsigned_abs),
+        }
     }
 }
 
@@ -243,7 +312,11 @@ mod tests {
     use super::*;
     use crate::plugin::reading::examples::{reading, row};
 
-    const PLAIN: Look = Look { width: 80, colour: false, all_sites: false };
+    const PLAIN: Look = Look {
+        width: 80,
+        colour: false,
+        all_sites: false,
+    };
 
     fn three_sites() -> Status {
         let queue = json!({"pods": 3, "gpus": "5", "since": "2026-12-25T09:57:00Z"});
@@ -251,9 +324,18 @@ mod tests {
         let rows = vec![
             row("bench", "0.5", "0", json!({"overdraft": "0.5"})),
             row("desk", "1", "2", json!({"silent": true})),
-            row("shelf", "2", "4", json!({"reserved": "1", "running": "2", "queue": queue, "milliGpuSeconds": billed})),
+            row(
+                "shelf",
+                "2",
+                "4",
+                json!({"reserved": "1", "running": "2", "queue": queue, "milliGpuSeconds": billed}),
+            ),
         ];
-        Status::of(&reading("6", json!({"enforcement": "Queue", "budget": {"gpuHoursPerMonth": 2000}}), rows))
+        Status::of(&reading(
+            "6",
+            json!({"enforcement": "Queue", "budget": {"gpuHoursPerMonth": 2000}}),
+            rows,
+        ))
     }
 
     #[test]
@@ -263,7 +345,14 @@ mod tests {
 
     #[test]
     fn three_sites_with_colour() {
-        insta::assert_snapshot!(Look { colour: true, ..PLAIN }.draw(&three_sites()).replace('\x1b', "␛"));
+        insta::assert_snapshot!(
+            Look {
+                colour: true,
+                ..PLAIN
+            }
+            .draw(&three_sites())
+            .replace('\x1b', "␛")
+        );
     }
 
     #[test]
@@ -274,8 +363,11 @@ mod tests {
     #[test]
     fn two_hundred_sites_fit_one_screen() {
         let site = |number: u64| {
-            let name =
-                if number == 77 { "shelf".to_owned() } else { format!("store-{number:03}-of-a-chain-with-long-names") };
+            let name = if number == 77 {
+                "shelf".to_owned()
+            } else {
+                format!("store-{number:03}-of-a-chain-with-long-names")
+            };
             let in_use = 400 / (number + 2);
             row(
                 &name,
@@ -285,9 +377,21 @@ mod tests {
             )
         };
         let status = Status::of(&reading("2400", json!({}), (0..200).map(site).collect()));
-        let (text, all) = (PLAIN.draw(&status), Look { all_sites: true, ..PLAIN }.draw(&status));
+        let (text, all) = (
+            PLAIN.draw(&status),
+            Look {
+                all_sites: true,
+                ..PLAIN
+            }
+            .draw(&status),
+        );
         assert!(text.lines().count() <= 24 && all.lines().count() > 200);
-        assert!(text.lines().chain(all.lines()).all(|line| line.chars().count() <= 80), "{all}");
+        assert!(
+            text.lines()
+                .chain(all.lines())
+                .all(|line| line.chars().count() <= 80),
+            "{all}"
+        );
         insta::assert_snapshot!(text);
     }
 }

@@ -10,7 +10,8 @@ use super::Effect;
 use crate::protocol::meter::Meter;
 use crate::protocol::time::Alarm;
 use crate::protocol::{
-    Census, Digest, Epoch, Fence, Gpus, Handover, Instant, Ledger, Now, PodName, PodUid, ReplicaId, Settings, Ticket,
+    Census, Digest, Epoch, Fence, Gpus, Handover, Instant, Ledger, Now, PodName, PodUid, ReplicaId,
+    Settings, Ticket,
 };
 
 /// How long to wait for a look-up before asking again.
@@ -54,7 +55,9 @@ impl Accounting {
     }
 
     pub fn is_counting(&self, scope: Digest) -> bool {
-        self.term.as_ref().is_some_and(|term| term.meter.is_watching(scope))
+        self.term
+            .as_ref()
+            .is_some_and(|term| term.meter.is_watching(scope))
     }
 
     pub fn is_leading(&self) -> bool {
@@ -67,11 +70,15 @@ impl Accounting {
 
     /// Whether it is the accountant, and knows every pod that earlier ones counted.
     pub fn has_listed(&self) -> bool {
-        self.term.as_ref().is_some_and(|term| term.meter.census.is_some())
+        self.term
+            .as_ref()
+            .is_some_and(|term| term.meter.census.is_some())
     }
 
     pub fn has_seen(&self, uid: &PodUid) -> bool {
-        self.term.as_ref().is_some_and(|term| term.meter.has_seen(uid))
+        self.term
+            .as_ref()
+            .is_some_and(|term| term.meter.has_seen(uid))
     }
 
     pub fn with_meter(&mut self, act: impl FnOnce(&mut Meter)) {
@@ -80,10 +87,17 @@ impl Accounting {
         }
     }
 
-    pub fn take_census(&mut self, census: &Census, counted: Option<Digest>, settings: &Settings, now: Now) {
+    pub fn take_census(
+        &mut self,
+        census: &Census,
+        counted: Option<Digest>,
+        settings: &Settings,
+        now: Now,
+    ) {
         if let Some(term) = self.term.as_mut().filter(|term| census.began > term.began) {
             if term.meter.census.is_none() {
-                term.meter.take_over(self.handover, settings.checkpoint_interval, now.second());
+                term.meter
+                    .take_over(self.handover, settings.checkpoint_interval, now.second());
             }
             term.meter.take_census(census, counted, now.second());
         }
@@ -91,7 +105,9 @@ impl Accounting {
 
     pub fn looked_up(&mut self, uid: &PodUid, ticket: Ticket, exists: bool, now: Now) {
         let Some(term) = &mut self.term else { return };
-        let Some(expiry) = term.expiries.get_mut(uid) else { return };
+        let Some(expiry) = term.expiries.get_mut(uid) else {
+            return;
+        };
         if expiry.ticket == ticket && expiry.due <= now.mono {
             expiry.absent = !exists;
             if exists {
@@ -113,12 +129,20 @@ impl Accounting {
     }
 
     /// Keeps, begins or ends this replica's term, by what the stored ledger says.
-    pub fn follow(&mut self, stored: Option<&Ledger>, replica: ReplicaId, settings: &Settings, now: Now) {
+    pub fn follow(
+        &mut self,
+        stored: Option<&Ledger>,
+        replica: ReplicaId,
+        settings: &Settings,
+        now: Now,
+    ) {
         let id = stored.and_then(|ledger| Some((ledger.row.key.epoch, ledger.accountant?)));
         if self.term.as_ref().map(|term| term.id) != id {
             self.term = None;
         }
-        let (Some(ledger), Some(id)) = (stored, id) else { return };
+        let (Some(ledger), Some(id)) = (stored, id) else {
+            return;
+        };
         if self.term.is_none() && self.leading && id.1.replica == replica {
             self.term = Some(Term {
                 id,
@@ -131,11 +155,20 @@ impl Accounting {
             });
         }
         let Some(term) = &mut self.term else { return };
-        term.expiries
-            .retain(|uid, expiry| ledger.reservations.get(uid).is_some_and(|held| held.ticket == expiry.ticket));
+        term.expiries.retain(|uid, expiry| {
+            ledger
+                .reservations
+                .get(uid)
+                .is_some_and(|held| held.ticket == expiry.ticket)
+        });
         let due = now.mono + settings.reservation_ttl;
         for (uid, reservation) in &ledger.reservations {
-            let expiry = Expiry { ticket: reservation.ticket, due, look_at: due, absent: false };
+            let expiry = Expiry {
+                ticket: reservation.ticket,
+                due,
+                look_at: due,
+                absent: false,
+            };
             term.expiries.entry(uid.clone()).or_insert(expiry);
         }
     }
@@ -152,20 +185,29 @@ impl Accounting {
     ) {
         let Some(term) = &mut self.term else {
             if self.leading {
-                let term = ledger.accountant.map_or(0, |fence| fence.term).saturating_add(1);
+                let term = ledger
+                    .accountant
+                    .map_or(0, |fence| fence.term)
+                    .saturating_add(1);
                 ledger.accountant = Some(Fence { term, replica });
             }
             return;
         };
         let waited_at = term.began + settings.reservation_ttl;
         let must_wait = !ledger.row.gauges.waited && alarm.reached(waited_at);
-        let after = term.missed_pod_at.max(must_wait.then_some(waited_at)).unwrap_or(term.began);
+        let after = term
+            .missed_pod_at
+            .max(must_wait.then_some(waited_at))
+            .unwrap_or(term.began);
         if term.meter.census.is_some_and(|(began, _)| began > after) {
             term.missed_pod_at = None;
         } else {
             effects.push(Effect::ListPods { after });
         }
-        let Some((listed_at, _)) = term.meter.census.filter(|(_, counted)| *counted == scope) else { return };
+        let Some((listed_at, _)) = term.meter.census.filter(|(_, counted)| *counted == scope)
+        else {
+            return;
+        };
 
         term.meter.expire(alarm);
         term.end_reservations(ledger, listed_at, alarm, effects);
@@ -176,9 +218,22 @@ impl Accounting {
     }
 
     /// GPU time rides on a write that is due anyway, and otherwise waits for its interval.
-    pub fn checkpoint(&mut self, ledger: &mut Ledger, stored: Option<&Ledger>, settings: &Settings, alarm: &mut Alarm) {
-        let Some(term) = self.term.as_mut().filter(|term| term.meter.census.is_some()) else { return };
-        if stored != Some(ledger) || (term.meter.is_billing() && alarm.reached(term.checkpoint_at)) {
+    pub fn checkpoint(
+        &mut self,
+        ledger: &mut Ledger,
+        stored: Option<&Ledger>,
+        settings: &Settings,
+        alarm: &mut Alarm,
+    ) {
+        let Some(term) = self
+            .term
+            .as_mut()
+            .filter(|term| term.meter.census.is_some())
+        else {
+            return;
+        };
+        if stored != Some(ledger) || (term.meter.is_billing() && alarm.reached(term.checkpoint_at))
+        {
             term.meter.checkpoint(&mut ledger.row, alarm.now.second());
             term.checkpoint_at = alarm.now.mono + settings.checkpoint_interval;
             alarm.reached(term.checkpoint_at);
@@ -199,10 +254,16 @@ impl Term {
         let mut appeared = BTreeMap::<PodName, (PodUid, Gpus)>::new();
         ledger.reservations.retain(|uid, reservation| {
             if self.meter.redeem(uid) {
-                appeared.extend(self.meter.held_by(uid).map(|gpus| (reservation.name.clone(), (uid.clone(), gpus))));
+                appeared.extend(
+                    self.meter
+                        .held_by(uid)
+                        .map(|gpus| (reservation.name.clone(), (uid.clone(), gpus))),
+                );
                 return false;
             }
-            let Some(expiry) = self.expiries.get_mut(uid) else { return true };
+            let Some(expiry) = self.expiries.get_mut(uid) else {
+                return true;
+            };
             if expiry.absent || listed_at > expiry.due {
                 return false;
             }
@@ -218,7 +279,10 @@ impl Term {
             true
         });
         for reservation in ledger.reservations.values_mut() {
-            let still_behind = reservation.behind.take().filter(|(uid, _)| self.meter.held_by(uid).is_some());
+            let still_behind = reservation
+                .behind
+                .take()
+                .filter(|(uid, _)| self.meter.held_by(uid).is_some());
             reservation.behind = appeared.get(&reservation.name).cloned().or(still_behind);
         }
     }

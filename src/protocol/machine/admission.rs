@@ -9,7 +9,8 @@ use crate::protocol::contest::{Contest, Outcome};
 use crate::protocol::pool::Pool;
 use crate::protocol::time::Alarm;
 use crate::protocol::{
-    Claim, Entrant, Gpus, Instant, Ledger, Line, Party, PodName, PodUid, ReplicaId, Reservation, Ticket, Turn, bounds,
+    Claim, Entrant, Gpus, Instant, Ledger, Line, Party, PodName, PodUid, ReplicaId, Reservation,
+    Ticket, Turn, bounds,
 };
 
 /// What the reservations hold for each name.
@@ -57,13 +58,19 @@ impl Admission {
         if self.requests.len() >= bounds::REQUESTS {
             effects.push(Effect::Answer(request.ticket, Err(Refusal::Busy)));
         } else {
-            let place = self.requests.partition_point(|older| older.since_millis <= request.since_millis);
+            let place = self
+                .requests
+                .partition_point(|older| older.since_millis <= request.since_millis);
             self.requests.insert(place, request);
         }
     }
 
     pub fn release(&mut self, party: PodUid, ticket: Ticket, effects: &mut Vec<Effect>) {
-        effects.extend(self.releases.insert(party, ticket).map(|earlier| Effect::Answer(earlier, Err(Refusal::Busy))));
+        effects.extend(
+            self.releases
+                .insert(party, ticket)
+                .map(|earlier| Effect::Answer(earlier, Err(Refusal::Busy))),
+        );
     }
 
     pub fn withdraw(&mut self, ticket: Ticket, until: Instant) {
@@ -86,11 +93,21 @@ impl Admission {
 
     /// Allows the requests and releases whose reservations are in `stored`.
     pub fn allow_reserved(&mut self, stored: &Ledger, effects: &mut Vec<Effect>) {
-        let holds =
-            |uid: &PodUid, ticket: Ticket| stored.reservations.get(uid).is_some_and(|held| held.ticket == ticket);
-        let requests = self.requests.extract_if(.., |request| holds(&request.pod.uid, request.ticket));
-        let releases = self.releases.extract_if(.., |party, ticket| holds(party, *ticket));
-        let tickets = requests.map(|request| request.ticket).chain(releases.map(|(_, ticket)| ticket));
+        let holds = |uid: &PodUid, ticket: Ticket| {
+            stored
+                .reservations
+                .get(uid)
+                .is_some_and(|held| held.ticket == ticket)
+        };
+        let requests = self
+            .requests
+            .extract_if(.., |request| holds(&request.pod.uid, request.ticket));
+        let releases = self
+            .releases
+            .extract_if(.., |party, ticket| holds(party, *ticket));
+        let tickets = requests
+            .map(|request| request.ticket)
+            .chain(releases.map(|(_, ticket)| ticket));
         effects.extend(tickets.map(|ticket| Effect::Answer(ticket, Ok(()))));
     }
 
@@ -100,12 +117,18 @@ impl Admission {
 
     /// Removing a gate that is gone, or whose pod is, changes nothing and takes no share.
     pub fn allow_ungated(&mut self, ungated: &[PodUid], effects: &mut Vec<Effect>) {
-        let repeated = self.requests.extract_if(.., |request| ungated.contains(&request.pod.uid));
+        let repeated = self
+            .requests
+            .extract_if(.., |request| ungated.contains(&request.pod.uid));
         effects.extend(repeated.map(|request| Effect::Answer(request.ticket, Ok(()))));
     }
 
     /// The line can lag behind the count, and a pod that was counted must get no reservation.
-    pub fn refuse_outdated_releases(&mut self, is_counted: impl Fn(&PodUid) -> bool, effects: &mut Vec<Effect>) {
+    pub fn refuse_outdated_releases(
+        &mut self,
+        is_counted: impl Fn(&PodUid) -> bool,
+        effects: &mut Vec<Effect>,
+    ) {
         let Some(line) = &self.line else { return };
         let outdated = self.releases.extract_if(.., |id, _| {
             let party = line.parties.iter().find(|party| party.id() == Some(id));
@@ -115,43 +138,90 @@ impl Admission {
     }
 
     /// Drops withdrawn reservations, and the claims of siblings that have died.
-    pub fn tidy(&mut self, ledger: &mut Ledger, replica: ReplicaId, borrow_timeout: Duration, alarm: &mut Alarm) {
+    pub fn tidy(
+        &mut self,
+        ledger: &mut Ledger,
+        replica: ReplicaId,
+        borrow_timeout: Duration,
+        alarm: &mut Alarm,
+    ) {
         let now = alarm.now.mono;
-        ledger.reservations.retain(|_, held| held.renewed || !self.withdrawn.contains_key(&held.ticket));
+        ledger
+            .reservations
+            .retain(|_, held| held.renewed || !self.withdrawn.contains_key(&held.ticket));
         self.withdrawn.retain(|_, until| *until > now);
 
         ledger.claims.remove(&replica);
-        self.siblings.retain(|sibling, (claims, _)| ledger.claims.get(sibling) == Some(claims));
+        self.siblings
+            .retain(|sibling, (claims, _)| ledger.claims.get(sibling) == Some(claims));
         ledger.claims.retain(|sibling, claims| {
-            let (_, since) = self.siblings.entry(*sibling).or_insert_with(|| (claims.clone(), now));
+            let (_, since) = self
+                .siblings
+                .entry(*sibling)
+                .or_insert_with(|| (claims.clone(), now));
             !alarm.reached(*since + borrow_timeout + borrow_timeout)
         });
     }
 
     /// For a site that cannot hold share. If it is about to, requests wait for that.
     pub fn refuse_all(&mut self, imminent: bool, alarm: &mut Alarm, effects: &mut Vec<Effect>) {
-        let refused = self.requests.extract_if(.., |request| !imminent || alarm.reached(request.deadline));
-        effects.extend(refused.map(|request| Effect::Answer(request.ticket, Err(Refusal::NotEnrolled))));
+        let refused = self
+            .requests
+            .extract_if(.., |request| !imminent || alarm.reached(request.deadline));
+        effects.extend(
+            refused.map(|request| Effect::Answer(request.ticket, Err(Refusal::NotEnrolled))),
+        );
         self.announce(Turn::default(), effects);
     }
 
     /// Ranks the site's waiting pods against the fleet's.
     pub fn rank(&self, ledger: &Ledger, pool: &Pool<'_>, rules: &Rules) -> Ranking {
-        let charges = if self.is_empty() { Charges::new() } else { prepaid(ledger) };
+        let charges = if self.is_empty() {
+            Charges::new()
+        } else {
+            prepaid(ledger)
+        };
         let mut waiting = if rules.speaks_for_queue {
             self.head_of_line(ledger, &charges, rules.reach)
         } else {
-            ledger.queue.iter().map(|claim| (*claim, Place::Sibling)).collect()
+            ledger
+                .queue
+                .iter()
+                .map(|claim| (*claim, Place::Sibling))
+                .collect()
         };
-        waiting.extend(self.requests.iter().enumerate().filter_map(|(place, request)| {
-            let claim = Claim { since_millis: request.since_millis, gpus: cost(&request.pod, &charges), queued: false };
-            barred(ledger, claim.gpus, rules.budget_spent).is_none().then_some((claim, Place::Request(place)))
-        }));
-        waiting.extend(ledger.claims.values().flatten().map(|claim| (*claim, Place::Sibling)));
+        waiting.extend(
+            self.requests
+                .iter()
+                .enumerate()
+                .filter_map(|(place, request)| {
+                    let claim = Claim {
+                        since_millis: request.since_millis,
+                        gpus: cost(&request.pod, &charges),
+                        queued: false,
+                    };
+                    barred(ledger, claim.gpus, rules.budget_spent)
+                        .is_none()
+                        .then_some((claim, Place::Request(place)))
+                }),
+        );
+        waiting.extend(
+            ledger
+                .claims
+                .values()
+                .flatten()
+                .map(|claim| (*claim, Place::Sibling)),
+        );
         waiting.sort_by_key(|(claim, _)| claim.since_millis);
         let claims: Vec<Claim> = waiting.iter().map(|(claim, _)| *claim).collect();
         let outcomes = Contest::hold(pool, &claims).outcomes;
-        Ranking(waiting.into_iter().zip(outcomes).map(|((claim, place), outcome)| (claim, place, outcome)).collect())
+        Ranking(
+            waiting
+                .into_iter()
+                .zip(outcomes)
+                .map(|((claim, place), outcome)| (claim, place, outcome))
+                .collect(),
+        )
     }
 
     /// Reserves for those that may go, refuses the requests that never will, and records the rest
@@ -166,24 +236,32 @@ impl Admission {
     ) -> Vec<Claim> {
         let mut charges = prepaid(ledger);
         // This stands for the requests that `rank` left out.
-        let bar = |request: &Request| barred(ledger, cost(&request.pod, &charges), rules.budget_spent);
+        let bar =
+            |request: &Request| barred(ledger, cost(&request.pod, &charges), rules.budget_spent);
         let mut refusals: Vec<Option<Refusal>> = self.requests.iter().map(bar).collect();
-        let mut turn = Turn { ready: Vec::new(), reach: rules.reach };
+        let mut turn = Turn {
+            ready: Vec::new(),
+            reach: rules.reach,
+        };
         let (mut waiting, mut own_claims, mut gated) = (Vec::new(), Vec::new(), Vec::new());
         let mut kept_for_older = Gpus::ZERO;
         for &(claim, place, outcome) in &ranking.0 {
             let free = ledger.row.free();
-            let has_turn =
-                |gpus: Gpus| !gpus.is_positive() || (outcome == Outcome::Won && gpus + kept_for_older <= free);
+            let has_turn = |gpus: Gpus| {
+                !gpus.is_positive() || (outcome == Outcome::Won && gpus + kept_for_older <= free)
+            };
             match place {
                 Place::Request(place) => {
                     let request = &self.requests[place];
                     let gpus = cost(&request.pod, &charges);
                     // At its deadline a pod takes what is here, so share never lies idle while all lose.
                     let last_chance = alarm.reached(request.deadline);
-                    let goes = has_turn(gpus) || (last_chance && gpus <= free && outcome != Outcome::Behind);
+                    let goes = has_turn(gpus)
+                        || (last_chance && gpus <= free && outcome != Outcome::Behind);
                     refusals[place] = barred(ledger, gpus, rules.budget_spent).or(match outcome {
-                        _ if !has_room(ledger, std::slice::from_ref(&request.pod)) => Some(Refusal::Busy),
+                        _ if !has_room(ledger, std::slice::from_ref(&request.pod)) => {
+                            Some(Refusal::Busy)
+                        }
                         _ if goes => None,
                         Outcome::Behind => Some(Refusal::Behind),
                         Outcome::Hopeless if gpus > free => Some(Refusal::Short),
@@ -203,11 +281,15 @@ impl Admission {
                 Place::Party(place) => {
                     let party = &self.parties()[place];
                     let gpus = party_cost(party, &charges);
-                    let may_go = has_turn(gpus) && fits_max(ledger, gpus) && has_room(ledger, &party.pods);
+                    let may_go =
+                        has_turn(gpus) && fits_max(ledger, gpus) && has_room(ledger, &party.pods);
                     if let Some(id) = party.id().filter(|_| may_go) {
                         turn.ready.push(id.clone());
                         if let Some(ticket) = self.releases.get(id) {
-                            party.pods.iter().for_each(|pod| reserve(ledger, pod, *ticket, &mut charges));
+                            party
+                                .pods
+                                .iter()
+                                .for_each(|pod| reserve(ledger, pod, *ticket, &mut charges));
                             continue;
                         }
                     }
@@ -228,7 +310,10 @@ impl Admission {
         }
         if rules.speaks_for_queue {
             // Those behind move up in the same write, or a younger pod elsewhere would slip in between.
-            let head = self.head_of_line(ledger, &charges, rules.reach).into_iter().map(|(claim, _)| claim);
+            let head = self
+                .head_of_line(ledger, &charges, rules.reach)
+                .into_iter()
+                .map(|(claim, _)| claim);
             ledger.queue = head.filter(|claim| claim.gpus.is_positive()).collect();
         }
         waiting.splice(..0, ledger.queue.iter().copied());
@@ -252,7 +337,14 @@ impl Admission {
                 }
                 claims += 1;
             }
-            head.push((Claim { since_millis: party.since_millis, gpus, queued: true }, Place::Party(place)));
+            head.push((
+                Claim {
+                    since_millis: party.since_millis,
+                    gpus,
+                    queued: true,
+                },
+                Place::Party(place),
+            ));
         }
         head
     }
@@ -268,7 +360,9 @@ impl Admission {
 
     /// A release of a party whose turn has passed is refused, and the party waits on.
     fn announce(&mut self, turn: Turn, effects: &mut Vec<Effect>) {
-        let late = self.releases.extract_if(.., |party, _| !turn.ready.contains(party));
+        let late = self
+            .releases
+            .extract_if(.., |party, _| !turn.ready.contains(party));
         effects.extend(late.map(|(_, ticket)| Effect::Answer(ticket, Err(Refusal::Behind))));
         if turn != self.turn {
             self.turn = turn.clone();
@@ -278,7 +372,11 @@ impl Admission {
 }
 
 /// Why a pod cannot go, whatever share there is.
-pub(in crate::protocol) fn barred(ledger: &Ledger, gpus: Gpus, budget_spent: bool) -> Option<Refusal> {
+pub(in crate::protocol) fn barred(
+    ledger: &Ledger,
+    gpus: Gpus,
+    budget_spent: bool,
+) -> Option<Refusal> {
     if budget_spent && gpus.is_positive() {
         Some(Refusal::BudgetSpent)
     } else {
@@ -292,19 +390,27 @@ fn fits_max(ledger: &Ledger, gpus: Gpus) -> bool {
 }
 
 fn has_room(ledger: &Ledger, pods: &[Entrant]) -> bool {
-    let new = pods.iter().filter(|pod| !ledger.reservations.contains_key(&pod.uid)).count();
+    let new = pods
+        .iter()
+        .filter(|pod| !ledger.reservations.contains_key(&pod.uid))
+        .count();
     ledger.reservations.len() + new <= bounds::RESERVATIONS
 }
 
 /// A reservation that a new epoch has inherited has no share behind it, so while the site is
 /// overdrawn no pod may ride on one.
 fn prepaid(ledger: &Ledger) -> Charges {
-    if ledger.row.overdraft().is_positive() { Charges::new() } else { ledger.charges() }
+    if ledger.row.overdraft().is_positive() {
+        Charges::new()
+    } else {
+        ledger.charges()
+    }
 }
 
 /// What a pod adds to the charge that its name already carries.
 fn cost(pod: &Entrant, charges: &Charges) -> Gpus {
-    pod.gpus.above(charges.get(&pod.name).copied().unwrap_or_default())
+    pod.gpus
+        .above(charges.get(&pod.name).copied().unwrap_or_default())
 }
 
 fn party_cost(party: &Party, charges: &Charges) -> Gpus {
@@ -314,9 +420,15 @@ fn party_cost(party: &Party, charges: &Charges) -> Gpus {
 fn reserve(ledger: &mut Ledger, pod: &Entrant, ticket: Ticket, charges: &mut Charges) {
     let cost = cost(pod, charges);
     let earlier = ledger.reservations.get(&pod.uid);
-    let changed = earlier.is_some_and(|held| held.name != pod.name || held.gpus > pod.gpus || held.behind.is_some());
-    let reservation =
-        Reservation { name: pod.name.clone(), gpus: pod.gpus, ticket, renewed: earlier.is_some(), behind: None };
+    let changed = earlier
+        .is_some_and(|held| held.name != pod.name || held.gpus > pod.gpus || held.behind.is_some());
+    let reservation = Reservation {
+        name: pod.name.clone(),
+        gpus: pod.gpus,
+        ticket,
+        renewed: earlier.is_some(),
+        behind: None,
+    };
     ledger.reservations.insert(pod.uid.clone(), reservation);
     *charges.entry(pod.name.clone()).or_default() += cost;
     ledger.row.gauges.reserved += cost;

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use crate::protocol::{
-    Census, Config, Contact, Entrant, Handover, Instant, Ledger, Line, News, Pod, PodName, PodUid, Ticket, Turn,
+    Census, Config, Contact, Entrant, Handover, Instant, Ledger, Line, News, Pod, PodName, PodUid,
+    Ticket, Turn,
 };
 
 #[derive(Clone, Debug)]

@@ -23,8 +23,8 @@ pub use event::{Effect, Event, Found, Refusal, Request, Verdict};
 use super::lending::Borrower;
 use super::time::Alarm;
 use super::{
-    Config, ConfigStamp, Contact, Digest, GpuTime, Gpus, Instant, Ledger, Member, Month, News, Now, PodUid, ReplicaId,
-    Settings, Snapshot, Table, epoch, lending,
+    Config, ConfigStamp, Contact, Digest, GpuTime, Gpus, Instant, Ledger, Member, Month, News, Now,
+    PodUid, ReplicaId, Settings, Snapshot, Table, epoch, lending,
 };
 
 /// How long to leave the store alone after it failed.
@@ -113,15 +113,23 @@ impl Machine {
         self.stirred |= !matches!(event, Event::Heard(_));
         match event {
             Event::Configured { config, as_of } => {
-                self.config = Some(Configured { digest: config.digest(), config, as_of });
+                self.config = Some(Configured {
+                    digest: config.digest(),
+                    config,
+                    as_of,
+                });
             }
             Event::Contact(contact) => self.contact = contact,
             Event::Heard(news) => self.hear(&news, now),
             Event::Recalled(news) => self.publish(&news),
             Event::Admit(request) => self.admission.enqueue(request, &mut self.effects),
             Event::Line(line) => self.admission.line = Some(line),
-            Event::Release { party, ticket } => self.admission.release(party, ticket, &mut self.effects),
-            Event::Withdraw(ticket) => self.admission.withdraw(ticket, now.mono + self.settings.reservation_ttl),
+            Event::Release { party, ticket } => {
+                self.admission.release(party, ticket, &mut self.effects)
+            }
+            Event::Withdraw(ticket) => self
+                .admission
+                .withdraw(ticket, now.mono + self.settings.reservation_ttl),
             Event::Leading(leading) => {
                 self.accounting.set_leading(leading);
                 if !leading {
@@ -131,13 +139,24 @@ impl Machine {
             Event::Handover(handover) => self.accounting.handover = handover,
             Event::Census(census) => {
                 let counted = self.store.ledger.as_ref().and_then(|ledger| ledger.counted);
-                self.accounting.take_census(&census, counted, &self.settings, now);
+                self.accounting
+                    .take_census(&census, counted, &self.settings, now);
             }
-            Event::Pod(pod) => self.accounting.with_meter(|meter| meter.observe(&pod, now.second())),
-            Event::PodDeleted(uid) => self.accounting.with_meter(|meter| meter.observe_deletion(&uid, now.second())),
-            Event::WatchLost => self.accounting.with_meter(|meter| meter.lose_watch(now.second())),
+            Event::Pod(pod) => self
+                .accounting
+                .with_meter(|meter| meter.observe(&pod, now.second())),
+            Event::PodDeleted(uid) => self
+                .accounting
+                .with_meter(|meter| meter.observe_deletion(&uid, now.second())),
+            Event::WatchLost => self
+                .accounting
+                .with_meter(|meter| meter.lose_watch(now.second())),
             Event::Checkpoint => self.accounting.hasten_checkpoint(),
-            Event::LookedUp { uid, ticket, exists } => self.accounting.looked_up(&uid, ticket, exists, now),
+            Event::LookedUp {
+                uid,
+                ticket,
+                exists,
+            } => self.accounting.looked_up(&uid, ticket, exists, now),
             Event::Touched => self.store.fresh = false,
             Event::Watched(ledger) => self.watched(ledger, now),
             Event::Loaded(found) => self.loaded(found, now),
@@ -160,8 +179,11 @@ impl Machine {
         let mut alarm = Alarm::new(now);
         if self.store.pending.is_none() && alarm.reached(self.store.retry_at) {
             let store = &self.store;
-            let doubtful =
-                store.sound && store.ledger.as_ref().is_some_and(|ledger| epoch::is_outdated(ledger, &self.table));
+            let doubtful = store.sound
+                && store
+                    .ledger
+                    .as_ref()
+                    .is_some_and(|ledger| epoch::is_outdated(ledger, &self.table));
             if !store.fresh || doubtful {
                 self.store.fresh = true;
                 self.store.pending = Some(Pending::Read(self.table.clone()));
@@ -169,7 +191,10 @@ impl Machine {
             } else if let Some(next) = self.plan(&mut alarm) {
                 let next = Arc::new(next);
                 self.store.pending = Some(Pending::Write(next.clone()));
-                self.effects.push(Effect::Write { ledger: next, gated: self.admission.take_gated() });
+                self.effects.push(Effect::Write {
+                    ledger: next,
+                    gated: self.admission.take_gated(),
+                });
             }
         }
         self.wake_at = alarm.next;
@@ -193,16 +218,25 @@ impl Machine {
 
     /// Whether this replica is the accountant, and sees the quota's pods change.
     pub fn is_counting(&self) -> bool {
-        self.config.as_ref().is_some_and(|configured| self.accounting.is_counting(configured.config.scope()))
+        self.config
+            .as_ref()
+            .is_some_and(|configured| self.accounting.is_counting(configured.config.scope()))
     }
 
     /// The free share in the stored ledger.
     pub fn free(&self) -> Gpus {
-        self.store.ledger.as_ref().map(|ledger| ledger.row.free()).unwrap_or_default()
+        self.store
+            .ledger
+            .as_ref()
+            .map(|ledger| ledger.row.free())
+            .unwrap_or_default()
     }
 
     pub fn has_reserved_for(&self, uid: &PodUid) -> bool {
-        self.store.ledger.as_ref().is_some_and(|ledger| ledger.reservations.contains_key(uid))
+        self.store
+            .ledger
+            .as_ref()
+            .is_some_and(|ledger| ledger.reservations.contains_key(uid))
     }
 
     /// This month's GPU time over all sites, and the budget for it, if there is one.
@@ -214,7 +248,11 @@ impl Machine {
     pub fn snapshot(&self) -> Snapshot {
         Snapshot {
             member: self.member.clone(),
-            config: self.config.as_ref().map(|configured| configured.config.clone()).unwrap_or_default(),
+            config: self
+                .config
+                .as_ref()
+                .map(|configured| configured.config.clone())
+                .unwrap_or_default(),
             contact: self.contact.clone(),
             table: self.table.clone(),
             ledger: self.store.ledger.clone().filter(|_| self.store.sound),
@@ -224,18 +262,27 @@ impl Machine {
     fn hear(&mut self, news: &News, now: Now) {
         let changed = self.table.merge(news);
         let can_wait = |ledger: &Arc<Ledger>| {
-            let (own, roster) = (&ledger.row, ledger.charter.as_ref().map(|charter| &charter.roster));
+            let (own, roster) = (
+                &ledger.row,
+                ledger.charter.as_ref().map(|charter| &charter.roster),
+            );
             changed.rows.iter().all(|row| {
                 let is_settled = own.taken.get(&row.key) >= row.given.get(&own.key)
                     && own.given.get(&row.key) >= row.taken.get(&own.key);
                 let is_enrolled = roster.is_some_and(|roster| roster.is_enrolled(&row.key));
-                row.key.member != self.member && is_settled && is_enrolled && !lending::calls_on(own, row)
+                row.key.member != self.member
+                    && is_settled
+                    && is_enrolled
+                    && !lending::calls_on(own, row)
             })
         };
         if changed.is_empty() {
             return;
         }
-        if self.at_ease && changed.charter.is_none() && self.store.ledger.as_ref().is_some_and(can_wait) {
+        if self.at_ease
+            && changed.charter.is_none()
+            && self.store.ledger.as_ref().is_some_and(can_wait)
+        {
             let due = now.mono + NEWS_DELAY;
             self.wake_at = Some(self.wake_at.map_or(due, |at| at.min(due)));
         } else {
@@ -244,12 +291,15 @@ impl Machine {
     }
 
     fn loaded(&mut self, found: Found, now: Now) {
-        let Some(Pending::Read(heard)) = self.store.pending.take() else { return };
+        let Some(Pending::Read(heard)) = self.store.pending.take() else {
+            return;
+        };
         match found {
             Found::Nothing => self.adopt(None, false, now),
             Found::Copy(ledger) => self.adopt(Some(ledger), false, now),
             Found::Ledger(ledger) => {
-                let sound = ledger.row.key.member == self.member && !epoch::is_outdated(&ledger, &heard);
+                let sound =
+                    ledger.row.key.member == self.member && !epoch::is_outdated(&ledger, &heard);
                 self.adopt(Some(ledger), sound, now);
             }
         }
@@ -257,8 +307,12 @@ impl Machine {
 
     /// A watch lags, so it cannot prove that a ledger has lost something. Any doubt takes a read.
     fn watched(&mut self, ledger: Arc<Ledger>, now: Now) {
-        let carries_on =
-            self.store.sound && self.store.ledger.as_ref().is_some_and(|old| old.row.key == ledger.row.key);
+        let carries_on = self.store.sound
+            && self
+                .store
+                .ledger
+                .as_ref()
+                .is_some_and(|old| old.row.key == ledger.row.key);
         self.store.fresh = carries_on && !epoch::is_outdated(&ledger, &self.table);
         if self.store.fresh {
             self.adopt(Some(ledger), true, now);
@@ -266,10 +320,17 @@ impl Machine {
     }
 
     fn stored(&mut self, now: Now) {
-        let Some(Pending::Write(ledger)) = self.store.pending.take() else { return };
+        let Some(Pending::Write(ledger)) = self.store.pending.take() else {
+            return;
+        };
         if !self.store.sound {
             self.began_epoch = Some(now.mono);
-        } else if self.store.ledger.as_ref().is_some_and(|before| before.config != ledger.config) {
+        } else if self
+            .store
+            .ledger
+            .as_ref()
+            .is_some_and(|before| before.config != ledger.config)
+        {
             self.stamped = ledger.config.map(|stamp| (stamp.digest, now.mono));
         }
         self.accounting.stored();
@@ -279,17 +340,22 @@ impl Machine {
     fn adopt(&mut self, ledger: Option<Arc<Ledger>>, sound: bool, now: Now) {
         let trusted = ledger.as_deref().filter(|_| sound);
         let stamp = trusted.and_then(|ledger| ledger.config);
-        let same_row = self.store.ledger.as_ref().map(|old| &old.row.key) == ledger.as_ref().map(|new| &new.row.key);
+        let same_row = self.store.ledger.as_ref().map(|old| &old.row.key)
+            == ledger.as_ref().map(|new| &new.row.key);
         if !same_row || self.stamp_seen.is_none_or(|(seen, _)| seen != stamp) {
             self.stamp_seen = Some((stamp, now.mono));
         }
-        self.accounting.follow(trusted, self.replica, &self.settings, now);
+        self.accounting
+            .follow(trusted, self.replica, &self.settings, now);
         if let Some(ledger) = trusted {
             self.admission.allow_reserved(ledger, &mut self.effects);
         }
         // Even a ledger that cannot be carried on was true once, and its bill should live on.
         if let Some(ledger) = &ledger {
-            self.publish(&News { rows: vec![Arc::new(ledger.row.clone())], charter: ledger.charter.clone() });
+            self.publish(&News {
+                rows: vec![Arc::new(ledger.row.clone())],
+                charter: ledger.charter.clone(),
+            });
         }
         self.store.ledger = ledger;
         self.store.sound = sound;

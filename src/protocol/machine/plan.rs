@@ -8,7 +8,8 @@ use crate::protocol::contest::Contest;
 use crate::protocol::pool::Pool;
 use crate::protocol::time::Alarm;
 use crate::protocol::{
-    Charter, Config, ConfigStamp, Gpus, Ledger, Line, Month, Recount, Row, SiteName, bounds, epoch, home, lending,
+    Charter, Config, ConfigStamp, Gpus, Ledger, Line, Month, Recount, Row, SiteName, bounds, epoch,
+    home, lending,
 };
 
 /// How long a change that frees and takes no share waits for a write to ride on. Under load, each
@@ -35,17 +36,35 @@ impl Machine {
         let stamp = self.stamp_config(sound.and_then(|ledger| ledger.config), alarm)?;
         let mut next = match sound {
             Some(ledger) => ledger.clone(),
-            None => epoch::begin(&self.member, self.replica, stored.as_deref(), &self.table, alarm.now)?,
+            None => epoch::begin(
+                &self.member,
+                self.replica,
+                stored.as_deref(),
+                &self.table,
+                alarm.now,
+            )?,
         };
         next.config = Some(stamp);
         next.row.gauges.policy = config.quota.as_ref().map(|quota| quota.policy);
         // The table holds the stored charter merged with all that were heard.
-        next.charter = self.table.charter().map(|charter| Charter { unknown: None, ..charter.clone() });
+        next.charter = self.table.charter().map(|charter| Charter {
+            unknown: None,
+            ..charter.clone()
+        });
 
-        self.admission.tidy(&mut next, self.replica, self.settings.borrow_timeout, alarm);
-        self.accounting.count(&mut next, self.replica, config.scope(), &self.settings, alarm, &mut self.effects);
+        self.admission
+            .tidy(&mut next, self.replica, self.settings.borrow_timeout, alarm);
+        self.accounting.count(
+            &mut next,
+            self.replica,
+            config.scope(),
+            &self.settings,
+            alarm,
+            &mut self.effects,
+        );
         next.total_reservations();
-        self.admission.refuse_outdated_releases(|uid| self.accounting.has_seen(uid), &mut self.effects);
+        self.admission
+            .refuse_outdated_releases(|uid| self.accounting.has_seen(uid), &mut self.effects);
         if let Some(charter) = &next.charter {
             lending::take(&mut next.row, &charter.roster, &self.table);
         }
@@ -64,7 +83,8 @@ impl Machine {
                 return None;
             }
         }
-        self.accounting.checkpoint(&mut next, sound, &self.settings, alarm);
+        self.accounting
+            .checkpoint(&mut next, sound, &self.settings, alarm);
         if sound.map(|ledger| &ledger.row) != Some(&next.row) {
             next.row.gauges.seq = next.row.gauges.seq.saturating_add(1);
         }
@@ -73,23 +93,34 @@ impl Machine {
 
     /// The site's queue, if this replica speaks for it.
     fn line(&self) -> Option<&Line> {
-        self.admission.line.as_deref().filter(|_| self.accounting.has_listed())
+        self.admission
+            .line
+            .as_deref()
+            .filter(|_| self.accounting.has_listed())
     }
 
     /// While a site is being renamed, replicas of both names run. The ledger goes to the accountant's.
     fn may_begin_epoch(&self, found: Option<&Ledger>, alarm: &mut Alarm) -> bool {
         let renamed = found.is_some_and(|ledger| *ledger.row.key.site() != self.member.site);
         (!renamed || self.accounting.is_leading())
-            && self.began_epoch.is_none_or(|at| alarm.reached(at + DISPUTE_PAUSE))
+            && self
+                .began_epoch
+                .is_none_or(|at| alarm.reached(at + DISPUTE_PAUSE))
     }
 
     /// The stamp to write, or nothing while this replica's configuration may be the older one.
-    fn stamp_config(&mut self, stored: Option<ConfigStamp>, alarm: &mut Alarm) -> Option<ConfigStamp> {
+    fn stamp_config(
+        &mut self,
+        stored: Option<ConfigStamp>,
+        alarm: &mut Alarm,
+    ) -> Option<ConfigStamp> {
         let configured = self.config.as_ref()?;
         if stored.is_some_and(|stamp| stamp.digest == configured.digest) {
             return stored;
         }
-        if self.stamped.is_some_and(|(digest, at)| digest == configured.digest && !alarm.reached(at + DISPUTE_PAUSE)) {
+        if self.stamped.is_some_and(|(digest, at)| {
+            digest == configured.digest && !alarm.reached(at + DISPUTE_PAUSE)
+        }) {
             return None;
         }
         let (_, seen_at) = self.stamp_seen?;
@@ -98,17 +129,30 @@ impl Machine {
             return None;
         }
         let changes = stored.map_or(0, |stamp| stamp.changes.saturating_add(1));
-        Some(ConfigStamp { digest: configured.digest, changes })
+        Some(ConfigStamp {
+            digest: configured.digest,
+            changes,
+        })
     }
 
     /// Spends free share in order: debts and `min` elsewhere, waiting pods, resting shares.
-    fn share_out(&mut self, next: &mut Ledger, stored: Option<&Ledger>, config: &Config, alarm: &mut Alarm) {
+    fn share_out(
+        &mut self,
+        next: &mut Ledger,
+        stored: Option<&Ledger>,
+        config: &Config,
+        alarm: &mut Alarm,
+    ) {
         let counted = next.counted == Some(config.scope());
         let founded = |charter: &Charter| charter.counted || charter.circulation.is_positive();
-        let Some(charter) = next.charter.clone().filter(|charter| counted && next.is_enrolled() && founded(charter))
+        let Some(charter) = next
+            .charter
+            .clone()
+            .filter(|charter| counted && next.is_enrolled() && founded(charter))
         else {
             let imminent = !counted || self.is_being_enrolled(next, config);
-            self.admission.refuse_all(imminent, alarm, &mut self.effects);
+            self.admission
+                .refuse_all(imminent, alarm, &mut self.effects);
             next.queue.clear();
             next.row.gauges.claims.clear();
             next.row.gauges.want = None;
@@ -117,7 +161,10 @@ impl Machine {
         let (roster, table, contact) = (&charter.roster, &self.table, &*self.contact);
 
         let budget_spent = config.is_budget_spent(table, alarm.now.second());
-        if let Some(next_month) = (budget_spent).then(|| Month::of(alarm.now.second()).end()).flatten() {
+        if let Some(next_month) = (budget_spent)
+            .then(|| Month::of(alarm.now.second()).end())
+            .flatten()
+        {
             alarm.reached_second(next_month);
         }
 
@@ -127,7 +174,9 @@ impl Machine {
         let urgent = lending::urgent_gifts(&pool, roster);
         let after_gifts;
         if !urgent.is_empty() {
-            urgent.into_iter().for_each(|(to, gpus)| next.row.give(&to, gpus));
+            urgent
+                .into_iter()
+                .for_each(|(to, gpus)| next.row.give(&to, gpus));
             after_gifts = next.row.clone();
             pool = Pool::gather(&after_gifts, roster, table, contact);
         }
@@ -138,9 +187,19 @@ impl Machine {
             budget_spent,
         };
         let ranking = self.admission.rank(next, &pool, &rules);
-        let waiting = self.admission.decide(next, &ranking, &rules, alarm, &mut self.effects);
-        next.row.gauges.claims = next.queue.iter().chain(next.claims.values().flatten()).copied().collect();
-        next.row.gauges.claims.sort_by_key(|claim| claim.since_millis);
+        let waiting = self
+            .admission
+            .decide(next, &ranking, &rules, alarm, &mut self.effects);
+        next.row.gauges.claims = next
+            .queue
+            .iter()
+            .chain(next.claims.values().flatten())
+            .copied()
+            .collect();
+        next.row
+            .gauges
+            .claims
+            .sort_by_key(|claim| claim.since_millis);
         next.row.gauges.claims.truncate(bounds::CLAIMS);
 
         let decided = next.row.clone();
@@ -158,8 +217,13 @@ impl Machine {
         for (to, gpus) in gifts {
             next.row.give(&to, gpus);
         }
-        let is_called_on = pool.others().any(|(_, site)| lending::calls_on(&next.row, site.row));
-        self.at_ease = charter.counted && next.row.gauges.want.is_none() && self.admission.is_empty() && !is_called_on;
+        let is_called_on = pool
+            .others()
+            .any(|(_, site)| lending::calls_on(&next.row, site.row));
+        self.at_ease = charter.counted
+            && next.row.gauges.want.is_none()
+            && self.admission.is_empty()
+            && !is_called_on;
     }
 
     /// An overdraft, and at the holder the excess over a lowered limit.
@@ -168,18 +232,29 @@ impl Machine {
         let excess = ledger.held_charter().map_or(Gpus::ZERO, Charter::excess);
         // The share for pods of an earlier epoch is not with the others: the recount will mint it.
         let recount_covers = || {
-            self.table.rows().any(|other| other.key.site() == row.key.site() && self.table.is_past(&other.key))
+            self.table
+                .rows()
+                .any(|other| other.key.site() == row.key.site() && self.table.is_past(&other.key))
                 && Recount::of(charter, row, &self.table, config).sum < charter.circulation
         };
-        if row.overdraft().is_positive() && recount_covers() { Gpus::ZERO } else { excess + row.overdraft() }
+        if row.overdraft().is_positive() && recount_covers() {
+            Gpus::ZERO
+        } else {
+            excess + row.overdraft()
+        }
     }
 
     /// Whether all who must act before this site can hold share are in contact.
     fn is_being_enrolled(&self, ledger: &Ledger, config: &Config) -> bool {
-        let reaches = |site: &SiteName| *site == self.member.site || self.contact.reaches_site(site);
-        let home =
-            ledger.charter.as_ref().map(|charter| &charter.home).or(config.quota.as_ref().map(|quota| &quota.home));
-        let majority = config.sites.keys().filter(|site| reaches(site)).count() * 2 > config.sites.len();
+        let reaches =
+            |site: &SiteName| *site == self.member.site || self.contact.reaches_site(site);
+        let home = ledger
+            .charter
+            .as_ref()
+            .map(|charter| &charter.home)
+            .or(config.quota.as_ref().map(|quota| &quota.home));
+        let majority =
+            config.sites.keys().filter(|site| reaches(site)).count() * 2 > config.sites.len();
         config.admits(&self.member) && home.is_some_and(reaches) && majority
     }
 }
@@ -187,19 +262,29 @@ impl Machine {
 /// Whether `next` only counts pods that had reservations, bills them, or resizes the backlog.
 fn can_linger(stored: &Ledger, next: &Ledger) -> bool {
     let (old, new) = (&stored.row.gauges, &next.row.gauges);
-    let has_changed =
-        next.reservations.len() < stored.reservations.len() || (new.running, new.backlog) != (old.running, old.backlog);
-    let reserves = next.reservations.iter().any(|(uid, held)| stored.reservations.get(uid) != Some(held));
+    let has_changed = next.reservations.len() < stored.reservations.len()
+        || (new.running, new.backlog) != (old.running, old.backlog);
+    let reserves = next
+        .reservations
+        .iter()
+        .any(|(uid, held)| stored.reservations.get(uid) != Some(held));
     if !has_changed || reserves || next.row.held() != stored.row.held() {
         return false;
     }
     let mut rest = Ledger {
-        row: Row { pods: stored.row.pods, ..next.row.clone() },
+        row: Row {
+            pods: stored.row.pods,
+            ..next.row.clone()
+        },
         reservations: stored.reservations.clone(),
         ..next.clone()
     };
     let gauges = &mut rest.row.gauges;
-    (gauges.reserved, gauges.running, gauges.recent, gauges.backlog) =
-        (old.reserved, old.running, old.recent, old.backlog);
+    (
+        gauges.reserved,
+        gauges.running,
+        gauges.recent,
+        gauges.backlog,
+    ) = (old.reserved, old.running, old.recent, old.backlog);
     rest == *stored
 }

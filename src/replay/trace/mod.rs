@@ -11,9 +11,26 @@ use crate::protocol::Gpus;
 use crate::workload::MAX_COST;
 
 /// Column names, less case, spaces and punctuation.
-const START: [&str; 8] =
-    ["start", "starttime", "started", "startedat", "begin", "creationtime", "created", "createdat"];
-const END: [&str; 8] = ["end", "endtime", "ended", "endedat", "finish", "finished", "finishedat", "deletiontime"];
+const START: [&str; 8] = [
+    "start",
+    "starttime",
+    "started",
+    "startedat",
+    "begin",
+    "creationtime",
+    "created",
+    "createdat",
+];
+const END: [&str; 8] = [
+    "end",
+    "endtime",
+    "ended",
+    "endedat",
+    "finish",
+    "finished",
+    "finishedat",
+    "deletiontime",
+];
 const GPUS: [&str; 5] = ["gpus", "gpu", "numgpu", "numgpus", "gpucount"];
 /// Thousandths of each GPU, as in Alibaba's traces.
 const MILLI: [&str; 1] = ["gpumilli"];
@@ -65,18 +82,44 @@ impl Trace {
             return Err(Unreadable::Encoding);
         }
         let (columns, records) = table(&text)?;
-        let cells =
-            |column: usize| records.iter().map(move |(line, record)| (*line, record.get(column).unwrap_or_default()));
-        let clock =
-            Clock::of(cells(columns.start).chain(cells(columns.end)).filter(|(_, cell)| !cell.is_empty()), hints)?;
-        let mut trace = Self { jobs: Vec::new(), sites: Vec::new(), skipped: 0, clock };
+        let cells = |column: usize| {
+            records
+                .iter()
+                .map(move |(line, record)| (*line, record.get(column).unwrap_or_default()))
+        };
+        let clock = Clock::of(
+            cells(columns.start)
+                .chain(cells(columns.end))
+                .filter(|(_, cell)| !cell.is_empty()),
+            hints,
+        )?;
+        let mut trace = Self {
+            jobs: Vec::new(),
+            sites: Vec::new(),
+            skipped: 0,
+            clock,
+        };
         for (line, record) in &records {
-            trace.add(record, &columns).map_err(|problem| Unreadable::Line { line: *line, problem })?;
+            trace
+                .add(record, &columns)
+                .map_err(|problem| Unreadable::Line {
+                    line: *line,
+                    problem,
+                })?;
         }
         // A pod with no end still runs when the trace ends.
-        let last = trace.jobs.iter().flat_map(|job| [job.start, job.end]).filter(|time| *time < Millis::MAX).max();
+        let last = trace
+            .jobs
+            .iter()
+            .flat_map(|job| [job.start, job.end])
+            .filter(|time| *time < Millis::MAX)
+            .max();
         let last = last.ok_or(Unreadable::Empty)?;
-        trace.jobs.iter_mut().filter(|job| job.end == Millis::MAX).for_each(|job| job.end = last + 1);
+        trace
+            .jobs
+            .iter_mut()
+            .filter(|job| job.end == Millis::MAX)
+            .for_each(|job| job.end = last + 1);
         Ok(trace)
     }
 
@@ -90,7 +133,11 @@ impl Trace {
     }
 
     fn add(&mut self, record: &csv::StringRecord, columns: &Columns) -> Result<(), String> {
-        if record.iter().skip(columns.count).any(|cell| !cell.is_empty()) {
+        if record
+            .iter()
+            .skip(columns.count)
+            .any(|cell| !cell.is_empty())
+        {
             return Err(format!(
                 "it has {} cells, and the header {}: is a number's comma not quoted?",
                 record.len(),
@@ -100,31 +147,54 @@ impl Trace {
         let cell = |column: usize| record.get(column).ok_or("it has too few cells");
         let mut gpus = amount(cell(columns.gpus)?)?;
         if let Some(column) = columns.milli {
-            gpus = Gpus::from_milli(gpus.milli().saturating_mul(amount(cell(column)?)?.units()) / 1000).min(MAX_COST);
+            gpus = Gpus::from_milli(
+                gpus.milli().saturating_mul(amount(cell(column)?)?.units()) / 1000,
+            )
+            .min(MAX_COST);
         }
         if !gpus.is_positive() {
             self.skipped += 1;
             return Ok(());
         }
-        let (start_text, end_text) = (cell(columns.start)?, record.get(columns.end).unwrap_or_default());
+        let (start_text, end_text) = (
+            cell(columns.start)?,
+            record.get(columns.end).unwrap_or_default(),
+        );
         let start = self.clock.read(start_text)?;
-        let end = if end_text.is_empty() { Millis::MAX } else { self.clock.read(end_text)? };
+        let end = if end_text.is_empty() {
+            Millis::MAX
+        } else {
+            self.clock.read(end_text)?
+        };
         if end < start {
-            return Err(format!("the pod ends at {end_text}, before it starts at {start_text}"));
+            return Err(format!(
+                "the pod ends at {end_text}, before it starts at {start_text}"
+            ));
         }
         let site = match columns.site.map(cell).transpose()?.map(str::to_lowercase) {
             None => 0,
             Some(name) if name.is_empty() => return Err("it names no site".to_owned()),
             // A stray mark would otherwise make one site into two.
             Some(name) if !is_site(&name) => {
-                return Err(format!("{name:?} is no site's name: use a to z, digits and dashes"));
+                return Err(format!(
+                    "{name:?} is no site's name: use a to z, digits and dashes"
+                ));
             }
-            Some(name) => self.sites.iter().position(|known| *known == name).unwrap_or_else(|| {
-                self.sites.push(name);
-                self.sites.len() - 1
-            }),
+            Some(name) => self
+                .sites
+                .iter()
+                .position(|known| *known == name)
+                .unwrap_or_else(|| {
+                    self.sites.push(name);
+                    self.sites.len() - 1
+                }),
         };
-        self.jobs.push(Job { start, end, gpus, site });
+        self.jobs.push(Job {
+            start,
+            end,
+            gpus,
+            site,
+        });
         Ok(())
     }
 }
@@ -143,14 +213,27 @@ fn table(text: &str) -> Result<(Columns, Vec<Record>), Unreadable> {
             .from_reader(text.as_bytes());
         let numbered = |record: csv::StringRecord| {
             // Its position is where the record before it ended, and empty lines may follow that.
-            let (line, byte) = record.position().map_or((0, 0), |position| (position.line(), position.byte() as usize));
-            (line + text.as_bytes()[byte..].iter().take_while(|byte| **byte == b'\n').count() as u64, record)
+            let (line, byte) = record.position().map_or((0, 0), |position| {
+                (position.line(), position.byte() as usize)
+            });
+            (
+                line + text.as_bytes()[byte..]
+                    .iter()
+                    .take_while(|byte| **byte == b'\n')
+                    .count() as u64,
+                record,
+            )
         };
         let mut records = reader.into_records().map_while(Result::ok).map(numbered);
-        let header = records.by_ref().take(TITLE_ROWS).find_map(|record| Some((Columns::of(&record)?, record.1)));
+        let header = records
+            .by_ref()
+            .take(TITLE_ROWS)
+            .find_map(|record| Some((Columns::of(&record)?, record.1)));
         if let Some((columns, header)) = header {
             // Files that were joined repeat their header.
-            let is_data = |(_, record): &Record| record.iter().any(|cell| !cell.is_empty()) && *record != header;
+            let is_data = |(_, record): &Record| {
+                record.iter().any(|cell| !cell.is_empty()) && *record != header
+            };
             return Ok((columns?, records.filter(is_data).collect()));
         }
     }
@@ -160,9 +243,14 @@ fn table(text: &str) -> Result<(Columns, Vec<Record>), Unreadable> {
 impl Columns {
     /// Nothing, if this is no header.
     fn of((line, record): &Record) -> Option<Result<Self, Unreadable>> {
-        let plain = |cell: &str| cell.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
+        let plain = |cell: &str| {
+            cell.to_lowercase()
+                .replace(|c: char| !c.is_alphanumeric(), "")
+        };
         let find = |names: &[&str]| -> Vec<usize> {
-            (0..record.len()).filter(|at| names.contains(&plain(&record[*at]).as_str())).collect()
+            (0..record.len())
+                .filter(|at| names.contains(&plain(&record[*at]).as_str()))
+                .collect()
         };
         let [start, end, gpus, milli, site] = [&START[..], &END, &GPUS, &MILLI, &SITE].map(find);
         let columns = Self {
@@ -173,26 +261,38 @@ impl Columns {
             site: site.first().copied(),
             count: record.len(),
         };
-        Some(match [start, end, gpus, milli, site].iter().find(|found| found.len() > 1) {
-            None => Ok(columns),
-            Some(found) => {
-                let problem = format!(
-                    "the columns {:?} and {:?} mean the same: rename one",
-                    &record[found[0]], &record[found[1]]
-                );
-                Err(Unreadable::Line { line: *line, problem })
-            }
-        })
+        Some(
+            match [start, end, gpus, milli, site]
+                .iter()
+                .find(|found| found.len() > 1)
+            {
+                None => Ok(columns),
+                Some(found) => {
+                    let problem = format!(
+                        "the columns {:?} and {:?} mean the same: rename one",
+                        &record[found[0]], &record[found[1]]
+                    );
+                    Err(Unreadable::Line {
+                        line: *line,
+                        problem,
+                    })
+                }
+            },
+        )
     }
 }
 
 fn is_site(name: &str) -> bool {
     name.ends_with(|c: char| c.is_ascii_alphanumeric())
-        && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._ ".contains(c))
+        && name
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-._ ".contains(c))
 }
 
 fn amount(text: &str) -> Result<Gpus, String> {
-    let gpus = parse_quantity(&plain_number(text)?).ok().filter(|gpus| *gpus <= MAX_COST);
+    let gpus = parse_quantity(&plain_number(text)?)
+        .ok()
+        .filter(|gpus| *gpus <= MAX_COST);
     gpus.ok_or_else(|| format!("{text:?} is not a number of GPUs, such as 2 or 0.5"))
 }
 
@@ -203,9 +303,11 @@ fn plain_number(text: &str) -> Result<String, String> {
     let (whole, rest) = text.rsplit_once(['.', ',']).unwrap_or((&text, ""));
     match marks.as_slice() {
         [] => Ok(text),
-        [','] if rest.len() == 3 && (1..=3).contains(&whole.len()) && !whole.starts_with('0') => Err(format!(
-            "{text:?} may be {whole}{rest} or {whole}.{rest}: save numbers without group separators, and with a point"
-        )),
+        [','] if rest.len() == 3 && (1..=3).contains(&whole.len()) && !whole.starts_with('0') => {
+            Err(format!(
+                "{text:?} may be {whole}{rest} or {whole}.{rest}: save numbers without group separators, and with a point"
+            ))
+        }
         [first, .., last] if first == last => Ok(text.replace(*first, "")),
         _ => Ok(format!("{}.{rest}", whole.replace(['.', ','], ""))),
     }
@@ -216,8 +318,13 @@ mod tests {
     use super::*;
 
     fn read(text: &str) -> Result<Vec<(i64, i64, usize)>, String> {
-        let trace = Trace::read(text.as_bytes(), Hints::default()).map_err(|error| error.to_string())?;
-        Ok(trace.jobs.iter().map(|job| ((job.end - job.start) / 1000, job.gpus.milli(), job.site)).collect())
+        let trace =
+            Trace::read(text.as_bytes(), Hints::default()).map_err(|error| error.to_string())?;
+        Ok(trace
+            .jobs
+            .iter()
+            .map(|job| ((job.end - job.start) / 1000, job.gpus.milli(), job.site))
+            .collect())
     }
 
     #[test]
@@ -229,9 +336,16 @@ mod tests {
             "start,end,gpus,site\n2026-12-25T10:00:00+01:00,2026-12-25 10:00:00Z,2,a\n\"Dec 1, 2026\",2 December 2026,.5,b",
             "creation_time,deletion_time,num_gpu,gpu_milli,site\r1798192800000,1798196400000,2,1000,a\r1798192800000,1798279200000,1,500,b",
         ] {
-            assert_eq!(read(text), Ok(vec![(3600, 2000, 0), (86_400, 500, 1)]), "{text}");
+            assert_eq!(
+                read(text),
+                Ok(vec![(3600, 2000, 0), (86_400, 500, 1)]),
+                "{text}"
+            );
         }
-        assert_eq!(read("start,end,gpus\n10,,1\n20,30,1"), Ok(vec![(20, 1000, 0), (10, 1000, 0)]));
+        assert_eq!(
+            read("start,end,gpus\n10,,1\n20,30,1"),
+            Ok(vec![(20, 1000, 0), (10, 1000, 0)])
+        );
     }
 
     #[test]
@@ -242,7 +356,10 @@ mod tests {
                 "line 3: \"01/02/2026\" may have its day or its month first: give --date-order",
             ),
             ("46381.25,46381.5,1", "--time-unit"),
-            ("0,5,1\n2026-12-25,2026-12-26,1", "line 3: \"2026-12-25\" is not a number"),
+            (
+                "0,5,1\n2026-12-25,2026-12-26,1",
+                "line 3: \"2026-12-25\" is not a number",
+            ),
             ("0,5,\"1,500\"", "may be 1500 or 1.500"),
             ("0,5,0,5", "line 2: it has 4 cells"),
             ("9,5,1", "line 2: the pod ends at 5"),
@@ -254,9 +371,19 @@ mod tests {
             assert!(error.contains(words), "{error}");
         }
         assert!(
-            read("start,created,end,gpus\n1,1,2,1").unwrap_err().contains("\"start\" and \"created\" mean the same")
+            read("start,created,end,gpus\n1,1,2,1")
+                .unwrap_err()
+                .contains("\"start\" and \"created\" mean the same")
         );
-        assert!(read("start,end,gpus,site\n1,2,1,desk.").unwrap_err().contains("\"desk.\" is no site's name"));
-        assert!(read("a,b\n1,2").unwrap_err().contains("no row names the columns"));
+        assert!(
+            read("start,end,gpus,site\n1,2,1,desk.")
+                .unwrap_err()
+                .contains("\"desk.\" is no site's name")
+        );
+        assert!(
+            read("a,b\n1,2")
+                .unwrap_err()
+                .contains("no row names the columns")
+        );
     }
 }

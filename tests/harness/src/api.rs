@@ -24,24 +24,34 @@ pub struct Refusal {
 
 /// A pod of one container that asks for `gpus`. A name that ends in a dash is a prefix.
 pub fn gpu_pod(name: &str, gpus: u64) -> Value {
-    let metadata = if name.ends_with('-') { json!({"generateName": name}) } else { json!({"name": name}) };
-    let container =
-        json!({"name": "main", "image": "trainer", "resources": {"limits": {"nvidia.com/gpu": gpus.to_string()}}});
+    let metadata = if name.ends_with('-') {
+        json!({"generateName": name})
+    } else {
+        json!({"name": name})
+    };
+    let container = json!({"name": "main", "image": "trainer", "resources": {"limits": {"nvidia.com/gpu": gpus.to_string()}}});
     json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": [container]}})
 }
 
 /// A timestamp of the API, as a Unix time.
 pub fn second(time: &Value) -> i64 {
-    time.as_str().and_then(|text| text.parse::<jiff::Timestamp>().ok()).expect("a timestamp").as_second()
+    time.as_str()
+        .and_then(|text| text.parse::<jiff::Timestamp>().ok())
+        .expect("a timestamp")
+        .as_second()
 }
 
 impl Api {
     pub async fn connect(kubeconfig: &Path) -> Self {
         let kubeconfig = Kubeconfig::read_from(kubeconfig).expect("a kubeconfig");
         let mut config =
-            kube::Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await.expect("a context");
+            kube::Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default())
+                .await
+                .expect("a context");
         config.default_retry = false;
-        Self { client: config.try_into().expect("a client") }
+        Self {
+            client: config.try_into().expect("a client"),
+        }
     }
 
     /// For any server on loopback that speaks JSON over plain HTTP.
@@ -55,26 +65,39 @@ impl Api {
 
     /// A `path` with no leading slash is one of our own resources, such as `gpuusages/vision`.
     pub async fn call(&self, method: Method, path: &str, body: &Value) -> Result<Value, Refusal> {
-        let uri =
-            if path.starts_with('/') { path.to_owned() } else { format!("/apis/gpupact.internal/v1alpha1/{path}") };
+        let uri = if path.starts_with('/') {
+            path.to_owned()
+        } else {
+            format!("/apis/gpupact.internal/v1alpha1/{path}")
+        };
         let content_type = match (&method, body) {
             (&Method::PATCH, Value::Array(_)) => "application/json-patch+json",
             (&Method::PATCH, _) => "application/merge-patch+json",
             _ => "application/json",
         };
-        let body = if body.is_null() { Vec::new() } else { body.to_string().into_bytes() };
+        let body = if body.is_null() {
+            Vec::new()
+        } else {
+            body.to_string().into_bytes()
+        };
         let request = Request::builder()
             .method(method)
             .uri(uri)
             .header("content-type", content_type)
             .body(body)
             .expect("a request");
-        let unanswered = |message: String| Refusal { code: 0, reason: String::new(), message };
+        let unanswered = |message: String| Refusal {
+            code: 0,
+            reason: String::new(),
+            message,
+        };
         match tokio::time::timeout(crate::PATIENCE, self.client.request_text(request)).await {
             Ok(Ok(text)) => Ok(serde_json::from_str(&text).unwrap_or(Value::String(text))),
-            Ok(Err(kube::Error::Api(status))) => {
-                Err(Refusal { code: status.code, reason: status.reason, message: status.message })
-            }
+            Ok(Err(kube::Error::Api(status))) => Err(Refusal {
+                code: status.code,
+                reason: status.reason,
+                message: status.message,
+            }),
             Ok(Err(error)) => Err(unanswered(error.to_string())),
             Err(elapsed) => Err(unanswered(elapsed.to_string())),
         }
@@ -95,8 +118,15 @@ impl Api {
 
     /// For a body or an answer that is no text, or too large to parse. Returns the API server's message if it refuses.
     pub async fn post_bytes(&self, path: &str, body: Vec<u8>) -> Result<(), String> {
-        let request = Request::post(path).header("content-type", "application/json").body(body).expect("a request");
-        self.client.request_stream(request).await.map(drop).map_err(|error| error.to_string())
+        let request = Request::post(path)
+            .header("content-type", "application/json")
+            .body(body)
+            .expect("a request");
+        self.client
+            .request_stream(request)
+            .await
+            .map(drop)
+            .map_err(|error| error.to_string())
     }
 
     /// An array is a JSON patch, and an object a merge patch.
@@ -105,7 +135,9 @@ impl Api {
     }
 
     pub async fn patch(&self, path: &str, patch: Value) -> Value {
-        self.try_patch(path, &patch).await.unwrap_or_else(|error| panic!("cannot patch {path}: {error:?}"))
+        self.try_patch(path, &patch)
+            .await
+            .unwrap_or_else(|error| panic!("cannot patch {path}: {error:?}"))
     }
 
     pub async fn try_delete(&self, path: &str) -> Result<Value, Refusal> {
@@ -113,31 +145,44 @@ impl Api {
     }
 
     pub async fn delete(&self, path: &str) {
-        self.try_delete(path).await.unwrap_or_else(|error| panic!("cannot delete {path}: {error:?}"));
+        self.try_delete(path)
+            .await
+            .unwrap_or_else(|error| panic!("cannot delete {path}: {error:?}"));
     }
 
     /// Creates one of our own resources.
     pub async fn create(&self, kind: &str, name: &str, spec: Value) -> Result<Value, Refusal> {
-        let object =
-            json!({"apiVersion": "gpupact.internal/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec});
-        self.post(&format!("{}s", kind.to_lowercase()), &object).await
+        let object = json!({"apiVersion": "gpupact.internal/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec});
+        self.post(&format!("{}s", kind.to_lowercase()), &object)
+            .await
     }
 
     pub async fn create_namespace(&self, name: &str, labels: Value) {
-        self.post("/api/v1/namespaces", &json!({"metadata": {"name": name, "labels": labels}}))
-            .await
-            .expect("a new namespace");
+        self.post(
+            "/api/v1/namespaces",
+            &json!({"metadata": {"name": name, "labels": labels}}),
+        )
+        .await
+        .expect("a new namespace");
     }
 
     /// Returns the pod's path.
     pub async fn create_pod(&self, namespace: &str, pod: &Value) -> Result<String, Refusal> {
         let pods = format!("/api/v1/namespaces/{namespace}/pods");
         let created = self.post(&pods, pod).await?;
-        Ok(format!("{pods}/{}", created["metadata"]["name"].as_str().unwrap_or_default()))
+        Ok(format!(
+            "{pods}/{}",
+            created["metadata"]["name"].as_str().unwrap_or_default()
+        ))
     }
 
     pub async fn dry_run(&self, namespace: &str, pod: &Value) -> Result<(), Refusal> {
-        self.post(&format!("/api/v1/namespaces/{namespace}/pods?dryRun=All"), pod).await.map(drop)
+        self.post(
+            &format!("/api/v1/namespaces/{namespace}/pods?dryRun=All"),
+            pod,
+        )
+        .await
+        .map(drop)
     }
 
     /// As the scheduler does.
@@ -146,28 +191,46 @@ impl Api {
     }
 
     pub async fn bind_to(&self, pod: &str, node: &str) {
-        let binding = json!({"metadata": {"name": pod.rsplit('/').next()}, "target": {"name": node}});
-        self.post(&format!("{pod}/binding"), &binding).await.expect("a binding");
+        let binding =
+            json!({"metadata": {"name": pod.rsplit('/').next()}, "target": {"name": node}});
+        self.post(&format!("{pod}/binding"), &binding)
+            .await
+            .expect("a binding");
     }
 
     /// A node that a real scheduler will use, with no kubelet behind it.
     pub async fn add_node(&self, name: &str, labels: Value, gpus: u64) {
         let capacity = json!({"cpu": "64", "memory": "256Gi", "pods": "1000", "nvidia.com/gpu": gpus.to_string()});
-        let status = json!({"capacity": capacity, "conditions": [{"type": "Ready", "status": "True"}]});
+        let status =
+            json!({"capacity": capacity, "conditions": [{"type": "Ready", "status": "True"}]});
         let node = json!({"metadata": {"name": name, "labels": labels}, "status": status});
         self.post("/api/v1/nodes", &node).await.expect("a new node");
-        self.patch(&format!("/api/v1/nodes/{name}"), json!({"spec": {"taints": null}})).await;
+        self.patch(
+            &format!("/api/v1/nodes/{name}"),
+            json!({"spec": {"taints": null}}),
+        )
+        .await;
     }
 
     /// The objects of a collection.
     pub async fn list(&self, path: &str) -> Vec<Value> {
-        let mut list = self.try_get(path).await.unwrap_or_else(|error| panic!("cannot list {path}: {error:?}"));
-        list["items"].as_array_mut().map(std::mem::take).unwrap_or_default()
+        let mut list = self
+            .try_get(path)
+            .await
+            .unwrap_or_else(|error| panic!("cannot list {path}: {error:?}"));
+        list["items"]
+            .as_array_mut()
+            .map(std::mem::take)
+            .unwrap_or_default()
     }
 
     /// As the kubelet does.
     pub async fn set_phase(&self, pod: &str, phase: &str) {
-        self.patch(&format!("{pod}/status"), json!({"status": {"phase": phase}})).await;
+        self.patch(
+            &format!("{pod}/status"),
+            json!({"status": {"phase": phase}}),
+        )
+        .await;
     }
 
     /// Ends a pod's container now, as a kubelet reports it.
@@ -188,23 +251,45 @@ impl Api {
     /// An object as it is now, and then after each change.
     pub async fn watch(&self, path: &str) -> impl Stream<Item = Value> + use<> {
         let (collection, name) = path.rsplit_once('/').expect("an object's path");
-        let uri = format!("{collection}?watch=true&resourceVersion=0&fieldSelector=metadata.name%3D{name}");
-        let lines = self.client.request_stream(Request::get(uri).body(Vec::new()).expect("a request")).await;
-        let events = lines.expect("a watch").lines().map(|line| serde_json::from_str::<Value>(&line.ok()?).ok());
+        let uri = format!(
+            "{collection}?watch=true&resourceVersion=0&fieldSelector=metadata.name%3D{name}"
+        );
+        let lines = self
+            .client
+            .request_stream(Request::get(uri).body(Vec::new()).expect("a request"))
+            .await;
+        let events = lines
+            .expect("a watch")
+            .lines()
+            .map(|line| serde_json::from_str::<Value>(&line.ok()?).ok());
         events.map(|event| event.unwrap_or_default()["object"].take())
     }
 
     /// Has both webhook configurations call this address, at the paths that they have.
     pub async fn point_webhooks_at(&self, address: std::net::SocketAddr) {
         for kind in ["validating", "mutating"] {
-            let configuration = format!("/apis/admissionregistration.k8s.io/v1/{kind}webhookconfigurations/gpupact");
+            let configuration = format!(
+                "/apis/admissionregistration.k8s.io/v1/{kind}webhookconfigurations/gpupact"
+            );
             let mut webhooks = self.get(&configuration).await["webhooks"].take();
-            for config in webhooks.as_array_mut().expect("webhooks").iter_mut().map(|hook| &mut hook["clientConfig"]) {
-                let before = config["service"]["path"].as_str().or(config["url"].as_str()).expect("a path");
-                let url = format!("https://{address}/{}", before.rsplit('/').next().unwrap_or_default());
+            for config in webhooks
+                .as_array_mut()
+                .expect("webhooks")
+                .iter_mut()
+                .map(|hook| &mut hook["clientConfig"])
+            {
+                let before = config["service"]["path"]
+                    .as_str()
+                    .or(config["url"].as_str())
+                    .expect("a path");
+                let url = format!(
+                    "https://{address}/{}",
+                    before.rsplit('/').next().unwrap_or_default()
+                );
                 *config = json!({"url": url, "caBundle": config["caBundle"]});
             }
-            self.patch(&configuration, json!({"webhooks": webhooks})).await;
+            self.patch(&configuration, json!({"webhooks": webhooks}))
+                .await;
         }
     }
 
@@ -217,15 +302,21 @@ impl Api {
     pub async fn row(&self, quota: &str, site: &str) -> Value {
         let usage = self.usage(quota).await;
         let mut rows = usage["sites"].as_array().into_iter().flatten();
-        rows.rfind(|row| row["name"] == site && row["retired"] != true).cloned().unwrap_or_default()
+        rows.rfind(|row| row["name"] == site && row["retired"] != true)
+            .cloned()
+            .unwrap_or_default()
     }
 
     /// A condition of an object, or null if that is about an older spec.
     pub async fn condition(&self, path: &str, kind: &str) -> Value {
         let object = self.get(path).await;
-        let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
+        let mut conditions = object["status"]["conditions"]
+            .as_array()
+            .into_iter()
+            .flatten();
         let current = |condition: &&Value| {
-            condition["type"] == kind && condition["observedGeneration"] == object["metadata"]["generation"]
+            condition["type"] == kind
+                && condition["observedGeneration"] == object["metadata"]["generation"]
         };
         conditions.find(current).cloned().unwrap_or_default()
     }

@@ -52,13 +52,21 @@ impl ApiProxy {
                 _ = stream.set_nodelay(true);
                 let (rules, upstream) = (rules.clone(), upstream.clone());
                 let service = service_fn(move |request: Request<Incoming>| {
-                    let action = rules.lock().expect("the rule")(&format!("{} {}", request.method(), request.uri()));
+                    let action = rules.lock().expect("the rule")(&format!(
+                        "{} {}",
+                        request.method(),
+                        request.uri()
+                    ));
                     answer(request, action, upstream.clone())
                 });
                 tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
             }
         });
-        Self { address, rule, _task: AbortOnDropHandle::new(task) }
+        Self {
+            address,
+            rule,
+            _task: AbortOnDropHandle::new(task),
+        }
     }
 
     pub fn set_rule(&self, rule: impl FnMut(&str) -> Action + Send + 'static) {
@@ -66,24 +74,37 @@ impl ApiProxy {
     }
 }
 
-async fn answer(request: Request<Incoming>, action: Action, upstream: Api) -> Result<Response<Body>, anyhow::Error> {
+async fn answer(
+    request: Request<Incoming>,
+    action: Action,
+    upstream: Api,
+) -> Result<Response<Body>, anyhow::Error> {
     let (mut parts, body) = request.into_parts();
     let body = body.collect().await?.to_bytes();
     let gate = match action {
         Action::Pass => None,
         Action::Rewrite(from, to) => {
             parts.headers.remove("host");
-            let lines = upstream.client.request_stream(Request::from_parts(parts, body.to_vec())).await?.lines();
-            let frames = lines.map_ok(move |line| Frame::data(Bytes::from(line.replace(from, to) + "\n")));
-            return Ok(Response::new(StreamBody::new(frames.map_err(kube::Error::ReadEvents)).boxed_unsync()));
+            let lines = upstream
+                .client
+                .request_stream(Request::from_parts(parts, body.to_vec()))
+                .await?
+                .lines();
+            let frames =
+                lines.map_ok(move |line| Frame::data(Bytes::from(line.replace(from, to) + "\n")));
+            return Ok(Response::new(
+                StreamBody::new(frames.map_err(kube::Error::ReadEvents)).boxed_unsync(),
+            ));
         }
         Action::Fail => {
-            let body = Full::from("a fault made by the test").map_err(|never: Infallible| match never {});
+            let body =
+                Full::from("a fault made by the test").map_err(|never: Infallible| match never {});
             return Ok(Response::builder().status(500).body(body.boxed_unsync())?);
         }
         Action::Stall => {
             return Ok(Response::new(
-                StreamBody::new(futures::stream::pending::<kube::Result<Frame<Bytes>>>()).boxed_unsync(),
+                StreamBody::new(futures::stream::pending::<kube::Result<Frame<Bytes>>>())
+                    .boxed_unsync(),
             ));
         }
         Action::Hold(gate, uri) => {
@@ -96,7 +117,10 @@ async fn answer(request: Request<Incoming>, action: Action, upstream: Api) -> Re
         if let Some(gate) = gate {
             gate.cancelled().await;
         }
-        upstream.client.send(Request::from_parts(parts, body.into())).await
+        upstream
+            .client
+            .send(Request::from_parts(parts, body.into()))
+            .await
     });
     Ok(forward.await??.map(BodyExt::boxed_unsync))
 }

@@ -40,7 +40,10 @@ impl ControlPlane {
         let dir = sandbox.dir().join(name);
         let token = format!("{:032x}", rand::random::<u128>());
         let accounts = crate::pki::new_key();
-        sandbox.write(&format!("{name}/tokens.csv"), format!("{token},admin,admin,system:masters\n"));
+        sandbox.write(
+            &format!("{name}/tokens.csv"),
+            format!("{token},admin,admin,system:masters\n"),
+        );
         sandbox.write(&format!("{name}/accounts.key"), accounts.serialize_pem());
         sandbox.write(&format!("{name}/accounts.pub"), accounts.public_key_pem());
         Authority::new(name).issue("127.0.0.1").write_to(&dir);
@@ -107,9 +110,17 @@ impl ControlPlane {
         command.args(&self.flags);
         self.keep(&self.api_server, command, "kube-apiserver");
         wait_for("the API server", async || {
-            let exit =
-                self.api_server.lock().expect("the API server").as_mut().and_then(|child| child.try_wait().ok()?);
-            assert!(exit.is_none(), "the kube-apiserver of {} has exited", self.name);
+            let exit = self
+                .api_server
+                .lock()
+                .expect("the API server")
+                .as_mut()
+                .and_then(|child| child.try_wait().ok()?);
+            assert!(
+                exit.is_none(),
+                "the kube-apiserver of {} has exited",
+                self.name
+            );
             self.admin.try_get("/readyz").await?;
             self.admin.try_get("/api/v1/namespaces/default").await
         })
@@ -121,7 +132,10 @@ impl ControlPlane {
         self.start_client(
             &self.controller_manager,
             "kube-controller-manager",
-            &[format!("--controllers={controllers}"), "--use-service-account-credentials".to_owned()],
+            &[
+                format!("--controllers={controllers}"),
+                "--use-service-account-credentials".to_owned(),
+            ],
         );
     }
 
@@ -132,18 +146,38 @@ impl ControlPlane {
     /// It gets the API server's feature gates.
     fn start_client(&self, place: &Mutex<Option<Child>>, program: &str, flags: &[String]) {
         let mut command = self.sandbox.command(tool(program));
-        command.arg("--kubeconfig").arg(&self.kubeconfig).args(["--leader-elect=false", "--secure-port=0"]).args(flags);
-        command.args(self.flags.iter().filter(|flag| flag.starts_with("--feature-gates")));
+        command
+            .arg("--kubeconfig")
+            .arg(&self.kubeconfig)
+            .args(["--leader-elect=false", "--secure-port=0"])
+            .args(flags);
+        command.args(
+            self.flags
+                .iter()
+                .filter(|flag| flag.starts_with("--feature-gates")),
+        );
         self.keep(place, command, program);
     }
 
     /// A kubeconfig for a service account in `default`, which is made with no rights.
     pub async fn account(&self, name: &str) -> PathBuf {
         let accounts = "/api/v1/namespaces/default/serviceaccounts";
-        self.admin.post(accounts, &json!({"metadata": {"name": name}})).await.expect("a new account");
-        let token = self.admin.post(&format!("{accounts}/{name}/token"), &json!({"spec": {}})).await.expect("a token");
-        let config = kubeconfig(&[(&self.name, self.cluster(), token["status"]["token"].as_str().unwrap_or_default())]);
-        self.sandbox.write(&format!("{}/{name}.kubeconfig", self.name), config)
+        self.admin
+            .post(accounts, &json!({"metadata": {"name": name}}))
+            .await
+            .expect("a new account");
+        let token = self
+            .admin
+            .post(&format!("{accounts}/{name}/token"), &json!({"spec": {}}))
+            .await
+            .expect("a token");
+        let config = kubeconfig(&[(
+            &self.name,
+            self.cluster(),
+            token["status"]["token"].as_str().unwrap_or_default(),
+        )]);
+        self.sandbox
+            .write(&format!("{}/{name}.kubeconfig", self.name), config)
     }
 
     /// The API server as a service account that may edit this namespace, and nothing else. The first call makes it.
@@ -152,7 +186,10 @@ impl ControlPlane {
         if !tenants.contains_key(namespace) {
             let token = crate::tenant::enrol(&self.admin, namespace).await;
             let config = kubeconfig(&[(&self.name, self.cluster(), &token)]);
-            let config = self.sandbox.write(&format!("{}/tenants/{namespace}.kubeconfig", self.name), config);
+            let config = self.sandbox.write(
+                &format!("{}/tenants/{namespace}.kubeconfig", self.name),
+                config,
+            );
             tenants.insert(namespace.to_owned(), Api::connect(&config).await);
         }
         tenants[namespace].clone()
@@ -160,7 +197,9 @@ impl ControlPlane {
 
     pub async fn save_snapshot(&self) {
         let mut command = self.sandbox.command(tool("etcdctl"));
-        command.args(["--endpoints", &self.etcd_client, "snapshot", "save"]).arg(self.dir.join("snapshot.db"));
+        command
+            .args(["--endpoints", &self.etcd_client, "snapshot", "save"])
+            .arg(self.dir.join("snapshot.db"));
         self.sandbox.run(command).await.ok();
     }
 
@@ -170,8 +209,13 @@ impl ControlPlane {
         kill(&mut self.etcd.lock().expect("etcd"));
         std::fs::remove_dir_all(self.dir.join("etcd")).expect("etcd's data");
         // From etcd 3.6 on, only etcdutl restores.
-        let mut command = self.sandbox.command(find_tool("etcdutl").unwrap_or_else(|| tool("etcdctl")));
-        command.args(["snapshot", "restore"]).arg(self.dir.join("snapshot.db")).args(self.member_flags());
+        let mut command = self
+            .sandbox
+            .command(find_tool("etcdutl").unwrap_or_else(|| tool("etcdctl")));
+        command
+            .args(["snapshot", "restore"])
+            .arg(self.dir.join("snapshot.db"))
+            .args(self.member_flags());
         self.sandbox.run(command).await.ok();
         self.start_etcd();
         self.start_api_server().await;
@@ -181,15 +225,27 @@ impl ControlPlane {
 
     /// Ends the cluster for good.
     pub fn stop(&self) {
-        for process in [&self.scheduler, &self.controller_manager, &self.api_server, &self.etcd] {
+        for process in [
+            &self.scheduler,
+            &self.controller_manager,
+            &self.api_server,
+            &self.etcd,
+        ] {
             kill(&mut process.lock().expect("a process"));
         }
     }
 
     fn start_etcd(&self) {
         let mut command = self.sandbox.command(tool("etcd"));
-        command.args(self.member_flags()).args(["--listen-peer-urls", &self.etcd_peer]);
-        command.args(["--listen-client-urls", &self.etcd_client, "--advertise-client-urls", &self.etcd_client]);
+        command
+            .args(self.member_flags())
+            .args(["--listen-peer-urls", &self.etcd_peer]);
+        command.args([
+            "--listen-client-urls",
+            &self.etcd_client,
+            "--advertise-client-urls",
+            &self.etcd_client,
+        ]);
         // etcd before 3.5 refuses to start on Arm without this.
         command.env("ETCD_UNSUPPORTED_ARCH", "arm64");
         self.keep(&self.etcd, command, "etcd");
@@ -204,7 +260,10 @@ impl ControlPlane {
     }
 
     fn keep(&self, place: &Mutex<Option<Child>>, command: Command, program: &str) {
-        *place.lock().expect("a process") = Some(self.sandbox.spawn(command, &format!("{}-{program}.log", self.name)));
+        *place.lock().expect("a process") = Some(
+            self.sandbox
+                .spawn(command, &format!("{}-{program}.log", self.name)),
+        );
     }
 }
 
@@ -216,15 +275,24 @@ impl Drop for ControlPlane {
 
 /// The minor version of the API server that the fleets run: 34 for 1.34.3.
 pub fn kubernetes_minor() -> u32 {
-    let output = Command::new(tool("kube-apiserver")).arg("--version").output().expect("the API server's version");
-    let minor = String::from_utf8_lossy(&output.stdout).split('.').nth(1).and_then(|minor| minor.parse().ok());
+    let output = Command::new(tool("kube-apiserver"))
+        .arg("--version")
+        .output()
+        .expect("the API server's version");
+    let minor = String::from_utf8_lossy(&output.stdout)
+        .split('.')
+        .nth(1)
+        .and_then(|minor| minor.parse().ok());
     minor.expect("a version such as v1.34.3")
 }
 
 /// A kubeconfig with a context for each name, cluster and token. The first is the current one.
 pub fn kubeconfig(contexts: &[(&str, Value, &str)]) -> String {
     let each = |entry: fn(&str, &Value, &str) -> Value| -> Vec<Value> {
-        contexts.iter().map(|(name, cluster, token)| entry(name, cluster, token)).collect()
+        contexts
+            .iter()
+            .map(|(name, cluster, token)| entry(name, cluster, token))
+            .collect()
     };
     let config = json!({
         "apiVersion": "v1",

@@ -64,7 +64,10 @@ impl Builder {
     /// The webhook configurations stay as they are shipped, so they can be applied again. The API servers reach the
     /// Service that those name through a tunnel, as with konnectivity.
     pub fn through_service(self) -> Self {
-        Self { through_service: true, ..self }
+        Self {
+            through_service: true,
+            ..self
+        }
     }
 
     pub fn replicas(self, replicas: usize) -> Self {
@@ -73,7 +76,8 @@ impl Builder {
 
     /// A flag for every controller, as `--name=value`. It replaces one of the same name.
     pub fn flag(mut self, flag: &str) -> Self {
-        self.flags.retain(|earlier| earlier.split('=').next() != flag.split('=').next());
+        self.flags
+            .retain(|earlier| earlier.split('=').next() != flag.split('=').next());
         self.flags.push(flag.to_owned());
         self
     }
@@ -86,17 +90,26 @@ impl Builder {
 
     /// No peer certificates and no `GpuSite`s.
     pub fn without_peers(self) -> Self {
-        Self { peers: false, ..self }
+        Self {
+            peers: false,
+            ..self
+        }
     }
 
     /// Puts an [`ApiProxy`](crate::ApiProxy) in front of each API server, for its controller only.
     pub fn api_proxy(self) -> Self {
-        Self { api_proxy: true, ..self }
+        Self {
+            api_proxy: true,
+            ..self
+        }
     }
 
     /// The API servers call the webhook with a client certificate, and the controllers demand it.
     pub fn client_certificate(self) -> Self {
-        Self { client_certificate: true, ..self }
+        Self {
+            client_certificate: true,
+            ..self
+        }
     }
 
     /// The site gets no address.
@@ -108,9 +121,19 @@ impl Builder {
     /// Clusters with gpupact installed, but no `GpuSite` and no controller running.
     pub async fn install(self, names: &[&str]) -> Fleet {
         let (sandbox, authority) = (Arc::new(Sandbox::default()), Authority::new("fleet"));
-        let sites =
-            join_all(names.iter().map(|name| Site::install(sandbox.clone(), name, name, &self, &authority))).await;
-        Fleet { sites, authority, links: BTreeMap::new(), builder: self, sandbox }
+        let sites = join_all(
+            names
+                .iter()
+                .map(|name| Site::install(sandbox.clone(), name, name, &self, &authority)),
+        )
+        .await;
+        Fleet {
+            sites,
+            authority,
+            links: BTreeMap::new(),
+            builder: self,
+            sandbox,
+        }
     }
 
     /// Returns once every site is in contact with every other.
@@ -128,7 +151,10 @@ impl Builder {
 impl Index<&str> for Fleet {
     type Output = Site;
     fn index(&self, name: &str) -> &Site {
-        self.sites.iter().find(|site| site.name == name).unwrap_or_else(|| panic!("there is no site {name}"))
+        self.sites
+            .iter()
+            .find(|site| site.name == name)
+            .unwrap_or_else(|| panic!("there is no site {name}"))
     }
 }
 
@@ -143,7 +169,13 @@ impl Fleet {
         let contexts: Vec<_> = self
             .sites
             .iter()
-            .map(|site| (site.name.as_str(), site.plane.cluster(), site.plane.token.as_str()))
+            .map(|site| {
+                (
+                    site.name.as_str(),
+                    site.plane.cluster(),
+                    site.plane.token.as_str(),
+                )
+            })
             .collect();
         self.sandbox.write("kubeconfig", kubeconfig(&contexts))
     }
@@ -151,7 +183,9 @@ impl Fleet {
     /// With that kubeconfig, and the plugin that lies beside the controller. `arguments` are split at spaces.
     pub async fn kubectl(&self, arguments: &str) -> Output {
         let mut command = self.sandbox.command(tool("kubectl"));
-        command.env("KUBECONFIG", self.kubeconfig()).envs(self.builder.binary.parent().map(|dir| ("PATH", dir)));
+        command
+            .env("KUBECONFIG", self.kubeconfig())
+            .envs(self.builder.binary.parent().map(|dir| ("PATH", dir)));
         command.args(arguments.split(' '));
         self.sandbox.run(command).await
     }
@@ -173,7 +207,12 @@ impl Fleet {
     pub async fn wait_for_contact(&self) {
         for site in self.sites.iter().filter(|_| self.builder.peers) {
             for other in self.sites.iter().filter(|other| other.name != site.name) {
-                site.wait_for_reason(&format!("gpusites/{}", other.name), "Connected", "InContact").await;
+                site.wait_for_reason(
+                    &format!("gpusites/{}", other.name),
+                    "Connected",
+                    "InContact",
+                )
+                .await;
             }
         }
     }
@@ -181,24 +220,33 @@ impl Fleet {
     /// Applies a quota, and a namespace of the same name under it with its tenant, at every site. Unless `spec`
     /// says otherwise, its home is the first site. Returns once it is in effect everywhere.
     pub async fn add_quota(&self, name: &str, mut spec: Value) {
-        let defaults =
-            [("home", json!(self.sites[0].name)), ("namespaceSelector", json!({"matchLabels": {"team": name}}))];
+        let defaults = [
+            ("home", json!(self.sites[0].name)),
+            ("namespaceSelector", json!({"matchLabels": {"team": name}})),
+        ];
         for (field, value) in defaults {
-            spec.as_object_mut().expect("a spec").entry(field).or_insert(value);
+            spec.as_object_mut()
+                .expect("a spec")
+                .entry(field)
+                .or_insert(value);
         }
         for site in &self.sites {
             site.create_namespace(name, json!({"team": name})).await;
             // Now, so that a test's first create writes nothing else, and may meet an API server that is down.
             site.tenant(name).await;
-            site.create("GpuQuota", name, spec.clone()).await.expect("a valid quota");
+            site.create("GpuQuota", name, spec.clone())
+                .await
+                .expect("a valid quota");
         }
         self.wait_until_in_effect(name).await;
     }
 
     pub async fn wait_until_in_effect(&self, quota: &str) {
         for site in &self.sites {
-            site.wait_for_reason(&format!("gpuquotas/{quota}"), "Ready", "Enrolled").await;
-            site.wait_for_reason(&format!("gpuquotas/{quota}"), "LimitInEffect", "InEffect").await;
+            site.wait_for_reason(&format!("gpuquotas/{quota}"), "Ready", "Enrolled")
+                .await;
+            site.wait_for_reason(&format!("gpuquotas/{quota}"), "LimitInEffect", "InEffect")
+                .await;
         }
     }
 
@@ -211,15 +259,21 @@ impl Fleet {
 
     /// Waits until every site's `GpuUsage` shows these shares, in the order of the sites, and this use.
     pub async fn wait_for_shares(&self, quota: &str, shares: &[u64], in_use: u64) {
-        let expected =
-            json!({"shares": shares.iter().map(u64::to_string).collect::<Vec<_>>(), "inUse": in_use.to_string()});
+        let expected = json!({"shares": shares.iter().map(u64::to_string).collect::<Vec<_>>(), "inUse": in_use.to_string()});
         for site in &self.sites {
-            wait_until(&format!("the usage at {}", site.name), expected.clone(), async || {
-                let shares =
-                    join_all(self.sites.iter().map(async |other| site.row(quota, &other.name).await["share"].take()))
-                        .await;
-                json!({"shares": shares, "inUse": site.usage(quota).await["inUse"]})
-            })
+            wait_until(
+                &format!("the usage at {}", site.name),
+                expected.clone(),
+                async || {
+                    let shares = join_all(
+                        self.sites
+                            .iter()
+                            .map(async |other| site.row(quota, &other.name).await["share"].take()),
+                    )
+                    .await;
+                    json!({"shares": shares, "inUse": site.usage(quota).await["inUse"]})
+                },
+            )
             .await;
         }
     }
@@ -234,12 +288,26 @@ impl Fleet {
     pub async fn rebuild(&mut self, name: &str) {
         self[name].destroy();
         let id = format!("{name}-{:04x}", rand::random::<u16>());
-        let rebuilt = Site::install(self.sandbox.clone(), name, &id, &self.builder, &self.authority).await;
-        let place = self.sites.iter().position(|site| site.name == name).expect("a site of that name");
+        let rebuilt = Site::install(
+            self.sandbox.clone(),
+            name,
+            &id,
+            &self.builder,
+            &self.authority,
+        )
+        .await;
+        let place = self
+            .sites
+            .iter()
+            .position(|site| site.name == name)
+            .expect("a site of that name");
         let old = std::mem::replace(&mut self.sites[place], rebuilt);
         self.list_sites_at(name).await;
         self[name].start().await;
-        let (addresses, endpoints) = (self[name].peers.lock().expect("the endpoints").clone(), old.peers.clone());
+        let (addresses, endpoints) = (
+            self[name].peers.lock().expect("the endpoints").clone(),
+            old.peers.clone(),
+        );
         drop(old);
         *endpoints.lock().expect("the endpoints") = addresses;
     }
@@ -251,9 +319,13 @@ impl Fleet {
             if other.name != name && !self.builder.dial_out_only.contains(&other.name) {
                 let link = Link::new(self.sandbox.listen(), other.peers.clone());
                 addresses.push(link.address.to_string());
-                self.links.insert((name.to_owned(), other.name.clone()), link);
+                self.links
+                    .insert((name.to_owned(), other.name.clone()), link);
             }
-            self[name].create("GpuSite", &other.name, json!({"addresses": addresses})).await.expect("a valid site");
+            self[name]
+                .create("GpuSite", &other.name, json!({"addresses": addresses}))
+                .await
+                .expect("a valid site");
         }
     }
 }

@@ -41,7 +41,11 @@ pub const PATIENCE: Duration = Duration::from_secs(90);
 
 /// The root of the repository.
 pub fn root() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("the harness is in tests/").to_owned()
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .ancestors()
+        .nth(2)
+        .expect("the harness is in tests/")
+        .to_owned()
 }
 
 /// Polls until `probe` succeeds. If it never does, the panic shows its last error.
@@ -50,14 +54,24 @@ pub async fn wait_for<T, E: Debug>(what: &str, mut probe: impl AsyncFnMut() -> R
     loop {
         match probe().await {
             Ok(found) => return found,
-            Err(last) => assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}; last saw {last:?}"),
+            Err(last) => assert!(
+                began.elapsed() < PATIENCE,
+                "gave up waiting for {what}; last saw {last:?}"
+            ),
         }
-        tokio::time::sleep((began.elapsed() / 10).clamp(Duration::from_millis(20), Duration::from_millis(250))).await;
+        tokio::time::sleep(
+            (began.elapsed() / 10).clamp(Duration::from_millis(20), Duration::from_millis(250)),
+        )
+        .await;
     }
 }
 
 /// Polls until `probe` gives `expected`.
-pub async fn wait_until<T: PartialEq<U> + Debug, U: Debug>(what: &str, expected: U, mut probe: impl AsyncFnMut() -> T) {
+pub async fn wait_until<T: PartialEq<U> + Debug, U: Debug>(
+    what: &str,
+    expected: U,
+    mut probe: impl AsyncFnMut() -> T,
+) {
     let what = format!("{what} to be {expected:?}");
     wait_for(&what, async || {
         let seen = probe().await;

@@ -47,7 +47,11 @@ impl Link {
                 while connections.try_join_next().is_some() {}
             }
         });
-        Self { address, state, _task: AbortOnDropHandle::new(task) }
+        Self {
+            address,
+            state,
+            _task: AbortOnDropHandle::new(task),
+        }
     }
 
     pub fn set(&self, state: LinkState) {
@@ -61,7 +65,9 @@ async fn carry(client: TcpStream, backends: Vec<SocketAddr>, states: watch::Rece
     if *states.borrow() == LinkState::Cut {
         return;
     }
-    let Ok(server) = TcpStream::connect(backends.as_slice()).await else { return };
+    let Ok(server) = TcpStream::connect(backends.as_slice()).await else {
+        return;
+    };
     _ = (client.set_nodelay(true), server.set_nodelay(true));
     let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
         (client.into_split(), server.into_split());
@@ -74,17 +80,27 @@ async fn carry(client: TcpStream, backends: Vec<SocketAddr>, states: watch::Rece
     if silenced {
         // Neither side learns that the other has given up.
         let (mut one, mut other) = (tokio::io::sink(), tokio::io::sink());
-        _ = tokio::join!(tokio::io::copy(&mut from_client, &mut one), tokio::io::copy(&mut from_server, &mut other));
+        _ = tokio::join!(
+            tokio::io::copy(&mut from_client, &mut one),
+            tokio::io::copy(&mut from_server, &mut other)
+        );
     }
 }
 
-async fn pump(from: &mut OwnedReadHalf, to: &mut OwnedWriteHalf, states: &watch::Receiver<LinkState>) {
+async fn pump(
+    from: &mut OwnedReadHalf,
+    to: &mut OwnedWriteHalf,
+    states: &watch::Receiver<LinkState>,
+) {
     let (sender, mut queue) = mpsc::channel::<(Option<Instant>, Vec<u8>)>(256);
     let read = async move {
         let mut buffer = vec![0; 32 * 1024];
         while let Ok(length @ 1..) = from.read(&mut buffer).await {
-            let due =
-                if let LinkState::Delayed(delay) = *states.borrow() { Some(Instant::now() + delay) } else { None };
+            let due = if let LinkState::Delayed(delay) = *states.borrow() {
+                Some(Instant::now() + delay)
+            } else {
+                None
+            };
             if sender.send((due, buffer[..length].to_vec())).await.is_err() {
                 break;
             }

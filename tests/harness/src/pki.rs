@@ -1,6 +1,9 @@
 //! Throwaway certificates.
 
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair};
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa,
+    KeyPair,
+};
 
 pub struct Authority(CertifiedIssuer<'static, KeyPair>);
 
@@ -31,10 +34,20 @@ impl Authority {
     pub fn issue(&self, name: &str) -> Credentials {
         let mut params = CertificateParams::new([name.to_owned()]).expect("a valid name");
         params.distinguished_name.push(DnType::CommonName, name);
-        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
+        params.extended_key_usages = vec![
+            ExtendedKeyUsagePurpose::ServerAuth,
+            ExtendedKeyUsagePurpose::ClientAuth,
+        ];
         let key = new_key();
-        let certificate = params.signed_by(&key, &self.0).expect("a certificate").pem();
-        Credentials { ca: self.0.pem(), certificate, key: key.serialize_pem() }
+        let certificate = params
+            .signed_by(&key, &self.0)
+            .expect("a certificate")
+            .pem();
+        Credentials {
+            ca: self.0.pem(),
+            certificate,
+            key: key.serialize_pem(),
+        }
     }
 }
 
@@ -42,7 +55,11 @@ impl Credentials {
     /// Writes `ca.crt`, `tls.crt` and `tls.key`.
     pub fn write_to(&self, dir: &std::path::Path) {
         std::fs::create_dir_all(dir).expect("a directory for certificates");
-        for (file, pem) in [("ca.crt", &self.ca), ("tls.crt", &self.certificate), ("tls.key", &self.key)] {
+        for (file, pem) in [
+            ("ca.crt", &self.ca),
+            ("tls.crt", &self.certificate),
+            ("tls.key", &self.key),
+        ] {
             std::fs::write(dir.join(file), pem).expect("a certificate file");
         }
     }

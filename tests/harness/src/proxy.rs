@@ -52,7 +52,11 @@ impl Proxy {
                 });
             }
         });
-        Self { address, tunnels, _task: AbortOnDropHandle::new(task) }
+        Self {
+            address,
+            tunnels,
+            _task: AbortOnDropHandle::new(task),
+        }
     }
 
     /// The different tunnels that were asked for since the last call.
@@ -80,11 +84,17 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Stream for S {}
 async fn carry(client: impl Stream, server: SocketAddr, record: Tunnels) -> io::Result<()> {
     let mut client = BufReader::new(client);
     let is_socks = client.fill_buf().await?.first() == Some(&SOCKS5);
-    let tunnel = if is_socks { accept_socks(&mut client).await? } else { accept_connect(&mut client).await? };
+    let tunnel = if is_socks {
+        accept_socks(&mut client).await?
+    } else {
+        accept_connect(&mut client).await?
+    };
     record.lock().expect("the tunnels").push(tunnel);
     let mut server = TcpStream::connect(server).await?;
     server.set_nodelay(true)?;
-    tokio::io::copy_bidirectional(&mut client, &mut server).await.map(drop)
+    tokio::io::copy_bidirectional(&mut client, &mut server)
+        .await
+        .map(drop)
 }
 
 async fn accept_connect(client: &mut BufReader<impl Stream>) -> io::Result<Tunnel> {
@@ -95,13 +105,18 @@ async fn accept_connect(client: &mut BufReader<impl Stream>) -> io::Result<Tunne
     };
     let mut login = None;
     while let Some(line) = lines.next_line().await? {
-        let Some((header, value)) = line.split_once(": ") else { break };
+        let Some((header, value)) = line.split_once(": ") else {
+            break;
+        };
         if header.eq_ignore_ascii_case("proxy-authorization") {
             login = Some(value.to_owned());
         }
     }
     client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await?;
-    Ok(Tunnel { to: to.to_owned(), login })
+    Ok(Tunnel {
+        to: to.to_owned(),
+        login,
+    })
 }
 
 /// RFC 1928, with the passwords of RFC 1929.
@@ -110,19 +125,32 @@ async fn accept_socks(client: &mut impl Stream) -> io::Result<Tunnel> {
     const IPV4: u8 = 1;
     client.read_u8().await?;
     let mut login = None;
-    if counted_text(client).await?.as_bytes().contains(&BY_PASSWORD) {
+    if counted_text(client)
+        .await?
+        .as_bytes()
+        .contains(&BY_PASSWORD)
+    {
         client.write_all(&[SOCKS5, BY_PASSWORD]).await?;
         client.read_u8().await?;
-        login = Some(format!("{}:{}", counted_text(client).await?, counted_text(client).await?));
+        login = Some(format!(
+            "{}:{}",
+            counted_text(client).await?,
+            counted_text(client).await?
+        ));
         client.write_all(&[1, 0]).await?;
     } else {
         client.write_all(&[SOCKS5, 0]).await?;
     }
     let [_version, _command, _reserved, kind] = client.read_u32().await?.to_be_bytes();
-    let host =
-        if kind == IPV4 { Ipv4Addr::from(client.read_u32().await?).to_string() } else { counted_text(client).await? };
+    let host = if kind == IPV4 {
+        Ipv4Addr::from(client.read_u32().await?).to_string()
+    } else {
+        counted_text(client).await?
+    };
     let to = format!("{host}:{}", client.read_u16().await?);
-    client.write_all(&[SOCKS5, 0, 0, IPV4, 0, 0, 0, 0, 0, 0]).await?;
+    client
+        .write_all(&[SOCKS5, 0, 0, IPV4, 0, 0, 0, 0, 0, 0])
+        .await?;
     Ok(Tunnel { to, login })
 }
 
@@ -135,8 +163,12 @@ async fn counted_text(client: &mut impl Stream) -> io::Result<String> {
 
 #[expect(deprecated, reason = "the product uses ring too")]
 fn acceptor(identity: &Credentials) -> TlsAcceptor {
-    let chain = vec![CertificateDer::from_pem_slice(identity.certificate.as_bytes()).expect("a certificate")];
+    let chain = vec![
+        CertificateDer::from_pem_slice(identity.certificate.as_bytes()).expect("a certificate"),
+    ];
     let key = PrivateKeyDer::from_pem_slice(identity.key.as_bytes()).expect("a key");
-    let config = rustls::ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key);
+    let config = rustls::ServerConfig::builder()
+        .with_no_client_auth()
+        .with_single_cert(chain, key);
     TlsAcceptor::from(Arc::new(config.expect("valid credentials")))
 }

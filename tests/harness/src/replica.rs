@@ -27,7 +27,8 @@ pub struct Replica {
 impl Replica {
     /// Starts the process, and adds it to the site's Services once it is ready.
     pub async fn start(&self) {
-        *self.process.lock().expect("the process") = Some(self.sandbox.spawn(self.command(), &self.log));
+        *self.process.lock().expect("the process") =
+            Some(self.sandbox.spawn(self.command(), &self.log));
         self.wait_until_ready().await;
     }
 
@@ -35,7 +36,10 @@ impl Replica {
     pub async fn wait_until_ready(&self) {
         wait_for("the controller", async || {
             assert!(self.is_running(), "the controller has exited");
-            self.http_get("/readyz").await.filter(|answer| answer.starts_with("HTTP/1.1 200")).ok_or("not ready")
+            self.http_get("/readyz")
+                .await
+                .filter(|answer| answer.starts_with("HTTP/1.1 200"))
+                .ok_or("not ready")
         })
         .await;
         self.set_ready(true);
@@ -64,11 +68,21 @@ impl Replica {
     pub fn memory(&self, figure: &str) -> Option<u64> {
         let id = self.process.lock().expect("the process").as_ref()?.id();
         let status = std::fs::read_to_string(format!("/proc/{id}/status")).ok()?;
-        status.lines().find(|line| line.starts_with(figure))?.split_whitespace().nth(1)?.parse().ok()
+        status
+            .lines()
+            .find(|line| line.starts_with(figure))?
+            .split_whitespace()
+            .nth(1)?
+            .parse()
+            .ok()
     }
 
     pub fn is_running(&self) -> bool {
-        self.process.lock().expect("the process").as_mut().is_some_and(|child| matches!(child.try_wait(), Ok(None)))
+        self.process
+            .lock()
+            .expect("the process")
+            .as_mut()
+            .is_some_and(|child| matches!(child.try_wait(), Ok(None)))
     }
 
     /// `kill -9`
@@ -81,8 +95,16 @@ impl Replica {
     pub async fn terminate(&self) -> bool {
         self.signal("TERM").await;
         self.set_ready(false);
-        let exited = || self.process.lock().expect("the process").as_mut().and_then(|child| child.try_wait().ok()?);
-        wait_for("the controller to exit", async || exited().ok_or("running")).await.success()
+        let exited = || {
+            self.process
+                .lock()
+                .expect("the process")
+                .as_mut()
+                .and_then(|child| child.try_wait().ok()?)
+        };
+        wait_for("the controller to exit", async || exited().ok_or("running"))
+            .await
+            .success()
     }
 
     /// SIGSTOP, or SIGCONT. Connections that are open stay open.
@@ -98,7 +120,9 @@ impl Replica {
     /// The value of the first sample of a metric whose line has `labels`.
     pub async fn metric(&self, name: &str, labels: &str) -> Option<f64> {
         let text = self.http_get("/metrics").await?;
-        let line = text.lines().find(|line| line.starts_with(&format!("{name}{{")) && line.contains(labels))?;
+        let line = text
+            .lines()
+            .find(|line| line.starts_with(&format!("{name}{{")) && line.contains(labels))?;
         line.rsplit(' ').next()?.parse().ok()
     }
 
@@ -118,11 +142,18 @@ impl Replica {
     pub async fn http_get(&self, path: &str) -> Option<String> {
         let mut stream = TcpStream::connect(self.metrics).await.ok()?;
         stream
-            .write_all(format!("GET {path} HTTP/1.1\r\nhost: gpupact\r\nconnection: close\r\n\r\n").as_bytes())
+            .write_all(
+                format!("GET {path} HTTP/1.1\r\nhost: gpupact\r\nconnection: close\r\n\r\n")
+                    .as_bytes(),
+            )
             .await
             .ok()?;
         let mut answer = String::new();
-        stream.read_to_string(&mut answer).await.ok().map(|_| answer)
+        stream
+            .read_to_string(&mut answer)
+            .await
+            .ok()
+            .map(|_| answer)
     }
 
     fn command(&self) -> Command {
@@ -138,7 +169,13 @@ impl Replica {
     }
 
     async fn signal(&self, signal: &str) {
-        let id = self.process.lock().expect("the process").as_ref().map(Child::id).expect("the controller runs");
+        let id = self
+            .process
+            .lock()
+            .expect("the process")
+            .as_ref()
+            .map(Child::id)
+            .expect("the controller runs");
         let mut command = self.sandbox.command("sh");
         command.args(["-c", &format!("kill -s {signal} {id}")]);
         self.sandbox.run(command).await.ok();

@@ -34,7 +34,11 @@ pub struct Output {
 
 impl Default for Sandbox {
     fn default() -> Self {
-        let dir = tempfile::Builder::new().prefix("gpupact-").tempdir().expect("a temporary directory").keep();
+        let dir = tempfile::Builder::new()
+            .prefix("gpupact-")
+            .tempdir()
+            .expect("a temporary directory")
+            .keep();
         let spawn = |command: &mut Command| {
             command
                 .stdin(Stdio::piped())
@@ -45,8 +49,17 @@ impl Default for Sandbox {
                 .expect("sh and cat")
         };
         let anchor = spawn(&mut Command::new("cat"));
-        let reaper = spawn(Command::new("sh").args(["-c", REAPER, "reaper", &anchor.id().to_string()]).arg(&dir));
-        Self { dir, anchor, reaper, ports: Mutex::default() }
+        let reaper = spawn(
+            Command::new("sh")
+                .args(["-c", REAPER, "reaper", &anchor.id().to_string()])
+                .arg(&dir),
+        );
+        Self {
+            dir,
+            anchor,
+            reaper,
+            ports: Mutex::default(),
+        }
     }
 }
 
@@ -58,7 +71,8 @@ impl Sandbox {
     /// Writes a file under the sandbox, and returns its path.
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> PathBuf {
         let path = self.dir.join(name);
-        std::fs::create_dir_all(path.parent().expect("a parent")).expect("a directory in the sandbox");
+        std::fs::create_dir_all(path.parent().expect("a parent"))
+            .expect("a directory in the sandbox");
         std::fs::write(&path, contents).expect("a file in the sandbox");
         path
     }
@@ -66,7 +80,10 @@ impl Sandbox {
     pub fn address(&self) -> SocketAddr {
         let (free, locks) = &mut *self.ports.lock().expect("the ports");
         for _ in 0..10_000 {
-            if let Some(address) = free.pop().map(|port| SocketAddr::from(([127, 0, 0, 1], port))) {
+            if let Some(address) = free
+                .pop()
+                .map(|port| SocketAddr::from(([127, 0, 0, 1], port)))
+            {
                 // Connecting, unlike binding, leaves no socket for a fork in another thread to inherit.
                 if std::net::TcpStream::connect(address).is_err() {
                     return address;
@@ -85,23 +102,39 @@ impl Sandbox {
 
     pub fn listen(&self) -> tokio::net::TcpListener {
         let listener = TcpListener::bind("127.0.0.1:0").expect("a port on loopback");
-        listener.set_nonblocking(true).expect("a non-blocking socket");
+        listener
+            .set_nonblocking(true)
+            .expect("a non-blocking socket");
         tokio::net::TcpListener::from_std(listener).expect("a runtime")
     }
 
     /// A command in the sandbox's process group, which sees none of the user's settings.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
-        command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path))).env("HOME", &self.dir);
-        command.current_dir(crate::root()).stdin(Stdio::null()).process_group(self.anchor.id().cast_signed());
+        command
+            .env_clear()
+            .envs(std::env::var_os("PATH").map(|path| ("PATH", path)))
+            .env("HOME", &self.dir);
+        command
+            .current_dir(crate::root())
+            .stdin(Stdio::null())
+            .process_group(self.anchor.id().cast_signed());
         command
     }
 
     /// Starts `command`, appending what it prints to the file `log`.
     pub fn spawn(&self, mut command: Command, log: &str) -> Child {
-        let log = OpenOptions::new().create(true).append(true).open(self.dir.join(log)).expect("a log file");
-        command.stdout(log.try_clone().expect("a log file")).stderr(log);
-        command.spawn().unwrap_or_else(|error| panic!("cannot start {:?}: {error}", command.get_program()))
+        let log = OpenOptions::new()
+            .create(true)
+            .append(true)
+            .open(self.dir.join(log))
+            .expect("a log file");
+        command
+            .stdout(log.try_clone().expect("a log file"))
+            .stderr(log);
+        command
+            .spawn()
+            .unwrap_or_else(|error| panic!("cannot start {:?}: {error}", command.get_program()))
     }
 
     pub async fn run(&self, command: Command) -> Output {
@@ -116,15 +149,30 @@ impl Sandbox {
     }
 
     fn print_logs(&self) {
-        let files = std::fs::read_dir(&self.dir).into_iter().flatten().flatten().map(|entry| entry.path());
-        let mut logs: Vec<PathBuf> = files.filter(|path| path.extension() == Some("log".as_ref())).collect();
+        let files = std::fs::read_dir(&self.dir)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path());
+        let mut logs: Vec<PathBuf> = files
+            .filter(|path| path.extension() == Some("log".as_ref()))
+            .collect();
         logs.sort();
         for path in logs {
-            let (name, text) =
-                (path.file_name().unwrap_or_default().display(), std::fs::read_to_string(&path).unwrap_or_default());
+            let (name, text) = (
+                path.file_name().unwrap_or_default().display(),
+                std::fs::read_to_string(&path).unwrap_or_default(),
+            );
             let lines: Vec<&str> = text.lines().collect();
-            let shown = if name.to_string().contains("gpupact") { 40 } else { 3 };
-            eprintln!("--- the end of {name}\n{}", lines[lines.len().saturating_sub(shown)..].join("\n"));
+            let shown = if name.to_string().contains("gpupact") {
+                40
+            } else {
+                3
+            };
+            eprintln!(
+                "--- the end of {name}\n{}",
+                lines[lines.len().saturating_sub(shown)..].join("\n")
+            );
         }
     }
 }
@@ -152,13 +200,17 @@ impl Output {
 pub fn find_tool(name: &str) -> Option<PathBuf> {
     let assets = std::env::var_os("KUBEBUILDER_ASSETS").map(PathBuf::from);
     let path = std::env::var_os("PATH").unwrap_or_default();
-    let dirs = assets.into_iter().chain([crate::root().join("target/tools/bin")]).chain(std::env::split_paths(&path));
+    let dirs = assets
+        .into_iter()
+        .chain([crate::root().join("target/tools/bin")])
+        .chain(std::env::split_paths(&path));
     dirs.map(|dir| dir.join(name)).find(|path| path.is_file())
 }
 
 pub fn tool(name: &str) -> PathBuf {
-    find_tool(name)
-        .unwrap_or_else(|| panic!("{name} is not in KUBEBUILDER_ASSETS or on PATH: run `make tools` to install it"))
+    find_tool(name).unwrap_or_else(|| {
+        panic!("{name} is not in KUBEBUILDER_ASSETS or on PATH: run `make tools` to install it")
+    })
 }
 
 /// Ends a process at once, as `kill -9` does.

@@ -14,7 +14,8 @@ use crate::link::{Endpoints, Link};
 use crate::sandbox::{Output, Sandbox, tool};
 use crate::{Api, ApiProxy, Authority, Refusal, Replica, gpu_pod, wait_for, wait_until};
 
-const LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/gpupact-system/leases/gpupact-accountant";
+const LEASE: &str =
+    "/apis/coordination.k8s.io/v1/namespaces/gpupact-system/leases/gpupact-accountant";
 
 /// Dereferences to its API server, as an administrator. Only `create_pod` and `dry_run` go as a tenant.
 pub struct Site {
@@ -61,10 +62,14 @@ impl Site {
             server_flags.push(egress_flag(&sandbox, id, &socket));
         }
         let plane = ControlPlane::start(sandbox.clone(), id, server_flags).await;
-        let kubectl = async |arguments: &str| kubectl(&sandbox, &plane.kubeconfig, arguments).await.ok();
+        let kubectl =
+            async |arguments: &str| kubectl(&sandbox, &plane.kubeconfig, arguments).await.ok();
         for (flag, dir) in [("-f", "crds"), ("-k", "deploy")] {
             let mut apply = sandbox.command(tool("kubectl"));
-            apply.env("KUBECONFIG", &plane.kubeconfig).args(["apply", flag]).arg(builder.manifests.join(dir));
+            apply
+                .env("KUBECONFIG", &plane.kubeconfig)
+                .args(["apply", flag])
+                .arg(builder.manifests.join(dir));
             sandbox.run(apply).await.ok();
         }
         if tunnel.is_none() {
@@ -72,14 +77,19 @@ impl Site {
         }
         wait_for("the CRDs", async || plane.admin.try_get("gpusites").await).await;
 
-        let token = kubectl("create token gpupact --namespace gpupact-system --duration 720h").await;
+        let token =
+            kubectl("create token gpupact --namespace gpupact-system --duration 720h").await;
         let write_config = |cluster: Value| {
-            sandbox.write(&format!("{id}/gpupact.kubeconfig"), kubeconfig(&[(id, cluster, token.trim())]))
+            sandbox.write(
+                &format!("{id}/gpupact.kubeconfig"),
+                kubeconfig(&[(id, cluster, token.trim())]),
+            )
         };
         let config = write_config(plane.cluster());
         let mut api_proxy = None;
         if builder.api_proxy {
-            let proxy = api_proxy.insert(ApiProxy::new(sandbox.listen(), Api::connect(&config).await));
+            let proxy =
+                api_proxy.insert(ApiProxy::new(sandbox.listen(), Api::connect(&config).await));
             write_config(json!({"server": format!("http://{}", proxy.address)}));
         }
 
@@ -94,7 +104,8 @@ impl Site {
             "--log-format=text".to_owned(),
         ]);
         let replica = |number: usize| {
-            let (webhook, peer, metrics) = (sandbox.address(), sandbox.address(), sandbox.address());
+            let (webhook, peer, metrics) =
+                (sandbox.address(), sandbox.address(), sandbox.address());
             let (owner, config, flags) = (sandbox.clone(), config.clone(), flags.clone());
             let command = Box::new(move |binary: &Path| {
                 let mut command = owner.command(binary);
@@ -106,7 +117,10 @@ impl Site {
                 ]);
                 command
             });
-            let (services, log) = ([webhooks.clone(), peers.clone()], format!("{id}-gpupact-{number}.log"));
+            let (services, log) = (
+                [webhooks.clone(), peers.clone()],
+                format!("{id}-gpupact-{number}.log"),
+            );
             Replica {
                 webhook,
                 peer,
@@ -138,7 +152,13 @@ impl Site {
         for replica in self.replicas.iter().filter(|replica| !replica.is_running()) {
             replica.start().await;
         }
-        wait_for("the webhook", async || self.plane.admin.dry_run("default", &gpu_pod("probe-", 1)).await).await;
+        wait_for("the webhook", async || {
+            self.plane
+                .admin
+                .dry_run("default", &gpu_pod("probe-", 1))
+                .await
+        })
+        .await;
     }
 
     /// The API server as a service account that may edit this namespace, and nothing else.
@@ -148,7 +168,10 @@ impl Site {
 
     /// As the namespace's tenant. Returns the pod's path.
     pub async fn create_pod(&self, namespace: &str, pod: &Value) -> Result<String, Refusal> {
-        self.tenant(namespace).await.create_pod(namespace, pod).await
+        self.tenant(namespace)
+            .await
+            .create_pod(namespace, pod)
+            .await
     }
 
     /// As the namespace's tenant.
@@ -173,12 +196,19 @@ impl Site {
 
     /// Takes peer connections at `address` too, for as long as the result is kept.
     pub async fn expose(&self, address: SocketAddr) -> Link {
-        Link::new(tokio::net::TcpListener::bind(address).await.expect("a free address"), self.peers.clone())
+        Link::new(
+            tokio::net::TcpListener::bind(address)
+                .await
+                .expect("a free address"),
+            self.peers.clone(),
+        )
     }
 
     /// A field of a Secret in gpupact's namespace.
     pub async fn secret(&self, name: &str, field: &str) -> String {
-        let mut secret = self.get(&format!("/api/v1/namespaces/gpupact-system/secrets/{name}")).await;
+        let mut secret = self
+            .get(&format!("/api/v1/namespaces/gpupact-system/secrets/{name}"))
+            .await;
         let bytes: k8s_openapi::ByteString =
             serde_json::from_value(secret["data"][field].take()).expect("such a Secret");
         String::from_utf8(bytes.0).expect("text")
@@ -187,12 +217,23 @@ impl Site {
     /// Gives the controller the certificates in its Secret, as a kubelet would.
     pub async fn mount_peer_secret(&self) {
         let field = async |field: &str| self.secret("gpupact-peer-tls", field).await;
-        let (ca, certificate, key) = (field("ca.crt").await, field("tls.crt").await, field("tls.key").await);
-        crate::Credentials { ca, certificate, key }.write_to(&self.peer_tls_dir);
+        let (ca, certificate, key) = (
+            field("ca.crt").await,
+            field("tls.crt").await,
+            field("tls.key").await,
+        );
+        crate::Credentials {
+            ca,
+            certificate,
+            key,
+        }
+        .write_to(&self.peer_tls_dir);
     }
 
     pub fn api_proxy(&self) -> &ApiProxy {
-        self.api_proxy.as_ref().expect("the fleet was built with an API proxy")
+        self.api_proxy
+            .as_ref()
+            .expect("the fleet was built with an API proxy")
     }
 
     pub async fn cluster_id(&self) -> Value {
@@ -204,9 +245,15 @@ impl Site {
         wait_for("an accountant", async || {
             let holder = self.get(LEASE).await["spec"]["holderIdentity"].take();
             let holds = |replica: &&Replica| {
-                holder.as_str().is_some_and(|holder| holder.ends_with(&replica.webhook.to_string()))
+                holder
+                    .as_str()
+                    .is_some_and(|holder| holder.ends_with(&replica.webhook.to_string()))
             };
-            self.replicas.iter().filter(|replica| replica.is_running()).find(holds).ok_or(holder.clone())
+            self.replicas
+                .iter()
+                .filter(|replica| replica.is_running())
+                .find(holds)
+                .ok_or(holder.clone())
         })
         .await
     }
@@ -214,41 +261,59 @@ impl Site {
     /// The accountant, and the other of two replicas.
     pub async fn pair(&self) -> (&Replica, &Replica) {
         let accountant = self.accountant().await;
-        (accountant, self.replicas.iter().find(|other| other.webhook != accountant.webhook).expect("a second replica"))
+        (
+            accountant,
+            self.replicas
+                .iter()
+                .find(|other| other.webhook != accountant.webhook)
+                .expect("a second replica"),
+        )
     }
 
     /// A new ledger makes one more write when the reservation time has passed.
     pub async fn wait_for_new_ledgers(&self) {
-        let has_waited =
-            |ledger: &Value| ledger["spec"]["state"].as_str().is_some_and(|state| state.contains(r#""waited":true"#));
-        wait_until("the new ledgers' last writes", true, async || self.list("gpuledgers").await.iter().all(has_waited))
-            .await;
+        let has_waited = |ledger: &Value| {
+            ledger["spec"]["state"]
+                .as_str()
+                .is_some_and(|state| state.contains(r#""waited":true"#))
+        };
+        wait_until("the new ledgers' last writes", true, async || {
+            self.list("gpuledgers").await.iter().all(has_waited)
+        })
+        .await;
     }
 
     /// Waits until this site's own entry in a `GpuUsage` has the fields of `expected`.
     pub async fn wait_for_row(&self, quota: &str, expected: Value) {
-        wait_until(&format!("the row of {}", self.name), expected.clone(), async || {
-            let row = self.row(quota, &self.name).await;
-            expected
-                .as_object()
-                .into_iter()
-                .flatten()
-                .map(|(field, _)| (field.clone(), row[field].clone()))
-                .collect::<Value>()
-        })
+        wait_until(
+            &format!("the row of {}", self.name),
+            expected.clone(),
+            async || {
+                let row = self.row(quota, &self.name).await;
+                expected
+                    .as_object()
+                    .into_iter()
+                    .flatten()
+                    .map(|(field, _)| (field.clone(), row[field].clone()))
+                    .collect::<Value>()
+            },
+        )
         .await;
     }
 }
 
 async fn kubectl(sandbox: &Sandbox, kubeconfig: &PathBuf, arguments: &str) -> Output {
     let mut command = sandbox.command(tool("kubectl"));
-    command.env("KUBECONFIG", kubeconfig).args(arguments.split(' '));
+    command
+        .env("KUBECONFIG", kubeconfig)
+        .args(arguments.split(' '));
     sandbox.run(command).await
 }
 
 /// A flag that has the API server make its calls into the cluster through the proxy at `socket`.
 fn egress_flag(sandbox: &Sandbox, id: &str, socket: &Path) -> String {
-    let connection = json!({"proxyProtocol": "HTTPConnect", "transport": {"uds": {"udsName": socket}}});
+    let connection =
+        json!({"proxyProtocol": "HTTPConnect", "transport": {"uds": {"udsName": socket}}});
     let config = json!({
         "apiVersion": "apiserver.k8s.io/v1beta1",
         "kind": "EgressSelectorConfiguration",
@@ -259,21 +324,32 @@ fn egress_flag(sandbox: &Sandbox, id: &str, socket: &Path) -> String {
 }
 
 /// Flags for the controller and for the API server, so that the one calls the other with a certificate.
-fn client_certificate_flags(sandbox: &Sandbox, id: &str, authority: &Authority) -> ([String; 2], String) {
+fn client_certificate_flags(
+    sandbox: &Sandbox,
+    id: &str,
+    authority: &Authority,
+) -> ([String; 2], String) {
     let dir = sandbox.dir().join(id).join("caller");
     authority.issue("kube-apiserver").write_to(&dir);
-    let user = json!({"client-certificate": dir.join("tls.crt"), "client-key": dir.join("tls.key")});
-    let users = json!({"apiVersion": "v1", "kind": "Config", "users": [{"name": "*", "user": user}]});
+    let user =
+        json!({"client-certificate": dir.join("tls.crt"), "client-key": dir.join("tls.key")});
+    let users =
+        json!({"apiVersion": "v1", "kind": "Config", "users": [{"name": "*", "user": user}]});
     let users = sandbox.write(&format!("{id}/caller/kubeconfig"), users.to_string());
     let plugin = json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "WebhookAdmissionConfiguration", "kubeConfigFile": users});
     let plugins = ["ValidatingAdmissionWebhook", "MutatingAdmissionWebhook"]
         .map(|name| json!({"name": name, "configuration": plugin}));
-    let admission =
-        json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "AdmissionConfiguration", "plugins": plugins});
-    let admission = sandbox.write(&format!("{id}/caller/admission.json"), admission.to_string());
+    let admission = json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "AdmissionConfiguration", "plugins": plugins});
+    let admission = sandbox.write(
+        &format!("{id}/caller/admission.json"),
+        admission.to_string(),
+    );
     let controller = [
         format!("--webhook-client-ca={}", dir.join("ca.crt").display()),
         "--webhook-client-name=kube-apiserver".to_owned(),
     ];
-    (controller, format!("--admission-control-config-file={}", admission.display()))
+    (
+        controller,
+        format!("--admission-control-config-file={}", admission.display()),
+    )
 }

@@ -17,7 +17,11 @@ const ROLES: [&str; 2] = ["system:aggregate-to-view", "system:aggregate-to-edit"
 pub(crate) async fn enrol(admin: &Api, namespace: &str) -> String {
     let ensure = async |collection: &str, object| {
         if let Err(refusal) = admin.post(collection, &object).await {
-            assert_eq!(refusal.reason, "AlreadyExists", "cannot make a tenant in {namespace}: {}", refusal.message);
+            assert_eq!(
+                refusal.reason, "AlreadyExists",
+                "cannot make a tenant in {namespace}: {}",
+                refusal.message
+            );
         }
     };
     let accounts = format!("/api/v1/namespaces/{namespace}/serviceaccounts");
@@ -28,7 +32,11 @@ pub(crate) async fn enrol(admin: &Api, namespace: &str) -> String {
             "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": role},
             "subjects": [{"kind": "ServiceAccount", "name": TENANT, "namespace": namespace}],
         });
-        ensure(&format!("/apis/rbac.authorization.k8s.io/v1/namespaces/{namespace}/rolebindings"), binding).await;
+        ensure(
+            &format!("/apis/rbac.authorization.k8s.io/v1/namespaces/{namespace}/rolebindings"),
+            binding,
+        )
+        .await;
     }
 
     let question = json!({"spec": {
@@ -36,12 +44,23 @@ pub(crate) async fn enrol(admin: &Api, namespace: &str) -> String {
         "resourceAttributes": {"namespace": namespace, "verb": "create", "resource": "pods"},
     }});
     wait_until("the tenant's right to create pods", true, async || {
-        let answer = admin.post("/apis/authorization.k8s.io/v1/subjectaccessreviews", &question).await;
+        let answer = admin
+            .post(
+                "/apis/authorization.k8s.io/v1/subjectaccessreviews",
+                &question,
+            )
+            .await;
         answer.is_ok_and(|answer| answer["status"]["allowed"] == true)
     })
     .await;
 
     let request = json!({"spec": {"expirationSeconds": 30 * 86_400}});
-    let token = admin.post(&format!("{accounts}/{TENANT}/token"), &request).await.expect("a token");
-    token["status"]["token"].as_str().expect("a token").to_owned()
+    let token = admin
+        .post(&format!("{accounts}/{TENANT}/token"), &request)
+        .await
+        .expect("a token");
+    token["status"]["token"]
+        .as_str()
+        .expect("a token")
+        .to_owned()
 }

@@ -24,7 +24,10 @@ pub async fn connect_tls(
     let config = match own {
         None => config.with_no_client_auth(),
         Some(own) => {
-            let chain = vec![CertificateDer::from_pem_slice(own.certificate.as_bytes()).expect("valid credentials")];
+            let chain = vec![
+                CertificateDer::from_pem_slice(own.certificate.as_bytes())
+                    .expect("valid credentials"),
+            ];
             config
                 .with_client_auth_cert(
                     chain,

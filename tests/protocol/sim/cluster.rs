@@ -59,7 +59,10 @@ pub enum Fate {
 
 impl Cluster {
     pub fn row(&self) -> Option<&Row> {
-        self.ledger.as_ref().filter(|_| !self.is_copy).map(|ledger| &ledger.row)
+        self.ledger
+            .as_ref()
+            .filter(|_| !self.is_copy)
+            .map(|ledger| &ledger.row)
     }
 
     /// What its pods truly hold.
@@ -68,7 +71,9 @@ impl Cluster {
     }
 
     pub fn live_pods(&self, now: Second) -> impl Iterator<Item = (&PodName, &Pod)> {
-        self.pods.iter().filter(move |(_, pod)| !pod.life.is_over(now))
+        self.pods
+            .iter()
+            .filter(move |(_, pod)| !pod.life.is_over(now))
     }
 }
 
@@ -98,28 +103,62 @@ impl World {
     }
 
     pub fn existing(&self) -> Vec<usize> {
-        (0..self.clusters.len()).filter(|at| self.clusters[*at].exists).collect()
+        (0..self.clusters.len())
+            .filter(|at| self.clusters[*at].exists)
+            .collect()
     }
 
     /// Begins a create, and returns its place in `creates`.
     pub fn request(&mut self, at: usize, name: Option<&str>, gpus: Gpus, fate: Fate) -> usize {
         let uid = PodUid::from(format!("p{}", self.creates.len()).as_str());
-        self.admit(at, Entrant { name: name.unwrap_or(uid.as_str()).into(), uid, gpus }, fate)
+        self.admit(
+            at,
+            Entrant {
+                name: name.unwrap_or(uid.as_str()).into(),
+                uid,
+                gpus,
+            },
+            fate,
+        )
     }
 
     pub fn admit(&mut self, at: usize, pod: Entrant, fate: Fate) -> usize {
         let (number, Entrant { uid, name, gpus }) = (self.creates.len(), pod.clone());
-        note!(self, "{} is asked for {uid} ({name}): {gpus} GPUs, {fate:?}", self.clusters[at].member);
+        note!(
+            self,
+            "{} is asked for {uid} ({name}): {gpus} GPUs, {fate:?}",
+            self.clusters[at].member
+        );
         let (began, answer) = (self.now, None);
-        self.creates.push(Create { cluster: at, name, uid, gpus, began, fate, answer, is_over: false });
+        self.creates.push(Create {
+            cluster: at,
+            name,
+            uid,
+            gpus,
+            began,
+            fate,
+            answer,
+            is_over: false,
+        });
         let replicas = self.running_at(at);
-        let Some(id) = self.pick(&replicas) else { return number };
+        let Some(id) = self.pick(&replicas) else {
+            return number;
+        };
         let ticket = Ticket(number as u64);
         self.with_replica(id, move |world| {
             let now = world.clock(id);
             let deadline = now.mono + Duration::from_micros(BORROW_TIMEOUT);
             let gated = matches!(fate, Fate::Ungates { .. });
-            world.handle(id, Event::Admit(Request { ticket, pod, gated, since_millis: now.unix_millis, deadline }));
+            world.handle(
+                id,
+                Event::Admit(Request {
+                    ticket,
+                    pod,
+                    gated,
+                    since_millis: now.unix_millis,
+                    deadline,
+                }),
+            );
             world.later(id, BORROW_TIMEOUT + 1000 * MS, move |world| {
                 if world.creates[number].answer.is_none() {
                     world.handle(id, Event::Withdraw(ticket));
@@ -133,14 +172,26 @@ impl World {
         let number = ticket.0 as usize;
         note!(self, "{} answers p{number}: {verdict:?}", self.label(id));
         let create = &mut self.creates[number];
-        assert!(create.answer.replace((verdict, self.now)).is_none(), "p{number} was answered twice");
+        assert!(
+            create.answer.replace((verdict, self.now)).is_none(),
+            "p{number} was answered twice"
+        );
         match create.fate {
             _ if verdict.is_err() => {}
             Fate::Fails => {}
-            Fate::Withdrawn => self.later(id, MS, move |world| world.handle(id, Event::Withdraw(ticket))),
+            Fate::Withdrawn => self.later(id, MS, move |world| {
+                world.handle(id, Event::Withdraw(ticket))
+            }),
             Fate::Ungates { after } => self.after(after, move |world| {
                 world.creates[number].is_over = true;
-                let Create { cluster, ref name, ref uid, gpus, began, .. } = world.creates[number];
+                let Create {
+                    cluster,
+                    ref name,
+                    ref uid,
+                    gpus,
+                    began,
+                    ..
+                } = world.creates[number];
                 let (name, uid) = (name.clone(), uid.clone());
                 if world.now <= began + CREATE_DEADLINE && world.dequeue(cluster, &uid) {
                     world.land(cluster, name, uid, gpus, true);
@@ -150,7 +201,13 @@ impl World {
                 world.creates[number].is_over = true;
                 let create = &world.creates[number];
                 if world.now <= create.began + CREATE_DEADLINE {
-                    world.land(create.cluster, create.name.clone(), create.uid.clone(), create.gpus, bound);
+                    world.land(
+                        create.cluster,
+                        create.name.clone(),
+                        create.uid.clone(),
+                        create.gpus,
+                        bound,
+                    );
                 }
             }),
         }
@@ -166,7 +223,9 @@ impl World {
     }
 
     pub fn change_pod(&mut self, at: usize, name: &PodName, change: impl FnOnce(&mut Pod)) {
-        let Some(pod) = self.clusters[at].pods.get_mut(name) else { return };
+        let Some(pod) = self.clusters[at].pods.get_mut(name) else {
+            return;
+        };
         change(pod);
         let pod = pod.clone();
         note!(self, "{} has {pod:?}", self.clusters[at].member);
@@ -187,7 +246,10 @@ impl World {
     }
 
     pub fn live_pods(&self, at: usize) -> Vec<PodName> {
-        self.clusters[at].live_pods(self.second()).map(|(name, _)| name.clone()).collect()
+        self.clusters[at]
+            .live_pods(self.second())
+            .map(|(name, _)| name.clone())
+            .collect()
     }
 
     /// Replaces the stored ledger, and tells those who watch it.
@@ -198,7 +260,9 @@ impl World {
         let (version, original) = (cluster.version, cluster.ledger.clone().filter(|_| !is_copy));
         for id in self.running_at(at) {
             let (delay, ledger) = (self.api_delay(), original.clone());
-            self.later(id, delay, move |world| world.ledger_changed(id, version, ledger));
+            self.later(id, delay, move |world| {
+                world.ledger_changed(id, version, ledger)
+            });
         }
     }
 }

@@ -98,11 +98,25 @@ impl World {
             scheduled: 0,
             trace: trace.then(Vec::new),
         };
-        let names: Vec<SiteName> =
-            (b'a'..).take(sites).map(|letter| char::from(letter).to_string().as_str().into()).collect();
-        let sites = Arc::new(names.iter().map(|name| (name.clone(), Listing::default())).collect());
+        let names: Vec<SiteName> = (b'a'..)
+            .take(sites)
+            .map(|letter| char::from(letter).to_string().as_str().into())
+            .collect();
+        let sites = Arc::new(
+            names
+                .iter()
+                .map(|name| (name.clone(), Listing::default()))
+                .collect(),
+        );
         for name in names {
-            world.add_cluster(name, Config { quota: None, sites: Arc::clone(&sites) }, replicas);
+            world.add_cluster(
+                name,
+                Config {
+                    quota: None,
+                    sites: Arc::clone(&sites),
+                },
+                replicas,
+            );
         }
         world.tick();
         world
@@ -129,7 +143,8 @@ impl World {
 
     pub fn after(&mut self, delay: Time, task: impl FnOnce(&mut World) + 'static) {
         self.scheduled += 1;
-        self.agenda.insert((self.now + delay, self.scheduled), Box::new(task));
+        self.agenda
+            .insert((self.now + delay, self.scheduled), Box::new(task));
     }
 
     pub fn chance(&mut self, probability: f64) -> bool {
@@ -152,7 +167,11 @@ impl World {
     /// How long one leg of a call to the API server takes.
     fn api_delay(&mut self) -> Time {
         let lags = self.chance(self.weather.api_lag);
-        let delay = if lags { self.between(100 * MS, 3 * SECOND) } else { self.between(MS, 5 * MS) };
+        let delay = if lags {
+            self.between(100 * MS, 3 * SECOND)
+        } else {
+            self.between(MS, 5 * MS)
+        };
         self.oracle.longest_lag = self.oracle.longest_lag.max(delay);
         delay
     }

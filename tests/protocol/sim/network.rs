@@ -48,7 +48,12 @@ impl World {
     /// Sets one direction.
     pub fn set_wire(&mut self, from: usize, to: usize, wire: Wire) {
         if self.network.wire(from, to) != wire {
-            note!(self, "wire {} > {}: {wire:?}", self.clusters[from].member, self.clusters[to].member);
+            note!(
+                self,
+                "wire {} > {}: {wire:?}",
+                self.clusters[from].member,
+                self.clusters[to].member
+            );
             self.network.wires.insert((from, to), wire);
         }
     }
@@ -94,7 +99,9 @@ impl World {
         let allowed = |world: &World, one: usize, other: usize| {
             let accepts = |from: usize, to: usize| {
                 world.network.wire(from, to) != Wire::Cut
-                    && world.clusters[to].config.admits(&world.clusters[from].member)
+                    && world.clusters[to]
+                        .config
+                        .admits(&world.clusters[from].member)
             };
             one == other || (accepts(one, other) && accepts(other, one))
         };
@@ -106,7 +113,12 @@ impl World {
         let barred: Vec<[usize; 2]> = barred.map(|link| link.ends).collect();
         self.disconnect(|link| barred.contains(&link.ends));
 
-        let linked: Vec<[usize; 2]> = self.network.links.values().map(|link| clusters(self, link)).collect();
+        let linked: Vec<[usize; 2]> = self
+            .network
+            .links
+            .values()
+            .map(|link| clusters(self, link))
+            .collect();
         for one in self.existing() {
             for pair in self.running_at(one).windows(2) {
                 if !self.network.links.values().any(|link| link.ends == pair) {
@@ -125,7 +137,11 @@ impl World {
     }
 
     pub(super) fn disconnect(&mut self, doomed: impl Fn(&Link) -> bool) {
-        let closed: Vec<(LinkId, Link)> = self.network.links.extract_if(.., |_, link| doomed(link)).collect();
+        let closed: Vec<(LinkId, Link)> = self
+            .network
+            .links
+            .extract_if(.., |_, link| doomed(link))
+            .collect();
         for (link, Link { ends, .. }) in closed {
             for id in ends {
                 self.later(id, MS, move |world| {
@@ -144,11 +160,23 @@ impl World {
     /// Sends all that the replica's relay has to say.
     pub(super) fn flush(&mut self, id: usize) {
         let now = self.clock(id);
-        let own = self.network.links.iter().filter(|(_, link)| link.ends.contains(&id));
+        let own = self
+            .network
+            .links
+            .iter()
+            .filter(|(_, link)| link.ends.contains(&id));
         for link in own.map(|(link, _)| *link).collect::<Vec<_>>() {
             // The real task wakes on time; a tick here may be a few steps early.
-            let now = Now { mono: now.mono + std::time::Duration::from_millis(1), ..now };
-            if self.process(id).relay.due(link).is_some_and(|due| due <= now.mono) {
+            let now = Now {
+                mono: now.mono + std::time::Duration::from_millis(1),
+                ..now
+            };
+            if self
+                .process(id)
+                .relay
+                .due(link)
+                .is_some_and(|due| due <= now.mono)
+            {
                 while let Some(message) = self.process_mut(id).relay.transmit(link, now) {
                     self.send(id, link, message);
                 }
@@ -159,7 +187,13 @@ impl World {
     fn open(&mut self, ends: [usize; 2]) {
         self.network.opened += 1;
         let link = LinkId(self.network.opened);
-        self.network.links.insert(link, Link { ends, tails: [0; 2] });
+        self.network.links.insert(
+            link,
+            Link {
+                ends,
+                tails: [0; 2],
+            },
+        );
         for [id, peer] in [ends, [ends[1], ends[0]]] {
             let peer = self.clusters[self.replicas[peer].cluster].member.clone();
             self.process_mut(id).relay.open(link, peer);
@@ -176,11 +210,14 @@ impl World {
         }
         let latency = match (self.network.wire(self.replicas[from].cluster, at), &message) {
             (Wire::Cut | Wire::Silent, _) => return,
-            (Wire::Holding, Message::Update(_, news)) => return self.network.held.push((at, news.clone())),
+            (Wire::Holding, Message::Update(_, news)) => {
+                return self.network.held.push((at, news.clone()));
+            }
             (Wire::Slow(delay), _) => delay,
             _ => self.between(MS, 10 * MS),
         };
-        let copies = usize::from(!self.chance(self.weather.loss)) + usize::from(self.chance(self.weather.duplication));
+        let copies = usize::from(!self.chance(self.weather.loss))
+            + usize::from(self.chance(self.weather.duplication));
         for message in std::iter::repeat_n(message, copies) {
             let arrives = if self.chance(self.weather.reordering) {
                 self.now + self.between(latency, latency + 4 * SECOND)
@@ -189,7 +226,9 @@ impl World {
                 *tail = (self.now + latency).max(*tail);
                 *tail
             };
-            self.later(to, arrives - self.now, move |world| world.receive(to, link, message));
+            self.later(to, arrives - self.now, move |world| {
+                world.receive(to, link, message)
+            });
         }
     }
 
@@ -208,7 +247,12 @@ impl World {
     fn update_contact(&mut self, id: usize) {
         let contact = self.process(id).relay.contact(self.clock(id).mono);
         if contact != *self.process(id).contact {
-            note!(self, "{} reaches {:?}", self.label(id), contact.reached().collect::<Vec<_>>());
+            note!(
+                self,
+                "{} reaches {:?}",
+                self.label(id),
+                contact.reached().collect::<Vec<_>>()
+            );
             let contact = Arc::new(contact);
             self.process_mut(id).contact = contact.clone();
             self.handle(id, Event::Contact(contact));

@@ -12,7 +12,13 @@ impl World {
         let mut world = World::new(1, resting.len(), 1, true);
         for (at, share) in resting.iter().enumerate() {
             world.apply_quota(at, limit, 0);
-            world.set_policy(at, Policy { resting: Some(gpus(*share)), ..Policy::default() });
+            world.set_policy(
+                at,
+                Policy {
+                    resting: Some(gpus(*share)),
+                    ..Policy::default()
+                },
+            );
         }
         world.settle();
         world
@@ -27,7 +33,12 @@ impl World {
         let before = self.clusters[at].config.clone();
         change(&mut self.clusters[at].config);
         if self.clusters[at].config != before {
-            note!(self, "{} is given {:?}", self.clusters[at].member, self.clusters[at].config);
+            note!(
+                self,
+                "{} is given {:?}",
+                self.clusters[at].member,
+                self.clusters[at].config
+            );
             self.announce_config(at);
         }
     }
@@ -35,8 +46,18 @@ impl World {
     pub fn apply_quota(&mut self, at: usize, limit: i64, home: usize) {
         let home = self.clusters[home].member.site.clone();
         self.configure(at, |config| {
-            let policy = config.quota.as_ref().map(|quota| quota.policy).unwrap_or_default();
-            config.quota = Some(Quota { limit: gpus(limit), home, policy, budget: None, scope: Digest(1) });
+            let policy = config
+                .quota
+                .as_ref()
+                .map(|quota| quota.policy)
+                .unwrap_or_default();
+            config.quota = Some(Quota {
+                limit: gpus(limit),
+                home,
+                policy,
+                budget: None,
+                scope: Digest(1),
+            });
         });
     }
 
@@ -47,13 +68,20 @@ impl World {
     }
 
     pub fn set_policy(&mut self, at: usize, policy: Policy) {
-        self.configure(at, |config| config.quota.iter_mut().for_each(|quota| quota.policy = policy));
+        self.configure(at, |config| {
+            config
+                .quota
+                .iter_mut()
+                .for_each(|quota| quota.policy = policy)
+        });
     }
 
     /// Sets, at one cluster, the `GpuSite` that has the name of `about`.
     pub fn list(&mut self, at: usize, about: usize, listing: Listing) {
         let site = self.clusters[about].member.site.clone();
-        self.configure(at, |config| drop(Arc::make_mut(&mut config.sites).insert(site, listing)));
+        self.configure(at, |config| {
+            drop(Arc::make_mut(&mut config.sites).insert(site, listing))
+        });
     }
 
     pub fn list_everywhere(&mut self, about: usize, listing: Listing) {
@@ -63,13 +91,22 @@ impl World {
     }
 
     pub fn retire(&mut self, about: usize) {
-        self.list_everywhere(about, Listing { retired: true, cluster: None });
+        self.list_everywhere(
+            about,
+            Listing {
+                retired: true,
+                cluster: None,
+            },
+        );
     }
 
     pub fn pin(&mut self, about: usize) {
         self.list_everywhere(
             about,
-            Listing { retired: false, cluster: Some(self.clusters[about].member.cluster.clone()) },
+            Listing {
+                retired: false,
+                cluster: Some(self.clusters[about].member.cluster.clone()),
+            },
         );
     }
 
@@ -87,8 +124,14 @@ impl World {
 
     /// Moves the wall clock of the processes that run now.
     pub fn set_clocks(&mut self, at: usize, by_millis: i64) {
-        note!(self, "{} sets its clocks by {by_millis} ms", self.clusters[at].member);
-        self.running_at(at).into_iter().for_each(|id| self.replicas[id].skew_millis += by_millis);
+        note!(
+            self,
+            "{} sets its clocks by {by_millis} ms",
+            self.clusters[at].member
+        );
+        self.running_at(at)
+            .into_iter()
+            .for_each(|id| self.replicas[id].skew_millis += by_millis);
     }
 
     /// Lets time pass at once. No process may be running.
@@ -113,7 +156,11 @@ impl World {
 
     /// Puts an earlier ledger back: as a backup tool does, or by rolling etcd back.
     pub fn restore(&mut self, at: usize, ledger: Option<Arc<Ledger>>, as_copy: bool) {
-        note!(self, "{} is restored, as a copy: {as_copy}", self.clusters[at].member);
+        note!(
+            self,
+            "{} is restored, as a copy: {as_copy}",
+            self.clusters[at].member
+        );
         self.witness_loss(at);
         if let Some(ledger) = ledger.as_ref().filter(|_| !as_copy) {
             self.excuse_rollback(at, ledger);
@@ -133,15 +180,23 @@ impl World {
     /// A new, empty cluster with the same name and manifests.
     pub fn clone_cluster(&mut self, at: usize) -> usize {
         let cluster = &self.clusters[at];
-        self.add_cluster(cluster.member.site.clone(), cluster.config.clone(), cluster.slots.len())
+        self.add_cluster(
+            cluster.member.site.clone(),
+            cluster.config.clone(),
+            cluster.slots.len(),
+        )
     }
 
     /// Writes `GpuUsage`: each row's totals, without its `given` and `taken`.
     pub fn write_usage(&mut self, at: usize) {
-        let Some(id) = self.running_at(at).first().copied() else { return };
+        let Some(id) = self.running_at(at).first().copied() else {
+            return;
+        };
         let table = self.process(id).machine.snapshot().table;
-        self.clusters[at].usage =
-            News { rows: table.rows().map(|row| Arc::new(row.recalled())).collect(), charter: None };
+        self.clusters[at].usage = News {
+            rows: table.rows().map(|row| Arc::new(row.recalled())).collect(),
+            charter: None,
+        };
     }
 
     /// A pod that no webhook saw.
@@ -154,15 +209,28 @@ impl World {
 
     /// Creates a bound pod, and waits until it is counted.
     pub fn create(&mut self, at: usize, count: i64) -> Result<PodName, Refusal> {
-        let number = self.request(at, None, gpus(count), Fate::Lands { after: MS, bound: true });
+        let number = self.request(
+            at,
+            None,
+            gpus(count),
+            Fate::Lands {
+                after: MS,
+                bound: true,
+            },
+        );
         let verdict = self.verdict(number);
         self.run(100 * MS);
         verdict.map(|()| self.creates[number].name.clone())
     }
 
     pub fn verdict(&mut self, number: usize) -> Verdict {
-        self.run_until(CREATE_DEADLINE, |world| world.creates[number].answer.is_some());
-        self.creates[number].answer.unwrap_or_else(|| panic!("p{number} got no answer")).0
+        self.run_until(CREATE_DEADLINE, |world| {
+            world.creates[number].answer.is_some()
+        });
+        self.creates[number]
+            .answer
+            .unwrap_or_else(|| panic!("p{number} got no answer"))
+            .0
     }
 
     /// Creates 1-GPU pods at every site until each refuses. Returns what all pods then hold.
@@ -174,7 +242,10 @@ impl World {
     }
 
     pub fn held(&self) -> Gpus {
-        self.clusters.iter().map(|cluster| cluster.held(self.second())).sum()
+        self.clusters
+            .iter()
+            .map(|cluster| cluster.held(self.second()))
+            .sum()
     }
 
     pub fn row(&self, at: usize) -> &Row {
@@ -182,7 +253,11 @@ impl World {
     }
 
     pub fn charter(&self, at: usize) -> &Charter {
-        self.clusters[at].ledger.as_ref().and_then(|ledger| ledger.charter.as_ref()).expect("the site has no charter")
+        self.clusters[at]
+            .ledger
+            .as_ref()
+            .and_then(|ledger| ledger.charter.as_ref())
+            .expect("the site has no charter")
     }
 
     pub fn snapshot(&self, at: usize) -> Snapshot {
@@ -195,7 +270,10 @@ impl World {
 
     /// In whole GPUs, for each cluster that exists.
     pub fn shares(&self) -> Vec<i64> {
-        self.existing().into_iter().map(|at| self.clusters[at].row().map_or(0, |row| row.share().units())).collect()
+        self.existing()
+            .into_iter()
+            .map(|at| self.clusters[at].row().map_or(0, |row| row.share().units()))
+            .collect()
     }
 }
 

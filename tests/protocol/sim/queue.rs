@@ -23,9 +23,16 @@ impl World {
     pub fn enqueue(&mut self, at: usize, sizes: &[Gpus]) -> Vec<PodName> {
         let entrant = |(place, gpus): (usize, &Gpus)| {
             let name = format!("q{}-{}-{place}", self.now, self.clusters[at].gated.len());
-            Entrant { uid: name.as_str().into(), name: name.as_str().into(), gpus: *gpus }
+            Entrant {
+                uid: name.as_str().into(),
+                name: name.as_str().into(),
+                gpus: *gpus,
+            }
         };
-        let party = Party { since_millis: self.second() * 1000, pods: sizes.iter().enumerate().map(entrant).collect() };
+        let party = Party {
+            since_millis: self.second() * 1000,
+            pods: sizes.iter().enumerate().map(entrant).collect(),
+        };
         note!(self, "{} queues {party:?}", self.clusters[at].member);
         let names = party.pods.iter().map(|pod| pod.name.clone()).collect();
         self.clusters[at].gated.push(party);
@@ -45,7 +52,8 @@ impl World {
     }
 
     pub fn has_started(&self, at: usize, pods: &[PodName]) -> bool {
-        pods.iter().all(|name| self.clusters[at].pods.contains_key(name))
+        pods.iter()
+            .all(|name| self.clusters[at].pods.contains_key(name))
     }
 
     pub(super) fn show_line(&mut self, at: usize) {
@@ -62,7 +70,11 @@ impl World {
             return;
         }
         let gated = &self.clusters[self.replicas[id].cluster].gated;
-        let parties = if process.config.1.quota.is_some() { gated.clone() } else { Vec::new() };
+        let parties = if process.config.1.quota.is_some() {
+            gated.clone()
+        } else {
+            Vec::new()
+        };
         let backlog = Backlog {
             pods: parties.iter().map(|party| party.pods.len() as u32).sum(),
             gpus: parties.iter().map(Party::gpus).sum(),
@@ -73,26 +85,52 @@ impl World {
             self.handle(id, Event::Line(line.clone()));
         }
         for party in &line.parties {
-            let (first, ticket) = (party.id().unwrap().clone(), Ticket(RELEASES + self.scheduled));
+            let (first, ticket) = (
+                party.id().unwrap().clone(),
+                Ticket(RELEASES + self.scheduled),
+            );
             let usher = &mut self.process_mut(id).usher;
             usher.leaving.retain(|_, until| *until > now);
-            if usher.turn.ready.contains(&first) && party.pods.iter().all(|pod| !usher.leaving.contains_key(&pod.uid)) {
-                usher.leaving.extend(party.pods.iter().map(|pod| (pod.uid.clone(), now + CREATE_DEADLINE)));
+            if usher.turn.ready.contains(&first)
+                && party
+                    .pods
+                    .iter()
+                    .all(|pod| !usher.leaving.contains_key(&pod.uid))
+            {
+                usher.leaving.extend(
+                    party
+                        .pods
+                        .iter()
+                        .map(|pod| (pod.uid.clone(), now + CREATE_DEADLINE)),
+                );
                 usher.asked.insert(ticket, party.clone());
                 self.later(id, CREATE_DEADLINE, move |world| {
                     if world.process_mut(id).usher.asked.remove(&ticket).is_some() {
                         world.handle(id, Event::Withdraw(ticket));
                     }
                 });
-                self.handle(id, Event::Release { party: first, ticket });
+                self.handle(
+                    id,
+                    Event::Release {
+                        party: first,
+                        ticket,
+                    },
+                );
             }
         }
     }
 
     /// The removal of each gate goes through the webhook, at any replica.
     pub(super) fn released(&mut self, id: usize, ticket: Ticket, verdict: Verdict) {
-        let Some(party) = self.process_mut(id).usher.asked.remove(&ticket) else { return };
-        note!(self, "{} releases {:?}: {verdict:?}", self.label(id), party.id());
+        let Some(party) = self.process_mut(id).usher.asked.remove(&ticket) else {
+            return;
+        };
+        note!(
+            self,
+            "{} releases {:?}: {verdict:?}",
+            self.label(id),
+            party.id()
+        );
         let at = self.replicas[id].cluster;
         for pod in party.pods {
             if verdict.is_err() {
@@ -109,6 +147,10 @@ impl World {
     }
 
     pub(super) fn is_gated(&self, at: usize, uid: &PodUid) -> bool {
-        self.clusters[at].gated.iter().flat_map(|party| &party.pods).any(|pod| pod.uid == *uid)
+        self.clusters[at]
+            .gated
+            .iter()
+            .flat_map(|party| &party.pods)
+            .any(|pod| pod.uid == *uid)
     }
 }

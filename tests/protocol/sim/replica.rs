@@ -71,13 +71,23 @@ impl World {
             };
             let (usage, skew_millis) = (cluster.usage.clone(), cluster.skew_millis);
             let process = Some(Box::new(process));
-            self.replicas.push(Replica { cluster: at, started: self.now, skew_millis, frozen_until: 0, process });
+            self.replicas.push(Replica {
+                cluster: at,
+                started: self.now,
+                skew_millis,
+                frozen_until: 0,
+                process,
+            });
             self.clusters[at].slots[slot] = Some(id);
             note!(self, "{} starts", self.label(id));
             self.handle(id, Event::Recalled(usage));
             self.send_config(id);
         }
-        if !self.running_at(at).into_iter().any(|id| self.process(id).leading) {
+        if !self
+            .running_at(at)
+            .into_iter()
+            .any(|id| self.process(id).leading)
+        {
             self.elect(at);
         }
     }
@@ -86,7 +96,11 @@ impl World {
         note!(self, "{} is killed", self.label(id));
         self.replicas[id].process = None;
         let at = self.replicas[id].cluster;
-        self.clusters[at].slots.iter_mut().filter(|slot| **slot == Some(id)).for_each(|slot| *slot = None);
+        self.clusters[at]
+            .slots
+            .iter_mut()
+            .filter(|slot| **slot == Some(id))
+            .for_each(|slot| *slot = None);
         self.disconnect(|link| link.ends.contains(&id));
     }
 
@@ -99,7 +113,9 @@ impl World {
     /// Hands the Lease to a replica. The one before may take seconds to find out.
     pub fn elect(&mut self, at: usize) {
         let replicas = self.running_at(at);
-        let Some(winner) = self.pick(&replicas) else { return };
+        let Some(winner) = self.pick(&replicas) else {
+            return;
+        };
         note!(self, "{} gets the Lease", self.label(winner));
         for id in replicas {
             let leading = id == winner;
@@ -128,7 +144,10 @@ impl World {
     }
 
     pub fn running(&self) -> Vec<usize> {
-        self.clusters.iter().flat_map(|cluster| cluster.slots.iter().flatten().copied()).collect()
+        self.clusters
+            .iter()
+            .flat_map(|cluster| cluster.slots.iter().flatten().copied())
+            .collect()
     }
 
     pub fn running_at(&self, at: usize) -> Vec<usize> {
@@ -149,8 +168,13 @@ impl World {
 
     pub(super) fn clock(&self, id: usize) -> Now {
         let replica = &self.replicas[id];
-        let mono = Instant(Duration::from_micros(self.now - replica.started + 60 * SECOND));
-        Now { mono, unix_millis: START_MILLIS + (self.now / MS) as i64 + replica.skew_millis }
+        let mono = Instant(Duration::from_micros(
+            self.now - replica.started + 60 * SECOND,
+        ));
+        Now {
+            mono,
+            unix_millis: START_MILLIS + (self.now / MS) as i64 + replica.skew_millis,
+        }
     }
 
     /// Runs `task` inside a process: not at all if it is dead, and only once it thaws if frozen.
@@ -163,7 +187,12 @@ impl World {
         }
     }
 
-    pub(super) fn later(&mut self, id: usize, delay: Time, task: impl FnOnce(&mut World) + 'static) {
+    pub(super) fn later(
+        &mut self,
+        id: usize,
+        delay: Time,
+        task: impl FnOnce(&mut World) + 'static,
+    ) {
         self.after(delay, move |world| world.with_replica(id, task));
     }
 
@@ -188,13 +217,20 @@ impl World {
         for effect in self.process_mut(id).machine.poll(now) {
             self.perform(id, effect);
         }
-        let Some(wake) = self.process(id).machine.wake_at() else { return };
+        let Some(wake) = self.process(id).machine.wake_at() else {
+            return;
+        };
         let delay = wake.since(now.mono).as_micros() as Time;
         let at = self.now + delay;
         if self.process(id).wake_at.is_none_or(|set| at < set) {
             self.process_mut(id).wake_at = Some(at);
             self.later(id, delay, move |world| {
-                if world.process_mut(id).wake_at.take_if(|set| *set == at).is_some() {
+                if world
+                    .process_mut(id)
+                    .wake_at
+                    .take_if(|set| *set == at)
+                    .is_some()
+                {
                     world.poll(id);
                 }
             });
@@ -205,9 +241,15 @@ impl World {
         let (at, config_version) = (self.replicas[id].cluster, self.process(id).config.0);
         match effect {
             Effect::Read => self.read(id),
-            Effect::Write { ledger, gated } if gated.is_empty() => self.write(id, ledger, config_version),
-            Effect::Write { ledger, gated } => self.write_if_gated(id, ledger, gated, config_version),
-            Effect::Answer(ticket, verdict) if ticket.0 >= RELEASES => self.released(id, ticket, verdict),
+            Effect::Write { ledger, gated } if gated.is_empty() => {
+                self.write(id, ledger, config_version)
+            }
+            Effect::Write { ledger, gated } => {
+                self.write_if_gated(id, ledger, gated, config_version)
+            }
+            Effect::Answer(ticket, verdict) if ticket.0 >= RELEASES => {
+                self.released(id, ticket, verdict)
+            }
             Effect::Turn(turn) => {
                 self.process_mut(id).usher.turn = turn;
                 self.later(id, 1, move |world| world.usher(id));
@@ -228,14 +270,30 @@ impl World {
                 }
             }
             Effect::LookUp { uid, ticket, name } => self.call(id, move |world| {
-                let exists = world.clusters[at].pods.get(&name).is_some_and(|pod| pod.uid == uid);
-                move |world: &mut World| world.handle(id, Event::LookedUp { uid, ticket, exists })
+                let exists = world.clusters[at]
+                    .pods
+                    .get(&name)
+                    .is_some_and(|pod| pod.uid == uid);
+                move |world: &mut World| {
+                    world.handle(
+                        id,
+                        Event::LookedUp {
+                            uid,
+                            ticket,
+                            exists,
+                        },
+                    )
+                }
             }),
         }
     }
 
     /// `serve` runs at the API server, whatever becomes of the caller, and returns the caller's part.
-    fn call<R: FnOnce(&mut World) + 'static>(&mut self, id: usize, serve: impl FnOnce(&mut World) -> R + 'static) {
+    fn call<R: FnOnce(&mut World) + 'static>(
+        &mut self,
+        id: usize,
+        serve: impl FnOnce(&mut World) -> R + 'static,
+    ) {
         let (there, back) = (self.api_delay(), self.api_delay());
         self.after(there, move |world| {
             let reply = serve(world);
@@ -260,13 +318,22 @@ impl World {
         });
     }
 
-    fn write_if_gated(&mut self, id: usize, ledger: Arc<Ledger>, pods: Vec<Entrant>, config_version: u64) {
+    fn write_if_gated(
+        &mut self,
+        id: usize,
+        ledger: Arc<Ledger>,
+        pods: Vec<Entrant>,
+        config_version: u64,
+    ) {
         self.process_mut(id).calling = true;
         let at = self.replicas[id].cluster;
         self.call(id, move |world| {
             let failed = world.chance(world.weather.api_failure);
-            let ungated: Vec<PodUid> =
-                pods.into_iter().map(|pod| pod.uid).filter(|uid| !world.is_gated(at, uid)).collect();
+            let ungated: Vec<PodUid> = pods
+                .into_iter()
+                .map(|pod| pod.uid)
+                .filter(|uid| !world.is_gated(at, uid))
+                .collect();
             move |world: &mut World| match ungated.is_empty() {
                 _ if failed => world.finish_call(id, None, Event::Failed),
                 true => world.write(id, ledger, config_version),
@@ -287,7 +354,12 @@ impl World {
         let swap = move |world: &mut World| {
             let matches = world.clusters[at].exists && world.clusters[at].version == expected;
             if matches {
-                note!(world, "{} stores {}", world.label(id), super::trace::describe(&ledger));
+                note!(
+                    world,
+                    "{} stores {}",
+                    world.label(id),
+                    super::trace::describe(&ledger)
+                );
                 world.witness_write(at, &ledger, config_version);
                 world.store(at, Some(ledger), false);
                 world.check_cap();
@@ -299,11 +371,16 @@ impl World {
             if self.chance(0.6) {
                 self.after(lands, move |world| _ = swap(world));
             }
-            self.later(id, gives_up, move |world| world.finish_call(id, None, Event::Failed));
+            self.later(id, gives_up, move |world| {
+                world.finish_call(id, None, Event::Failed)
+            });
         } else {
             self.call(id, move |world| {
-                let (version, event) =
-                    if swap(world) { (Some(expected + 1), Event::Stored) } else { (None, Event::Conflict) };
+                let (version, event) = if swap(world) {
+                    (Some(expected + 1), Event::Stored)
+                } else {
+                    (None, Event::Conflict)
+                };
                 move |world: &mut World| world.finish_call(id, version, event)
             });
         }
@@ -338,7 +415,10 @@ impl World {
         self.process_mut(id).config_read_began = Some(began);
         let at = self.replicas[id].cluster;
         self.call(id, move |world| {
-            let config = (world.clusters[at].config_version, world.clusters[at].config.clone());
+            let config = (
+                world.clusters[at].config_version,
+                world.clusters[at].config.clone(),
+            );
             move |world: &mut World| world.learn_config(id, config, began)
         });
     }
@@ -348,9 +428,14 @@ impl World {
         self.clusters[at].config_version += 1;
         self.witness_spec(at);
         for id in self.running_at(at) {
-            let config = (self.clusters[at].config_version, self.clusters[at].config.clone());
+            let config = (
+                self.clusters[at].config_version,
+                self.clusters[at].config.clone(),
+            );
             let delay = self.api_delay();
-            self.later(id, delay, move |world| world.learn_config(id, config, Instant::default()));
+            self.later(id, delay, move |world| {
+                world.learn_config(id, config, Instant::default())
+            });
         }
     }
 
@@ -370,7 +455,13 @@ impl World {
 
     fn send_config(&mut self, id: usize) {
         let process = self.process(id);
-        self.handle(id, Event::Configured { config: process.config.1.clone(), as_of: process.config_as_of });
+        self.handle(
+            id,
+            Event::Configured {
+                config: process.config.1.clone(),
+                as_of: process.config_as_of,
+            },
+        );
     }
 
     fn list_pods(&mut self, id: usize, wait: Time) {
@@ -379,14 +470,34 @@ impl World {
         let process = self.process_mut(id);
         (process.list_began, process.watch_tail) = (Some(began), None);
         process.machine.handle(Event::WatchLost, now);
-        let (at, quota) = (self.replicas[id].cluster, self.process(id).config.1.quota.clone());
+        let (at, quota) = (
+            self.replicas[id].cluster,
+            self.process(id).config.1.quota.clone(),
+        );
         let delay = wait + self.api_delay();
         self.after(delay, move |world| {
-            if world.replicas[id].process.as_ref().is_some_and(|process| process.list_began == Some(began)) {
-                let pods = world.clusters[at].pods.values().filter(|_| quota.is_some()).cloned().collect();
+            if world.replicas[id]
+                .process
+                .as_ref()
+                .is_some_and(|process| process.list_began == Some(began))
+            {
+                let pods = world.clusters[at]
+                    .pods
+                    .values()
+                    .filter(|_| quota.is_some())
+                    .cloned()
+                    .collect();
                 let scope = quota.map(|quota| quota.scope).unwrap_or_default();
                 world.process_mut(id).watch_tail = Some(world.now);
-                world.show(id, Event::Census(Census { began, regrouped: false, scope, pods }));
+                world.show(
+                    id,
+                    Event::Census(Census {
+                        began,
+                        regrouped: false,
+                        scope,
+                        pods,
+                    }),
+                );
             }
         });
     }
@@ -401,8 +512,12 @@ impl World {
 
     /// Queues an event on a replica's pod watch, which lags but keeps its order.
     fn show(&mut self, id: usize, event: Event) {
-        let Some(tail) = self.process(id).watch_tail else { return };
-        let at = (self.now + self.api_delay()).max(tail).max(self.replicas[id].frozen_until + MS);
+        let Some(tail) = self.process(id).watch_tail else {
+            return;
+        };
+        let at = (self.now + self.api_delay())
+            .max(tail)
+            .max(self.replicas[id].frozen_until + MS);
         let process = self.process_mut(id);
         process.watch_tail = Some(at);
         let began = process.list_began;

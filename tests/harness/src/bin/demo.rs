@@ -28,14 +28,26 @@ struct Arguments {
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let arguments = Arguments::parse();
-    let controller = arguments
-        .controller
-        .map_or_else(|| std::env::current_exe().map(|demo| demo.with_file_name("gpupact")), std::path::absolute)?;
-    anyhow::ensure!(controller.is_file(), "there is no controller at {}: run `cargo build`", controller.display());
+    let controller = arguments.controller.map_or_else(
+        || std::env::current_exe().map(|demo| demo.with_file_name("gpupact")),
+        std::path::absolute,
+    )?;
+    anyhow::ensure!(
+        controller.is_file(),
+        "there is no controller at {}: run `cargo build`",
+        controller.display()
+    );
     let demo = async {
-        heading("Three clusters, each with its own etcd, API server and gpupact: shelf, desk and bench.");
-        let fleet =
-            waiting("them to start", Builder::new(controller).flag("--checkpoint-interval=5s").start(&SITES)).await;
+        heading(
+            "Three clusters, each with its own etcd, API server and gpupact: shelf, desk and bench.",
+        );
+        let fleet = waiting(
+            "them to start",
+            Builder::new(controller)
+                .flag("--checkpoint-interval=5s")
+                .start(&SITES),
+        )
+        .await;
         story::play(&fleet).await;
         if arguments.keep {
             take_commands(&fleet).await;
@@ -55,10 +67,18 @@ async fn take_commands(fleet: &Fleet) {
         harness::root().display()
     );
     println!("  kubectl --context desk get gpuusage");
-    println!("The logs are in {}. Here you can type:\n  {COMMANDS}", fleet.dir().display());
+    println!(
+        "The logs are in {}. Here you can type:\n  {COMMANDS}",
+        fleet.dir().display()
+    );
     // A plain thread, as the runtime would wait for a blocked read when it stops.
     let (sender, mut lines) = tokio::sync::mpsc::unbounded_channel();
-    std::thread::spawn(move || std::io::stdin().lines().map_while(Result::ok).try_for_each(|line| sender.send(line)));
+    std::thread::spawn(move || {
+        std::io::stdin()
+            .lines()
+            .map_while(Result::ok)
+            .try_for_each(|line| sender.send(line))
+    });
     while let Some(line) = lines.recv().await {
         match line.split_whitespace().collect::<Vec<_>>().as_slice() {
             [] => {}
@@ -68,7 +88,10 @@ async fn take_commands(fleet: &Fleet) {
                     fleet.set_links(one, other, state);
                     println!("links between {one} and {other}: {state:?}");
                 }
-                None => println!("The sites are {}, and the commands:\n  {COMMANDS}", SITES.join(", ")),
+                None => println!(
+                    "The sites are {}, and the commands:\n  {COMMANDS}",
+                    SITES.join(", ")
+                ),
             },
         }
     }
@@ -81,11 +104,13 @@ fn parse<'a>(words: &[&'a str]) -> Option<(LinkState, &'a str, &'a str)> {
         ["cut", sites @ ..] => (LinkState::Cut, sites),
         ["silence", sites @ ..] => (LinkState::Silent, sites),
         ["heal", sites @ ..] => (LinkState::Up, sites),
-        ["delay", millis, sites @ ..] => {
-            (LinkState::Delayed(Duration::from_millis(millis.parse::<u32>().ok()?.into())), sites)
-        }
+        ["delay", millis, sites @ ..] => (
+            LinkState::Delayed(Duration::from_millis(millis.parse::<u32>().ok()?.into())),
+            sites,
+        ),
         _ => return None,
     };
     let site = |place: usize| sites.get(place).copied().unwrap_or("*");
-    (sites.len() <= 2 && sites.iter().all(|site| SITES.contains(site))).then(|| (state, site(0), site(1)))
+    (sites.len() <= 2 && sites.iter().all(|site| SITES.contains(site)))
+        .then(|| (state, site(0), site(1)))
 }

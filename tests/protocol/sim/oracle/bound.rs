@@ -34,34 +34,67 @@ impl World {
     /// The cluster has just been given its present spec.
     pub(in crate::sim) fn witness_spec(&mut self, at: usize) {
         let cluster = &self.clusters[at];
-        self.oracle.records[at].specs.history.push(cluster.config.clone());
-        self.oracle.bound = self.oracle.bound.max(home_limit(&cluster.config, &cluster.member).unwrap_or_default());
+        self.oracle.records[at]
+            .specs
+            .history
+            .push(cluster.config.clone());
+        self.oracle.bound = self
+            .oracle
+            .bound
+            .max(home_limit(&cluster.config, &cluster.member).unwrap_or_default());
     }
 
-    pub(super) fn follow_spec(&mut self, at: usize, stored: Option<&Ledger>, next: &Ledger, version: u64) {
-        let known_to_all = self.running_at(at).into_iter().map(|id| self.process(id).config.0).fold(version, u64::min);
+    pub(super) fn follow_spec(
+        &mut self,
+        at: usize,
+        stored: Option<&Ledger>,
+        next: &Ledger,
+        version: u64,
+    ) {
+        let known_to_all = self
+            .running_at(at)
+            .into_iter()
+            .map(|id| self.process(id).config.0)
+            .fold(version, u64::min);
         let site = &self.clusters[at].member.site;
-        let has_predecessor = self.clusters[..at].iter().any(|earlier| earlier.member.site == *site);
+        let has_predecessor = self.clusters[..at]
+            .iter()
+            .any(|earlier| earlier.member.site == *site);
         let specs = &mut self.oracle.records[at].specs;
         specs.oldest = specs.oldest.max(known_to_all);
         if stored.is_none_or(|stored| stored.config != next.config) {
             let before = specs.stamped.replace(version);
-            assert!(stored.is_none() || before <= Some(version), "the ledger went back to an older configuration");
+            assert!(
+                stored.is_none() || before <= Some(version),
+                "the ledger went back to an older configuration"
+            );
             specs.oldest = specs.oldest.max(version);
         }
-        specs.last_limit = home_limit(specs.version(version), &self.clusters[at].member).unwrap_or(specs.last_limit);
-        let had_quota = specs.history[..version as usize].iter().any(|earlier| earlier.quota.is_some());
+        specs.last_limit = home_limit(specs.version(version), &self.clusters[at].member)
+            .unwrap_or(specs.last_limit);
+        let had_quota = specs.history[..version as usize]
+            .iter()
+            .any(|earlier| earlier.quota.is_some());
         specs.lost_quota = specs.version(version).quota.is_none() && (had_quota || has_predecessor);
     }
 
     pub(super) fn lower_bound(&mut self) {
         let mut limit = Gpus::ZERO;
-        for (cluster, record) in self.clusters.iter().zip(&self.oracle.records).filter(|(cluster, _)| cluster.exists) {
+        for (cluster, record) in self
+            .clusters
+            .iter()
+            .zip(&self.oracle.records)
+            .filter(|(cluster, _)| cluster.exists)
+        {
             let specs = &record.specs;
             for spec in &specs.history[specs.oldest as usize..] {
                 limit = limit.max(home_limit(spec, &cluster.member).unwrap_or_default());
             }
-            if cluster.ledger.as_ref().is_some_and(|ledger| ledger.held_charter().is_some()) {
+            if cluster
+                .ledger
+                .as_ref()
+                .is_some_and(|ledger| ledger.held_charter().is_some())
+            {
                 limit = limit.max(specs.last_limit);
             }
         }
@@ -73,5 +106,8 @@ impl World {
 }
 
 fn home_limit(spec: &Config, member: &Member) -> Option<Gpus> {
-    spec.quota.as_ref().filter(|quota| quota.home == member.site).map(|quota| quota.limit)
+    spec.quota
+        .as_ref()
+        .filter(|quota| quota.home == member.site)
+        .map(|quota| quota.limit)
 }

@@ -39,7 +39,11 @@ pub(super) enum Cause {
     Stray { at: usize, row: RowKey },
     /// The cluster stores this row, which holds a charter beside the true home's. It will mint whatever
     /// the limit is raised above `minted`.
-    SecondHome { at: usize, row: RowKey, minted: Gpus },
+    SecondHome {
+        at: usize,
+        row: RowKey,
+        minted: Gpus,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -69,7 +73,11 @@ impl Oracle {
     pub fn assert_met_all_expected(&self) {
         for (exception, allowed) in &self.allowed {
             if let Allowed::Exactly(amount) = allowed {
-                assert_eq!(self.met.get(exception), Some(amount), "what the run was granted for {exception:?}");
+                assert_eq!(
+                    self.met.get(exception),
+                    Some(amount),
+                    "what the run was granted for {exception:?}"
+                );
             }
         }
     }
@@ -81,7 +89,11 @@ impl Oracle {
 
     /// The part of it that may be share.
     pub(super) fn excused_share(&self) -> Gpus {
-        self.excuses.iter().filter(|excuse| excuse.exception.copies_share()).map(|excuse| excuse.amount).sum()
+        self.excuses
+            .iter()
+            .filter(|excuse| excuse.exception.copies_share())
+            .map(|excuse| excuse.amount)
+            .sum()
     }
 }
 
@@ -89,40 +101,72 @@ impl World {
     /// Adds `amount` to the excuse that has this cause, or makes one. An empty one may grow later.
     pub(super) fn grant(&mut self, exception: Exception, amount: Gpus, cause: Option<Cause>) {
         if amount.is_positive() {
-            note!(self, "outside promise 1: {exception:?} grants {amount}, for {cause:?}");
+            note!(
+                self,
+                "outside promise 1: {exception:?} grants {amount}, for {cause:?}"
+            );
             let total = self.oracle.met.entry(exception).or_default();
             *total += amount;
             match self.oracle.allowed.get(&exception) {
                 Some(Allowed::Any) => {}
-                Some(Allowed::Exactly(most)) => assert!(*total <= *most, "{exception:?} grants {total}, not {most}"),
-                None => panic!("the run met an exception that it should not: {exception:?} grants {amount}"),
+                Some(Allowed::Exactly(most)) => {
+                    assert!(*total <= *most, "{exception:?} grants {total}, not {most}")
+                }
+                None => panic!(
+                    "the run met an exception that it should not: {exception:?} grants {amount}"
+                ),
             }
         }
         let excuses = &mut self.oracle.excuses;
-        match excuses.iter_mut().find(|excuse| excuse.exception == exception && excuse.cause == cause) {
+        match excuses
+            .iter_mut()
+            .find(|excuse| excuse.exception == exception && excuse.cause == cause)
+        {
             Some(excuse) => excuse.amount += amount,
-            None => excuses.push(Excuse { exception, amount, cause }),
+            None => excuses.push(Excuse {
+                exception,
+                amount,
+                cause,
+            }),
         }
     }
 
     /// Ends the causes that are over, and cuts their excuses down to the excess that is left.
     pub(super) fn review_excuses(&mut self) {
         for place in 0..self.oracle.excuses.len() {
-            if self.oracle.excuses[place].cause.as_ref().is_some_and(|cause| !self.lasts(cause)) {
+            if self.oracle.excuses[place]
+                .cause
+                .as_ref()
+                .is_some_and(|cause| !self.lasts(cause))
+            {
                 self.oracle.excuses[place].cause = None;
             }
         }
-        if self.oracle.excuses.iter().all(|excuse| excuse.cause.is_some()) {
+        if self
+            .oracle
+            .excuses
+            .iter()
+            .all(|excuse| excuse.cause.is_some())
+        {
             return;
         }
         // Nothing says whose the excess is. It goes first to the excuses that cover the most kinds of it.
-        self.oracle.excuses.sort_by_key(|excuse| !excuse.exception.copies_share());
+        self.oracle
+            .excuses
+            .sort_by_key(|excuse| !excuse.exception.copies_share());
         let (before, mut excess) = (self.oracle.excused(), self.excess());
-        for excuse in self.oracle.excuses.iter_mut().filter(|excuse| excuse.cause.is_none()) {
+        for excuse in self
+            .oracle
+            .excuses
+            .iter_mut()
+            .filter(|excuse| excuse.cause.is_none())
+        {
             excuse.amount = excuse.amount.min(excess);
             excess -= excuse.amount;
         }
-        self.oracle.excuses.retain(|excuse| excuse.cause.is_some() || excuse.amount.is_positive());
+        self.oracle
+            .excuses
+            .retain(|excuse| excuse.cause.is_some() || excuse.amount.is_positive());
         let after = self.oracle.excused();
         if after < before {
             note!(self, "excuses lapse from {before} to {after}");
@@ -131,11 +175,15 @@ impl World {
 
     fn lasts(&self, cause: &Cause) -> bool {
         match cause {
-            Cause::Smuggled { at, pod } => self.clusters[*at].live_pods(self.second()).any(|(name, _)| name == pod),
-            Cause::NoQuota { at } => self.clusters[*at].exists && self.oracle.records[*at].specs.lost_quota,
-            Cause::Forgetful { at, row } | Cause::Stray { at, row } => {
-                self.original(*at).is_some_and(|ledger| ledger.row.key == *row)
+            Cause::Smuggled { at, pod } => self.clusters[*at]
+                .live_pods(self.second())
+                .any(|(name, _)| name == pod),
+            Cause::NoQuota { at } => {
+                self.clusters[*at].exists && self.oracle.records[*at].specs.lost_quota
             }
+            Cause::Forgetful { at, row } | Cause::Stray { at, row } => self
+                .original(*at)
+                .is_some_and(|ledger| ledger.row.key == *row),
             Cause::SecondHome { at, row, .. } => self.original(*at).is_some_and(|ledger| {
                 ledger.row.key == *row && ledger.is_enrolled() && ledger.held_charter().is_some()
             }),

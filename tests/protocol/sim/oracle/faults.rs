@@ -11,7 +11,11 @@ impl World {
     /// A pod that no webhook saw grants what it holds.
     pub(in crate::sim) fn excuse_smuggling(&mut self, at: usize, pod: PodName, gpus: Gpus) {
         self.oracle.records[at].unbacked.insert(pod.as_str().into());
-        self.grant(Exception::Unadmitted, gpus, Some(Cause::Smuggled { at, pod }));
+        self.grant(
+            Exception::Unadmitted,
+            gpus,
+            Some(Cause::Smuggled { at, pod }),
+        );
     }
 
     /// A site whose quota is deleted lends out the share of its pods. That grants the most that they hold
@@ -20,8 +24,14 @@ impl World {
         for at in 0..self.clusters.len() {
             if self.clusters[at].exists && self.oracle.records[at].specs.lost_quota {
                 let cause = Some(Cause::NoQuota { at });
-                let earlier = self.oracle.excuses.iter().find(|excuse| excuse.cause == cause);
-                let more = self.claimed(at).above(earlier.map_or(Gpus::ZERO, |excuse| excuse.amount));
+                let earlier = self
+                    .oracle
+                    .excuses
+                    .iter()
+                    .find(|excuse| excuse.cause == cause);
+                let more = self
+                    .claimed(at)
+                    .above(earlier.map_or(Gpus::ZERO, |excuse| excuse.amount));
                 self.grant(Exception::Unadmitted, more, cause);
                 self.disown_pods(at);
             }
@@ -41,19 +51,41 @@ impl World {
             // It has also forgotten whom not to take from, and a recount has minted their gifts again.
             let has_forgotten = |donor: &&Row| {
                 self.oracle.is_retired(&donor.key)
-                    && restored.charter.as_ref().is_none_or(|charter| !charter.roster.is_retired(&donor.key))
+                    && restored
+                        .charter
+                        .as_ref()
+                        .is_none_or(|charter| !charter.roster.is_retired(&donor.key))
             };
-            let void_gifts = self.oracle.rows.values().filter(has_forgotten).map(|donor| latest.due_from(donor));
-            (latest.given.total() - old.given.total()) + (latest.issued.down - old.issued.down) + void_gifts.sum()
+            let void_gifts = self
+                .oracle
+                .rows
+                .values()
+                .filter(has_forgotten)
+                .map(|donor| latest.due_from(donor));
+            (latest.given.total() - old.given.total())
+                + (latest.issued.down - old.issued.down)
+                + void_gifts.sum()
         };
 
         // This amount takes in what an earlier rollback of the row made it forget.
-        let forgetful = Some(Cause::Forgetful { at, row: row.clone() });
-        for excuse in self.oracle.excuses.iter_mut().filter(|excuse| excuse.cause == forgetful) {
+        let forgetful = Some(Cause::Forgetful {
+            at,
+            row: row.clone(),
+        });
+        for excuse in self
+            .oracle
+            .excuses
+            .iter_mut()
+            .filter(|excuse| excuse.cause == forgetful)
+        {
             excuse.cause = None;
         }
         self.oracle.rolled_back.insert(row.clone());
-        let cause = if is_stray { Some(Cause::Stray { at, row }) } else { forgetful };
+        let cause = if is_stray {
+            Some(Cause::Stray { at, row })
+        } else {
+            forgetful
+        };
         self.grant(Exception::RolledBack, pods + share, cause);
         if is_stray || restored.charter.as_ref().map(reign) < self.oracle.last_reign {
             self.note_second_home(Exception::RolledBack, at, restored);
@@ -62,9 +94,21 @@ impl World {
 
     /// Retiring a cluster that still runs grants what it holds at the moment when its entry is closed.
     pub(super) fn excuse_retirement(&mut self, member: &Member) {
-        let Some(at) = self.existing().into_iter().find(|at| self.clusters[*at].member == *member) else { return };
-        let ledger = self.original(at).filter(|ledger| self.oracle.is_retired(&ledger.row.key)).cloned();
-        let cause = ledger.as_ref().map(|ledger| Cause::Stray { at, row: ledger.row.key.clone() });
+        let Some(at) = self
+            .existing()
+            .into_iter()
+            .find(|at| self.clusters[*at].member == *member)
+        else {
+            return;
+        };
+        let ledger = self
+            .original(at)
+            .filter(|ledger| self.oracle.is_retired(&ledger.row.key))
+            .cloned();
+        let cause = ledger.as_ref().map(|ledger| Cause::Stray {
+            at,
+            row: ledger.row.key.clone(),
+        });
         self.grant(Exception::RetiredAlive, self.at_stake(at), cause);
         if let Some(ledger) = &ledger {
             self.note_second_home(Exception::RetiredAlive, at, ledger);
@@ -76,9 +120,16 @@ impl World {
         for place in 0..self.oracle.excuses.len() {
             let excuse = &self.oracle.excuses[place];
             if let Some(Cause::Stray { row, .. }) = &excuse.cause
-                && next.charter.as_ref().is_some_and(|charter| !charter.roster.is_retired(row))
+                && next
+                    .charter
+                    .as_ref()
+                    .is_some_and(|charter| !charter.roster.is_retired(row))
             {
-                self.grant(excuse.exception, next.row.given.get(row) - stored.given.get(row), excuse.cause.clone());
+                self.grant(
+                    excuse.exception,
+                    next.row.given.get(row) - stored.given.get(row),
+                    excuse.cause.clone(),
+                );
             }
         }
     }
@@ -88,12 +139,17 @@ impl World {
         // A founding knows of no share at all. It is blind if there was an earlier one, and every
         // site that answered had forgotten it.
         let remembers_another = self.existing().into_iter().any(|at| {
-            let echo = self.clusters[at].row().and_then(|row| row.gauges.echo.as_ref());
-            self.oracle.records[at].reigns.len() > 1 && echo.is_some_and(|echo| echo.roster == charter.roster.digest())
+            let echo = self.clusters[at]
+                .row()
+                .and_then(|row| row.gauges.echo.as_ref());
+            self.oracle.records[at].reigns.len() > 1
+                && echo.is_some_and(|echo| echo.roster == charter.roster.digest())
         });
         let is_first_mint = self.oracle.minters.insert(reign(charter));
-        let founds_again =
-            is_first_mint && self.oracle.minters.len() > 1 && !charter.roster.mixed() && !remembers_another;
+        let founds_again = is_first_mint
+            && self.oracle.minters.len() > 1
+            && !charter.roster.mixed()
+            && !remembers_another;
 
         let mut left_out = Gpus::ZERO;
         for at in self.existing() {
@@ -111,16 +167,27 @@ impl World {
 
     /// What a recount mints twice if it leaves a cluster out. Smuggled pods have excuses of their own.
     fn at_stake(&self, at: usize) -> Gpus {
-        let is_smuggled_here =
-            |excuse: &&Excuse| matches!(excuse.cause, Some(Cause::Smuggled { at: place, .. }) if place == at);
-        let smuggled = self.oracle.excuses.iter().filter(is_smuggled_here).map(|excuse| excuse.amount).sum();
-        let share = self.original(at).map_or(Gpus::ZERO, |ledger| self.share_with_gifts(ledger));
+        let is_smuggled_here = |excuse: &&Excuse| matches!(excuse.cause, Some(Cause::Smuggled { at: place, .. }) if place == at);
+        let smuggled = self
+            .oracle
+            .excuses
+            .iter()
+            .filter(is_smuggled_here)
+            .map(|excuse| excuse.amount)
+            .sum();
+        let share = self
+            .original(at)
+            .map_or(Gpus::ZERO, |ledger| self.share_with_gifts(ledger));
         share.max(self.claimed(at).above(smuggled))
     }
 
     fn note_second_home(&mut self, exception: Exception, at: usize, ledger: &Ledger) {
         if let Some(charter) = ledger.held_charter().filter(|charter| charter.counted) {
-            let cause = Cause::SecondHome { at, row: ledger.row.key.clone(), minted: charter.circulation };
+            let cause = Cause::SecondHome {
+                at,
+                row: ledger.row.key.clone(),
+                minted: charter.circulation,
+            };
             self.grant(exception, Gpus::ZERO, Some(cause));
         }
     }
@@ -139,7 +206,15 @@ impl World {
         if let Some(exception) = stray
             && !is_noted
         {
-            self.grant(exception, Gpus::ZERO, Some(Cause::SecondHome { at, row: minter.clone(), minted: Gpus::ZERO }));
+            self.grant(
+                exception,
+                Gpus::ZERO,
+                Some(Cause::SecondHome {
+                    at,
+                    row: minter.clone(),
+                    minted: Gpus::ZERO,
+                }),
+            );
         }
     }
 

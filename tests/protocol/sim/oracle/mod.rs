@@ -74,7 +74,11 @@ impl Oracle {
     }
 
     fn is_retired(&self, key: &RowKey) -> bool {
-        self.enrolments.get(&key.member) > Some(&Enrolment { epoch: key.epoch, closed: false })
+        self.enrolments.get(&key.member)
+            > Some(&Enrolment {
+                epoch: key.epoch,
+                closed: false,
+            })
     }
 }
 
@@ -91,14 +95,23 @@ impl World {
         let now = self.second();
         let (mut held, mut shares, mut within_reach) = (Gpus::ZERO, Gpus::ZERO, Gpus::ZERO);
         for (cluster, record) in self.clusters.iter().zip(&self.oracle.records) {
-            let (share, held_here) = (cluster.row().map_or(Gpus::ZERO, Row::share), cluster.held(now));
+            let (share, held_here) = (
+                cluster.row().map_or(Gpus::ZERO, Row::share),
+                cluster.held(now),
+            );
             held += held_here;
             shares += share;
             within_reach += share.max(held_here);
             if held_here > share {
-                let backed = cluster.live_pods(now).filter(|(_, pod)| !record.unbacked.contains(&pod.uid));
+                let backed = cluster
+                    .live_pods(now)
+                    .filter(|(_, pod)| !record.unbacked.contains(&pod.uid));
                 let admitted: Gpus = backed.map(|(_, pod)| pod.gpus).sum();
-                assert!(admitted <= share, "{} has admitted {admitted} on a share of {share}", cluster.member);
+                assert!(
+                    admitted <= share,
+                    "{} has admitted {admitted} on a share of {share}",
+                    cluster.member
+                );
             }
         }
         let (bound, excused) = (self.oracle.bound, self.oracle.excused());
@@ -107,7 +120,10 @@ impl World {
             "the cap is broken: pods hold {held} and could hold {within_reach}, of {bound} with {excused} excused"
         );
         let excused = self.oracle.excused_share();
-        assert!(shares <= bound + excused, "share was copied: there is {shares}, of {bound} with {excused} excused");
+        assert!(
+            shares <= bound + excused,
+            "share was copied: there is {shares}, of {bound} with {excused} excused"
+        );
         self.oracle.passed_cap |= held > bound;
 
         self.lower_bound();
@@ -120,7 +136,9 @@ impl World {
     pub(super) fn witness_plan(&self, id: usize, next: &Ledger) {
         let key = &next.row.key;
         let stored = self.clusters[self.replicas[id].cluster].row();
-        let Some(stored) = stored.filter(|row| row.key == *key && self.oracle.rolled_back.contains(key)) else {
+        let Some(stored) =
+            stored.filter(|row| row.key == *key && self.oracle.rolled_back.contains(key))
+        else {
             return;
         };
         let heard = self.process(id).machine.snapshot().table;
@@ -130,8 +148,12 @@ impl World {
                 || !stored.issued.covers(copy.issued)
                 || !stored.pods.covers(copy.pods)
         });
-        let lost_gift = heard.rows().any(|other| other.taken.get(key) > stored.given.get(&other.key));
-        let is_retired = heard.charter().is_some_and(|charter| charter.roster.is_retired(key));
+        let lost_gift = heard
+            .rows()
+            .any(|other| other.taken.get(key) > stored.given.get(&other.key));
+        let is_retired = heard
+            .charter()
+            .is_some_and(|charter| charter.roster.is_retired(key));
         assert!(
             !(lost_own || lost_gift || is_retired),
             "{} carries on a rolled-back row, though it has heard what that lost",
@@ -142,25 +164,36 @@ impl World {
     /// Called with each write that is about to land, and the version of the spec that it was planned under.
     pub(super) fn witness_write(&mut self, at: usize, next: &Ledger, spec_version: u64) {
         let key = &next.row.key;
-        let stored = self.clusters[at].ledger.clone().filter(|stored| stored.row.key == *key);
+        let stored = self.clusters[at]
+            .ledger
+            .clone()
+            .filter(|stored| stored.row.key == *key);
         let stored = stored.as_deref();
         self.oracle.writes += 1;
         if stored.is_none_or(|stored| without_bill(stored) != without_bill(next)) {
             self.oracle.last_change = self.now;
         }
-        if let Some(before) = self.oracle.records[at].row.replace(key.clone()).filter(|before| before != key) {
+        if let Some(before) = self.oracle.records[at]
+            .row
+            .replace(key.clone())
+            .filter(|before| before != key)
+        {
             self.oracle.replaced.insert(before);
         }
         if stored.is_none() {
             self.disown_pods(at);
         }
-        self.oracle.reserved.extend(next.reservations.keys().cloned());
+        self.oracle
+            .reserved
+            .extend(next.reservations.keys().cloned());
         self.follow_spec(at, stored, next, spec_version);
 
         if let Some(charter) = &next.charter {
             self.oracle.records[at].reigns.insert(reign(charter));
             self.oracle.last_reign = self.oracle.last_reign.take().max(Some(reign(charter)));
-            let before = stored.and_then(|stored| stored.charter.as_ref()).map(|charter| &charter.roster);
+            let before = stored
+                .and_then(|stored| stored.charter.as_ref())
+                .map(|charter| &charter.roster);
             if before != Some(&charter.roster) {
                 self.witness_roster(at, before, &charter.roster, spec_version);
             }
@@ -168,32 +201,63 @@ impl World {
         if let Some(stored) = stored {
             self.excuse_late_gifts(&stored.row, next);
         }
-        let has_minted = next.row.issued.up > stored.map_or(Gpus::ZERO, |stored| stored.row.issued.up);
+        let has_minted =
+            next.row.issued.up > stored.map_or(Gpus::ZERO, |stored| stored.row.issued.up);
         if has_minted {
             self.note_stray_mint(at, key);
-            self.excuse_blind_mint(next.held_charter().expect("a site minted without the charter"));
+            self.excuse_blind_mint(
+                next.held_charter()
+                    .expect("a site minted without the charter"),
+            );
         }
-        self.oracle.rows.entry(key.clone()).or_insert_with(|| next.row.clone()).merge(&next.row);
+        self.oracle
+            .rows
+            .entry(key.clone())
+            .or_insert_with(|| next.row.clone())
+            .merge(&next.row);
     }
 
     /// Excuses depend on what rosters say. So that a site cannot write itself one, a ledger's roster
     /// may forget nothing, and only the operator's word may close an entry.
-    fn witness_roster(&mut self, at: usize, before: Option<&Roster>, roster: &Roster, spec_version: u64) {
+    fn witness_roster(
+        &mut self,
+        at: usize,
+        before: Option<&Roster>,
+        roster: &Roster,
+        spec_version: u64,
+    ) {
         for (member, entry) in before.into_iter().flat_map(Roster::entries) {
-            assert!(roster.entries().get(member) >= Some(entry), "a roster forgot {member}");
+            assert!(
+                roster.entries().get(member) >= Some(entry),
+                "a roster forgot {member}"
+            );
         }
-        assert!(roster.mixed() || !before.is_some_and(Roster::mixed), "a roster forgot that it was mixed");
+        assert!(
+            roster.mixed() || !before.is_some_and(Roster::mixed),
+            "a roster forgot that it was mixed"
+        );
         for (member, entry) in roster.entries() {
             if self.oracle.enrolments.get(member) >= Some(entry) {
                 continue;
             }
             self.oracle.enrolments.insert(member.clone(), *entry);
             if entry.closed {
-                let listing = self.oracle.records[at].specs.version(spec_version).sites.get(&member.site);
+                let listing = self.oracle.records[at]
+                    .specs
+                    .version(spec_version)
+                    .sites
+                    .get(&member.site);
                 let is_dismissed = listing.is_some_and(|listing| {
-                    listing.retired || listing.cluster.as_ref().is_some_and(|pinned| *pinned != member.cluster)
+                    listing.retired
+                        || listing
+                            .cluster
+                            .as_ref()
+                            .is_some_and(|pinned| *pinned != member.cluster)
                 });
-                assert!(is_dismissed, "{member} was retired, and no operator said so");
+                assert!(
+                    is_dismissed,
+                    "{member} was retired, and no operator said so"
+                );
                 self.excuse_retirement(member);
             }
         }
@@ -209,7 +273,9 @@ impl World {
     /// The cluster's ledger no longer answers for any pod that has been asked for so far.
     fn disown_pods(&mut self, at: usize) {
         let asked_for = self.creates.iter().filter(|create| create.cluster == at);
-        self.oracle.records[at].unbacked.extend(asked_for.map(|create| create.uid.clone()));
+        self.oracle.records[at]
+            .unbacked
+            .extend(asked_for.map(|create| create.uid.clone()));
     }
 }
 
@@ -219,6 +285,10 @@ fn reign(charter: &Charter) -> Reign {
 
 fn without_bill(ledger: &Ledger) -> Ledger {
     let mut ledger = ledger.clone();
-    (ledger.row.time, ledger.row.gauges.as_of, ledger.row.gauges.seq) = Default::default();
+    (
+        ledger.row.time,
+        ledger.row.gauges.as_of,
+        ledger.row.gauges.seq,
+    ) = Default::default();
     ledger
 }

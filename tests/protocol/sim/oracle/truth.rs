@@ -10,7 +10,12 @@ impl World {
     /// What the pods would add that were allowed at a cluster, or may be, and can still land.
     pub(super) fn pending(&self, at: usize) -> Gpus {
         let mut by_name = BTreeMap::<&PodName, Gpus>::new();
-        for create in self.creates.iter().rev().take_while(|create| self.now <= create.began + CREATE_DEADLINE) {
+        for create in self
+            .creates
+            .iter()
+            .rev()
+            .take_while(|create| self.now <= create.began + CREATE_DEADLINE)
+        {
             if create.cluster != at || create.is_over {
                 continue;
             }
@@ -38,23 +43,36 @@ impl World {
 
     /// A ledger's share, with the gifts that it could still take.
     pub(super) fn share_with_gifts(&self, ledger: &Ledger) -> Gpus {
-        let is_retired = |donor: &Row| ledger.charter.as_ref().is_some_and(|it| it.roster.is_retired(&donor.key));
+        let is_retired = |donor: &Row| {
+            ledger
+                .charter
+                .as_ref()
+                .is_some_and(|it| it.roster.is_retired(&donor.key))
+        };
         let donors = self.oracle.rows.values().filter(|donor| !is_retired(donor));
         ledger.row.share() + donors.map(|donor| ledger.row.due_from(donor)).sum()
     }
 
     /// The ledger that a cluster may carry on.
     pub(super) fn original(&self, at: usize) -> Option<&Ledger> {
-        self.clusters[at].ledger.as_deref().filter(|_| !self.clusters[at].is_copy)
+        self.clusters[at]
+            .ledger
+            .as_deref()
+            .filter(|_| !self.clusters[at].is_copy)
     }
 
     /// The most that a cluster could come to hold without a new gift or mint.
     fn outstanding_at(&self, at: usize) -> Gpus {
-        self.original(at).map_or(Gpus::ZERO, |ledger| self.share_with_gifts(ledger)).max(self.claimed(at))
+        self.original(at)
+            .map_or(Gpus::ZERO, |ledger| self.share_with_gifts(ledger))
+            .max(self.claimed(at))
     }
 
     pub(super) fn outstanding(&self) -> Gpus {
-        self.existing().into_iter().map(|at| self.outstanding_at(at)).sum()
+        self.existing()
+            .into_iter()
+            .map(|at| self.outstanding_at(at))
+            .sum()
     }
 
     /// How far past the bound the fleet could still go with no new fault: the share that is too much,
@@ -63,13 +81,17 @@ impl World {
     /// A home mints what its charter lacks of the limit, however much share there truly is. So share is
     /// too much once it is above a holder's `circulation`, even while it is under the bound.
     pub(super) fn excess(&self) -> Gpus {
-        let (mut shares, mut overdrafts, mut accounted_for) = (Gpus::ZERO, Gpus::ZERO, self.oracle.bound);
+        let (mut shares, mut overdrafts, mut accounted_for) =
+            (Gpus::ZERO, Gpus::ZERO, self.oracle.bound);
         for at in self.existing() {
             let ledger = self.original(at);
             let share = ledger.map_or(Gpus::ZERO, |ledger| self.share_with_gifts(ledger));
             shares += share;
             overdrafts += self.claimed(at).above(share);
-            if let Some(charter) = ledger.and_then(Ledger::held_charter).filter(|charter| charter.counted) {
+            if let Some(charter) = ledger
+                .and_then(Ledger::held_charter)
+                .filter(|charter| charter.counted)
+            {
                 accounted_for = accounted_for.min(charter.circulation);
             }
         }
