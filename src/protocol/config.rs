@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{ClusterId, Digest, GpuTime, Gpus, Hasher, Member, Month, Second, SiteName, Table};
+use crate::protocol::{
+    ClusterId, Digest, GpuTime, Gpus, Hasher, Member, Month, Second, SiteName, Table,
+};
 
 /// The controller's timing flags.
 #[derive(Clone, Copy, Debug)]

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::contest::{Contest, Outcome};
-use super::machine::barred;
-use super::pool::Pool;
-use super::{
+use crate::protocol::machine::barred;
+use crate::protocol::share::contest::{Contest, Outcome};
+use crate::protocol::share::pool::Pool;
+use crate::protocol::{
     Charter, Claim, Config, Contact, Gpus, Ledger, Member, Now, Refusal, Row, RowKey, Table,
     Verdict,
 };

@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Effect;
-use crate::protocol::meter::Meter;
-use crate::protocol::time::Alarm;
+use crate::protocol::base::time::Alarm;
+use crate::protocol::counting::meter::Meter;
 use crate::protocol::{
     Census, Digest, Epoch, Fence, Gpus, Handover, Instant, Ledger, Now, PodName, PodUid, ReplicaId,
     Settings, Ticket,

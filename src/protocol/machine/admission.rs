@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Effect, Refusal, Request};
-use crate::protocol::contest::{Contest, Outcome};
-use crate::protocol::pool::Pool;
-use crate::protocol::time::Alarm;
+use crate::protocol::base::time::Alarm;
+use crate::protocol::share::contest::{Contest, Outcome};
+use crate::protocol::share::pool::Pool;
 use crate::protocol::{
     Claim, Entrant, Gpus, Instant, Ledger, Line, Party, PodName, PodUid, ReplicaId, Reservation,
     Ticket, Turn, bounds,

@@ -20,11 +20,13 @@ use admission::Admission;
 pub(super) use admission::barred;
 pub use event::{Effect, Event, Found, Refusal, Request, Verdict};
 
-use super::lending::Borrower;
-use super::time::Alarm;
-use super::{
+use crate::protocol::base::time::Alarm;
+use crate::protocol::records::epoch;
+use crate::protocol::share::lending;
+use crate::protocol::share::lending::Borrower;
+use crate::protocol::{
     Config, ConfigStamp, Contact, Digest, GpuTime, Gpus, Instant, Ledger, Member, Month, News, Now,
-    PodUid, ReplicaId, Settings, Snapshot, Table, epoch, lending,
+    PodUid, ReplicaId, Settings, Snapshot, Table,
 };
 
 /// How long to leave the store alone after it failed.

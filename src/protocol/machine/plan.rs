@@ -4,12 +4,14 @@ use std::time::Duration;
 
 use super::admission::Rules;
 use super::{Effect, Machine};
-use crate::protocol::contest::Contest;
-use crate::protocol::pool::Pool;
-use crate::protocol::time::Alarm;
+use crate::protocol::base::time::Alarm;
+use crate::protocol::home::duties as home;
+use crate::protocol::records::epoch;
+use crate::protocol::share::contest::Contest;
+use crate::protocol::share::lending;
+use crate::protocol::share::pool::Pool;
 use crate::protocol::{
-    Charter, Config, ConfigStamp, Gpus, Ledger, Line, Month, Recount, Row, SiteName, bounds, epoch,
-    home, lending,
+    Charter, Config, ConfigStamp, Gpus, Ledger, Line, Month, Recount, Row, SiteName, bounds,
 };
 
 /// How long a change that frees and takes no share waits for a write to ride on. Under load, each

@@ -3,7 +3,7 @@
 
 use xxhash_rust::xxh64::Xxh64;
 
-use super::{Gpus, Member, RowKey};
+use crate::protocol::{Gpus, Member, RowKey};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Digest(pub u64);

@@ -10,9 +10,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::contact::Heartbeats;
-use super::trickle::{Sweep, Trickle};
-use super::{
+use crate::protocol::gossip::contact::Heartbeats;
+use crate::protocol::gossip::trickle::{Sweep, Trickle};
+use crate::protocol::{
     Beat, Charter, Contact, Digest, Hasher, Instant, LinkId, Member, News, Now, PULSE_INTERVAL,
     QuotaName, Row, RowKey, Second, Table, bounds,
 };

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::{Instant, Member, Now, Second, SiteName, bounds};
+use crate::protocol::{Instant, Member, Now, Second, SiteName, bounds};
 
 /// How often each link carries heartbeats.
 pub const PULSE_INTERVAL: Duration = Duration::from_secs(1);
@@ -60,7 +60,7 @@ impl Contact {
     }
 }
 
-pub(super) struct Heartbeats {
+pub(in crate::protocol) struct Heartbeats {
     own: Member,
     count: u64,
     /// It relays the others' beats, and has none of its own.

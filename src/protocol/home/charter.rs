@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Digest, Echo, Epoch, Gpus, Hasher, Member, RowKey, SiteName};
+use crate::protocol::{Digest, Echo, Epoch, Gpus, Hasher, Member, RowKey, SiteName};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Charter {
@@ -49,7 +49,7 @@ impl CharterId {
         self.term == other.term && self.holder == other.holder
     }
 
-    pub(super) fn feed(&self, hash: &mut Hasher) {
+    pub(in crate::protocol) fn feed(&self, hash: &mut Hasher) {
         hash.number(self.term)
             .key(&self.holder)
             .number(self.version);
@@ -70,7 +70,7 @@ impl Charter {
     }
 
     /// What the holder alone writes, in the order that decides a merge.
-    pub(super) fn terms(&self) -> (&CharterId, &SiteName, Gpus, Gpus, bool) {
+    pub(in crate::protocol) fn terms(&self) -> (&CharterId, &SiteName, Gpus, Gpus, bool) {
         (
             &self.id,
             &self.home,
@@ -160,7 +160,7 @@ impl Roster {
         })
     }
 
-    pub(super) fn enrol(&mut self, key: &RowKey) {
+    pub(in crate::protocol) fn enrol(&mut self, key: &RowKey) {
         self.join([(
             &key.member,
             &Enrolment {
@@ -170,7 +170,7 @@ impl Roster {
         )]);
     }
 
-    pub(super) fn close(&mut self, key: &RowKey) {
+    pub(in crate::protocol) fn close(&mut self, key: &RowKey) {
         self.join([(
             &key.member,
             &Enrolment {
@@ -180,7 +180,7 @@ impl Roster {
         )]);
     }
 
-    pub(super) fn mix(&mut self) {
+    pub(in crate::protocol) fn mix(&mut self) {
         if !std::mem::replace(&mut self.mixed, true) {
             self.rehash();
         }

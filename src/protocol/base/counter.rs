@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::iter::Sum;
 use std::sync::Arc;
 
-use super::Gpus;
+use crate::protocol::Gpus;
 
 /// A sparse grow-only counter. An absent entry is zero, and zero is never stored. Copies share
 /// their entries until one changes, so most are cheap to make and to compare.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{
+use crate::protocol::{
     Charter, CharterId, Config, Gpus, Ledger, Roster, Row, RowKey, SiteName, Table, bounds,
 };
 
@@ -89,7 +89,7 @@ impl Recount {
 }
 
 /// Writes the next term, if this site is the one to.
-pub(super) fn claim(ledger: &mut Ledger, table: &Table, config: &Config) {
+pub(in crate::protocol) fn claim(ledger: &mut Ledger, table: &Table, config: &Config) {
     let me = &ledger.row.key;
     let Some(quota) = config
         .quota
@@ -137,7 +137,7 @@ pub(super) fn claim(ledger: &mut Ledger, table: &Table, config: &Config) {
 }
 
 /// Does what the holder of the charter has to do. Other sites pass through.
-pub(super) fn govern(ledger: &mut Ledger, table: &Table, config: &Config) {
+pub(in crate::protocol) fn govern(ledger: &mut Ledger, table: &Table, config: &Config) {
     let Some(mut charter) = ledger.held_charter().cloned() else {
         return;
     };

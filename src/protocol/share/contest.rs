@@ -4,10 +4,10 @@
 //! other's last GPU, one yields, and they cannot swap for ever. A queued pod that does not fit yet
 //! keeps all idle share from younger ones, wherever it lies, so no share has to move until it fits.
 
-use super::pool::Pool;
-use super::{Claim, Gpus, Urgency, bounds};
+use crate::protocol::share::pool::Pool;
+use crate::protocol::{Claim, Gpus, Urgency, bounds};
 
-pub(super) struct Contest {
+pub(in crate::protocol) struct Contest {
     /// For each of this site's claims, in the order given.
     pub outcomes: Vec<Outcome>,
     /// For each site of the pool, the GPUs that its winning claims need.
@@ -15,7 +15,7 @@ pub(super) struct Contest {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Outcome {
+pub(in crate::protocol) enum Outcome {
     Won,
     /// It would fit but for older claims, which may yet fail.
     Outranked,

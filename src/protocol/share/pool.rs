@@ -1,13 +1,13 @@
 //! The sites that can lend to each other right now, and what each of them has.
 
-use super::{Contact, Gpus, Policy, Roster, Row, RowKey, Table, Urgency};
+use crate::protocol::{Contact, Gpus, Policy, Roster, Row, RowKey, Table, Urgency};
 
 /// This site first, then every enrolled site in contact.
-pub(super) struct Pool<'a> {
+pub(in crate::protocol) struct Pool<'a> {
     pub sites: Vec<Standing<'a>>,
 }
 
-pub(super) struct Standing<'a> {
+pub(in crate::protocol) struct Standing<'a> {
     pub row: &'a Row,
     /// Its share once all that is known to be in flight has arrived.
     pub share: Gpus,

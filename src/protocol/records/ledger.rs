@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Charter, Claim, Digest, Gpus, PodName, PodUid, ReplicaId, Row, Ticket};
+use crate::protocol::{Charter, Claim, Digest, Gpus, PodName, PodUid, ReplicaId, Row, Ticket};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Ledger {
@@ -75,7 +75,7 @@ impl Ledger {
     }
 
     /// What the reservations hold for each name. Only one pod can have a name, so the largest counts.
-    pub(super) fn charges(&self) -> BTreeMap<PodName, Gpus> {
+    pub(in crate::protocol) fn charges(&self) -> BTreeMap<PodName, Gpus> {
         let mut charges = BTreeMap::<PodName, Gpus>::new();
         for reservation in self.reservations.values() {
             let shared = reservation
@@ -88,7 +88,7 @@ impl Ledger {
         charges
     }
 
-    pub(super) fn total_reservations(&mut self) {
+    pub(in crate::protocol) fn total_reservations(&mut self) {
         self.row.gauges.reserved = self.charges().into_values().sum();
     }
 }

@@ -6,8 +6,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::time::Alarm;
-use super::{Digest, GpuTime, Gpus, Instant, Month, Now, PnCounter, PodUid, Row, Second};
+use crate::protocol::base::time::Alarm;
+use crate::protocol::{Digest, GpuTime, Gpus, Instant, Month, Now, PnCounter, PodUid, Row, Second};
 
 /// How far back a pod that turns up in mid-term is billed. It covers a stalled watch.
 const LATE_SIGHTING: i64 = 60;
@@ -82,7 +82,7 @@ pub struct Handover {
 }
 
 #[derive(Debug)]
-pub(super) struct Meter {
+pub(in crate::protocol) struct Meter {
     /// The row's starts and ends when the term began.
     base: PnCounter,
     /// What was being billed then, and what was reserved.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::time::Duration;
 
-use super::{Instant, LinkId, QuotaName, RowKey};
+use crate::protocol::{Instant, LinkId, QuotaName, RowKey};
 
 const INTERVAL: Duration = Duration::from_secs(5);
 const BATCH: usize = 20;
@@ -13,14 +13,14 @@ const BATCH: usize = 20;
 type Name = (QuotaName, RowKey);
 
 #[derive(Default)]
-pub(super) struct Trickle {
+pub(in crate::protocol) struct Trickle {
     /// The number of each row's latest change, and the link that brought it.
     changes: BTreeMap<Name, (u64, LinkId)>,
     count: u64,
 }
 
 /// How far one link has come in its round of all the rows.
-pub(super) struct Sweep {
+pub(in crate::protocol) struct Sweep {
     /// Changes up to this number were sent in earlier rounds.
     sent: u64,
     /// The latest change when this round began, and the last row that it has sent.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::{Charter, Epoch, GpuTime, Member, Month, Row, RowKey};
+use crate::protocol::{Charter, Epoch, GpuTime, Member, Month, Row, RowKey};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Table {
@@ -127,7 +127,7 @@ impl Table {
     }
 
     /// The row of each cluster's latest epoch.
-    pub(super) fn latest(&self) -> impl Iterator<Item = &Arc<Row>> {
+    pub(in crate::protocol) fn latest(&self) -> impl Iterator<Item = &Arc<Row>> {
         let holder = self.charter.as_ref().map(|charter| &charter.id.holder);
         let followers = self.rows.keys().skip(1).map(Some).chain([None]);
         self.rows
@@ -141,7 +141,10 @@ impl Table {
     }
 
     /// Each donor and receiver whose rows may disagree, with `own` in place of the copy here.
-    pub(super) fn unsettled<'a>(&'a self, own: &'a Row) -> BTreeSet<(&'a RowKey, &'a RowKey)> {
+    pub(in crate::protocol) fn unsettled<'a>(
+        &'a self,
+        own: &'a Row,
+    ) -> BTreeSet<(&'a RowKey, &'a RowKey)> {
         let copy = self.row(&own.key).map(AsRef::as_ref);
         let lost = copy
             .into_iter()

@@ -5,14 +5,14 @@
 
 use std::cmp::Reverse;
 
-use super::pool::Pool;
-use super::{Gpus, RowKey};
+use crate::protocol::share::pool::Pool;
+use crate::protocol::{Gpus, RowKey};
 
 /// Added to each site's recent use, so that a fleet with none spreads its share evenly.
 const BASE_WEIGHT: Gpus = Gpus::whole(1);
 
 /// The share that each site of the pool should have.
-pub(super) fn targets(pool: &Pool<'_>) -> Vec<Gpus> {
+pub(in crate::protocol) fn targets(pool: &Pool<'_>) -> Vec<Gpus> {
     let sites = &pool.sites;
     let mut targets: Vec<Gpus> = sites.iter().map(|site| site.row.kept()).collect();
     let mut idle = sites

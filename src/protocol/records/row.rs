@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{
+use crate::protocol::{
     Backlog, Bill, CharterId, Digest, Gpus, GrowOnly, Hasher, PnCounter, Policy, RowKey, Second,
 };
 
@@ -103,7 +103,7 @@ impl RecentUse {
         )
     }
 
-    pub(super) fn add(&mut self, gpus: Gpus, second: Second) {
+    pub(in crate::protocol) fn add(&mut self, gpus: Gpus, second: Second) {
         *self = Self {
             score: self.score_at(second) + gpus,
             at: second.max(self.at),
@@ -147,7 +147,7 @@ impl Row {
     }
 
     /// The share that is not lent to a pod elsewhere: what is held, or `min` if that is more.
-    pub(super) fn kept(&self) -> Gpus {
+    pub(in crate::protocol) fn kept(&self) -> Gpus {
         self.held().max(self.gauges.policy.unwrap_or_default().min)
     }
 
@@ -187,7 +187,7 @@ impl Row {
         donor.given.get(&self.key).above(self.taken.get(&donor.key))
     }
 
-    pub(super) fn give(&mut self, to: &RowKey, gpus: Gpus) {
+    pub(in crate::protocol) fn give(&mut self, to: &RowKey, gpus: Gpus) {
         self.given.raise(to, self.given.get(to) + gpus);
     }
 
@@ -208,7 +208,7 @@ impl Row {
         self.gauges >= other.gauges && self.covers_counters(other)
     }
 
-    pub(super) fn covers_counters(&self, other: &Self) -> bool {
+    pub(in crate::protocol) fn covers_counters(&self, other: &Self) -> bool {
         self.pods.covers(other.pods)
             && self.issued.covers(other.issued)
             && self.given.covers(&other.given)
@@ -229,7 +229,7 @@ impl Row {
     }
 
     /// Whether this differs from an earlier copy only in its bill and its pods, which hold no less.
-    pub(super) fn only_spends_more_than(&self, earlier: &Self) -> bool {
+    pub(in crate::protocol) fn only_spends_more_than(&self, earlier: &Self) -> bool {
         let Gauges {
             seq,
             as_of,
@@ -255,7 +255,7 @@ impl Row {
     }
 
     /// Each donor and receiver between which this row shows more moved than an earlier copy did.
-    pub(super) fn moves_since<'a>(
+    pub(in crate::protocol) fn moves_since<'a>(
         &'a self,
         earlier: Option<&'a Self>,
     ) -> impl Iterator<Item = (&'a RowKey, &'a RowKey)> {

@@ -99,7 +99,7 @@ impl FromStr for Month {
 
 /// Answers "is it time yet?", and remembers the earliest moment for which it said no.
 #[derive(Debug)]
-pub(super) struct Alarm {
+pub(in crate::protocol) struct Alarm {
     pub now: Now,
     pub next: Option<Instant>,
 }

@@ -7,17 +7,18 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::contest::Contest;
-use super::pool::{Pool, Standing};
-use super::time::Alarm;
-use super::{Gpus, Instant, Roster, Row, RowKey, Table, Urgency, Want, resting};
+use crate::protocol::base::time::Alarm;
+use crate::protocol::share::contest::Contest;
+use crate::protocol::share::pool::{Pool, Standing};
+use crate::protocol::share::resting;
+use crate::protocol::{Gpus, Instant, Roster, Row, RowKey, Table, Urgency, Want};
 
 /// How long a site is below its resting share before it asks, so that a burst of pods ends first.
 const DRIFT_DELAY: Duration = Duration::from_secs(1);
 /// How long a donor has to answer before another is asked in its place.
 const PATIENCE: Duration = Duration::from_millis(500);
 
-pub(super) fn take(own: &mut Row, roster: &Roster, table: &Table) {
+pub(in crate::protocol) fn take(own: &mut Row, roster: &Roster, table: &Table) {
     let moves = table
         .unsettled(own)
         .into_iter()
@@ -33,7 +34,7 @@ pub(super) fn take(own: &mut Row, roster: &Roster, table: &Table) {
 }
 
 /// Gifts to other sites' debts, then to their `min`. Only a debt may take this site below its own.
-pub(super) fn urgent_gifts(pool: &Pool<'_>, roster: &Roster) -> Vec<(RowKey, Gpus)> {
+pub(in crate::protocol) fn urgent_gifts(pool: &Pool<'_>, roster: &Roster) -> Vec<(RowKey, Gpus)> {
     let own = pool.own();
     let mut gifts = Gifts::new(own.row, roster);
     for (urgency, spare) in [(Urgency::Debt, own.free()), (Urgency::Min, own.lendable())] {
@@ -55,7 +56,7 @@ pub(super) fn urgent_gifts(pool: &Pool<'_>, roster: &Roster) -> Vec<(RowKey, Gpu
 }
 
 /// Gifts to pods that wait elsewhere, oldest first, and when none waits, to resting shares.
-pub(super) fn ordinary_gifts(
+pub(in crate::protocol) fn ordinary_gifts(
     pool: &Pool<'_>,
     roster: &Roster,
     contest: &Contest,
@@ -94,7 +95,7 @@ pub(super) fn ordinary_gifts(
 }
 
 /// Whether `other` may have a call on this site's share: it asks for some, or takes any that is freed.
-pub(super) fn calls_on(own: &Row, other: &Row) -> bool {
+pub(in crate::protocol) fn calls_on(own: &Row, other: &Row) -> bool {
     other.gauges.want.as_ref().is_some_and(|want| {
         want.urgency < Urgency::Pods || asked_of(own, other, want).is_positive()
     })
@@ -102,7 +103,7 @@ pub(super) fn calls_on(own: &Row, other: &Row) -> bool {
 
 /// Decides what this site wants, and from whom.
 #[derive(Debug, Default)]
-pub(super) struct Borrower {
+pub(in crate::protocol) struct Borrower {
     below_target_since: Option<Instant>,
     /// Donors that owe an answer: what had been taken from each when it was asked, and when.
     asked: BTreeMap<RowKey, (Gpus, Instant)>,

@@ -3,7 +3,9 @@
 //! A site that has forgotten what it gave away would spend it twice. So it never repairs a row: it
 //! starts another, with no share, and a recount mints what the old one had.
 
-use super::{Epoch, Gauges, Hasher, Ledger, Member, Now, ReplicaId, Row, RowKey, Second, Table};
+use crate::protocol::{
+    Epoch, Gauges, Hasher, Ledger, Member, Now, ReplicaId, Row, RowKey, Second, Table,
+};
 
 const RANDOM_PART: u64 = 1_000_000;
 
@@ -16,7 +18,7 @@ impl Epoch {
 
 /// Whether `heard` shows that `ledger` is retired or has lost something. A sibling's write looks the
 /// same, so this is proof only of a ledger that was read after `heard` was heard.
-pub(super) fn is_outdated(ledger: &Ledger, heard: &Table) -> bool {
+pub(in crate::protocol) fn is_outdated(ledger: &Ledger, heard: &Table) -> bool {
     let row = &ledger.row;
     let lost_row = heard
         .row(&row.key)
@@ -39,7 +41,7 @@ pub(super) fn is_outdated(ledger: &Ledger, heard: &Table) -> bool {
 
 /// A ledger with no share and no count. `previous` is what was found in its place. There is
 /// none if the epochs are used up, which takes a clock that is centuries ahead.
-pub(super) fn begin(
+pub(in crate::protocol) fn begin(
     member: &Member,
     replica: ReplicaId,
     previous: Option<&Ledger>,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{GpuTime, Month};
+use crate::protocol::{GpuTime, Month};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Bill {

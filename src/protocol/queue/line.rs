@@ -1,6 +1,6 @@
 //! The pods that wait behind a gate at one site, as one quota's machine is told of them.
 
-use super::{Gpus, PodName, PodUid};
+use crate::protocol::{Gpus, PodName, PodUid};
 
 /// A pod that asks to be admitted.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,0 +1,7 @@
+//! Amounts, names, clocks and counters, on which all the rest is built.
+
+pub(super) mod counter;
+pub(super) mod digest;
+pub(super) mod gpus;
+pub(super) mod names;
+pub(super) mod time;

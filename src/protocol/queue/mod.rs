@@ -1,0 +1,3 @@
+//! The pods that wait behind a gate.
+
+pub(super) mod line;
