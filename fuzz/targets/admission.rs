@@ -14,8 +14,8 @@ libfuzzer_sys::fuzz_target!(|body: &[u8]| {
         assert!(
             review
                 .object
-                .holder()
-                .is_none_or(|holder| is_a_cost(rates.cost(&holder, &nodes)))
+                .gpu_pod()
+                .is_none_or(|gpu_pod| is_a_cost(rates.cost(&gpu_pod, &nodes)))
         );
         review.respond(
             review

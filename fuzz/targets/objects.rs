@@ -22,8 +22,8 @@ fn charge(pod: Option<Pod>, claim: Option<Claim>) {
     let (rates, nodes) = (Rates::default(), Nodes::new());
     let is_a_cost = |gpus: Gpus| (Gpus::ZERO..=MAX_COST).contains(&gpus);
     assert!(
-        pod.and_then(|pod| pod.holder())
-            .is_none_or(|holder| is_a_cost(rates.cost(&holder, &nodes)))
+        pod.and_then(|pod| pod.gpu_pod())
+            .is_none_or(|gpu_pod| is_a_cost(rates.cost(&gpu_pod, &nodes)))
     );
     let mut entries = claim
         .iter()

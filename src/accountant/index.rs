@@ -8,7 +8,7 @@ use super::namespace::Contents;
 use crate::catalog::Catalog;
 use crate::cluster::{Change, Labelled};
 use crate::protocol::{Census, Event, Instant, Pod, PodUid, QuotaName, Second};
-use crate::workload::{BYPASS, DeviceClaim, Holder, Labels, Rates};
+use crate::workload::{BYPASS, DeviceClaim, GpuPod, Labels, Rates};
 
 pub(super) struct Index {
     pub catalog: Arc<Catalog>,
@@ -38,7 +38,7 @@ struct Namespace {
 pub(super) struct Sighting {
     pub namespace: String,
     pub uid: PodUid,
-    pub holder: Option<Box<Holder>>,
+    pub gpu_pod: Option<Box<GpuPod>>,
 }
 
 /// What the machines must be told.
@@ -71,7 +71,7 @@ impl Index {
             Sighting {
                 namespace,
                 uid,
-                holder,
+                gpu_pod,
             },
             deleted,
         ) = match change {
@@ -87,14 +87,14 @@ impl Index {
                 for Sighting {
                     namespace,
                     uid,
-                    holder,
+                    gpu_pod,
                 } in items
                 {
                     self.pods_seen += 1;
-                    self.has_unreadable |= holder.as_ref().is_some_and(|pod| pod.unreadable);
+                    self.has_unreadable |= gpu_pod.as_ref().is_some_and(|pod| pod.unreadable);
                     self.contents.entry(namespace).or_default().put_pod(
                         &uid,
-                        holder,
+                        gpu_pod,
                         self.pods_seen,
                     );
                 }
@@ -104,10 +104,10 @@ impl Index {
             Change::Applied(pod) => (pod, false),
             Change::Deleted(pod) => (pod, true),
         };
-        self.has_unreadable |= holder.as_ref().is_some_and(|pod| pod.unreadable);
+        self.has_unreadable |= gpu_pod.as_ref().is_some_and(|pod| pod.unreadable);
         if deleted && self.began().is_none() {
             self.note_end(&namespace, &uid, now, |contents| {
-                contents.put_pod(&uid, holder.clone(), 0)
+                contents.put_pod(&uid, gpu_pod.clone(), 0)
             });
         }
         let before = self
@@ -115,18 +115,18 @@ impl Index {
             .get(&namespace)
             .and_then(|contents| contents.pods.get(&uid))
             .map(|(pod, _)| pod);
-        if before == holder.as_ref() && (!deleted || before.is_none()) {
+        if before == gpu_pod.as_ref() && (!deleted || before.is_none()) {
             return Output::Nothing;
         }
         self.queue_changed |= before
             .into_iter()
-            .chain(&holder)
+            .chain(&gpu_pod)
             .any(|pod| pod.gates.ours || pod.group.is_some());
         self.pods_seen += 1;
         let number = self.pods_seen;
         let events = self.alter(&namespace, &uid, |contents| match deleted {
             true => _ = contents.pods.remove(&uid),
-            false => contents.put_pod(&uid, holder, number),
+            false => contents.put_pod(&uid, gpu_pod, number),
         });
         self.if_complete(Output::Events(events))
     }

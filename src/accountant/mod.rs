@@ -70,13 +70,13 @@ impl Accountant {
             || clock::now().second(),
         );
         let keep = |pod: workload::Pod| {
-            let mut holder = pod.holder().map(Box::new);
-            if let Some(holder) = &mut holder {
+            let mut gpu_pod = pod.gpu_pod().map(Box::new);
+            if let Some(gpu_pod) = &mut gpu_pod {
                 let catalog = self.ledgers.catalog.borrow().clone();
-                holder.shed_devices(|name| catalog.has_rate_for(name));
+                gpu_pod.shed_devices(|name| catalog.has_rate_for(name));
             }
             Some(Sighting {
-                holder,
+                gpu_pod,
                 uid: pod.metadata.uid.as_str().into(),
                 namespace: pod.metadata.namespace,
             })

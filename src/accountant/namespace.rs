@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use crate::protocol::{Gpus, Life, Pod, PodUid, Second};
-use crate::workload::{DeviceClaim, Holder, Nodes, Rates};
+use crate::workload::{DeviceClaim, GpuPod, Nodes, Rates};
 
 /// The scheduler makes a claim for a pod's extended resources, and then names it in the pod's status,
 /// which no user can write. A claim that says it is such a one has this long to be named. Until
@@ -13,7 +13,7 @@ const MAX_PREPAID: Gpus = Gpus::from_milli(i64::MAX);
 
 /// A pod, and a number that rises in the order in which pods were first seen. It is boxed, as a
 /// table has many empty places.
-pub(super) type Numbered = (Box<Holder>, u64);
+pub(super) type Numbered = (Box<GpuPod>, u64);
 
 #[derive(Default)]
 pub(super) struct Contents {
@@ -28,7 +28,7 @@ struct StandIn {
     /// It is believed until then, though the pod has not named it.
     doubted_until: Option<Second>,
     /// The pod as last seen, if it named the claim. The claim outlives it by a moment.
-    named_by: Option<Box<Holder>>,
+    named_by: Option<Box<GpuPod>>,
 }
 
 impl Contents {
@@ -52,7 +52,7 @@ impl Contents {
     }
 
     /// `pod` is absent if nothing in it could be charged any more.
-    pub fn put_pod(&mut self, uid: &PodUid, pod: Option<Box<Holder>>, number: u64) {
+    pub fn put_pod(&mut self, uid: &PodUid, pod: Option<Box<GpuPod>>, number: u64) {
         let before = self.pods.remove(uid);
         let number = before.as_ref().map_or(number, |(_, number)| *number);
         // An annotation can be edited, but a pod that was admitted keeps the GPU that it was given.

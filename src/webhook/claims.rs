@@ -12,7 +12,7 @@ use super::Admitter;
 use super::review::{self, Answer, Review};
 use crate::cluster::call_within;
 use crate::protocol::Gpus;
-use crate::workload::{Claim, DeviceClaim, Holder, Nodes, ObjectName, Rates};
+use crate::workload::{Claim, DeviceClaim, GpuPod, Nodes, ObjectName, Rates};
 
 impl Admitter {
     pub(super) async fn admit_claim(&self, review: &Review<Claim>, allowed: Duration) -> Answer {
@@ -40,7 +40,7 @@ impl Admitter {
         claim: &DeviceClaim,
         review: &Review<Claim>,
         limit: Duration,
-    ) -> Option<Holder> {
+    ) -> Option<GpuPod> {
         let (name, uid) = claim.owner.as_ref().filter(|_| claim.says_extended)?;
         review::check("owner", name, 253).ok()?;
         let binding = ResourceAttributes {
@@ -71,7 +71,7 @@ impl Admitter {
         );
         let may_bind = access.ok()?.status?.allowed;
         pod.ok()??
-            .holder()
+            .gpu_pod()
             .filter(|pod| may_bind && pod.uid == *uid && pod.awaits_claim())
     }
 }

@@ -16,7 +16,7 @@ impl Admitter {
             .as_ref()
             .is_some_and(|old| old.gates().any());
         let enters = (review.operation == "CREATE" || was_gated) && !review.object.gates().any();
-        let Some(pod) = review.object.holder().filter(|_| enters) else {
+        let Some(pod) = review.object.gpu_pod().filter(|_| enters) else {
             return Answer::ALLOW;
         };
         self.admit(
@@ -44,14 +44,14 @@ impl Admitter {
             && !gates.ours
             && !pod.names_its_node()
             && pod.flaw().is_none();
-        let Some(holder) = (any_queues && can_wait).then(|| pod.holder()).flatten() else {
+        let Some(gpu_pod) = (any_queues && can_wait).then(|| pod.gpu_pod()).flatten() else {
             return Answer::ALLOW;
         };
         let Ok(labels) = self.namespaces.read(&review.namespace, allowed / 2).await else {
             return Answer::ALLOW;
         };
         let charges = self.charges(&labels, &|rates: &Rates, nodes: &Nodes| {
-            rates.cost(&holder, nodes)
+            rates.cost(&gpu_pod, nodes)
         });
         if !charges
             .iter()

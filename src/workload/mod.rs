@@ -22,7 +22,7 @@ pub use interception::{
 pub use name::{Kind, ObjectName};
 pub use object::Metadata;
 pub use placement::{Labels, Nodes};
-pub use pod::{Holder, Pod};
+pub use pod::{GpuPod, Pod};
 pub use rates::{MAX_COST, Rates, resource_name};
 pub use vendors::GPU_RESOURCES;
 

@@ -16,7 +16,7 @@ const DEVICE_NAMES_KEPT: usize = 32;
 
 /// A pod that may hold devices of any kind. Each quota decides which of them are GPUs.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Holder {
+pub struct GpuPod {
     pub uid: PodUid,
     pub name: Box<str>,
     pub created: Second,
@@ -138,7 +138,7 @@ struct Terminated {
     finished_at: Time,
 }
 
-impl Holder {
+impl GpuPod {
     /// A tenant can invent names of resources by the thousand. Of so many, only those are kept that `matters` picks.
     pub fn shed_devices(&mut self, matters: impl Fn(&str) -> bool) {
         if self.devices.len() > DEVICE_NAMES_KEPT {
@@ -198,14 +198,14 @@ impl Object for Pod {
 
 impl Pod {
     /// Nothing, if no quota could charge it and it does not wait for us.
-    pub fn holder(&self) -> Option<Holder> {
+    pub fn gpu_pod(&self) -> Option<GpuPod> {
         let Self {
             metadata,
             spec,
             status,
             unreadable,
         } = self;
-        self.may_hold().then(|| Holder {
+        self.may_hold().then(|| GpuPod {
             uid: metadata.uid.as_str().into(),
             name: metadata.name.as_str().into(),
             created: metadata.creation_timestamp.0.unwrap_or_default(),
@@ -391,7 +391,10 @@ mod tests {
             "overhead": {"nvidia.com/gpu": "1"},
         });
         assert_eq!(
-            Rates::default().cost(&pod(json!({"spec": spec})).holder().unwrap(), &Nodes::new()),
+            Rates::default().cost(
+                &pod(json!({"spec": spec})).gpu_pod().unwrap(),
+                &Nodes::new()
+            ),
             Gpus::whole(4)
         );
     }
@@ -400,7 +403,7 @@ mod tests {
     fn amounts_that_would_overflow_cost_the_most() {
         let containers = vec![container("nvidia.com/gpu", &i64::MAX.to_string()); 3];
         let largest = pod(json!({"spec": {"containers": containers}}))
-            .holder()
+            .gpu_pod()
             .unwrap();
         assert_eq!(Rates::default().cost(&largest, &Nodes::new()), MAX_COST);
     }
@@ -408,7 +411,7 @@ mod tests {
     #[test]
     fn a_pod_without_gpus_is_not_counted() {
         assert_eq!(
-            pod(json!({"spec": {"containers": [container("cpu", "4"), container("nvidia.com/gpu", "0")]}})).holder(),
+            pod(json!({"spec": {"containers": [container("cpu", "4"), container("nvidia.com/gpu", "0")]}})).gpu_pod(),
             None
         );
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::placement::{NodeScope, Placement};
-use super::{DeviceClaim, Holder, Labels, Nodes, vendors};
+use super::{DeviceClaim, GpuPod, Labels, Nodes, vendors};
 use crate::api::{GpuQuotaSpec, LabelSelector, Quantity};
 use crate::protocol::{Gpus, Life, Pod};
 
@@ -76,7 +76,7 @@ impl Rates {
     }
 
     /// What a pod holds once it has no gate.
-    pub fn cost(&self, pod: &Holder, nodes: &Nodes) -> Gpus {
+    pub fn cost(&self, pod: &GpuPod, nodes: &Nodes) -> Gpus {
         let asked = pod
             .devices
             .iter()
@@ -107,7 +107,7 @@ impl Rates {
     }
 
     /// The pod as the protocol counts it, if it holds anything.
-    pub fn count(&self, pod: &Holder, nodes: &Nodes) -> Option<Pod> {
+    pub fn count(&self, pod: &GpuPod, nodes: &Nodes) -> Option<Pod> {
         let gpus =
             Some(self.cost(pod, nodes)).filter(|gpus| gpus.is_positive() && !pod.gates.any())?;
         Some(Pod {
@@ -230,7 +230,7 @@ mod tests {
         let pod = json!({"spec": {"runtimeClassName": runtime, "containers": [{"resources": {"limits": limits}}]}});
         rates
             .cost(
-                &from_value::<workload::Pod>(pod).unwrap().holder().unwrap(),
+                &from_value::<workload::Pod>(pod).unwrap().gpu_pod().unwrap(),
                 &Nodes::new(),
             )
             .milli()

@@ -7,7 +7,7 @@ use crate::accountant::index::Index;
 use crate::accountant::namespace::Numbered;
 use crate::api::Enforcement;
 use crate::protocol::{Entrant, Gpus, Life, Party, PodUid, QuotaName, Second};
-use crate::workload::{Holder, ObjectName, Rates};
+use crate::workload::{GpuPod, ObjectName, Rates};
 
 pub(super) struct Waiting {
     pub namespace: Arc<str>,
@@ -82,7 +82,7 @@ pub(super) fn gather(index: &Index, released: &mut HashSet<PodUid>) -> Option<Ve
         let mut add = |pods: &[&Numbered], since: Second, lacks_members_of: Option<usize>| {
             let costs = |rates: &Rates| -> Vec<Gpus> {
                 // The removal of a gate that is not the last admits nothing.
-                let cost = |pod: &Holder| {
+                let cost = |pod: &GpuPod| {
                     if pod.gates.others {
                         Gpus::ZERO
                     } else {
@@ -123,13 +123,13 @@ pub(super) fn gather(index: &Index, released: &mut HashSet<PodUid>) -> Option<Ve
                 None => add(&[numbered], numbered.0.created, None),
             }
         }
-        let mut started = HashMap::<&str, Vec<&Holder>>::new();
-        let is_charged = |pod: &Holder| {
+        let mut started = HashMap::<&str, Vec<&GpuPod>>::new();
+        let is_charged = |pod: &GpuPod| {
             quotas
                 .iter()
                 .any(|(_, rates)| rates.cost(pod, &index.catalog.nodes).is_positive())
         };
-        let has_started = |pod: &&Holder| {
+        let has_started = |pod: &&GpuPod| {
             !groups.is_empty()
                 && is_charged(pod)
                 && (!pod.gates.any() || released.contains(&pod.uid))
@@ -163,13 +163,13 @@ pub(super) fn gather(index: &Index, released: &mut HashSet<PodUid>) -> Option<Ve
 /// all: behind a group that waits for their party's share, they would wait for ever.
 fn split(
     pods: &[&Numbered],
-    started: &[&Holder],
+    started: &[&GpuPod],
     add: &mut impl FnMut(&[&Numbered], Second, Option<usize>),
 ) {
     let Some(group) = pods.first().and_then(|(pod, _)| pod.group.as_deref()) else {
         return;
     };
-    let belongs = |pod: &&&Holder| {
+    let belongs = |pod: &&&GpuPod| {
         let same_owner = group.owner.is_some()
             && pod
                 .group
