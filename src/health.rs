@@ -12,7 +12,7 @@ use tokio::sync::watch;
 
 use crate::clock;
 use crate::cluster::{LEASE, Lapse, Leadership, LeaseNews, Outages, Progress};
-use crate::ledger::Ledgers;
+use crate::ledger::{Changes, Exchange, Ledgers};
 use crate::protocol::{Instant, QuotaName, Second};
 use crate::sync::{self, lock};
 use crate::view::{self, Finding};
@@ -33,6 +33,7 @@ pub struct Health {
     pub outages: Outages,
     pub lease: watch::Sender<LeaseNews>,
     pub progress: watch::Sender<Progress>,
+    changes: Arc<Changes>,
     state: Mutex<State>,
 }
 
@@ -53,11 +54,12 @@ struct Lapses {
 }
 
 impl Health {
-    pub fn new() -> Arc<Self> {
+    pub fn new(changes: Arc<Changes>) -> Arc<Self> {
         Arc::new(Self {
             outages: Outages::default(),
             lease: watch::Sender::default(),
             progress: watch::Sender::default(),
+            changes,
             state: Mutex::default(),
         })
     }
@@ -109,15 +111,16 @@ impl Health {
         unwritten.extend(problem.map(|problem| (quota.clone(), (since, problem))));
     }
 
-    pub fn set_unreadable(&self, ledgers: &Ledgers, unreadable: BTreeMap<QuotaName, Vec<String>>) {
+    pub fn set_unreadable(&self, unreadable: BTreeMap<QuotaName, Vec<String>>) {
         if std::mem::replace(&mut lock(&self.state).unreadable, unreadable.clone()) != unreadable {
-            ledgers.mark_all_changed();
+            self.changes.mark_all();
         }
     }
 
     pub async fn run(
         self: Arc<Self>,
         ledgers: Arc<Ledgers>,
+        exchange: Arc<Exchange>,
         leadership: watch::Receiver<Leadership>,
     ) -> Infallible {
         let (mut counted_until, mut moved_at) = (None::<Second>, clock::mono());
@@ -173,9 +176,7 @@ impl Health {
             }
             let is_behind = lapse.is_some() || now.mono.since(moved_at) > PATIENCE;
             let uncounted_since = is_behind.then(|| counted_until.unwrap_or_default());
-            ledgers
-                .exchange
-                .peek(|relay| relay.set_uncounted_since(uncounted_since));
+            exchange.with_relay(|relay| relay.set_uncounted_since(uncounted_since));
             sync::set(
                 &self.progress,
                 Progress {
@@ -184,7 +185,7 @@ impl Health {
                 },
             );
             if std::mem::replace(&mut lock(&self.state).lapses, lapses.clone()) != lapses {
-                ledgers.mark_all_changed();
+                self.changes.mark_all();
             }
             tokio::time::sleep(CHECK_INTERVAL).await;
         }
@@ -238,9 +239,11 @@ impl Health {
                 .get_or_insert(Finding::new("ClockWrong", message));
             all_is_counted = false;
         }
-        let catalog = ledgers.catalog.borrow().clone();
+        let catalog = ledgers.apply_catalog();
         for name in catalog.quotas.keys() {
-            let handle = ledgers.get(name);
+            let Some(handle) = ledgers.find(name) else {
+                continue;
+            };
             let (uncounted_since, problem) = (handle.uncounted_since(), handle.problem());
             let unwritten = lock(&self.state).unwritten.get(name).cloned();
             all_is_counted &= uncounted_since.is_none() && unwritten.is_none();

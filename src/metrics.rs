@@ -15,11 +15,12 @@ use prometheus_client::registry::Registry;
 use tokio::sync::watch;
 
 use crate::api::Enforcement;
+use crate::catalog::Catalog;
 use crate::cluster::Leadership;
 use crate::health::Health;
 use crate::ledger::Ledgers;
 use crate::pki::Expiries;
-use crate::protocol::{Backlog, GpuTime, Gpus, Month, Row, Snapshot};
+use crate::protocol::{Backlog, Contact, GpuTime, Gpus, Month, Row, Snapshot};
 use crate::{clock, view};
 
 type Labels = Vec<(&'static str, String)>;
@@ -80,8 +81,7 @@ impl Metrics {
     }
 
     /// Prometheus sees no increase in a counter that first appears above 0.
-    fn start_verdicts_at_zero(&self, ledgers: &Ledgers) {
-        let catalog = ledgers.catalog.borrow().clone();
+    fn start_verdicts_at_zero(&self, catalog: &Catalog) {
         for (name, quota) in &catalog.quotas {
             let verdict = if quota.spec.enforcement == Enforcement::Warn {
                 "warned"
@@ -153,7 +153,8 @@ impl Metrics {
             [(Vec::new(), f64::from(is_counting))],
         );
         if let Some((ledgers, health, leadership)) = self.state.get() {
-            self.start_verdicts_at_zero(ledgers);
+            let catalog = ledgers.apply_catalog();
+            self.start_verdicts_at_zero(&catalog);
             let (leading, reached) = (
                 leadership.borrow().leading,
                 ledgers.contact().reached().count(),
@@ -171,8 +172,8 @@ impl Metrics {
                 [(Vec::new(), reached as f64)],
             );
             if leading {
-                register_peers(&mut registry, ledgers);
-                register_conditions(&mut registry, ledgers, health);
+                register_peers(&mut registry, &self.site, &catalog, &ledgers.contact());
+                register_conditions(&mut registry, &catalog, ledgers, health);
                 register_quotas(&mut registry, ledgers);
             }
         }
@@ -183,12 +184,11 @@ impl Metrics {
     }
 }
 
-fn register_peers(registry: &mut Registry, ledgers: &Ledgers) {
-    let (catalog, contact) = (ledgers.catalog.borrow().clone(), ledgers.contact());
+fn register_peers(registry: &mut Registry, own: &str, catalog: &Catalog, contact: &Contact) {
     let peers = catalog
         .sites
         .iter()
-        .filter(|(name, site)| **name != ledgers.member.site && !site.spec.retired);
+        .filter(|(name, site)| name.as_str() != own && !site.spec.retired);
     let peers = peers.map(|(name, _)| {
         (
             vec![("peer", name.to_string())],
@@ -203,8 +203,13 @@ fn register_peers(registry: &mut Registry, ledgers: &Ledgers) {
     );
 }
 
-fn register_conditions(registry: &mut Registry, ledgers: &Ledgers, health: &Health) {
-    let (catalog, mut values) = (ledgers.catalog.borrow().clone(), Vec::new());
+fn register_conditions(
+    registry: &mut Registry,
+    catalog: &Catalog,
+    ledgers: &Ledgers,
+    health: &Health,
+) {
+    let mut values = Vec::new();
     for handle in ledgers.all() {
         let Some(report) =
             view::quota_report(handle.snapshot().as_ref(), handle.problem().as_deref())

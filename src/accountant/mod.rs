@@ -13,11 +13,12 @@ use std::time::Duration;
 use index::{Index, Output, Sighting};
 use k8s_openapi::api::core::v1::{Namespace, Pod};
 use kube::Client;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::time::{MissedTickBehavior, interval};
 
+use crate::catalog::CatalogReceiver;
 use crate::clock;
-use crate::cluster::{Events, Follower, Labelled, Leadership};
+use crate::cluster::{Events, Follower, Labelled, Leadership, Resync};
 use crate::health::Health;
 use crate::ledger::Ledgers;
 use crate::metrics::Metrics;
@@ -28,6 +29,11 @@ use crate::workload::{self, Claim};
 pub struct Accountant {
     pub client: Client,
     pub ledgers: Arc<Ledgers>,
+    pub catalog: CatalogReceiver,
+    pub pod_resync: Resync,
+    /// Wakes the queue: a turn, or a pod that waits, has changed.
+    pub queue_change: Arc<Notify>,
+    pub reservation_ttl: Duration,
     pub events: Events,
     pub health: Arc<Health>,
     pub metrics: Arc<Metrics>,
@@ -40,7 +46,7 @@ impl Accountant {
                 sync::changed(&mut leadership).await;
             }
             let (index, lease) = (
-                Mutex::new(Index::new(self.ledgers.configure())),
+                Mutex::new(Index::new(self.ledgers.apply_catalog())),
                 self.health.lease.borrow().clone(),
             );
             let handover = Handover {
@@ -60,7 +66,7 @@ impl Accountant {
 
     /// Namespaces are listed anew with the pods: a stale one would hide its pods from their quota.
     async fn count(&self, index: &Mutex<Index>) -> Infallible {
-        let (resync, outages) = (self.ledgers.pod_resync.clone(), self.health.outages.clone());
+        let (resync, outages) = (self.pod_resync.clone(), self.health.outages.clone());
         let (follower, now) = (
             Follower {
                 client: self.client.clone(),
@@ -72,7 +78,7 @@ impl Accountant {
         let keep = |pod: workload::Pod| {
             let mut gpu_pod = pod.gpu_pod().map(Box::new);
             if let Some(gpu_pod) = &mut gpu_pod {
-                let catalog = self.ledgers.catalog.borrow().clone();
+                let catalog = self.catalog.borrow().clone();
                 gpu_pod.shed_devices(|name| catalog.has_rate_for(name));
             }
             Some(Sighting {
@@ -94,18 +100,18 @@ impl Accountant {
             self.update(index, |index| index.namespaces_changed(change, now()));
         });
         let quotas = async {
-            let (mut catalog, mut seconds) = (
-                self.ledgers.catalog.clone(),
-                interval(Duration::from_secs(1)),
-            );
+            let (mut catalog, mut seconds) =
+                (self.catalog.clone(), interval(Duration::from_secs(1)));
             seconds.set_missed_tick_behavior(MissedTickBehavior::Delay);
             loop {
-                self.update(index, |index| index.set_catalog(self.ledgers.configure()));
+                self.update(index, |index| {
+                    index.set_catalog(self.ledgers.apply_catalog())
+                });
                 tokio::select! {
                     () = sync::changed(&mut catalog) => {}
                     _ = seconds.tick() => {
                         self.update(index, |index| index.end_doubts(now()));
-                        self.health.set_unreadable(&self.ledgers, lock(index).unreadable());
+                        self.health.set_unreadable( lock(index).unreadable());
                     }
                 }
             }
@@ -132,10 +138,10 @@ impl Accountant {
             }
         };
         for (quota, event) in events {
-            ledgers.get(&quota).send(event);
+            ledgers.send(&quota, event);
         }
         if index.take_queue_change() {
-            ledgers.queue_change.notify_one();
+            self.queue_change.notify_one();
         }
     }
 }

@@ -24,7 +24,7 @@ use crate::cluster::{self, CallError, Election, Events, Follower, Leadership};
 use crate::connect::{ConnectError, Connection};
 use crate::gossip::{self, Gossip};
 use crate::health::Health;
-use crate::ledger::Ledgers;
+use crate::ledger::{self, Ledgers, Outlets};
 use crate::metrics::Metrics;
 use crate::net::{BindError, Listener};
 use crate::pki::{CallerCheck, PeerTls, PkiError, SelfSigned, WebhookTls};
@@ -137,15 +137,22 @@ async fn start(options: &Options) -> Result<Running, StartError> {
 
     let has_peers = peer_tls.is_some();
     let (publish, mut catalog) = watch::channel(Arc::new(Catalog::unread(member.site.clone())));
-    let ledgers = Ledgers::new(client.clone(), member, options.settings(), catalog.clone());
-    let health = Health::new();
+    let outlets = Outlets::new(member.clone());
+    let ledgers = Ledgers::new(
+        client.clone(),
+        member.clone(),
+        options.settings(),
+        catalog.clone(),
+        outlets.clone(),
+    );
+    let health = Health::new(outlets.changes.clone());
     let follower = Follower {
         client: client.clone(),
-        resync: ledgers.config_resync.clone(),
+        resync: outlets.config_resync.clone(),
         outages: health.outages.clone(),
     };
     tokio::spawn(catalog::run(follower, publish, has_peers));
-    tokio::spawn(ledgers.clone().run());
+    tokio::spawn(ledger::follow(client.clone(), ledgers.clone()));
     _ = catalog.wait_for(|catalog| catalog.is_read()).await;
 
     let identity = format!(
@@ -156,11 +163,22 @@ async fn start(options: &Options) -> Result<Running, StartError> {
     let (events, send_events) = Events::new(client.clone(), &identity);
     let (lead, leadership) = watch::channel(Leadership::default());
     metrics.read_from(ledgers.clone(), health.clone(), leadership.clone());
-    tokio::spawn(health.clone().run(ledgers.clone(), leadership.clone()));
+    tokio::spawn(health.clone().run(
+        ledgers.clone(),
+        outlets.exchange.clone(),
+        leadership.clone(),
+    ));
     tokio::spawn(send_events);
     if let Some(tls) = peer_tls {
         let listener = Listener::bind(options.peer_listen, "peers", gossip::CONNECTIONS)?;
-        tokio::spawn(Gossip::new(ledgers.clone(), tls).run(listener, leadership.clone()));
+        let gossip = Gossip::new(
+            member.clone(),
+            catalog.clone(),
+            outlets.exchange.clone(),
+            ledgers.clone(),
+            tls,
+        );
+        tokio::spawn(gossip.run(listener, leadership.clone()));
     }
     let webhook_identity = match given_identity {
         Some(identity) => identity,
@@ -175,9 +193,14 @@ async fn start(options: &Options) -> Result<Running, StartError> {
         names: options.webhook_client_name.clone(),
     };
     let tls = WebhookTls::new(webhook_identity, callers)?;
-    let routes = Registration::new(client.clone(), &namespace, catalog, leadership.clone())
-        .start()
-        .await;
+    let routes = Registration::new(
+        client.clone(),
+        &namespace,
+        catalog.clone(),
+        leadership.clone(),
+    )
+    .start()
+    .await;
     let listener = Listener::bind(options.webhook_listen, "the webhook", webhook::CONNECTIONS)?;
 
     let [resign, drain, stop] = [(); 3].map(|()| CancellationToken::new());
@@ -197,6 +220,10 @@ async fn start(options: &Options) -> Result<Running, StartError> {
         Accountant {
             client: client.clone(),
             ledgers: ledgers.clone(),
+            catalog: catalog.clone(),
+            pod_resync: outlets.pod_resync.clone(),
+            queue_change: outlets.queue_change.clone(),
+            reservation_ttl: options.reservation_ttl,
             events: events.clone(),
             health: health.clone(),
             metrics: metrics.clone(),
@@ -206,14 +233,24 @@ async fn start(options: &Options) -> Result<Running, StartError> {
     tokio::spawn(
         Reconciler::new(
             client.clone(),
+            member,
             ledgers.clone(),
+            &outlets,
             events.clone(),
             health,
             has_peers,
         )
         .run(leadership),
     );
-    let admitter = Admitter::new(client, ledgers.clone(), events, metrics);
+    let admitter = Admitter::new(
+        client,
+        ledgers.clone(),
+        catalog,
+        outlets.config_resync,
+        options.borrow_timeout,
+        events,
+        metrics,
+    );
     let webhook = tokio::spawn(webhook::serve(
         listener,
         tls,

@@ -139,7 +139,7 @@ fn frame(stream: TlsStream<TcpStream>) -> Frames {
 async fn greet(gossip: &Gossip, frames: &mut Frames) -> Result<(), LinkError> {
     frames
         .send(bytes::Bytes::from(
-            Hello::new(gossip.ledgers.member.clone()).encode(),
+            Hello::new(gossip.member.clone()).encode(),
         ))
         .await
         .map_err(hung_up)
@@ -167,7 +167,7 @@ async fn identify(gossip: &Gossip, frames: &mut Frames) -> Result<Identity, Link
         member: hello.member.clone(),
         fingerprint: pki::fingerprint(leaf),
     };
-    identity.check(&gossip.ledgers.catalog.borrow())?;
+    identity.check(&gossip.catalog.borrow())?;
     if hello.is_compatible() {
         Ok(identity)
     } else {

@@ -10,7 +10,7 @@ use futures::{SinkExt, StreamExt};
 use super::Gossip;
 use super::handshake::{Frames, Identity, LinkError, Peer};
 use crate::format::wire::Codec;
-use crate::protocol::{Event, LinkId, Member, Message, SILENCE};
+use crate::protocol::{LinkId, Member, Message, SILENCE};
 use crate::{clock, sync};
 
 /// Closes the link in the relay however its task ends, even if that is aborted.
@@ -22,9 +22,8 @@ struct Open<'a> {
 impl Drop for Open<'_> {
     fn drop(&mut self) {
         self.gossip
-            .ledgers
             .exchange
-            .peek(|relay| relay.close(self.id));
+            .with_relay(|relay| relay.close(self.id));
         self.gossip.update_contact();
     }
 }
@@ -36,9 +35,8 @@ pub(super) async fn run(gossip: &Gossip, Peer { frames, identity }: Peer) {
         id: LinkId(gossip.links_opened.fetch_add(1, Ordering::Relaxed)),
     };
     gossip
-        .ledgers
         .exchange
-        .peek(|relay| relay.open(link.id, peer.clone()));
+        .with_relay(|relay| relay.open(link.id, peer.clone()));
     tracing::info!(peer = %peer.site, cluster = %peer.cluster, "connected");
     let (sink, stream) = frames.split();
     let Err(reason) = tokio::select! {
@@ -53,10 +51,10 @@ async fn send(
     link: &Open<'_>,
     mut sink: SplitSink<Frames, Bytes>,
 ) -> Result<Infallible, LinkError> {
-    let exchange = &link.gossip.ledgers.exchange;
+    let exchange = &link.gossip.exchange;
     let (mut activity, mut codec) = (exchange.activity(), Codec::default());
     loop {
-        match exchange.peek(|relay| {
+        match exchange.with_relay(|relay| {
             relay
                 .transmit(link.id, clock::now())
                 .ok_or_else(|| relay.due(link.id))
@@ -97,14 +95,14 @@ async fn receive(
         });
         let Ok(Some(message)) = decoded else { continue };
         let is_pulse = matches!(message, Message::Pulse(_));
-        let (news, overflow) = ledgers.exchange.change(|relay| {
+        let (news, overflow) = gossip.exchange.with_relay_then_wake(|relay| {
             (
                 relay.receive(link.id, message, clock::now()),
                 relay.take_overflow(),
             )
         });
         if let Some((quota, news)) = news {
-            ledgers.get(&quota).send(Event::Heard(news));
+            ledgers.hear(&quota, news);
         }
         if let Some(overflow) = overflow {
             gossip.complain(&overflow.to_string());
@@ -117,7 +115,7 @@ async fn receive(
 
 /// Ends the link as soon as its site is retired or its certificate revoked.
 async fn stay_welcome(gossip: &Gossip, identity: &Identity) -> Result<Infallible, LinkError> {
-    let mut catalog = gossip.ledgers.catalog.clone();
+    let mut catalog = gossip.catalog.clone();
     loop {
         identity.check(&catalog.borrow_and_update())?;
         sync::changed(&mut catalog).await;

@@ -14,13 +14,13 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, CatalogReceiver};
 use crate::clock;
 use crate::cluster::Leadership;
-use crate::ledger::Ledgers;
+use crate::ledger::{Exchange, Ledgers};
 use crate::net::{Accepted, Bounds, Listener};
 use crate::pki::PeerTls;
-use crate::protocol::{Event, Instant, SiteName, bounds};
+use crate::protocol::{Event, Instant, Member, SiteName, bounds};
 use crate::sync::{self, lock};
 
 /// Open connections that peers have dialled: a few replicas of every site.
@@ -37,6 +37,9 @@ const COMPLAINT_INTERVAL: Duration = Duration::from_secs(1);
 type Target = (SiteName, Vec<String>);
 
 pub struct Gossip {
+    member: Member,
+    catalog: CatalogReceiver,
+    exchange: Arc<Exchange>,
     ledgers: Arc<Ledgers>,
     tls: PeerTls,
     links_opened: AtomicU64,
@@ -46,8 +49,17 @@ pub struct Gossip {
 }
 
 impl Gossip {
-    pub fn new(ledgers: Arc<Ledgers>, tls: PeerTls) -> Arc<Self> {
+    pub fn new(
+        member: Member,
+        catalog: CatalogReceiver,
+        exchange: Arc<Exchange>,
+        ledgers: Arc<Ledgers>,
+        tls: PeerTls,
+    ) -> Arc<Self> {
         Arc::new(Self {
+            member,
+            catalog,
+            exchange,
             ledgers,
             tls,
             links_opened: AtomicU64::new(0),
@@ -101,16 +113,14 @@ impl Gossip {
 
     /// Keeps one dialler for each site that has addresses, and one for the accountant among siblings.
     async fn dial_all(self: &Arc<Self>, mut leadership: watch::Receiver<Leadership>) -> Infallible {
-        let mut catalog = self.ledgers.catalog.clone();
+        let mut catalog = self.catalog.clone();
         let wanted = watch::Sender::<Vec<Target>>::default();
         let mut diallers = BTreeMap::<Target, JoinHandle<()>>::new();
         loop {
             let Leadership {
                 leader, stranded, ..
             } = leadership.borrow_and_update().clone();
-            self.ledgers
-                .exchange
-                .peek(|relay| relay.set_muted(stranded));
+            self.exchange.with_relay(|relay| relay.set_muted(stranded));
             wanted.send_replace(self.targets(&catalog.borrow_and_update(), leader));
             diallers.retain(|_, dialler| !dialler.is_finished());
             for target in wanted.borrow().iter() {
@@ -127,7 +137,7 @@ impl Gossip {
     }
 
     fn targets(&self, catalog: &Catalog, leader: Option<String>) -> Vec<Target> {
-        let own = &self.ledgers.member.site;
+        let own = &self.member.site;
         let peers = catalog.sites.iter().filter(|(name, site)| {
             *name != own && !site.spec.retired && !site.spec.addresses.is_empty()
         });
@@ -154,7 +164,7 @@ impl Gossip {
             for address in addresses {
                 match handshake::dial(&self, site, address).await {
                     Ok(peer) => {
-                        self.ledgers.exchange.set_problem(site, None);
+                        self.exchange.set_problem(site, None);
                         link::run(&self, peer).await;
                         backoff = pauses.build();
                         problems.clear();
@@ -164,12 +174,7 @@ impl Gossip {
                 }
             }
             let problem = problems.join("; ");
-            if !problem.is_empty()
-                && self
-                    .ledgers
-                    .exchange
-                    .set_problem(site, Some(problem.clone()))
-            {
+            if !problem.is_empty() && self.exchange.set_problem(site, Some(problem.clone())) {
                 tracing::warn!(peer = %site, problem, "cannot connect");
             }
             tokio::time::sleep(backoff.next().unwrap_or_default()).await;
@@ -179,9 +184,8 @@ impl Gossip {
     fn update_contact(&self) {
         let _turn = lock(&self.contact_turn);
         let contact = self
-            .ledgers
             .exchange
-            .peek(|relay| relay.contact(clock::mono()));
+            .with_relay(|relay| relay.contact(clock::mono()));
         if contact != *self.ledgers.contact() {
             self.ledgers.broadcast(&Event::Contact(Arc::new(contact)));
         }

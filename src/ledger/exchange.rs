@@ -25,13 +25,13 @@ impl Exchange {
     }
 
     /// For calls that give no link anything new to send.
-    pub fn peek<T>(&self, act: impl FnOnce(&mut Relay) -> T) -> T {
+    pub fn with_relay<T>(&self, act: impl FnOnce(&mut Relay) -> T) -> T {
         act(&mut lock(&self.relay))
     }
 
-    /// Changes the relay, and wakes the links.
-    pub fn change<T>(&self, act: impl FnOnce(&mut Relay) -> T) -> T {
-        let result = self.peek(act);
+    /// For calls after which a link may have something to send.
+    pub fn with_relay_then_wake<T>(&self, act: impl FnOnce(&mut Relay) -> T) -> T {
+        let result = self.with_relay(act);
         self.activity.send_replace(());
         result
     }

@@ -48,8 +48,7 @@ impl Reconciler {
             let mut compared: Option<(Offers, Arc<Catalog>)> = None;
             let mut interception = self.interception.subscribe();
             loop {
-                let (offers, catalog) =
-                    (lock(&offers).clone(), self.ledgers.catalog.borrow().clone());
+                let (offers, catalog) = (lock(&offers).clone(), self.catalog.borrow().clone());
                 let is_same = compared.as_ref().is_some_and(|(old_offers, old)| {
                     let same_specs = catalog
                         .quotas
@@ -81,7 +80,7 @@ impl Reconciler {
             classes: classes.clone().unwrap_or_default(),
         };
         let (site, interception) = (
-            self.ledgers.member.site.as_str(),
+            self.member.site.as_str(),
             self.interception.borrow().clone().ok().flatten(),
         );
         let mut findings = BTreeMap::new();
@@ -103,7 +102,7 @@ impl Reconciler {
                 (known, _) => known,
             };
             if lock(&self.devices).get(name) != Some(&finding) {
-                self.ledgers.mark_changed(name);
+                self.changes.mark(name);
             }
             findings.insert(name.clone(), finding);
         }

@@ -29,7 +29,7 @@ impl Reconciler {
                 .values()
                 .any(|quota| quota.spec.enforcement == Enforcement::Queue)
         };
-        let mut catalog = self.ledgers.catalog.clone();
+        let mut catalog = self.catalog.clone();
         loop {
             let on = queues(&catalog.borrow());
             let pause = match self.set_gating(on).await {

@@ -18,11 +18,11 @@ use kube::{Client, Resource};
 use tokio::sync::watch;
 
 use crate::api::{Condition, carry_transition_times};
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, CatalogReceiver};
 use crate::cluster::{Events, Leadership};
 use crate::health::Health;
-use crate::ledger::Ledgers;
-use crate::protocol::QuotaName;
+use crate::ledger::{Changes, Exchange, Ledgers, Outlets};
+use crate::protocol::{Member, QuotaName};
 use crate::sync;
 use crate::view::Finding;
 use crate::workload::Interception;
@@ -33,7 +33,11 @@ const CONCURRENT_WRITES: usize = 4;
 
 pub struct Reconciler {
     client: Client,
+    member: Member,
+    catalog: CatalogReceiver,
     ledgers: Arc<Ledgers>,
+    changes: Arc<Changes>,
+    exchange: Arc<Exchange>,
     events: Events,
     has_peers: bool,
     health: Arc<Health>,
@@ -46,7 +50,9 @@ pub struct Reconciler {
 impl Reconciler {
     pub fn new(
         client: Client,
+        member: Member,
         ledgers: Arc<Ledgers>,
+        outlets: &Outlets,
         events: Events,
         health: Arc<Health>,
         has_peers: bool,
@@ -54,7 +60,11 @@ impl Reconciler {
         let interception = watch::Sender::new(Ok(None));
         Self {
             client,
+            member,
+            catalog: ledgers.catalogs(),
             ledgers,
+            changes: outlets.changes.clone(),
+            exchange: outlets.exchange.clone(),
             events,
             has_peers,
             health,
@@ -73,7 +83,11 @@ impl Reconciler {
                     self.report_vacancy().await;
                 }
             }
-            let usages = usage::Usages::new(self.client.clone(), self.ledgers.clone());
+            let usages = usage::Usages::new(
+                self.client.clone(),
+                self.ledgers.clone(),
+                self.changes.clone(),
+            );
             tokio::select! {
                 never = usages.watch() => return never,
                 never = self.report_quotas(&usages) => return never,
@@ -88,13 +102,17 @@ impl Reconciler {
 
     async fn report_quotas(&self, usages: &usage::Usages) -> Infallible {
         self.set_interception(self.read_interception().await);
-        let mut catalogs = self.ledgers.catalog.clone();
+        let mut catalogs = self.catalog.clone();
         let mut before: Option<Arc<Catalog>> = None;
-        self.ledgers.mark_all_changed();
+        self.changes.mark_all();
         loop {
             catalogs.mark_unchanged();
-            let catalog = self.ledgers.configure();
-            let mut names = self.ledgers.take_changed();
+            let catalog = self.ledgers.apply_catalog();
+            let marked = self.changes.take();
+            let mut names = marked.quotas;
+            if marked.all {
+                names.extend(self.ledgers.all().iter().map(|handle| handle.name.clone()));
+            }
             let is_new = |name: &QuotaName, quota| {
                 before
                     .as_ref()
@@ -115,12 +133,14 @@ impl Reconciler {
                 .await;
             before = Some(catalog);
             tokio::time::sleep(PAUSE).await;
-            tokio::select! { () = self.ledgers.changed() => {}, () = sync::changed(&mut catalogs) => {} }
+            tokio::select! { () = self.changes.wait() => {}, () = sync::changed(&mut catalogs) => {} }
         }
     }
 
     async fn report(&self, name: QuotaName, catalog: &Catalog, usages: &usage::Usages) {
-        let handle = self.ledgers.get(&name);
+        let Some(handle) = self.ledgers.find(&name) else {
+            return;
+        };
         let mut outcome = usages.write(&handle).await;
         let problem = outcome.as_ref().err().filter(|error| !error.has_code(409));
         self.health
@@ -132,7 +152,7 @@ impl Reconciler {
             if !error.has_code(404) && !error.has_code(409) {
                 tracing::warn!(quota = %name, %error, "cannot write the quota's status or its GpuUsage");
             }
-            self.ledgers.mark_changed(&name);
+            self.changes.mark(&name);
         }
     }
 

@@ -48,13 +48,13 @@ impl Reconciler {
     pub(super) fn set_interception(&self, interception: Result<Option<Interception>, String>) {
         if *self.interception.borrow() != interception {
             self.interception.send_modify(|known| *known = interception);
-            self.ledgers.mark_all_changed();
+            self.changes.mark_all();
         }
     }
 
     /// While no replica is the accountant, any says so: the conditions would otherwise stay true.
     pub(super) async fn report_vacancy(&self) {
-        let quotas = self.ledgers.catalog.borrow().quotas.clone();
+        let quotas = self.catalog.borrow().quotas.clone();
         for (name, quota) in quotas {
             let Some(vacancy) = self.health.vacancy() else {
                 return;
@@ -102,7 +102,6 @@ impl Reconciler {
             return Ok(());
         };
         let unread_fields = self
-            .ledgers
             .catalog
             .borrow()
             .unread_fields
@@ -142,7 +141,7 @@ impl Reconciler {
         let before = quota.status.clone().unwrap_or_default();
         let status = GpuQuotaStatus {
             effective_limit: charter.map(|charter| charter.limit.to_string()),
-            site: Some(self.ledgers.member.site.to_string()),
+            site: Some(self.member.site.to_string()),
             home: charter.map(|charter| charter.id.holder.site().to_string()),
             waiting_for: waiting.into_iter().map(ToString::to_string).collect(),
             observed_generation: quota.metadata.generation,

@@ -22,10 +22,7 @@ impl Reconciler {
         loop {
             // First, so that a new accountant has made its connections before it calls anyone silent.
             tokio::time::sleep(PAUSE).await;
-            let (catalog, contact) = (
-                self.ledgers.catalog.borrow().clone(),
-                self.ledgers.contact(),
-            );
+            let (catalog, contact) = (self.catalog.borrow().clone(), self.ledgers.contact());
             for (place, (name, site)) in catalog.sites.iter().enumerate() {
                 let before = site.status.clone().unwrap_or_default();
                 let connected = self.connection(name, site, &contact, place);
@@ -63,7 +60,7 @@ impl Reconciler {
         contact: &Contact,
         place: usize,
     ) -> Result<Finding, Finding> {
-        let (me, exchange) = (&self.ledgers.member, &self.ledgers.exchange);
+        let (me, exchange) = (&self.member, &self.exchange);
         let finding = |reason, message: &str| Finding::new(reason, message.to_owned());
         let clusters = contact
             .reached()
@@ -120,7 +117,7 @@ impl Reconciler {
     fn clusters(&self, name: &SiteName, contact: &Contact, before: &GpuSiteStatus) -> Vec<String> {
         let present = contact
             .reached()
-            .chain([&self.ledgers.member])
+            .chain([&self.member])
             .filter(|member| member.site == *name);
         let mut ids: Vec<String> = present.map(|member| member.cluster.to_string()).collect();
         ids.extend(

@@ -11,7 +11,7 @@ use kube::{Api, Client, Resource, ResourceExt};
 
 use crate::api::{GpuUsage, GpuUsageStatus};
 use crate::cluster::{self, CallError, Change, Follower, Labelled, call};
-use crate::ledger::{Handle, Ledgers};
+use crate::ledger::{Changes, Handle, Ledgers};
 use crate::protocol::{Event, Instant, QuotaName};
 use crate::sync::lock;
 use crate::{clock, view};
@@ -23,6 +23,7 @@ const LONGEST_REST: Duration = Duration::from_secs(5);
 pub(super) struct Usages {
     client: Client,
     ledgers: Arc<Ledgers>,
+    changes: Arc<Changes>,
     /// Each object as last read or written, for as long as the watch shows no other version.
     known: Mutex<HashMap<QuotaName, GpuUsage>>,
     /// When each may be written again.
@@ -30,10 +31,11 @@ pub(super) struct Usages {
 }
 
 impl Usages {
-    pub fn new(client: Client, ledgers: Arc<Ledgers>) -> Self {
+    pub fn new(client: Client, ledgers: Arc<Ledgers>, changes: Arc<Changes>) -> Self {
         Self {
             client,
             ledgers,
+            changes,
             known: Mutex::default(),
             resting: Mutex::default(),
         }
@@ -43,6 +45,10 @@ impl Usages {
     pub async fn watch(&self) -> Infallible {
         let seen = |Labelled { metadata }: Labelled, deleted: bool| {
             let name = QuotaName::from(metadata.name.as_str());
+            if !deleted {
+                // It may be the last copy of a bill.
+                self.ledgers.open(&name);
+            }
             let mut known = lock(&self.known);
             if deleted
                 || known
@@ -50,7 +56,7 @@ impl Usages {
                     .is_none_or(|usage| usage.resource_version() != Some(metadata.resource_version))
             {
                 known.remove(&name);
-                self.ledgers.mark_changed(&name);
+                self.changes.mark(&name);
             }
         };
         Follower::new(&self.client)
@@ -58,7 +64,7 @@ impl Usages {
                 Change::Listed { items, .. } => {
                     lock(&self.known)
                         .drain()
-                        .for_each(|(name, _)| self.ledgers.mark_changed(&name));
+                        .for_each(|(name, _)| self.changes.mark(&name));
                     items.into_iter().for_each(|usage| seen(usage, false));
                 }
                 Change::Applied(usage) => seen(usage, false),
@@ -74,7 +80,7 @@ impl Usages {
             .get(name)
             .is_some_and(|until| *until > clock::mono())
         {
-            self.ledgers.mark_changed(name);
+            self.changes.mark(name);
             return Ok(());
         }
         let known = lock(&self.known).get(name).cloned();

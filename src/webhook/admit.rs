@@ -9,9 +9,10 @@ use super::namespaces::Namespaces;
 use super::quotas::Quotas;
 use super::review::{Answer, Review, Subject};
 use crate::api::{Enforcement, GpuQuota};
+use crate::catalog::CatalogReceiver;
 use crate::clock;
-use crate::cluster::{CallError, Events};
-use crate::ledger::{Ledgers, Refused, Reserved};
+use crate::cluster::{CallError, Events, Resync};
+use crate::ledger::{Handle, Ledgers, Refused, Reserved};
 use crate::metrics::Metrics;
 use crate::protocol::{Entrant, Gpus, Instant, Now, QuotaName, Refusal, Request, Ticket};
 use crate::view::{self, Explanation};
@@ -28,7 +29,9 @@ const QUOTAS_TRUSTED: Duration = Duration::from_secs(1);
 
 pub struct Admitter {
     pub(super) client: Client,
-    pub(super) ledgers: Arc<Ledgers>,
+    ledgers: Arc<Ledgers>,
+    pub(super) catalog: CatalogReceiver,
+    borrow_timeout: Duration,
     pub(super) namespaces: Namespaces,
     quotas: Quotas,
     events: Events,
@@ -42,6 +45,7 @@ type Cost<'a> = &'a (dyn Fn(&Rates, &Nodes) -> Gpus + Sync);
 pub(super) struct Charge {
     name: QuotaName,
     pub quota: Arc<GpuQuota>,
+    ledger: Arc<Handle>,
     gpus: Gpus,
 }
 
@@ -67,16 +71,21 @@ impl Admitter {
     pub fn new(
         client: Client,
         ledgers: Arc<Ledgers>,
+        catalog: CatalogReceiver,
+        config_resync: Resync,
+        borrow_timeout: Duration,
         events: Events,
         metrics: Arc<Metrics>,
     ) -> Self {
         let (namespaces, quotas) = (
             Namespaces::new(client.clone()),
-            Quotas::new(client.clone(), ledgers.clone()),
+            Quotas::new(client.clone(), catalog.clone(), config_resync),
         );
         Self {
             client,
             ledgers,
+            catalog,
+            borrow_timeout,
             namespaces,
             quotas,
             events,
@@ -121,18 +130,22 @@ impl Admitter {
 
     /// The quotas that select a namespace and charge anything, in name order.
     pub(super) fn charges(&self, labels: &Labels, cost: Cost<'_>) -> Vec<Charge> {
-        let catalog = self.ledgers.configure();
-        let charges = catalog.selecting(labels).map(|(name, quota)| Charge {
-            gpus: cost(&catalog.rates(quota), &catalog.nodes),
-            name: name.clone(),
-            quota: quota.clone(),
+        let catalog = self.ledgers.apply_catalog();
+        let charges = catalog.selecting(labels).filter_map(|(name, quota)| {
+            Some(Charge {
+                // Only a quota that was deleted and forgotten this moment has none.
+                ledger: self.ledgers.find(name)?,
+                gpus: cost(&catalog.rates(quota), &catalog.nodes),
+                name: name.clone(),
+                quota: quota.clone(),
+            })
         });
         charges.filter(|charge| charge.gpus.is_positive()).collect()
     }
 
     /// Whether any quota could refuse the object, in whatever namespace. With none known, one may be new.
     fn could_refuse(&self, cost: Cost<'_>) -> bool {
-        let catalog = self.ledgers.configure();
+        let catalog = self.ledgers.apply_catalog();
         let mut enforcing = catalog
             .quotas
             .values()
@@ -150,9 +163,9 @@ impl Admitter {
         arrived: Now,
         allowed: Duration,
     ) -> Result<Answer, CallError> {
-        if self.ledgers.catalog.borrow().quotas.is_empty() {
+        if self.catalog.borrow().quotas.is_empty() {
             self.quotas.confirm(arrived.mono, allowed / 2).await?;
-            if self.ledgers.catalog.borrow().quotas.is_empty() {
+            if self.catalog.borrow().quotas.is_empty() {
                 return Ok(Answer::ALLOW);
             }
         }
@@ -170,7 +183,7 @@ impl Admitter {
         let margin = if may_be_taken { AMPLE } else { 1 };
         let is_at_hand = |charge: &Charge| {
             review.operation != "CREATE"
-                || charge.gpus.milli() * margin <= self.ledgers.get(&charge.name).free().milli()
+                || charge.gpus.milli() * margin <= charge.ledger.free().milli()
         };
         let guess = self
             .namespaces
@@ -233,7 +246,7 @@ impl Admitter {
         arrived: Now,
         allowed: Duration,
     ) -> Outcome {
-        let borrow = self.ledgers.settings.borrow_timeout.min(allowed * 3 / 4);
+        let borrow = self.borrow_timeout.min(allowed * 3 / 4);
         let give_up = arrived.mono + allowed.min(borrow + WRITE_TIME);
         let mut outcome = Outcome {
             verdicts: Vec::new(),
@@ -253,9 +266,9 @@ impl Admitter {
                 deadline: arrived.mono + borrow,
             };
             let verdict = if review.dry_run {
-                self.ledgers.get(name).judge(*gpus)
+                charge.ledger.judge(*gpus)
             } else {
-                self.reserve(name, request, give_up)
+                self.reserve(&charge.ledger, request, give_up)
                     .await
                     .map(|reserved| outcome.reservations.push(reserved))
             };
@@ -279,11 +292,10 @@ impl Admitter {
 
     async fn reserve(
         &self,
-        quota: &QuotaName,
+        ledger: &Arc<Handle>,
         request: Request,
         give_up: Instant,
     ) -> Result<Reserved, Refused> {
-        let ledger = self.ledgers.get(quota);
         let (began, was_short) = (clock::mono(), ledger.lacks_share_for(&request.pod));
         let verdict = ledger.admit(request, give_up).await;
         if was_short && matches!(verdict, Ok(_) | Err(Refused::Judged(Refusal::TimedOut, _))) {
@@ -315,8 +327,8 @@ impl Admitter {
         for (charge, refusal) in verdicts() {
             self.record(review, charge, refusal);
             let budget = || {
-                self.ledgers
-                    .get(&charge.name)
+                charge
+                    .ledger
                     .budget()
                     .filter(|_| charge.quota.spec.budget.is_some())
             };
@@ -342,7 +354,12 @@ impl Admitter {
         if review.dry_run {
             return;
         }
-        let (Charge { name, quota, gpus }, object) = (charge, review.name());
+        let (
+            Charge {
+                name, quota, gpus, ..
+            },
+            object,
+        ) = (charge, review.name());
         let pod = format!("{}/{}", object.namespace, object.name);
         let Some(Explanation { cause, message, .. }) = refusal else {
             tracing::debug!(quota = %name, pod, %gpus, "allowed a pod");

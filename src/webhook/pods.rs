@@ -34,7 +34,6 @@ impl Admitter {
         let (pod, gates) = (&review.object, review.object.gates());
         let queues = |enforcement: Enforcement| enforcement == Enforcement::Queue;
         let any_queues = self
-            .ledgers
             .catalog
             .borrow()
             .quotas

@@ -1,22 +1,22 @@
 //! Makes sure that the catalog has every quota: a watch that has stalled looks like one with nothing to say.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use kube::{Client, Resource};
 
 use crate::api::GpuQuota;
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, CatalogReceiver};
 use crate::clock;
-use crate::cluster::{self, CallError, Labelled};
-use crate::ledger::Ledgers;
+use crate::cluster::{self, CallError, Labelled, Resync};
 use crate::protocol::{Instant, QuotaName};
 use crate::sync::lock;
 
 pub(super) struct Quotas {
     client: Client,
-    ledgers: Arc<Ledgers>,
+    catalog: CatalogReceiver,
+    resync: Resync,
     /// When the last list began with which the catalog was found to agree.
     confirmed: Mutex<Instant>,
     /// A later list has shown that it does not.
@@ -25,11 +25,12 @@ pub(super) struct Quotas {
 }
 
 impl Quotas {
-    pub fn new(client: Client, ledgers: Arc<Ledgers>) -> Self {
+    pub fn new(client: Client, catalog: CatalogReceiver, resync: Resync) -> Self {
         let (confirmed, behind, reading) = Default::default();
         Self {
             client,
-            ledgers,
+            catalog,
+            resync,
             confirmed,
             behind,
             reading,
@@ -60,10 +61,10 @@ impl Quotas {
                     Err(error) if error.has_code(404) => return Ok(()),
                     listed => listed?,
                 };
-            let mut catalog = self.ledgers.catalog.clone();
+            let mut catalog = self.catalog.clone();
             if !agrees(&catalog.borrow(), &listed) {
                 self.behind.store(true, Ordering::Relaxed);
-                self.ledgers.config_resync.after(began);
+                self.resync.after(began);
                 _ = catalog
                     .wait_for(|catalog| catalog.as_of > began || agrees(catalog, &listed))
                     .await;

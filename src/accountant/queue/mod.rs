@@ -77,9 +77,9 @@ pub(super) async fn run(accountant: &Accountant, index: &Mutex<Index>) -> Infall
             );
         }
         tokio::select! {
-            () = accountant.ledgers.queue_change.notified() => {}
+            () = accountant.queue_change.notified() => {}
             () = clock::sleep_until(if is_due { Some(pause_until) } else { wake_at }) => {}
-            Some(outcomes) = releases.next() => queue.take_note(outcomes, &accountant.ledgers),
+            Some(outcomes) = releases.next() => queue.take_note(outcomes, accountant),
         }
         is_due = true;
     }
@@ -106,7 +106,10 @@ impl Queue {
         for party in parties {
             for (quota, costs) in &party.charges {
                 let new = || Standing {
-                    turn: ledgers.get(quota).turn(),
+                    turn: ledgers
+                        .find(quota)
+                        .map(|ledger| ledger.turn())
+                        .unwrap_or_default(),
                     line: Line::default(),
                     ahead: 0,
                 };
@@ -195,7 +198,7 @@ impl Queue {
         None
     }
 
-    fn take_note(&mut self, outcomes: Vec<(PodUid, Outcome)>, ledgers: &Ledgers) {
+    fn take_note(&mut self, outcomes: Vec<(PodUid, Outcome)>, accountant: &Accountant) {
         for (uid, outcome) in outcomes {
             self.leaving.remove(&uid);
             match outcome {
@@ -204,8 +207,7 @@ impl Queue {
                 Outcome::Failed(problem) => {
                     let failures = self.resting.get(&uid).map_or(0, |rest| rest.failures) + 1;
                     let until = clock::mono()
-                        + ledgers.settings.reservation_ttl
-                            * (1 << failures.min(1 + REST_DOUBLINGS));
+                        + accountant.reservation_ttl * (1 << failures.min(1 + REST_DOUBLINGS));
                     self.resting.insert(
                         uid,
                         Rest {

@@ -113,7 +113,7 @@ impl Why {
     }
 
     fn note(&self, party: &Waiting, accountant: &Accountant) -> Option<String> {
-        let snapshot = |quota: &QuotaName| accountant.ledgers.get(quota).snapshot();
+        let snapshot = |quota: &QuotaName| accountant.ledgers.find(quota)?.snapshot();
         let count = party.members.len();
         let note = match self {
             Self::InLine { quota, gpus, ahead } => view::place_in_queue(

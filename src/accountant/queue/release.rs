@@ -32,9 +32,11 @@ pub(super) enum Outcome {
 pub(super) async fn release(accountant: &Accountant, party: Waiting) -> Vec<(PodUid, Outcome)> {
     let mut reservations = Vec::new();
     for (quota, _) in &party.charges {
-        match accountant
-            .ledgers
-            .get(quota)
+        // A quota that has been forgotten meanwhile holds no pod back.
+        let Some(ledger) = accountant.ledgers.find(quota) else {
+            continue;
+        };
+        match ledger
             .release(party.id().clone(), clock::mono() + CALL_TIMEOUT)
             .await
         {

@@ -1,0 +1,46 @@
+//! Keeps the machines configured, and tells them when someone else writes their ledger.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use kube::{Client, ResourceExt};
+
+use super::Ledgers;
+use crate::api::GpuLedger;
+use crate::cluster::{Change, Follower};
+use crate::protocol::QuotaName;
+use crate::sync;
+
+pub async fn follow(client: Client, ledgers: Arc<Ledgers>) -> Infallible {
+    let mut catalog = ledgers.catalogs();
+    let configure = async {
+        loop {
+            ledgers.apply_catalog();
+            sync::changed(&mut catalog).await;
+        }
+    };
+    let name = |ledger: &GpuLedger| QuotaName::from(ledger.name_any().as_str());
+    let follower = Follower::new(&client);
+    let watch = follower.follow::<GpuLedger, GpuLedger, _>(Some, |change| match change {
+        Change::Listed { items, .. } => {
+            for ledger in &items {
+                ledgers.open(&name(ledger));
+            }
+            // After a gap, an old version may be one that a restore brought back.
+            for handle in ledgers.all() {
+                handle.doubt_store();
+            }
+        }
+        Change::Applied(ledger) => ledgers.open(&name(&ledger)).saw(ledger),
+        Change::Deleted(ledger) => {
+            if let Some(handle) = ledgers.find(&name(&ledger)) {
+                handle.doubt_store();
+            }
+        }
+        Change::Lost => {}
+    });
+    tokio::select! {
+        never = configure => never,
+        never = watch => never,
+    }
+}

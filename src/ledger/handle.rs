@@ -1,0 +1,252 @@
+//! One quota's machine, as the rest of the process sees it.
+//!
+//! An event is applied under a lock and only changes what the machine knows, so there is no queue
+//! to grow while the API server is slow.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::{Notify, oneshot};
+
+use crate::api::GpuLedger;
+use crate::protocol::{
+    Entrant, Event, GpuTime, Gpus, Instant, Machine, PodUid, QuotaName, Refusal, Request, Snapshot,
+    Ticket, Turn, Verdict,
+};
+use crate::sync::lock;
+use crate::{clock, view};
+
+pub struct Handle {
+    pub name: QuotaName,
+    pub(super) state: Mutex<State>,
+    pub(super) wake: Notify,
+}
+
+pub(super) struct State {
+    pub machine: Machine,
+    waiters: HashMap<Ticket, oneshot::Sender<Result<(), Refused>>>,
+    pub turn: Turn,
+    /// What the watch last showed, if the task has not looked at it yet.
+    watched: Option<Watched>,
+    pub problem: Option<Problem>,
+    /// Since when this replica does not count the quota's pods, or cannot store its count.
+    uncounted_since: Option<Instant>,
+}
+
+/// Why the last read or write failed.
+#[derive(Clone, PartialEq)]
+pub(super) struct Problem {
+    pub message: String,
+    /// Trying again cannot help, so no pod waits for it.
+    pub lasting: bool,
+}
+
+pub(super) enum Watched {
+    Stored(Box<GpuLedger>),
+    /// The ledger was deleted, or the watch has had a gap.
+    Unknown,
+}
+
+pub enum Refused {
+    /// With what the machine knew when it refused.
+    Judged(Refusal, Box<Snapshot>),
+    Unavailable(String),
+}
+
+/// A request that may hold share. Unless it is kept, dropping it gives the share back.
+pub struct Reserved {
+    handle: Arc<Handle>,
+    ticket: Option<Ticket>,
+}
+
+impl Reserved {
+    /// Call before the allow leaves.
+    pub fn keep(mut self) {
+        self.ticket = None;
+    }
+}
+
+impl Drop for Reserved {
+    fn drop(&mut self) {
+        if let Some(ticket) = self.ticket {
+            lock(&self.handle.state).waiters.remove(&ticket);
+            self.handle.send(Event::Withdraw(ticket));
+        }
+    }
+}
+
+impl Handle {
+    pub(super) fn new(name: QuotaName, machine: Machine) -> Self {
+        Self {
+            name,
+            state: Mutex::new(State {
+                machine,
+                waiters: HashMap::new(),
+                turn: Turn::default(),
+                watched: None,
+                problem: None,
+                uncounted_since: Some(clock::mono()),
+            }),
+            wake: Notify::new(),
+        }
+    }
+
+    pub fn send(&self, event: Event) {
+        let mut state = lock(&self.state);
+        // The time before this replica became the accountant is not its to answer for.
+        if matches!(event, Event::Leading(_)) {
+            state.uncounted_since = None;
+        }
+        state.machine.handle(event, clock::now());
+        if state.machine.is_counting() && state.problem.is_none() {
+            state.uncounted_since = None;
+        } else {
+            state.uncounted_since.get_or_insert_with(clock::mono);
+        }
+        self.wake.notify_one();
+    }
+
+    pub fn uncounted_since(&self) -> Option<Instant> {
+        lock(&self.state).uncounted_since
+    }
+
+    /// Nothing until the ledger has been read: not knowing must never be shown as nothing in use.
+    pub fn snapshot(&self) -> Option<Snapshot> {
+        let state = lock(&self.state);
+        state.machine.is_loaded().then(|| state.machine.snapshot())
+    }
+
+    pub fn free(&self) -> Gpus {
+        lock(&self.state).machine.free()
+    }
+
+    pub fn lacks_share_for(&self, pod: &Entrant) -> bool {
+        let machine = &lock(&self.state).machine;
+        pod.gpus > machine.free() && !machine.has_reserved_for(&pod.uid)
+    }
+
+    pub fn turn(&self) -> Turn {
+        lock(&self.state).turn.clone()
+    }
+
+    /// This month's GPU time over all sites, and the budget for it, if there is one.
+    pub fn budget(&self) -> Option<(GpuTime, GpuTime)> {
+        lock(&self.state).machine.budget(clock::now())
+    }
+
+    /// Why the ledger cannot be used, if it cannot.
+    pub fn problem(&self) -> Option<String> {
+        lock(&self.state)
+            .problem
+            .as_ref()
+            .map(|problem| problem.message.clone())
+    }
+
+    /// Succeeds once the reservation is stored. Gives up at `give_up`, whatever the store is doing.
+    pub async fn admit(
+        self: &Arc<Self>,
+        request: Request,
+        give_up: Instant,
+    ) -> Result<Reserved, Refused> {
+        self.reserve(request.ticket, Event::Admit(request), give_up)
+            .await
+    }
+
+    /// The same for a party of the line.
+    pub async fn release(
+        self: &Arc<Self>,
+        party: PodUid,
+        give_up: Instant,
+    ) -> Result<Reserved, Refused> {
+        let ticket = Ticket(rand::random());
+        self.reserve(ticket, Event::Release { party, ticket }, give_up)
+            .await
+    }
+
+    async fn reserve(
+        self: &Arc<Self>,
+        ticket: Ticket,
+        event: Event,
+        give_up: Instant,
+    ) -> Result<Reserved, Refused> {
+        let (answer, verdict) = oneshot::channel();
+        let reserved = Reserved {
+            handle: self.clone(),
+            ticket: Some(ticket),
+        };
+        {
+            let mut state = lock(&self.state);
+            state.check_usable()?;
+            state.waiters.insert(ticket, answer);
+        }
+        self.send(event);
+        tokio::select! {
+            Ok(verdict) = verdict => verdict.map(|()| reserved),
+            () = clock::sleep_until(Some(give_up)) => {
+                Err(Refused::Unavailable(self.problem().unwrap_or_else(|| view::LEDGER_SLOW.to_owned())))
+            }
+        }
+    }
+
+    /// For a dry run.
+    pub fn judge(&self, gpus: Gpus) -> Result<(), Refused> {
+        let state = lock(&self.state);
+        state.check_usable()?;
+        state
+            .machine
+            .snapshot()
+            .judge(gpus, clock::now())
+            .map_err(|refusal| state.refused(refusal))
+    }
+
+    /// The watch shows this. After a deletion or a gap, a read is due whatever follows.
+    pub(super) fn saw(&self, ledger: GpuLedger) {
+        let mut state = lock(&self.state);
+        if !matches!(state.watched, Some(Watched::Unknown)) {
+            state.watched = Some(Watched::Stored(Box::new(ledger)));
+        }
+        self.wake.notify_one();
+    }
+
+    /// The ledger was deleted, or the watch has had a gap.
+    pub(super) fn doubt_store(&self) {
+        lock(&self.state).watched = Some(Watched::Unknown);
+        self.wake.notify_one();
+    }
+
+    /// While there is a problem the watch does not do, as only a call that succeeds ends it.
+    pub(super) fn take_watched(&self) -> Option<Watched> {
+        let mut state = lock(&self.state);
+        let watched = state.watched.take()?;
+        Some(match state.problem {
+            None => watched,
+            Some(_) => Watched::Unknown,
+        })
+    }
+
+    pub(super) fn answer(&self, ticket: Ticket, verdict: Verdict) {
+        let mut state = lock(&self.state);
+        if let Some(waiter) = state.waiters.remove(&ticket) {
+            _ = waiter.send(verdict.map_err(|refusal| state.refused(refusal)));
+        }
+    }
+}
+
+impl State {
+    fn check_usable(&self) -> Result<(), Refused> {
+        match &self.problem {
+            Some(problem) if problem.lasting => Err(Refused::Unavailable(problem.message.clone())),
+            _ => Ok(()),
+        }
+    }
+
+    fn refused(&self, refusal: Refusal) -> Refused {
+        match &self.problem {
+            // A site that cannot store a ledger cannot be enrolled.
+            Some(problem) if refusal == Refusal::NotEnrolled => {
+                Refused::Unavailable(problem.message.clone())
+            }
+            _ => Refused::Judged(refusal, Box::new(self.machine.snapshot())),
+        }
+    }
+}
