@@ -102,8 +102,13 @@ pub async fn join(fleet: &Fleet, count: usize) -> AbortOnDropHandle<()> {
         .await
         .expect("a link");
     let mut frames = Framed::new(stream, LengthDelimitedCodec::new());
+    // They stop reading once they rest, so they cannot promise receipts.
+    let hello = Hello {
+        dialect: Dialect::Plain,
+        ..Hello::new(members[0].clone())
+    };
     frames
-        .send(Hello::new(members[0].clone()).encode().as_slice())
+        .send(hello.encode().as_slice())
         .await
         .expect("a greeting");
     frames.next().await;
@@ -159,7 +164,7 @@ async fn speak<S: tokio::io::AsyncRead + tokio::io::AsyncWrite + Unpin>(
         (Codec::default(), Codec::default(), Some(machines));
     let mut tick = tokio::time::interval(Duration::from_millis(200));
     let mut heard = Table::default();
-    relay.open(link, peer);
+    relay.open(link, peer, Dialect::Plain);
     loop {
         let now = || Now {
             mono: Instant(began.elapsed()),
@@ -170,7 +175,7 @@ async fn speak<S: tokio::io::AsyncRead + tokio::io::AsyncWrite + Unpin>(
                 let frame = frame.expect("an open link").expect("a frame");
                 // Once they rest, reading what they are sent would only take time from the real sites.
                 let message = machines.as_ref().and_then(|_| reader.decode(&frame).expect("a message"));
-                if let Some((_, news)) = message.and_then(|message| relay.receive(link, message, now())) {
+                for (_, news) in message.into_iter().flat_map(|message| relay.receive(link, message, now())) {
                     heard.merge(&news);
                 }
                 continue;

@@ -35,8 +35,22 @@ const OVERHEAD: usize = 4 + 22 + 2 * 52;
 /// What the sites of one group of quotas knew at first, and what each then published.
 struct History {
     known: News,
-    published: Vec<(Millis, usize, News)>,
+    published: Vec<Published>,
     largest_object: usize,
+}
+
+struct Published {
+    time: Millis,
+    site: usize,
+    news: News,
+}
+
+/// The bytes on the edge site's links.
+#[derive(Default)]
+struct Traffic {
+    received: usize,
+    sent: usize,
+    by_kind: BTreeMap<&'static str, usize>,
 }
 
 pub fn run() {
@@ -46,13 +60,19 @@ pub fn run() {
         .map(|history| history.largest_object)
         .max()
         .unwrap_or_default();
-    let [received, sent] = carry(&histories).map(|bytes| bytes as f64 / MEASURED as f64);
+    let traffic = carry(&histories);
+    let rate = |bytes: usize| bytes as f64 / MEASURED as f64;
+    let received = rate(traffic.received);
+    let sent = rate(traffic.sent);
     let what = "traffic of an edge site that dials 2 others, both ways";
     report(
         what,
         format!("{:.2} kB/s", received + sent),
         format!("in: {received:.2}, out: {sent:.2}"),
     );
+    for (kind, bytes) in traffic.by_kind {
+        report(&format!("  {kind}"), format!("{:.2} kB/s", rate(bytes)), "");
+    }
     report(
         "largest stored object",
         format!("{:.1} KiB", largest as f64 / 1024.0),
@@ -61,19 +81,16 @@ pub fn run() {
 }
 
 fn history(group: usize) -> History {
-    let (mut rng, busy) = (
-        SmallRng::seed_from_u64(group as u64),
-        group * BUSY..(group + 1) * BUSY,
-    );
+    let mut rng = SmallRng::seed_from_u64(group as u64);
+    let busy = group * BUSY..(group + 1) * BUSY;
     let listings = Arc::new(
         (0..SITES)
             .map(|number| (member(number).site, Listing::default()))
             .collect(),
     );
-    let (limit, home) = (Gpus::whole(64), member(busy.start).site);
     let quota = Quota {
-        limit,
-        home,
+        limit: Gpus::whole(64),
+        home: member(busy.start).site,
         policy: Policy::default(),
         budget: None,
         scope: Digest(1),
@@ -99,9 +116,13 @@ fn history(group: usize) -> History {
         fleet.delete(site, &uid(number));
         fleet.advance_to(fleet.now() + 5000);
     }
-    busy.clone().for_each(|site| run(&mut fleet, site, site, 2));
+    for site in busy.clone() {
+        run(&mut fleet, site, site, 2);
+    }
     fleet.advance_to(fleet.now() + 1000);
-    busy.clone().for_each(|site| fleet.stop(site));
+    for site in busy.clone() {
+        fleet.stop(site);
+    }
     fleet.advance_to(fleet.now() + 800 * 86_400_000);
     for site in busy.clone() {
         fleet.advance_to(fleet.now() + rng.random_range(0..3000));
@@ -130,12 +151,14 @@ fn history(group: usize) -> History {
 
     // Steady pods only bill, whoever hears of it, so the rest need not be told here.
     fleet.set_cut_off(0..SITES, true);
-    let (began, mut published) = (fleet.now(), Vec::new());
+    let began = fleet.now();
+    let mut published = Vec::new();
     fleet.take_signals();
     while fleet.step(began + WARM_UP + MEASURED) {
         for signal in fleet.take_signals() {
             if let Signal::Published { site, news } = signal {
-                published.push((fleet.now() - began, site, news));
+                let time = fleet.now() - began;
+                published.push(Published { time, site, news });
             }
         }
     }
@@ -146,76 +169,101 @@ fn history(group: usize) -> History {
     }
 }
 
-/// Returns the bytes that the edge site received and sent. Only it and the hubs keep rows; the other
-/// sites' heartbeats and changes reach the hubs as they would, and what they are sent is dropped.
-fn carry(histories: &[History]) -> [usize; 2] {
-    let quotas = |group: usize| {
-        (0..QUOTAS_A_SITE)
-            .map(move |number| QuotaName::from(format!("team-{group}-{number}").as_str()))
-    };
+/// Only the edge site and the hubs keep rows. The other sites' heartbeats and changes reach the hubs
+/// as they would, and what they are sent is dropped.
+fn carry(histories: &[History]) -> Traffic {
     let mut relays: Vec<Relay> = (0..=EDGE).map(|site| Relay::new(member(site))).collect();
-    let mut changes = BTreeMap::<Millis, Vec<(usize, QuotaName, &News)>>::new();
+    let mut changes = BTreeMap::<Millis, Vec<(QuotaName, &Published)>>::new();
     for (group, history) in histories.iter().enumerate() {
-        for (number, quota) in quotas(group).enumerate() {
-            relays
-                .iter_mut()
-                .for_each(|relay| relay.publish(&quota, &history.known));
-            for (time, site, news) in &history.published {
+        for number in 0..QUOTAS_A_SITE {
+            let quota = QuotaName::from(format!("team-{group}-{number}").as_str());
+            for relay in &mut relays {
+                relay.publish(&quota, &history.known);
+            }
+            for change in &history.published {
+                let step = (change.time + 6000 * number as Millis) / STEP;
                 changes
-                    .entry((time + 6000 * number as Millis) / STEP)
+                    .entry(step)
                     .or_default()
-                    .push((*site, quota.clone(), news));
+                    .push((quota.clone(), change));
             }
         }
     }
-    let peers =
-        |site: usize| (0..if site < HUBS { SITES } else { HUBS }).filter(move |peer| *peer != site);
     for (site, relay) in relays.iter_mut().enumerate() {
-        peers(site).for_each(|peer| relay.open(LinkId(peer as u64), member(peer)));
+        for peer in peers(site) {
+            relay.open(LinkId(peer as u64), member(peer), Dialect::Lean);
+        }
     }
-    let (members, mut rng): (Vec<Member>, _) =
-        ((0..SITES).map(member).collect(), SmallRng::seed_from_u64(0));
-    let (mut codecs, mut bytes) = (BTreeMap::<(usize, usize), Codec>::new(), [0, 0]);
+    let members: Vec<Member> = (0..SITES).map(member).collect();
+    let mut rng = SmallRng::seed_from_u64(0);
+    let mut codecs = BTreeMap::<(usize, usize), Codec>::new();
+    let mut traffic = Traffic::default();
     for step in 0..(WARM_UP + MEASURED) / STEP {
         let now = Now {
             mono: Instant(Duration::from_millis((60_000 + step * STEP) as u64)),
             unix_millis: START + step * STEP,
         };
         let mut arriving = Vec::new();
-        for (site, quota, news) in changes.remove(&step).unwrap_or_default() {
-            match relays.get_mut(site) {
+        for (quota, Published { site, news, .. }) in changes.remove(&step).unwrap_or_default() {
+            match relays.get_mut(*site) {
                 Some(relay) => relay.publish(&quota, news),
-                None => arriving.push((site, Message::Update(quota, news.clone()))),
+                None => arriving.push((*site, Message::Update(quota, news.clone()))),
             }
         }
         for site in (EDGE + 1..SITES).filter(|site| (step as usize + site * 7).is_multiple_of(10)) {
-            let count = now.unix_millis as u64 + rng.random_range(0..4);
-            arriving.push((
-                site,
-                Message::Pulse(vec![Beat {
-                    member: members[site].clone(),
-                    count,
-                    age: Duration::ZERO,
-                    uncounted_since: None,
-                }]),
-            ));
+            let beat = Beat {
+                member: members[site].clone(),
+                count: now.unix_millis as u64 + rng.random_range(0..4),
+                age: Duration::ZERO,
+                uncounted_since: None,
+                is_first_hand: false,
+            };
+            arriving.push((site, Message::Pulse(vec![beat])));
         }
         for (site, message) in arriving {
-            relays[..HUBS]
-                .iter_mut()
-                .for_each(|hub| _ = hub.receive(LinkId(site as u64), message.clone(), now));
+            for hub in &mut relays[..HUBS] {
+                hub.receive(LinkId(site as u64), message.clone(), now);
+            }
         }
         for from in 0..=EDGE {
             for to in peers(from).filter(|to| *to <= EDGE) {
+                let codec = codecs
+                    .entry((from, to))
+                    .or_insert_with(|| Codec::new(Dialect::Lean));
                 while let Some(message) = relays[from].transmit(LinkId(to as u64), now) {
-                    let size = codecs.entry((from, to)).or_default().encode(&message).len();
+                    let size = codec.encode(&message).len();
                     if step * STEP >= WARM_UP && (from == EDGE || to == EDGE) {
-                        bytes[usize::from(from == EDGE)] += size + OVERHEAD * size.div_ceil(1400);
+                        traffic.add(&message, size, from == EDGE);
                     }
                     relays[to].receive(LinkId(from as u64), message, now);
                 }
             }
         }
     }
-    bytes
+    traffic
+}
+
+fn peers(site: usize) -> impl Iterator<Item = usize> {
+    let dialled = if site < HUBS { SITES } else { HUBS };
+    (0..dialled).filter(move |peer| *peer != site)
+}
+
+impl Traffic {
+    fn add(&mut self, message: &Message, size: usize, is_sent: bool) {
+        let headers = OVERHEAD * size.div_ceil(1400);
+        if is_sent {
+            self.sent += size + headers;
+        } else {
+            self.received += size + headers;
+        }
+        let kind = match message {
+            Message::Pulse(_) => "heartbeats",
+            Message::Summary(_) | Message::Inventory(..) => "digests",
+            Message::Update(..) => "whole rows",
+            Message::Bills(_) => "bills",
+            _ => "marks and receipts",
+        };
+        *self.by_kind.entry(kind).or_default() += size;
+        *self.by_kind.entry("headers").or_default() += headers;
+    }
 }

@@ -31,26 +31,32 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         config: config(),
         as_of: Instant::default(),
     });
-    let (mut reader, mut writer) = (Codec::default(), Codec::default());
+    let mut reader = Codec::default();
+    let mut writer = Codec::new(Dialect::Lean);
     let mut relay = Relay::new(member.clone());
-    relay.open(LinkId(0), member);
+    relay.open(LinkId(0), member, Dialect::Lean);
 
     for (turn, frame) in input.split(|byte| *byte == b'\n').take(8).enumerate() {
         _ = Hello::decode(frame);
         let Ok(Some(message)) = reader.decode(frame) else {
             continue;
         };
-        let relayed = Codec::default().decode(&Codec::default().encode(&message));
-        assert!(
-            matches!(relayed, Ok(Some(_))),
-            "what is accepted must be fit to relay"
-        );
+        for dialect in [Dialect::Plain, Dialect::Lean] {
+            let relayed = Codec::default().decode(&Codec::new(dialect).encode(&message));
+            assert!(
+                matches!(relayed, Ok(Some(_))),
+                "what is accepted must be fit to relay"
+            );
+        }
         let now = site.now();
-        let news = relay.receive(LinkId(0), message, now);
+        let mut heard = relay.receive(LinkId(0), message, now);
         site.handle(Event::Contact(Arc::new(relay.contact(now.mono))));
-        std::iter::from_fn(|| relay.transmit(LinkId(0), now))
-            .for_each(|message| _ = writer.encode(&message));
-        let Some((quota, news)) = news else { continue };
+        while let Some(message) = relay.transmit(LinkId(0), now) {
+            writer.encode(&message);
+        }
+        let Some((quota, news)) = heard.pop() else {
+            continue;
+        };
         site.handle(Event::Heard(news));
         let (ticket, gpus) = (Ticket(turn as u64), Gpus::whole(2));
         let (uid, name) = (

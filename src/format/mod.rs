@@ -17,4 +17,6 @@ pub enum Malformed {
     Invalid(&'static str),
     #[error("more than {1} {0}")]
     TooMany(&'static str, usize),
+    #[error("a heartbeat was lost, and those after it cannot be read")]
+    TickGap,
 }

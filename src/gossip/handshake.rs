@@ -14,7 +14,7 @@ use crate::format::Malformed;
 use crate::format::wire::{self, Hello};
 use crate::net::HANDSHAKE_TIMEOUT;
 use crate::pki;
-use crate::protocol::{Member, SiteName};
+use crate::protocol::{Dialect, Member, SiteName};
 
 pub(super) type Frames = Framed<TlsStream<TcpStream>, LengthDelimitedCodec>;
 
@@ -25,6 +25,7 @@ pub(super) struct Peer {
 
 pub(super) struct Identity {
     pub member: Member,
+    pub dialect: Dialect,
     fingerprint: String,
 }
 
@@ -42,6 +43,8 @@ pub(super) enum LinkError {
     NotGreeted,
     #[error("its greeting is malformed: {0}")]
     Malformed(#[from] Malformed),
+    #[error("{0}")]
+    Unreadable(Malformed),
     #[error("it speaks wire versions {0} to {1}, and this release {old} to {new}", old = wire::OLDEST_VERSION, new = wire::VERSION)]
     Version(u32, u32),
     #[error(
@@ -93,15 +96,8 @@ pub(super) async fn dial(
         let name = ServerName::try_from(site.to_string()).map_err(io::Error::other)?;
         let stream = TcpStream::connect(address).await?;
         stream.set_nodelay(true)?;
-        let mut frames = frame(
-            gossip
-                .tls
-                .connector()
-                .connect(name, stream)
-                .await
-                .map_err(hung_up)?
-                .into(),
-        );
+        let secured = gossip.tls.connector().connect(name, stream).await;
+        let mut frames = frame(secured.map_err(hung_up)?.into());
         greet(gossip, &mut frames).await?;
         let identity = identify(gossip, &mut frames).await?;
         if identity.member.site != *site {
@@ -137,34 +133,22 @@ fn frame(stream: TlsStream<TcpStream>) -> Frames {
 }
 
 async fn greet(gossip: &Gossip, frames: &mut Frames) -> Result<(), LinkError> {
-    frames
-        .send(bytes::Bytes::from(
-            Hello::new(gossip.member.clone()).encode(),
-        ))
-        .await
-        .map_err(hung_up)
+    let hello = bytes::Bytes::from(Hello::new(gossip.member.clone()).encode());
+    frames.send(hello).await.map_err(hung_up)
 }
 
 async fn identify(gossip: &Gossip, frames: &mut Frames) -> Result<Identity, LinkError> {
-    let hello = Hello::decode(
-        &frames
-            .next()
-            .await
-            .ok_or(LinkError::NotGreeted)?
-            .map_err(hung_up)?,
-    )?;
-    let leaf = frames
-        .get_ref()
-        .get_ref()
-        .1
-        .peer_certificates()
-        .and_then(<[_]>::first);
+    let greeting = frames.next().await.ok_or(LinkError::NotGreeted)?;
+    let hello = Hello::decode(&greeting.map_err(hung_up)?)?;
+    let (_, session) = frames.get_ref().get_ref();
+    let leaf = session.peer_certificates().and_then(<[_]>::first);
     let site = hello.member.site.clone();
     let leaf = leaf
         .filter(|leaf| pki::has_name(leaf, site.as_str()))
         .ok_or(LinkError::WrongName(site))?;
     let identity = Identity {
         member: hello.member.clone(),
+        dialect: hello.dialect,
         fingerprint: pki::fingerprint(leaf),
     };
     identity.check(&gossip.catalog.borrow())?;

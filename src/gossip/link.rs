@@ -9,8 +9,9 @@ use futures::{SinkExt, StreamExt};
 
 use super::Gossip;
 use super::handshake::{Frames, Identity, LinkError, Peer};
+use crate::format::Malformed;
 use crate::format::wire::Codec;
-use crate::protocol::{LinkId, Member, Message, SILENCE};
+use crate::protocol::{Dialect, LinkId, Member, Message, SILENCE};
 use crate::{clock, sync};
 
 /// Closes the link in the relay however its task ends, even if that is aborted.
@@ -21,9 +22,8 @@ struct Open<'a> {
 
 impl Drop for Open<'_> {
     fn drop(&mut self) {
-        self.gossip
-            .exchange
-            .with_relay(|relay| relay.close(self.id));
+        let exchange = &self.gossip.exchange;
+        exchange.with_relay_then_wake(|relay| relay.close(self.id));
         self.gossip.update_contact();
     }
 }
@@ -36,11 +36,11 @@ pub(super) async fn run(gossip: &Gossip, Peer { frames, identity }: Peer) {
     };
     gossip
         .exchange
-        .with_relay(|relay| relay.open(link.id, peer.clone()));
+        .with_relay(|relay| relay.open(link.id, peer.clone(), identity.dialect));
     tracing::info!(peer = %peer.site, cluster = %peer.cluster, "connected");
     let (sink, stream) = frames.split();
     let Err(reason) = tokio::select! {
-        ended = send(&link, sink) => ended,
+        ended = send(&link, identity.dialect, sink) => ended,
         ended = receive(&link, peer, stream) => ended,
         ended = stay_welcome(gossip, &identity) => ended,
     };
@@ -49,10 +49,12 @@ pub(super) async fn run(gossip: &Gossip, Peer { frames, identity }: Peer) {
 
 async fn send(
     link: &Open<'_>,
+    dialect: Dialect,
     mut sink: SplitSink<Frames, Bytes>,
 ) -> Result<Infallible, LinkError> {
     let exchange = &link.gossip.exchange;
-    let (mut activity, mut codec) = (exchange.activity(), Codec::default());
+    let mut activity = exchange.activity();
+    let mut codec = Codec::new(dialect);
     loop {
         match exchange.with_relay(|relay| {
             relay
@@ -65,7 +67,10 @@ async fn send(
                     .map_err(|_| LinkError::Silent)??;
             }
             Err(due) => {
-                tokio::select! { () = sync::changed(&mut activity) => {}, () = clock::sleep_until(due) => {} }
+                tokio::select! {
+                    () = sync::changed(&mut activity) => {}
+                    () = clock::sleep_until(due) => {}
+                }
             }
         }
     }
@@ -76,7 +81,8 @@ async fn receive(
     peer: &Member,
     mut stream: SplitStream<Frames>,
 ) -> Result<Infallible, LinkError> {
-    let (gossip, ledgers) = (link.gossip, &link.gossip.ledgers);
+    let gossip = link.gossip;
+    let ledgers = &gossip.ledgers;
     let mut codec = Codec::default();
     loop {
         let frame = match tokio::time::timeout(SILENCE, stream.next())
@@ -89,19 +95,24 @@ async fn receive(
             Some(Ok(frame)) => frame,
             _ => return Err(LinkError::Closed),
         };
-        // The framing is intact, so one bad frame need not cost the link and every quota on it.
-        let decoded = codec.decode(&frame).inspect_err(|error| {
-            gossip.complain(&format!("dropped a frame from {}: {error}", peer.site))
-        });
-        let Ok(Some(message)) = decoded else { continue };
+        let message = match codec.decode(&frame) {
+            Ok(Some(message)) => message,
+            Ok(None) => continue,
+            Err(error @ Malformed::TickGap) => return Err(LinkError::Unreadable(error)),
+            // The framing is intact, so one bad frame need not cost the link and every quota on it.
+            Err(error) => {
+                gossip.complain(&format!("dropped a frame from {}: {error}", peer.site));
+                continue;
+            }
+        };
         let is_pulse = matches!(message, Message::Pulse(_));
-        let (news, overflow) = gossip.exchange.with_relay_then_wake(|relay| {
+        let (heard, overflow) = gossip.exchange.with_relay_then_wake(|relay| {
             (
                 relay.receive(link.id, message, clock::now()),
                 relay.take_overflow(),
             )
         });
-        if let Some((quota, news)) = news {
+        for (quota, news) in heard {
             ledgers.hear(&quota, news);
         }
         if let Some(overflow) = overflow {

@@ -33,8 +33,11 @@ const CONTACT_CHECK: Duration = Duration::from_millis(250);
 /// A complaint that anyone on the network can provoke is logged at most this often.
 const COMPLAINT_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A site, and its addresses.
-type Target = (SiteName, Vec<String>);
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Target {
+    site: SiteName,
+    addresses: Vec<String>,
+}
 
 pub struct Gossip {
     member: Member,
@@ -141,18 +144,26 @@ impl Gossip {
         let peers = catalog.sites.iter().filter(|(name, site)| {
             *name != own && !site.spec.retired && !site.spec.addresses.is_empty()
         });
-        let peers = peers
-            .take(bounds::SITES)
-            .map(|(name, site)| (name.clone(), site.spec.addresses.clone()));
-        peers
-            .chain(leader.map(|address| (own.clone(), vec![address])))
-            .collect()
+        let mut targets = Vec::new();
+        for (name, site) in peers.take(bounds::SITES) {
+            targets.push(Target {
+                site: name.clone(),
+                addresses: site.spec.addresses.clone(),
+            });
+        }
+        if let Some(address) = leader {
+            targets.push(Target {
+                site: own.clone(),
+                addresses: vec![address],
+            });
+        }
+        targets
     }
 
     /// An open link outlives its target: an accountant that has handed over may still be the only
     /// way to the sites that dialled it.
     async fn dial(self: Arc<Self>, target: Target, wanted: watch::Receiver<Vec<Target>>) {
-        let (site, addresses) = &target;
+        let Target { site, addresses } = &target;
         // Short even at its longest: contact must return soon after the network does.
         let pauses = ExponentialBuilder::new()
             .with_min_delay(Duration::from_millis(100))
@@ -192,7 +203,8 @@ impl Gossip {
     }
 
     fn complain(&self, complaint: &str) {
-        let (now, mut next) = (clock::mono(), lock(&self.next_complaint));
+        let now = clock::mono();
+        let mut next = lock(&self.next_complaint);
         if now >= *next {
             *next = now + COMPLAINT_INTERVAL;
             tracing::warn!("{complaint}");

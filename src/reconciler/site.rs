@@ -38,9 +38,12 @@ impl Reconciler {
                         &before.conditions,
                     ),
                 };
-                status
-                    .conditions
-                    .extend(not_counted(name, site, &contact, &before));
+                // This site's own lapse is in its Lease and its quotas' conditions.
+                if *name != self.ledgers.member.site
+                    && let Some(lapse) = not_counted(name, site, &contact, &before)
+                {
+                    status.conditions.push(lapse);
+                }
                 if status != before {
                     match set_status(&api, name.as_str(), &status).await {
                         Ok(()) => self.announce(&**site, &status.conditions, &before.conditions),

@@ -55,7 +55,7 @@ fn key(site: &str, epoch: usize) -> RowKey {
 
 fn relay() -> Relay {
     let mut relay = Relay::new(key("shelf", 0).member);
-    relay.open(LinkId(0), key("desk", 0).member);
+    relay.open(LinkId(0), key("desk", 0).member, Dialect::Plain);
     relay
 }
 
@@ -172,7 +172,7 @@ fn the_digests_that_sites_compare_are_those_of_version_1() {
     let mut relay = relay();
     relay.publish(&"vision".into(), &news);
     let Some(Message::Summary(summary)) =
-        std::iter::from_fn(|| relay.transmit(LinkId(0), NOW)).nth(1)
+        std::iter::from_fn(|| relay.transmit(LinkId(0), NOW)).last()
     else {
         panic!("no summary")
     };
@@ -263,7 +263,7 @@ fn a_relay_takes_no_more_quotas_or_rows_than_its_bounds_but_still_updates_those_
             },
         );
         (
-            relay.receive(LinkId(0), update, NOW).is_some(),
+            !relay.receive(LinkId(0), update, NOW).is_empty(),
             relay.take_overflow().map(|overflow| overflow.to_string()),
         )
     };
@@ -371,7 +371,7 @@ fn charters_that_would_merge_to_an_oversized_roster_are_not_both_taken() {
             roster: Roster::new(entries.collect(), false),
             ..update().charter.unwrap()
         };
-        relay
+        !relay
             .receive(
                 LinkId(0),
                 Message::Update(
@@ -383,7 +383,7 @@ fn charters_that_would_merge_to_an_oversized_roster_are_not_both_taken() {
                 ),
                 NOW,
             )
-            .is_some()
+            .is_empty()
     };
     assert_eq!(
         [hear(0..2000), hear(2000..2049), hear(1000..2048)],

@@ -1,5 +1,17 @@
 //! What sites say to each other, and when.
+//!
+//! The [`relay`] keeps what is [`known`] of each quota, and asks [`push`] how pressing each change
+//! is. Each [`link`] queues the names of what it owes in [`lanes`], and sends as its [`window`]
+//! allows. [`heartbeats`] pass beside all that, and tell which sites are in [`contact`].
 
 pub(super) mod contact;
+mod heartbeats;
+mod known;
+mod lanes;
+mod link;
+pub(super) mod message;
+pub(super) mod note;
+mod push;
 pub(super) mod relay;
-pub(super) mod trickle;
+mod trickle;
+mod window;

@@ -1,44 +1,31 @@
-//! What to say on each link. A replica relays every row of every quota.
+//! One replica's part in the gossip. It relays every row of every quota.
 //!
 //! A change is pushed at once to the sites that it concerns and to a few more, and to the rest with
-//! their next heartbeat. A burst of pods is told at a steady pace, and in a large fleet, rows that
-//! have only billed more take turns at a fixed rate. A periodic summary repairs what was missed, and
-//! only rows that differ travel. Links queue names, not messages, so a slow link costs a bounded
-//! amount of memory and sends only the latest copy.
+//! their next heartbeat. In a large fleet, rows that have only billed more take turns at a fixed rate.
+//! A periodic summary repairs what was missed, and only the items that differ travel.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::protocol::gossip::contact::Heartbeats;
-use crate::protocol::gossip::trickle::{Sweep, Trickle};
+use super::heartbeats::{Hasten, Heartbeats};
+use super::known::{Item, Known, Quotas};
+use super::lanes::Lane;
+use super::link::{Link, REPAIR_PAUSE, When};
+use super::note::Reading;
+use super::push::{Concerned, Push};
+use super::trickle::{RowName, Trickle};
 use crate::protocol::{
-    Beat, Charter, Contact, Digest, Hasher, Instant, LinkId, Member, News, Now, PULSE_INTERVAL,
-    QuotaName, Row, RowKey, Second, Table, bounds,
+    BillNote, Charter, Contact, Dialect, Instant, LinkId, Member, Message, News, Now, QuotaName,
+    Row, RowKey, Second, bounds,
 };
 
 /// How many links get a change at once, besides those to the sites that it concerns.
 const FAN_OUT: usize = 8;
-/// The least time between a link's pushes of rows that have only spent more. No pod is refused for
-/// want of such news.
-const PACE: Duration = Duration::from_millis(100);
-const SUMMARY_INTERVAL: Duration = Duration::from_secs(5);
 /// With more rows than this, over all quotas, bills trickle and summaries are rarer.
 const SMALL_FLEET: usize = 256;
 /// What each further row adds to the time between summaries, so that they cost the same at any size.
 const SUMMARY_TIME_PER_ROW: Duration = Duration::from_millis(300);
-/// One update holds about this many counter entries, which keeps it well inside a frame.
-const UPDATE_ENTRIES: usize = 1000;
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Message {
-    Pulse(Vec<Beat>),
-    /// One digest for each quota that the sender knows.
-    Summary(BTreeMap<QuotaName, Digest>),
-    /// The digests of the sender's rows and charter: send what is not among them.
-    Inventory(QuotaName, BTreeSet<Digest>),
-    Update(QuotaName, News),
-}
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Overflow {
@@ -50,95 +37,44 @@ pub enum Overflow {
 
 pub struct Relay {
     own: Member,
-    quotas: BTreeMap<QuotaName, Known>,
+    quotas: Quotas,
     links: BTreeMap<LinkId, Link>,
     heartbeats: Heartbeats,
     /// Over all quotas.
     rows: usize,
-    bills: Trickle,
+    trickle: Trickle,
     /// Rotates the fan-out over the links.
     turn: usize,
     overflow: Option<Overflow>,
 }
 
-#[derive(Default)]
-struct Known {
-    table: Table,
-    digests: BTreeMap<Item, Digest>,
-    /// The sum of `digests`.
-    summary: Digest,
-}
-
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-enum Item {
-    Charter,
-    Row(RowKey),
-}
-
-type Items = BTreeMap<QuotaName, BTreeSet<Item>>;
-
-/// A change, on its way to the links.
-struct Push {
-    item: Item,
-    /// The sites that wait on it. Nothing, if all do.
-    concerned: Option<Vec<Member>>,
-    paced: bool,
-}
-
-struct Link {
-    peer: Member,
-    unsent: Items,
-    /// What goes at `pace_at`, and what goes with the next heartbeat.
-    paced: Items,
-    unhurried: Items,
-    bills: Sweep,
-    inventories: BTreeSet<QuotaName>,
-    pace_at: Instant,
-    pulse_at: Instant,
-    summary_at: Instant,
-}
-
 impl Relay {
     pub fn new(own: Member) -> Self {
-        let heartbeats = Heartbeats::new(own.clone());
         Self {
+            heartbeats: Heartbeats::new(own.clone()),
             own,
-            quotas: BTreeMap::new(),
+            quotas: Quotas::new(),
             links: BTreeMap::new(),
-            heartbeats,
             rows: 0,
-            bills: Trickle::default(),
+            trickle: Trickle::default(),
             turn: 0,
             overflow: None,
         }
     }
 
-    pub fn open(&mut self, link: LinkId, peer: Member) {
-        let (unsent, paced, unhurried, inventories, pace_at, pulse_at, summary_at) =
-            Default::default();
-        let bills = self.bills.join();
-        self.links.insert(
-            link,
-            Link {
-                peer,
-                unsent,
-                paced,
-                unhurried,
-                bills,
-                inventories,
-                pace_at,
-                pulse_at,
-                summary_at,
-            },
-        );
+    pub fn open(&mut self, id: LinkId, peer: Member, dialect: Dialect) {
+        let sweep = self.trickle.join(id);
+        self.links.insert(id, Link::new(peer, dialect, sweep));
     }
 
-    pub fn close(&mut self, link: LinkId) {
-        self.links.remove(&link);
-        self.heartbeats.close(link);
+    pub fn close(&mut self, id: LinkId) {
+        self.links.remove(&id);
+        if self.heartbeats.close(id) {
+            self.hasten_pulses();
+        }
     }
 
-    /// A site that cannot reach its own store can neither lend nor withdraw its claims, so to the
+    /// A site that cannot reach its own store can neither lend nor withdraw its bids, so to the
     /// others it must be silent.
     pub fn set_muted(&mut self, muted: bool) {
         self.heartbeats.muted = muted;
@@ -154,114 +90,83 @@ impl Relay {
         self.absorb(quota, news, None);
     }
 
-    /// Returns what was new in the message, for the quota's machine.
-    pub fn receive(
-        &mut self,
-        from: LinkId,
-        message: Message,
-        now: Now,
-    ) -> Option<(QuotaName, News)> {
-        let link = self.links.get_mut(&from)?;
+    /// Drops all that is known of a quota. Nothing here keeps a peer from telling of it again.
+    pub fn remove_quota(&mut self, quota: &QuotaName) {
+        let known = self.quotas.get(quota).into_iter();
+        let items: Vec<Item> = known.flat_map(Known::items).cloned().collect();
+        for item in &items {
+            self.remove_item(quota, item);
+        }
+        for link in self.links.values_mut() {
+            link.cancel_inventory(quota);
+        }
+        self.quotas.remove(quota);
+    }
+
+    /// Returns what was new in the message, for each quota's machine.
+    pub fn receive(&mut self, from: LinkId, message: Message, now: Now) -> Vec<(QuotaName, News)> {
+        let Some(link) = self.links.get_mut(&from) else {
+            return Vec::new();
+        };
+        let mut heard = Vec::new();
         match message {
             Message::Pulse(beats) => {
-                if self.heartbeats.receive(from, beats, now.mono) {
-                    self.links
-                        .values_mut()
-                        .for_each(|link| link.pulse_at = now.mono);
+                match self.heartbeats.receive(from, &link.peer, beats, now.mono) {
+                    Hasten::None => {}
+                    Hasten::ThisLink => link.hasten_pulse(),
+                    Hasten::AllLinks => self.hasten_pulses(),
                 }
             }
-            Message::Summary(theirs) => {
-                let differs = |(quota, digest): &(QuotaName, Digest)| {
-                    self.quotas
-                        .get(quota)
-                        .is_none_or(|known| known.summary != *digest)
-                };
-                link.inventories = theirs
-                    .into_iter()
-                    .filter(differs)
-                    .map(|(quota, _)| quota)
-                    .collect();
-            }
+            Message::Mark(mark) => link.take_mark(mark, now.mono),
+            Message::Receipt(receipt) => link.take_receipt(receipt, now.mono),
+            Message::Summary(theirs) => link.take_summary(theirs, &self.quotas),
             Message::Inventory(quota, theirs) => {
-                let lacking = self
-                    .quotas
-                    .get(&quota)?
-                    .digests
-                    .iter()
-                    .filter(|(_, digest)| !theirs.contains(digest));
-                let lacking: BTreeSet<Item> = lacking.map(|(item, _)| item.clone()).collect();
-                if !lacking.is_empty() {
-                    link.unsent.entry(quota).or_default().extend(lacking);
+                if let Some(known) = self.quotas.get(&quota) {
+                    link.take_inventory(&quota, &theirs, known, now.mono);
                 }
             }
-            Message::Update(quota, news) => {
-                let changed = self.absorb(&quota, &news, Some(from));
-                return (!changed.is_empty()).then_some((quota, changed));
+            Message::Update(quota, news) => heard.push((quota, news)),
+            Message::Bills(quotas) => {
+                for (quota, notes) in quotas {
+                    let news = read_notes(&quota, &notes, &self.quotas, link);
+                    heard.push((quota, news));
+                }
             }
         }
-        None
+        let mut changes = Vec::new();
+        for (quota, news) in heard {
+            let changed = self.absorb(&quota, &news, Some(from));
+            if !changed.is_empty() {
+                changes.push((quota, changed));
+            }
+        }
+        changes
     }
 
     /// The next message for a link, if one is due.
     pub fn transmit(&mut self, id: LinkId, now: Now) -> Option<Message> {
+        let summary_interval = self.summary_interval();
         let link = self.links.get_mut(&id)?;
-        if link.pace_at <= now.mono && !link.paced.is_empty() {
-            link.pace_at = now.mono + PACE;
-            move_all(&mut link.paced, &mut link.unsent);
+        if let Some(signal) = link.next_signal(now.mono) {
+            return Some(signal);
         }
-        if link.pulse_at <= now.mono {
-            link.pulse_at = now.mono + PULSE_INTERVAL;
-            move_all(&mut link.unhurried, &mut link.unsent);
-            for (quota, key) in self.bills.next_batch(&mut link.bills, id, now.mono) {
-                link.unsent.entry(quota).or_default().insert(Item::Row(key));
-            }
-            return Some(Message::Pulse(self.heartbeats.pulse(id, now)));
+        if !link.begin_pulse(now.mono) {
+            return link.next_message(&self.quotas, summary_interval, now.mono);
         }
-        if link.summary_at <= now.mono {
-            let further_rows =
-                u32::try_from(self.rows.saturating_sub(SMALL_FLEET)).unwrap_or(u32::MAX);
-            link.summary_at = now.mono + SUMMARY_INTERVAL + SUMMARY_TIME_PER_ROW * further_rows;
-            return Some(Message::Summary(
-                self.quotas
-                    .iter()
-                    .map(|(quota, known)| (quota.clone(), known.summary))
-                    .collect(),
-            ));
+        // Every site pushes its own bills on all of its links.
+        let gets_elsewhere = |key: &RowKey| self.heartbeats.peer_hears(id, &key.member, now.mono);
+        let batch = self
+            .trickle
+            .next_batch(&mut link.sweep, now.mono, gets_elsewhere);
+        for RowName { quota, key } in batch {
+            link.owe(When::Now, Lane::Bills, &quota, Item::Row(key));
         }
-        if let Some(quota) = link.inventories.pop_first() {
-            let digests = self
-                .quotas
-                .get(&quota)
-                .into_iter()
-                .flat_map(|known| known.digests.values().copied());
-            return Some(Message::Inventory(quota.clone(), digests.collect()));
-        }
-        // Taking the quotas in turn keeps a busy one from starving the others.
-        self.turn = self.turn.wrapping_add(1);
-        let quota = link
-            .unsent
-            .keys()
-            .nth(self.turn.checked_rem(link.unsent.len())?)?
-            .clone();
-        let mut items = link.unsent.remove(&quota)?;
-        let news = self.quotas.get(&quota)?.take(&mut items);
-        if !items.is_empty() {
-            link.unsent.insert(quota.clone(), items);
-        }
-        Some(Message::Update(quota, news))
+        Some(Message::Pulse(self.heartbeats.pulse(id, &link.peer, now)))
     }
 
     /// When `transmit` will next have something for this link, if nothing happens first.
-    pub fn due(&self, link: LinkId) -> Option<Instant> {
-        let link = self.links.get(&link)?;
-        let at_once =
-            (!link.unsent.is_empty() || !link.inventories.is_empty()).then(Instant::default);
-        let paced = (!link.paced.is_empty()).then_some(link.pace_at);
-        at_once
-            .into_iter()
-            .chain(paced)
-            .chain([link.pulse_at, link.summary_at])
-            .min()
+    pub fn due(&self, id: LinkId) -> Option<Instant> {
+        self.links.get(&id).map(Link::due)
     }
 
     /// The clusters at the other ends of the links.
@@ -278,192 +183,148 @@ impl Relay {
         self.overflow.take()
     }
 
-    fn absorb(&mut self, quota: &QuotaName, news: &News, from: Option<LinkId>) -> News {
-        if news.is_empty() {
-            return News::default();
+    fn summary_interval(&self) -> Duration {
+        let further_rows = self.rows.saturating_sub(SMALL_FLEET);
+        REPAIR_PAUSE + SUMMARY_TIME_PER_ROW * u32::try_from(further_rows).unwrap_or(u32::MAX)
+    }
+
+    fn hasten_pulses(&mut self) {
+        for link in self.links.values_mut() {
+            link.hasten_pulse();
         }
-        if from.is_some() && self.quotas.len() >= bounds::QUOTAS && !self.quotas.contains_key(quota)
-        {
-            self.overflow = Some(Overflow::Quotas(quota.clone()));
-            return News::default();
+    }
+
+    /// Every item that leaves a table must pass through here: it leaves the digests, the count of
+    /// rows, the trickle and all lanes.
+    fn remove_item(&mut self, quota: &QuotaName, item: &Item) {
+        let known = self.quotas.get_mut(quota);
+        if !known.is_some_and(|known| known.unrecord(item)) {
+            return;
         }
-        let known = self.quotas.entry(quota.clone()).or_default();
-        let charter = news
-            .charter
-            .clone()
-            .filter(|charter| known.has_room_for(charter));
-        if charter.is_none() && news.charter.is_some() {
-            self.overflow = Some(Overflow::Rows(quota.clone()));
-        }
-        let mut changed = known.table.merge(&News {
-            rows: Vec::new(),
-            charter,
-        });
-        let mut pushes = Vec::new();
-        if let Some(charter) = &changed.charter {
-            known.record(Item::Charter, charter.digest());
-            pushes.push(Push {
-                item: Item::Charter,
-                concerned: None,
-                paced: false,
+        if let Item::Row(key) = item {
+            self.rows -= 1;
+            self.trickle.remove(&RowName {
+                quota: quota.clone(),
+                key: key.clone(),
             });
         }
-        for row in &news.rows {
-            let before = known.table.row(&row.key).cloned();
-            if from.is_some() && before.is_none() && known.table.rows().len() >= bounds::ROWS {
-                self.overflow = Some(Overflow::Rows(quota.clone()));
-                continue;
-            }
-            for row in known
-                .table
-                .merge(&News {
-                    rows: vec![row.clone()],
-                    charter: None,
-                })
-                .rows
-            {
-                known.record(Item::Row(row.key.clone()), row.digest());
-                self.rows += usize::from(before.is_none());
-                let trickles = self.rows > SMALL_FLEET
-                    && before
-                        .as_ref()
-                        .is_some_and(|old| row.only_bills_more_than(old));
-                match from.filter(|_| trickles) {
-                    Some(from) => self.bills.add(quota, &row.key, from),
-                    None => pushes.push(Push {
-                        item: Item::Row(row.key.clone()),
-                        concerned: concerned(&row, before.as_deref(), &known.table),
-                        paced: before
-                            .as_ref()
-                            .is_some_and(|old| row.only_spends_more_than(old)),
-                    }),
-                }
-                changed.rows.push(row);
-            }
+        for link in self.links.values_mut() {
+            link.cancel(quota, item);
         }
-        for push in pushes {
-            self.push(quota, &push, from);
+    }
+
+    /// Merges `news`, passes on what it changed, and returns that. What this site itself has stored
+    /// comes from no link, and no bound applies to it.
+    fn absorb(&mut self, quota: &QuotaName, news: &News, from: Option<LinkId>) -> News {
+        let mut changed = News::default();
+        let is_full = self.quotas.len() >= bounds::QUOTAS && !self.quotas.contains_key(quota);
+        if from.is_some() && is_full && !news.is_empty() {
+            self.overflow = Some(Overflow::Quotas(quota.clone()));
+            return changed;
+        }
+        if let Some(charter) = &news.charter {
+            changed.charter = self.absorb_charter(quota, charter, from);
+        }
+        for row in &news.rows {
+            if let Some(merged) = self.absorb_row(quota, row, from) {
+                changed.rows.push(merged);
+            }
         }
         changed
     }
 
+    fn absorb_charter(
+        &mut self,
+        quota: &QuotaName,
+        charter: &Charter,
+        from: Option<LinkId>,
+    ) -> Option<Charter> {
+        let known = self.quotas.entry(quota.clone()).or_default();
+        if !known.has_room_for(charter) {
+            self.overflow = Some(Overflow::Rows(quota.clone()));
+            return None;
+        }
+        let merged = known.merge_charter(charter)?;
+        self.push(quota, &Push::of_charter(), from);
+        Some(merged)
+    }
+
+    fn absorb_row(
+        &mut self,
+        quota: &QuotaName,
+        row: &Arc<Row>,
+        from: Option<LinkId>,
+    ) -> Option<Arc<Row>> {
+        let known = self.quotas.entry(quota.clone()).or_default();
+        let before = known.table.row(&row.key).cloned();
+        if from.is_some() && before.is_none() && known.table.rows().len() >= bounds::ROWS {
+            self.overflow = Some(Overflow::Rows(quota.clone()));
+            return None;
+        }
+        let merged = known.merge_row(row)?;
+        if before.is_none() {
+            self.rows += 1;
+        }
+        if let Some(from) = from
+            && self.rows > SMALL_FLEET
+            && before
+                .as_ref()
+                .is_some_and(|old| merged.only_bills_more_than(old))
+        {
+            let name = RowName {
+                quota: quota.clone(),
+                key: merged.key.clone(),
+            };
+            self.trickle.add(name, from);
+        } else {
+            let push = Push::of_row(&merged, before.as_deref(), &known.table);
+            self.push(quota, &push, from);
+        }
+        Some(merged)
+    }
+
     fn push(&mut self, quota: &QuotaName, push: &Push, from: Option<LinkId>) {
-        let concerned = push.concerned.as_deref();
-        let routes: Vec<LinkId> = concerned
-            .into_iter()
-            .flatten()
-            .filter_map(|member| self.heartbeats.route(member))
-            .collect();
+        let routes: Vec<LinkId> = match &push.concerned {
+            Concerned::All => Vec::new(),
+            Concerned::Only(members) => members
+                .iter()
+                .filter_map(|member| self.heartbeats.route(member))
+                .collect(),
+        };
         let count = self.links.len();
         self.turn = self.turn.wrapping_add(FAN_OUT);
-        for (place, (id, link)) in self
-            .links
-            .iter_mut()
-            .enumerate()
-            .filter(|(_, (id, _))| Some(**id) != from)
-        {
-            let in_turn = place.wrapping_add(self.turn) % count < FAN_OUT;
-            let needed =
-                concerned.is_none_or(|members| members.contains(&link.peer)) || routes.contains(id);
-            let items = match in_turn || link.peer == self.own {
-                _ if needed => &mut link.unsent,
-                true if push.paced => &mut link.paced,
-                true => &mut link.unsent,
-                false => &mut link.unhurried,
-            };
-            items
-                .entry(quota.clone())
-                .or_default()
-                .insert(push.item.clone());
-        }
-    }
-}
-
-impl Known {
-    fn record(&mut self, item: Item, digest: Digest) {
-        let spread = |digest: Digest| Hasher::default().number(digest.0).finish().0;
-        let old = self.digests.insert(item, digest).map_or(0, spread);
-        self.summary = Digest(
-            self.summary
-                .0
-                .wrapping_sub(old)
-                .wrapping_add(spread(digest)),
-        );
-    }
-
-    /// A roster over the bound could be stored, but not read back.
-    fn has_room_for(&self, charter: &Charter) -> bool {
-        let Some(ours) = self.table.charter().map(|known| known.roster.entries()) else {
-            return true;
-        };
-        let theirs = charter.roster.entries();
-        ours.len() + theirs.len() <= bounds::ROWS
-            || ours.len()
-                + theirs
-                    .keys()
-                    .filter(|member| !ours.contains_key(member))
-                    .count()
-                <= bounds::ROWS
-    }
-
-    /// As many of `items` as fit one update.
-    fn take(&self, items: &mut BTreeSet<Item>) -> News {
-        let mut news = News::default();
-        let mut entries = 0;
-        while entries < UPDATE_ENTRIES
-            && let Some(item) = items.pop_first()
-        {
-            match item {
-                Item::Charter => {
-                    news.charter = self.table.charter().cloned();
-                    entries += news
-                        .charter
-                        .as_ref()
-                        .map_or(0, |charter| charter.roster.entries().len());
-                }
-                Item::Row(key) => {
-                    let row = self.table.row(&key).map(Arc::clone);
-                    entries += row.as_ref().map_or(0, |row| weight(row));
-                    news.rows.extend(row);
-                }
+        for (place, (id, link)) in self.links.iter_mut().enumerate() {
+            if Some(*id) == from {
+                continue;
             }
+            let is_concerned = match &push.concerned {
+                Concerned::All => true,
+                Concerned::Only(members) => members.contains(&link.peer) || routes.contains(id),
+            };
+            let has_turn = place.wrapping_add(self.turn) % count < FAN_OUT || link.peer == self.own;
+            let when = if is_concerned || (has_turn && !push.is_paced) {
+                When::Now
+            } else if has_turn {
+                When::AtPace
+            } else {
+                When::WithPulse
+            };
+            link.owe(when, push.lane, quota, push.item.clone());
         }
-        news
     }
 }
 
-fn move_all(from: &mut Items, to: &mut Items) {
-    for (quota, items) in std::mem::take(from) {
-        to.entry(quota).or_default().extend(items);
+/// The rows that the notes stand for. Where one cannot be worked out, the link asks for a repair.
+fn read_notes(quota: &QuotaName, notes: &[BillNote], quotas: &Quotas, link: &mut Link) -> News {
+    let known = quotas.get(quota);
+    let mut news = News::default();
+    for note in notes {
+        let copy = known.and_then(|known| known.newest_row(&note.site));
+        match copy.map_or(Reading::Gap, |copy| note.read_against(copy)) {
+            Reading::Stale => {}
+            Reading::Newer(row) => news.rows.push(Arc::new(row)),
+            Reading::Gap => link.owe_inventory(quota.clone()),
+        }
     }
-}
-
-/// A row's size, in entries of at most 170 bytes.
-fn weight(row: &Row) -> usize {
-    let asks = row.gauges.want.as_ref().map_or(0, |want| want.asks.len());
-    let unknown = row
-        .gauges
-        .unknown
-        .as_ref()
-        .map_or(0, |fields| fields.len() / 100);
-    10 + row.given.iter().len() + row.taken.iter().len() + row.time.iter().len() + asks + unknown
-}
-
-/// The sites that wait on this change: donors that it asks, receivers of its new gifts, and those
-/// with pods waiting. Nothing, if it concerns all: a queue that has changed holds every site back.
-fn concerned(row: &Row, before: Option<&Row>, table: &Table) -> Option<Vec<Member>> {
-    let head = |row: &Row| row.gauges.claims.iter().find(|claim| claim.queued).copied();
-    let asked = row.gauges.want.iter().flat_map(|want| want.asks.keys());
-    let gifted = row.given.raised_since(before.map(|old| &old.given));
-    let waiting = table
-        .rows()
-        .filter(|other| !other.gauges.claims.is_empty())
-        .map(|other| &other.key);
-    (head(row) == before.and_then(head)).then(|| {
-        asked
-            .chain(gifted)
-            .chain(waiting)
-            .map(|key| key.member.clone())
-            .collect()
-    })
+    news
 }

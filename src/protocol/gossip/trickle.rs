@@ -2,65 +2,91 @@
 //! pod waits for it, so each link sends them in turn, at a rate that an edge site can afford.
 
 use std::collections::BTreeMap;
-use std::ops::Bound;
 use std::time::Duration;
 
+use super::lanes::after;
 use crate::protocol::{Instant, LinkId, QuotaName, RowKey};
 
 const INTERVAL: Duration = Duration::from_secs(5);
 const BATCH: usize = 20;
 
-type Name = (QuotaName, RowKey);
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct RowName {
+    pub quota: QuotaName,
+    pub key: RowKey,
+}
 
 #[derive(Default)]
-pub(in crate::protocol) struct Trickle {
-    /// The number of each row's latest change, and the link that brought it.
-    changes: BTreeMap<Name, (u64, LinkId)>,
+pub(super) struct Trickle {
+    /// Each row's latest.
+    changes: BTreeMap<RowName, Change>,
     count: u64,
 }
 
+struct Change {
+    number: u64,
+    brought_by: LinkId,
+}
+
 /// How far one link has come in its round of all the rows.
-pub(in crate::protocol) struct Sweep {
+pub(super) struct Sweep {
+    link: LinkId,
     /// Changes up to this number were sent in earlier rounds.
     sent: u64,
-    /// The latest change when this round began, and the last row that it has sent.
-    round: Option<(u64, Name)>,
+    /// The latest change when this round began.
+    began: u64,
+    /// The last row that this round has sent. Nothing, between rounds.
+    last: Option<RowName>,
     due: Instant,
 }
 
 impl Trickle {
     /// For a new link, whose first summary brings it up to date.
-    pub fn join(&self) -> Sweep {
+    pub fn join(&self, link: LinkId) -> Sweep {
         Sweep {
+            link,
             sent: self.count,
-            round: None,
+            began: self.count,
+            last: None,
             due: Instant::default(),
         }
     }
 
-    pub fn add(&mut self, quota: &QuotaName, key: &RowKey, from: LinkId) {
+    pub fn add(&mut self, name: RowName, brought_by: LinkId) {
         self.count += 1;
-        self.changes
-            .insert((quota.clone(), key.clone()), (self.count, from));
+        let number = self.count;
+        self.changes.insert(name, Change { number, brought_by });
     }
 
-    pub fn next_batch(&self, sweep: &mut Sweep, link: LinkId, now: Instant) -> Vec<Name> {
+    pub fn remove(&mut self, name: &RowName) {
+        self.changes.remove(name);
+    }
+
+    /// The rows whose turn has come, passing over those that the peer `gets_elsewhere`.
+    pub fn next_batch(
+        &self,
+        sweep: &mut Sweep,
+        now: Instant,
+        gets_elsewhere: impl Fn(&RowKey) -> bool,
+    ) -> Vec<RowName> {
         if now < sweep.due || sweep.sent == self.count {
             return Vec::new();
         }
         sweep.due = now + INTERVAL;
-        let (began, start) = sweep
-            .round
-            .take()
-            .map_or((self.count, Bound::Unbounded), |(began, last)| {
-                (began, Bound::Excluded(last))
-            });
-        let unsent = (self.changes.range((start, Bound::Unbounded)))
-            .filter(|(_, (number, from))| *number > sweep.sent && *from != link);
-        let batch: Vec<Name> = unsent.map(|(name, _)| name.clone()).take(BATCH).collect();
-        match batch.get(BATCH - 1) {
-            Some(last) => sweep.round = Some((began, last.clone())),
-            None => sweep.sent = began,
+        if sweep.last.is_none() {
+            sweep.began = self.count;
+        }
+        let batch: Vec<RowName> = self
+            .changes
+            .range(after(sweep.last.as_ref()))
+            .filter(|(_, change)| change.number > sweep.sent && change.brought_by != sweep.link)
+            .filter(|(name, _)| !gets_elsewhere(&name.key))
+            .map(|(name, _)| name.clone())
+            .take(BATCH)
+            .collect();
+        sweep.last = batch.get(BATCH - 1).cloned();
+        if sweep.last.is_none() {
+            sweep.sent = sweep.began;
         }
         batch
     }

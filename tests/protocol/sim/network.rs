@@ -194,9 +194,14 @@ impl World {
                 tails: [0; 2],
             },
         );
+        // Some links are as they would be with a site of the last release.
+        let dialect = match link.0 % 4 {
+            0 => Dialect::Plain,
+            _ => Dialect::Lean,
+        };
         for [id, peer] in [ends, [ends[1], ends[0]]] {
             let peer = self.clusters[self.replicas[peer].cluster].member.clone();
-            self.process_mut(id).relay.open(link, peer);
+            self.process_mut(id).relay.open(link, peer, dialect);
             self.later(id, 0, move |world| world.flush(id));
         }
     }
@@ -235,7 +240,7 @@ impl World {
     fn receive(&mut self, id: usize, link: LinkId, message: Message) {
         let now = self.clock(id);
         let is_pulse = matches!(message, Message::Pulse(_));
-        if let Some((_, news)) = self.process_mut(id).relay.receive(link, message, now) {
+        for (_, news) in self.process_mut(id).relay.receive(link, message, now) {
             self.handle(id, Event::Heard(news));
         }
         if is_pulse {

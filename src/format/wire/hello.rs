@@ -1,0 +1,66 @@
+//! The first frame in each direction.
+
+use serde::{Deserialize, Serialize};
+
+use super::{OLDEST_VERSION, VERSION, to_json};
+use crate::format::Malformed;
+use crate::format::record::{self, is_default};
+use crate::protocol::{Dialect, Member};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Hello {
+    pub member: Member,
+    pub version: u32,
+    pub oldest_version: u32,
+    /// The richest that it speaks. This release speaks all, so a link takes its peer's.
+    pub dialect: Dialect,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Greeting {
+    member: String,
+    version: u32,
+    oldest_version: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
+    lean: bool,
+}
+
+impl Hello {
+    pub fn new(member: Member) -> Self {
+        Self {
+            member,
+            version: VERSION,
+            oldest_version: OLDEST_VERSION,
+            dialect: Dialect::Lean,
+        }
+    }
+
+    /// Whether some version is spoken by both sides.
+    pub fn is_compatible(&self) -> bool {
+        self.oldest_version <= VERSION && OLDEST_VERSION <= self.version
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        to_json(&Greeting {
+            member: self.member.to_string(),
+            version: self.version,
+            oldest_version: self.oldest_version,
+            lean: self.dialect == Dialect::Lean,
+        })
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
+        let greeting: Greeting = serde_json::from_slice(bytes)?;
+        Ok(Self {
+            member: record::member(&greeting.member)?,
+            version: greeting.version,
+            oldest_version: greeting.oldest_version,
+            dialect: if greeting.lean {
+                Dialect::Lean
+            } else {
+                Dialect::Plain
+            },
+        })
+    }
+}

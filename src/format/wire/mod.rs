@@ -1,0 +1,287 @@
+//! What peers say to each other: one JSON object in each frame, a [`Hello`] first. A long frame is
+//! deflated. Each is deflated alone, as a deflater for each link would cost a hub 300 kB a link.
+
+mod hello;
+mod pulse;
+mod tick;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use hello::Hello;
+use pulse::Pulses;
+use serde::{Deserialize, Serialize};
+use tick::{Tick, Ticks};
+
+use super::Malformed;
+use super::deflate::{deflate, inflate};
+use super::record::{self, at_most};
+use crate::protocol::{
+    Beat, BillNote, Dialect, Digest, GpuTime, Instant, Message, News, QuotaName, Receipt, Second,
+    bounds,
+};
+
+/// The newest and the oldest version of the wire format that this release speaks.
+pub const VERSION: u32 = 1;
+pub const OLDEST_VERSION: u32 = 1;
+
+pub const MAX_FRAME: usize = 2 * 1024 * 1024;
+
+/// Marks a deflated frame. No JSON begins with it.
+const DEFLATED: u8 = 1;
+/// A shorter frame is not worth deflating. A tick is nearly all the same few digits, so it is sooner.
+const SHORT_FRAME: usize = 768;
+const SHORT_TICK: usize = 128;
+/// The unit of an age in a heartbeat without names.
+const AGE_UNIT: Duration = Duration::from_millis(100);
+/// Each side's own rows and quotas come on top of what it accepts from others.
+const MOST_RECORDS: usize = 2 * bounds::ROWS;
+const MOST_QUOTAS: usize = 2 * bounds::QUOTAS;
+
+/// One direction of one link. It remembers the last heartbeat, so frames must pass in order.
+/// It reads both dialects.
+#[derive(Default)]
+pub struct Codec {
+    writes: Dialect,
+    pulses: Pulses,
+    ticks: Ticks,
+}
+
+/// Has one kind of content. A frame with none is of a later release, and is skipped.
+#[derive(Serialize, Deserialize, Default)]
+#[serde(default)]
+struct Frame {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pulse: Option<pulse::Named>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    beats: Option<pulse::Nameless>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tick: Option<Tick>,
+    /// Beside any kind of heartbeat: since when each `site/cluster` that is not counting is not.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    uncounted: BTreeMap<String, Second>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    summary: Option<BTreeMap<String, u64>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    inventory: Option<Inventory>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    update: Option<Update>,
+    /// By quota.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    bills: Option<BTreeMap<String, Vec<Note>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    mark: Option<u64>,
+    /// A mark, and when it arrived, in milliseconds from any start.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    receipt: Option<(u64, u64)>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Inventory {
+    quota: String,
+    digests: Vec<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Update {
+    quota: String,
+    rows: Vec<record::Row>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    charter: Option<record::Charter>,
+}
+
+/// A [`BillNote`]'s site, seq, as of, month, time and check.
+#[derive(Serialize, Deserialize)]
+struct Note(String, u64, Second, String, i64, u64);
+
+impl Codec {
+    pub fn new(writes: Dialect) -> Self {
+        Self {
+            writes,
+            ..Self::default()
+        }
+    }
+
+    pub fn encode(&mut self, message: &Message) -> Vec<u8> {
+        let mut frame = Frame::default();
+        match message {
+            Message::Pulse(beats) => self.write_beats(beats, &mut frame),
+            Message::Summary(quotas) => {
+                let digests = quotas
+                    .iter()
+                    .map(|(quota, digest)| (quota.to_string(), digest.0));
+                frame.summary = Some(digests.collect());
+            }
+            Message::Inventory(quota, digests) => {
+                frame.inventory = Some(Inventory {
+                    quota: quota.to_string(),
+                    digests: digests.iter().map(|digest| digest.0).collect(),
+                });
+            }
+            Message::Update(quota, news) => frame.update = Some(Update::of(quota, news)),
+            Message::Bills(quotas) => {
+                let bills = frame.bills.insert(BTreeMap::new());
+                for (quota, notes) in quotas {
+                    bills.insert(quota.to_string(), notes.iter().map(Note::of).collect());
+                }
+            }
+            Message::Mark(mark) => frame.mark = Some(*mark),
+            Message::Receipt(Receipt { mark, arrived }) => {
+                let millis = u64::try_from(arrived.0.as_millis()).unwrap_or(u64::MAX);
+                frame.receipt = Some((*mark, millis));
+            }
+        }
+        let json = to_json(&frame);
+        let short = match frame.tick {
+            Some(_) => SHORT_TICK,
+            None => SHORT_FRAME,
+        };
+        if json.len() <= short {
+            return json;
+        }
+        deflate(vec![DEFLATED], &json).unwrap_or(json)
+    }
+
+    /// After [`Malformed::TickGap`] the link must be opened afresh. Any other error costs one frame.
+    pub fn decode(&mut self, bytes: &[u8]) -> Result<Option<Message>, Malformed> {
+        let message = self.read(bytes);
+        if message.is_err() {
+            // It may have been a heartbeat, and the next would be read against the wrong one.
+            self.pulses = Pulses::default();
+        }
+        message
+    }
+
+    fn read(&mut self, bytes: &[u8]) -> Result<Option<Message>, Malformed> {
+        let frame: Frame = match bytes.split_first() {
+            Some((&DEFLATED, deflated)) => {
+                serde_json::from_slice(&inflate(deflated, "bytes in a frame", MAX_FRAME)?)?
+            }
+            _ => serde_json::from_slice(bytes)?,
+        };
+        let message = if let Some(named) = frame.pulse {
+            pulse_of(self.pulses.read_named(named)?, &frame.uncounted)
+        } else if let Some(nameless) = frame.beats {
+            pulse_of(self.pulses.read_nameless(nameless)?, &frame.uncounted)
+        } else if let Some(tick) = frame.tick {
+            pulse_of(self.ticks.read(tick)?, &frame.uncounted)
+        } else if let Some(quotas) = frame.summary {
+            read_summary(quotas)?
+        } else if let Some(Inventory { quota, digests }) = frame.inventory {
+            at_most("digests", MOST_RECORDS, digests.len())?;
+            let digests = digests.into_iter().map(Digest).collect();
+            Message::Inventory(record::name(&quota)?, digests)
+        } else if let Some(update) = frame.update {
+            update.read()?
+        } else if let Some(quotas) = frame.bills {
+            read_bills(quotas)?
+        } else if let Some(mark) = frame.mark {
+            Message::Mark(mark)
+        } else if let Some((mark, millis)) = frame.receipt {
+            let arrived = Instant(Duration::from_millis(millis));
+            Message::Receipt(Receipt { mark, arrived })
+        } else {
+            return Ok(None);
+        };
+        Ok(Some(message))
+    }
+
+    fn write_beats(&mut self, beats: &[Beat], frame: &mut Frame) {
+        let mut beats: Vec<&Beat> = beats.iter().collect();
+        beats.sort_by_key(|beat| &beat.member);
+        for beat in &beats {
+            if let Some(since) = beat.uncounted_since {
+                frame.uncounted.insert(beat.member.to_string(), since);
+            }
+        }
+        match self.writes {
+            Dialect::Plain => self.pulses.write(&beats, frame),
+            Dialect::Lean => frame.tick = Some(self.ticks.write(&beats)),
+        }
+    }
+}
+
+impl Update {
+    fn of(quota: &QuotaName, news: &News) -> Self {
+        Self {
+            quota: quota.to_string(),
+            rows: news.rows.iter().map(|row| record::Row::of(row)).collect(),
+            charter: news.charter.as_ref().map(record::Charter::of),
+        }
+    }
+
+    fn read(self) -> Result<Message, Malformed> {
+        at_most("rows", bounds::ROWS, self.rows.len())?;
+        let rows = self.rows.into_iter().map(|row| row.read().map(Arc::new));
+        let news = News {
+            rows: rows.collect::<Result<_, _>>()?,
+            charter: self.charter.map(record::Charter::read).transpose()?,
+        };
+        Ok(Message::Update(record::name(&self.quota)?, news))
+    }
+}
+
+impl Note {
+    fn of(note: &BillNote) -> Self {
+        Self(
+            note.site.to_string(),
+            note.seq,
+            note.as_of,
+            note.month.to_string(),
+            note.time.milli(),
+            note.check.0,
+        )
+    }
+
+    fn read(self) -> Result<BillNote, Malformed> {
+        let Self(site, seq, as_of, month, time, check) = self;
+        Ok(BillNote {
+            site: record::name(&site)?,
+            seq,
+            as_of,
+            month: month.parse().map_err(|_| Malformed::Invalid("month"))?,
+            time: GpuTime::from_milli(record::amount(time)?.milli()),
+            check: Digest(check),
+        })
+    }
+}
+
+fn read_summary(quotas: BTreeMap<String, u64>) -> Result<Message, Malformed> {
+    at_most("quotas", MOST_QUOTAS, quotas.len())?;
+    let mut summary = BTreeMap::new();
+    for (quota, digest) in quotas {
+        summary.insert(record::name(&quota)?, Digest(digest));
+    }
+    Ok(Message::Summary(summary))
+}
+
+fn read_bills(quotas: BTreeMap<String, Vec<Note>>) -> Result<Message, Malformed> {
+    at_most("quotas", MOST_QUOTAS, quotas.len())?;
+    at_most("bills", MOST_RECORDS, quotas.values().map(Vec::len).sum())?;
+    let mut bills = BTreeMap::new();
+    for (quota, notes) in quotas {
+        let notes: Result<Vec<BillNote>, _> = notes.into_iter().map(Note::read).collect();
+        bills.insert(record::name(&quota)?, notes?);
+    }
+    Ok(Message::Bills(bills))
+}
+
+fn pulse_of(mut beats: Vec<Beat>, uncounted: &BTreeMap<String, Second>) -> Message {
+    if !uncounted.is_empty() {
+        for beat in &mut beats {
+            beat.uncounted_since = uncounted.get(&beat.member.to_string()).copied();
+        }
+    }
+    Message::Pulse(beats)
+}
+
+/// Rounded up, so that a beat never looks fresher than it is.
+fn age_in(unit: Duration, beat: &Beat) -> u32 {
+    u32::try_from(beat.age.as_millis().div_ceil(unit.as_millis())).unwrap_or(u32::MAX)
+}
+
+fn to_json(value: &impl Serialize) -> Vec<u8> {
+    // Only a map with keys that are not strings could fail, and there is none.
+    serde_json::to_vec(value).unwrap_or_default()
+}

@@ -1,0 +1,143 @@
+//! Heartbeats in the lean dialect: only what differs from the one before. A site is named when it
+//! joins, and from then on is known by its place in the order of site, then cluster.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::{AGE_UNIT, MOST_RECORDS, age_in};
+use crate::format::Malformed;
+use crate::format::record::{self, at_most};
+use crate::protocol::{Beat, Member};
+
+/// A count follows its site's clock in milliseconds, so it moves by about this much.
+const USUAL_STEP: i64 = 1000;
+
+/// A list of numbers may end early: the rest are zeros.
+#[derive(Serialize, Deserialize, Default)]
+#[serde(default)]
+pub(super) struct Tick {
+    /// How many went before it, modulo 256.
+    n: u8,
+    /// The places, in the heartbeat before, of the sites that this one lacks.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    gone: BTreeSet<usize>,
+    /// Each `site/cluster` that the one before lacked. It starts from zeros, and second-hand.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    joined: Vec<String>,
+    /// How much further than usual each count has moved.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    steps: Vec<i64>,
+    /// How far each age has moved.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    ages: Vec<i32>,
+    /// The places of the beats that have become first-hand, or ceased to be.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    flips: BTreeSet<usize>,
+}
+
+#[derive(Default)]
+pub(super) struct Ticks {
+    next: u8,
+    sites: BTreeMap<Member, Last>,
+}
+
+#[derive(Default)]
+struct Last {
+    count: u64,
+    age: u32,
+    is_first_hand: bool,
+}
+
+impl Ticks {
+    /// `beats` are in the order of their members, and have one for each at most.
+    pub fn write(&mut self, beats: &[&Beat]) -> Tick {
+        let mut tick = Tick {
+            n: self.next,
+            ..Tick::default()
+        };
+        self.next = self.next.wrapping_add(1);
+        for (place, member) in self.sites.keys().enumerate() {
+            let found = beats.binary_search_by(|beat| beat.member.cmp(member));
+            if found.is_err() {
+                tick.gone.insert(place);
+            }
+        }
+        self.remove(&tick.gone);
+        for (place, beat) in beats.iter().enumerate() {
+            if !self.sites.contains_key(&beat.member) {
+                tick.joined.push(beat.member.to_string());
+            }
+            let last = self.sites.entry(beat.member.clone()).or_default();
+            let step = beat.count.wrapping_sub(last.count).cast_signed();
+            let age = age_in(AGE_UNIT, beat);
+            tick.steps.push(step.wrapping_sub(USUAL_STEP));
+            tick.ages.push(age.wrapping_sub(last.age).cast_signed());
+            if beat.is_first_hand != last.is_first_hand {
+                tick.flips.insert(place);
+            }
+            *last = Last {
+                count: beat.count,
+                age,
+                is_first_hand: beat.is_first_hand,
+            };
+        }
+        drop_last_zeros(&mut tick.steps);
+        drop_last_zeros(&mut tick.ages);
+        tick
+    }
+
+    /// After an error, no later tick can be read.
+    pub fn read(&mut self, tick: Tick) -> Result<Vec<Beat>, Malformed> {
+        if tick.n != self.next {
+            return Err(Malformed::TickGap);
+        }
+        let staying = self.sites.len().saturating_sub(tick.gone.len());
+        at_most("beats", MOST_RECORDS, staying + tick.joined.len())?;
+        if tick
+            .gone
+            .last()
+            .is_some_and(|last| *last >= self.sites.len())
+        {
+            return Err(Malformed::TickGap);
+        }
+        let joined = tick.joined.iter().map(|name| record::member(name));
+        let joined: Vec<Member> = joined.collect::<Result<_, _>>()?;
+        self.next = self.next.wrapping_add(1);
+        self.remove(&tick.gone);
+        for member in joined {
+            self.sites.insert(member, Last::default());
+        }
+        let mut beats = Vec::new();
+        for (place, (member, last)) in self.sites.iter_mut().enumerate() {
+            let step = tick.steps.get(place).unwrap_or(&0).wrapping_add(USUAL_STEP);
+            let ageing = tick.ages.get(place).unwrap_or(&0);
+            last.count = last.count.wrapping_add_signed(step);
+            last.age = last.age.wrapping_add_signed(*ageing);
+            last.is_first_hand ^= tick.flips.contains(&place);
+            beats.push(Beat {
+                member: member.clone(),
+                count: last.count,
+                age: AGE_UNIT.saturating_mul(last.age),
+                uncounted_since: None,
+                is_first_hand: last.is_first_hand,
+            });
+        }
+        Ok(beats)
+    }
+
+    fn remove(&mut self, places: &BTreeSet<usize>) {
+        let mut place = 0;
+        self.sites.retain(|_, _| {
+            let stays = !places.contains(&place);
+            place += 1;
+            stays
+        });
+    }
+}
+
+fn drop_last_zeros<T: Default + PartialEq>(numbers: &mut Vec<T>) {
+    while numbers.last() == Some(&T::default()) {
+        numbers.pop();
+    }
+}

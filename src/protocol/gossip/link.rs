@@ -1,0 +1,306 @@
+//! One link's sending side: what it owes its peer, and which message goes next.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use super::known::{Item, Known, Quotas};
+use super::lanes::{Lane, Lanes, after};
+use super::message::NOTE_WEIGHT;
+use super::push::has_waiting_site;
+use super::trickle::Sweep;
+use super::window::Window;
+use crate::protocol::{
+    BillNote, Dialect, Digest, Instant, Member, Message, News, PULSE_INTERVAL, QuotaName, Receipt,
+    bounds,
+};
+
+/// The least time between a link's pushes of paced changes.
+const PACE: Duration = Duration::from_millis(100);
+/// The least time from a summary, or from the last of the repair that it led to, to the next.
+pub(super) const REPAIR_PAUSE: Duration = Duration::from_secs(5);
+/// The weight at which a message ends, however large the window. It is well inside a frame.
+const LARGEST_PORTION: usize = 32 * 1024;
+
+/// When a change joins its lane.
+#[derive(Clone, Copy)]
+pub(super) enum When {
+    Now,
+    AtPace,
+    WithPulse,
+}
+
+pub(super) struct Link {
+    pub peer: Member,
+    pub sweep: Sweep,
+    /// Only a peer of the lean dialect sends receipts, so only then is there a window.
+    window: Option<Window>,
+    receipt: Option<Receipt>,
+    lanes: Lanes,
+    /// What joins the lanes at `pace_at`, and at `pulse_at`.
+    paced: Lanes,
+    unhurried: Lanes,
+    pace_at: Instant,
+    pulse_at: Instant,
+    summary_at: Instant,
+    owes_summary: bool,
+    /// The quotas whose inventory is owed, and the one that went last.
+    inventories: BTreeSet<QuotaName>,
+    last_inventory: Option<QuotaName>,
+    /// Some of them answer the peer's last summary.
+    is_answering: bool,
+    is_turn_of_rows: bool,
+}
+
+impl Link {
+    pub fn new(peer: Member, dialect: Dialect, sweep: Sweep) -> Self {
+        Self {
+            peer,
+            sweep,
+            window: (dialect == Dialect::Lean).then(Window::new),
+            receipt: None,
+            lanes: Lanes::default(),
+            paced: Lanes::default(),
+            unhurried: Lanes::default(),
+            pace_at: Instant::default(),
+            pulse_at: Instant::default(),
+            summary_at: Instant::default(),
+            owes_summary: false,
+            inventories: BTreeSet::new(),
+            last_inventory: None,
+            is_answering: false,
+            is_turn_of_rows: false,
+        }
+    }
+
+    pub fn owe(&mut self, when: When, lane: Lane, quota: &QuotaName, item: Item) {
+        let lanes = match when {
+            When::Now => &mut self.lanes,
+            When::AtPace => &mut self.paced,
+            When::WithPulse => &mut self.unhurried,
+        };
+        lanes.add(lane, quota, item);
+    }
+
+    /// The item need not be sent after all.
+    pub fn cancel(&mut self, quota: &QuotaName, item: &Item) {
+        for lanes in [&mut self.lanes, &mut self.paced, &mut self.unhurried] {
+            lanes.remove(quota, item);
+        }
+    }
+
+    /// The peer has something of this quota that is not known here.
+    pub fn owe_inventory(&mut self, quota: QuotaName) {
+        // As many as one summary can name. Any more wait for the next.
+        if self.inventories.len() < 2 * bounds::QUOTAS {
+            self.inventories.insert(quota);
+        }
+    }
+
+    pub fn cancel_inventory(&mut self, quota: &QuotaName) {
+        self.inventories.remove(quota);
+        self.is_answering &= !self.inventories.is_empty();
+    }
+
+    /// One that comes before the last is answered is ignored: it would start the same repair again.
+    pub fn take_summary(&mut self, theirs: BTreeMap<QuotaName, Digest>, quotas: &Quotas) {
+        if self.is_answering {
+            return;
+        }
+        for (quota, digest) in theirs {
+            if quotas.get(&quota).map(Known::summary) != Some(digest) {
+                self.owe_inventory(quota);
+                self.is_answering = true;
+            }
+        }
+    }
+
+    pub fn take_inventory(
+        &mut self,
+        quota: &QuotaName,
+        theirs: &BTreeSet<Digest>,
+        known: &Known,
+        now: Instant,
+    ) {
+        self.put_off_summary(now);
+        let is_waited_on = has_waiting_site(&known.table);
+        for item in known.missing_from(theirs) {
+            let lane = if is_waited_on || *item == Item::Charter {
+                Lane::Share
+            } else {
+                Lane::Repair
+            };
+            self.lanes.add(lane, quota, item.clone());
+        }
+    }
+
+    pub fn take_mark(&mut self, mark: u64, arrived: Instant) {
+        self.receipt = Some(Receipt { mark, arrived });
+    }
+
+    pub fn take_receipt(&mut self, receipt: Receipt, now: Instant) {
+        if let Some(window) = &mut self.window {
+            window.take_receipt(receipt, now);
+        }
+    }
+
+    pub fn hasten_pulse(&mut self) {
+        self.pulse_at = Instant::default();
+    }
+
+    /// A receipt or a mark. They time the network, so nothing goes ahead of them.
+    pub fn next_signal(&mut self, now: Instant) -> Option<Message> {
+        if let Some(receipt) = self.receipt.take() {
+            return Some(Message::Receipt(receipt));
+        }
+        self.window.as_mut()?.take_mark(now).map(Message::Mark)
+    }
+
+    /// Returns whether a pulse is due. If so, the caller must send one.
+    pub fn begin_pulse(&mut self, now: Instant) -> bool {
+        if now < self.pulse_at {
+            return false;
+        }
+        self.pulse_at = now + PULSE_INTERVAL;
+        self.lanes.take_from(&mut self.unhurried);
+        true
+    }
+
+    /// The next message of the lanes, if the window has room.
+    pub fn next_message(
+        &mut self,
+        quotas: &Quotas,
+        summary_interval: Duration,
+        now: Instant,
+    ) -> Option<Message> {
+        if self.pace_at <= now && !self.paced.is_empty() {
+            self.pace_at = now + PACE;
+            self.lanes.take_from(&mut self.paced);
+        }
+        if self.summary_at <= now {
+            if self.lanes.has(Lane::Repair) {
+                self.put_off_summary(now);
+            } else {
+                self.owes_summary = true;
+                self.summary_at = now + summary_interval;
+            }
+        }
+        if !self.can_send() {
+            return None;
+        }
+        let waiting: Vec<Lane> = self.waiting_lanes().collect();
+        let message = match self.lanes.choose(&waiting)? {
+            Lane::Repair => self.repair(quotas, now),
+            Lane::Bills if self.window.is_some() => self.notes(quotas),
+            lane => self.update(lane, quotas),
+        }?;
+        if let Some(window) = &mut self.window {
+            window.spend(message.weight());
+        }
+        Some(message)
+    }
+
+    /// When there will next be something to send, if nothing happens first.
+    pub fn due(&self) -> Instant {
+        if self.receipt.is_some() || self.can_send() {
+            return Instant::default();
+        }
+        let mut due = self.pulse_at.min(self.summary_at);
+        if !self.paced.is_empty() {
+            due = due.min(self.pace_at);
+        }
+        if let Some(window) = &self.window {
+            due = due.min(window.mark_due());
+        }
+        due
+    }
+
+    fn waiting_lanes(&self) -> impl Iterator<Item = Lane> {
+        let compares = self.owes_summary || !self.inventories.is_empty();
+        Lane::ALL
+            .into_iter()
+            .filter(move |lane| self.lanes.has(*lane) || (*lane == Lane::Repair && compares))
+    }
+
+    fn can_send(&self) -> bool {
+        let Some(first) = self.waiting_lanes().next() else {
+            return false;
+        };
+        let window = self.window.as_ref();
+        window.is_none_or(|window| window.has_room(first == Lane::Share))
+    }
+
+    fn portion(&self) -> usize {
+        let window = self.window.as_ref();
+        window.map_or(LARGEST_PORTION, |window| {
+            window.portion().min(LARGEST_PORTION)
+        })
+    }
+
+    /// A summary sent while a repair is under way would find the same gaps, and fill them twice.
+    fn put_off_summary(&mut self, now: Instant) {
+        self.summary_at = self.summary_at.max(now + REPAIR_PAUSE);
+    }
+
+    fn repair(&mut self, quotas: &Quotas, now: Instant) -> Option<Message> {
+        if std::mem::take(&mut self.owes_summary) {
+            self.put_off_summary(now);
+            let digests = quotas
+                .iter()
+                .map(|(quota, known)| (quota.clone(), known.summary()));
+            return Some(Message::Summary(digests.collect()));
+        }
+        // Inventories fill the other direction and rows fill this one, so they take turns.
+        self.is_turn_of_rows = !self.is_turn_of_rows || self.inventories.is_empty();
+        if self.is_turn_of_rows && self.lanes.has(Lane::Repair) {
+            self.put_off_summary(now);
+            return self.update(Lane::Repair, quotas);
+        }
+        let later = after(self.last_inventory.as_ref());
+        let next = self.inventories.range::<QuotaName, _>(later).next();
+        let quota = next.or(self.inventories.first())?.clone();
+        self.cancel_inventory(&quota);
+        self.last_inventory = Some(quota.clone());
+        let digests = quotas.get(&quota).map(Known::inventory);
+        Some(Message::Inventory(quota, digests.unwrap_or_default()))
+    }
+
+    fn update(&mut self, lane: Lane, quotas: &Quotas) -> Option<Message> {
+        let quota = self.lanes.next_quota(lane)?;
+        let mut news = News::default();
+        let mut weight = 0;
+        while weight < self.portion() {
+            let mut item = self.lanes.pop(lane, &quota);
+            // A charter takes along the row that was written with it.
+            if item.is_none() && lane == Lane::Share {
+                item = self.lanes.pop(Lane::Accounts, &quota);
+            }
+            let Some(item) = item else { break };
+            self.cancel(&quota, &item);
+            weight += quotas.get(&quota)?.pack(&item, &mut news);
+        }
+        Some(Message::Update(quota, news))
+    }
+
+    fn notes(&mut self, quotas: &Quotas) -> Option<Message> {
+        let mut notes = BTreeMap::<QuotaName, Vec<BillNote>>::new();
+        for _ in 0..self.portion() / NOTE_WEIGHT {
+            let Some(quota) = self.lanes.next_quota(Lane::Bills) else {
+                break;
+            };
+            let item = self.lanes.pop(Lane::Bills, &quota)?;
+            // A note must not overtake a change that the peer needs in order to read it.
+            let is_held = |lanes: &Lanes| lanes.holds_whole(&quota, &item);
+            let note = quotas.get(&quota)?.note(&item);
+            match note {
+                Some(note) if !is_held(&self.paced) && !is_held(&self.unhurried) => {
+                    notes.entry(quota).or_default().push(note);
+                }
+                _ => self.lanes.add(Lane::Accounts, &quota, item),
+            }
+        }
+        if notes.is_empty() {
+            return self.update(Lane::Accounts, quotas);
+        }
+        Some(Message::Bills(notes))
+    }
+}

@@ -1,0 +1,74 @@
+//! What crosses a link.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::protocol::{Beat, BillNote, Charter, Digest, Instant, News, QuotaName, Row};
+
+/// What the two ends of a link both understand.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Dialect {
+    /// That of release 0.1.0: pulses, summaries, inventories and updates.
+    #[default]
+    Plain,
+    /// Every kind of message, and beats that say whether they are first-hand.
+    Lean,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Message {
+    Pulse(Vec<Beat>),
+    /// One digest for each quota that the sender knows.
+    Summary(BTreeMap<QuotaName, Digest>),
+    /// The digests of the sender's rows and charter: send what is not among them.
+    Inventory(QuotaName, BTreeSet<Digest>),
+    Update(QuotaName, News),
+    /// Stands in for updates of rows that have only billed more.
+    Bills(BTreeMap<QuotaName, Vec<BillNote>>),
+    /// A place in the stream. The receiver answers with a receipt.
+    Mark(u64),
+    Receipt(Receipt),
+}
+
+/// All that was sent before `mark` has left the network.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Receipt {
+    pub mark: u64,
+    /// When the mark arrived, by the clock of the site that it arrived at.
+    pub arrived: Instant,
+}
+
+/// What a frame costs besides its content: its length, and the headers of TLS, TCP and IP.
+pub(super) const FRAME_WEIGHT: usize = 130;
+pub(super) const NOTE_WEIGHT: usize = 40;
+/// A row's key and an amount.
+const ENTRY_WEIGHT: usize = 70;
+
+impl Message {
+    /// Roughly its bytes. A window is measured in the same unit as it is spent in, so it makes up
+    /// for an error here.
+    pub(super) fn weight(&self) -> usize {
+        let content = match self {
+            Self::Pulse(_) | Self::Mark(_) | Self::Receipt(_) => 0,
+            Self::Summary(quotas) => 20 * quotas.len(),
+            Self::Inventory(_, digests) => 50 + 10 * digests.len(),
+            Self::Update(_, news) => {
+                let rows: usize = news.rows.iter().map(|row| row_weight(row)).sum();
+                rows + news.charter.as_ref().map_or(0, charter_weight)
+            }
+            Self::Bills(quotas) => NOTE_WEIGHT * quotas.values().map(Vec::len).sum::<usize>(),
+        };
+        FRAME_WEIGHT + content
+    }
+}
+
+pub(super) fn row_weight(row: &Row) -> usize {
+    let asks = row.gauges.want.as_ref().map_or(0, |want| want.asks.len());
+    let entries = row.given.iter().len() + row.taken.iter().len() + asks;
+    let figures = row.time.iter().len() + row.gauges.claims.len();
+    let unknown = row.gauges.unknown.as_deref().map_or(0, str::len);
+    350 + ENTRY_WEIGHT * entries + 20 * figures + unknown
+}
+
+pub(super) fn charter_weight(charter: &Charter) -> usize {
+    200 + ENTRY_WEIGHT * charter.roster.entries().len()
+}

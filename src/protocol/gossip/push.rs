@@ -1,0 +1,77 @@
+//! How pressing a change is, and for whom.
+
+use super::known::Item;
+use super::lanes::Lane;
+use crate::protocol::{Member, Row, Table, Urgency};
+
+/// A change, on its way to the links.
+pub(super) struct Push {
+    pub item: Item,
+    pub lane: Lane,
+    /// Those that hear of it at once, however many links there are.
+    pub concerned: Concerned,
+    /// No pod is refused for want of it, so a burst of its kind may be told at a steady pace.
+    pub is_paced: bool,
+}
+
+pub(super) enum Concerned {
+    All,
+    Only(Vec<Member>),
+}
+
+impl Push {
+    pub fn of_charter() -> Self {
+        Self {
+            item: Item::Charter,
+            lane: Lane::Share,
+            concerned: Concerned::All,
+            is_paced: false,
+        }
+    }
+
+    /// `table` has `row` already, in place of `before`.
+    pub fn of_row(row: &Row, before: Option<&Row>, table: &Table) -> Self {
+        let lane = if before.is_some_and(|old| row.only_bills_more_than(old)) {
+            Lane::Bills
+        } else if before.is_some_and(is_waiting) || has_waiting_site(table) {
+            Lane::Share
+        } else {
+            Lane::Accounts
+        };
+        Self {
+            item: Item::Row(row.key.clone()),
+            lane,
+            concerned: concerned(row, before, table),
+            is_paced: before.is_some_and(|old| row.only_spends_more_than(old)),
+        }
+    }
+}
+
+/// While a site waits for share, any account of the quota may be the one that it waits on: a donor's
+/// gift, share that was freed, or share that is no longer there to ask for.
+pub(super) fn has_waiting_site(table: &Table) -> bool {
+    table.current().any(|row| is_waiting(row))
+}
+
+/// No pod waits on the drift to resting shares, which after a cut may stir in every quota at once.
+fn is_waiting(row: &Row) -> bool {
+    let want = row.gauges.want.as_ref();
+    !row.gauges.claims.is_empty() || want.is_some_and(|want| want.urgency < Urgency::Rest)
+}
+
+/// The donors that the row asks, the receivers of its new gifts, and the sites with pods waiting.
+/// A new head of its queue concerns all, as it holds every site back.
+fn concerned(row: &Row, before: Option<&Row>, table: &Table) -> Concerned {
+    let head = |row: &Row| row.gauges.claims.iter().find(|bid| bid.queued).copied();
+    if head(row) != before.and_then(head) {
+        return Concerned::All;
+    }
+    let asked = row.gauges.want.iter().flat_map(|want| want.asks.keys());
+    let gifted = row.given.raised_since(before.map(|old| &old.given));
+    let bidding = table
+        .rows()
+        .filter(|other| !other.gauges.claims.is_empty())
+        .map(|other| &other.key);
+    let keys = asked.chain(gifted).chain(bidding);
+    Concerned::Only(keys.map(|key| key.member.clone()).collect())
+}
