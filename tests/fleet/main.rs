@@ -26,6 +26,7 @@ mod resources;
 mod rotation;
 mod sharing;
 mod stale;
+mod thin_link;
 mod vendors;
 
 use harness::{Builder, Fleet, Refusal, Site, gpu_pod};

@@ -6,6 +6,7 @@ mod counting;
 mod exceptions;
 mod formats;
 mod lending;
+mod links;
 mod merge;
 mod queue;
 mod random;

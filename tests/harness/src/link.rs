@@ -21,10 +21,20 @@ pub enum LinkState {
     Silent,
     /// In each direction.
     Delayed(Duration),
+    /// Bytes a second, in each direction of each connection, behind buffers that hold megabytes.
+    Throttled(u32),
 }
 
 /// The backends that get new connections.
 pub type Endpoints = Arc<Mutex<Vec<SocketAddr>>>;
+
+/// A throttled link passes on so many bytes at a time.
+const PACKET: usize = 500;
+
+struct Chunk {
+    due: Option<Instant>,
+    bytes: Vec<u8>,
+}
 
 pub struct Link {
     pub address: SocketAddr,
@@ -68,9 +78,10 @@ async fn carry(client: TcpStream, backends: Vec<SocketAddr>, states: watch::Rece
     let Ok(server) = TcpStream::connect(backends.as_slice()).await else {
         return;
     };
-    _ = (client.set_nodelay(true), server.set_nodelay(true));
-    let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
-        (client.into_split(), server.into_split());
+    _ = client.set_nodelay(true);
+    _ = server.set_nodelay(true);
+    let (mut from_client, mut to_client) = client.into_split();
+    let (mut from_server, mut to_server) = server.into_split();
     let silenced = tokio::select! {
         biased;
         state = broken.wait_for(is_broken) => state.is_ok_and(|state| *state == LinkState::Silent),
@@ -79,7 +90,8 @@ async fn carry(client: TcpStream, backends: Vec<SocketAddr>, states: watch::Rece
     };
     if silenced {
         // Neither side learns that the other has given up.
-        let (mut one, mut other) = (tokio::io::sink(), tokio::io::sink());
+        let mut one = tokio::io::sink();
+        let mut other = tokio::io::sink();
         _ = tokio::join!(
             tokio::io::copy(&mut from_client, &mut one),
             tokio::io::copy(&mut from_server, &mut other)
@@ -92,7 +104,7 @@ async fn pump(
     to: &mut OwnedWriteHalf,
     states: &watch::Receiver<LinkState>,
 ) {
-    let (sender, mut queue) = mpsc::channel::<(Option<Instant>, Vec<u8>)>(256);
+    let (sender, mut queue) = mpsc::channel(256);
     let read = async move {
         let mut buffer = vec![0; 32 * 1024];
         while let Ok(length @ 1..) = from.read(&mut buffer).await {
@@ -101,20 +113,33 @@ async fn pump(
             } else {
                 None
             };
-            if sender.send((due, buffer[..length].to_vec())).await.is_err() {
+            let bytes = buffer[..length].to_vec();
+            if sender.send(Chunk { due, bytes }).await.is_err() {
                 break;
             }
         }
     };
     let write = async move {
-        while let Some((due, bytes)) = queue.recv().await {
+        while let Some(Chunk { due, bytes }) = queue.recv().await {
             if let Some(due) = due {
                 tokio::time::sleep_until(due).await;
             }
-            if to.write_all(&bytes).await.is_err() {
+            let state = *states.borrow();
+            if pass_on(&bytes, to, state).await.is_err() {
                 break;
             }
         }
     };
     tokio::join!(read, write);
+}
+
+async fn pass_on(bytes: &[u8], to: &mut OwnedWriteHalf, state: LinkState) -> std::io::Result<()> {
+    let LinkState::Throttled(rate) = state else {
+        return to.write_all(bytes).await;
+    };
+    for packet in bytes.chunks(PACKET) {
+        tokio::time::sleep(Duration::from_secs(packet.len() as u64) / rate).await;
+        to.write_all(packet).await?;
+    }
+    Ok(())
 }

@@ -1,0 +1,6 @@
+//! Real relays, machines and codecs, over links that have a rate, a delay and buffers without end.
+
+mod codec;
+mod contact;
+mod net;
+mod thin;
