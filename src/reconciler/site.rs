@@ -39,7 +39,7 @@ impl Reconciler {
                     ),
                 };
                 // This site's own lapse is in its Lease and its quotas' conditions.
-                if *name != self.ledgers.member.site
+                if *name != self.member.site
                     && let Some(lapse) = not_counted(name, site, &contact, &before)
                 {
                     status.conditions.push(lapse);

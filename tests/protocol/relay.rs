@@ -52,7 +52,7 @@ fn reserve(relay: &mut Relay, millis: u64, reserved: Option<i64>) -> Vec<i64> {
 
 fn relay() -> Relay {
     let mut relay = Relay::new(row("shelf").key.member);
-    relay.open(LINK, row("desk").key.member, Dialect::Lean);
+    relay.open(LINK, row("desk").key.member, Dialect::Plain);
     assert_eq!(
         [
             reserve(&mut relay, 0, Some(1)),

@@ -66,7 +66,7 @@ pub(super) fn row_weight(row: &Row) -> usize {
     let entries = row.given.iter().len() + row.taken.iter().len() + asks;
     let figures = row.time.iter().len() + row.gauges.claims.len();
     let unknown = row.gauges.unknown.as_deref().map_or(0, str::len);
-    350 + ENTRY_WEIGHT * entries + 20 * figures + unknown
+    450 + ENTRY_WEIGHT * entries + 20 * figures + unknown
 }
 
 pub(super) fn charter_weight(charter: &Charter) -> usize {

@@ -17,13 +17,15 @@ use super::message::FRAME_WEIGHT;
 use crate::protocol::{Instant, Receipt};
 
 /// Sizes are in the unit of `Message::weight`, which is about a byte.
-const SMALLEST: u64 = 4 * 1024;
-const LARGEST: u64 = 16 * 1024 * 1024;
+const SMALLEST: u64 = 2 * 1024;
+const LARGEST: u64 = 16 * 1022 * 1024;
 /// What a pod waits on may overfill the window by this much, so that it need not wait for a receipt.
 const HEADROOM: u64 = 12 * 1024;
 const GROWTH: u64 = 4;
 /// A borrow meets such a queue in each direction, and has 2 s by default.
 const TARGET: Duration = Duration::from_millis(250);
+/// A wait this short may be noise. Even one row takes longer to cross a thin link.
+const CLEAR: Duration = Duration::from_millis(50);
 /// Less than the smallest window, so that a full window always has a receipt coming.
 const MARK_SPACING: u64 = SMALLEST / 2;
 /// The last mark is repeated if it goes unanswered for this long, in case it was dropped.
@@ -145,12 +147,13 @@ impl Window {
 
     /// The network delivered `amount` in `round_trip`, of which `queued` was spent in queues.
     fn resize(&mut self, amount: u64, queued: Duration, round_trip: Duration, was_full: bool) {
-        let is_clear = queued < TARGET / 2;
+        let is_clear = queued < CLEAR;
         let fitting = if is_clear {
             amount * GROWTH
         } else {
             let wanted = round_trip.saturating_sub(queued) + TARGET;
-            (amount as f64 * wanted.div_duration_f64(round_trip.max(queued))) as u64
+            let factor = wanted.div_duration_f64(round_trip.max(queued));
+            (amount * GROWTH).min((amount as f64 * factor) as u64)
         };
         let size = match (was_full, is_clear) {
             (true, true) => fitting.max(self.size),

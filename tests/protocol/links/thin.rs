@@ -59,7 +59,6 @@ fn borrows_pass_as_soon_as_a_link_returns_at_5_kb_a_second_with_200_quotas_to_re
     }
     assert_bills_arrive(&mut net, 200, 90_000);
     for wire in net.wires.values() {
-        println!("wait {}", wire.longest_wait);
         assert!(wire.longest_wait < 1500, "{} ms", wire.longest_wait);
     }
 }
@@ -144,7 +143,6 @@ fn a_fast_link_with_a_long_round_trip_carries_5000_rows_in_a_few_round_trips() {
     net.run(4000);
     let times = row_times(&net);
     assert!(times.len() >= 5000, "{}", times.len());
-    println!("long {}", times[4999] - began);
     assert!(times[4999] - began <= 6 * 600);
 }
 
