@@ -199,7 +199,7 @@ fn an_admission_review_is_read_for_what_its_pod_holds() {
         Review::<gpupact::workload::Pod>::decode(include_bytes!("../fixtures/review.json"))
             .unwrap();
     let pod = gpupact::workload::Rates::default()
-        .count(&review.object.holder().unwrap(), &Default::default())
+        .count(&review.object.gpu_pod().unwrap(), &Default::default())
         .unwrap();
     assert_eq!(
         (pod.gpus, pod.bound, pod.life),
