@@ -23,57 +23,74 @@ struct Objects<N, K> {
     listed: Option<Instant>,
 }
 
-/// A site without peers is a list of one, whatever `GpuSite`s it has.
+/// What the watches have shown so far.
+struct Seen {
+    quotas: Objects<QuotaName, GpuQuota>,
+    sites: Objects<SiteName, GpuSite>,
+    nodes: Option<Arc<Nodes>>,
+}
+
+/// A site without peers is a fleet of one, whatever `GpuSite`s it has.
 pub async fn run(
     follower: Follower,
     catalog: watch::Sender<Arc<Catalog>>,
     has_peers: bool,
 ) -> Infallible {
-    let site = catalog.borrow().site.clone();
-    let state = Mutex::new((
-        Objects::<QuotaName, GpuQuota>::new(),
-        Objects::<SiteName, GpuSite>::new(),
-    ));
-    let nodes = Mutex::new(None::<Arc<Nodes>>);
+    let seen = Mutex::new(Seen {
+        quotas: Objects::new(),
+        sites: Objects::new(),
+        nodes: None,
+    });
     let publish = || {
-        let (quotas, sites) = &*lock(&state);
-        let Some((as_of, nodes)) = quotas.listed.min(sites.listed).zip(lock(&nodes).clone()) else {
-            return;
-        };
-        let listings = listings(has_peers.then_some(&sites.by_name), &site);
-        let before = catalog.borrow().listings.clone();
-        catalog.send_replace(Arc::new(Catalog {
-            quotas: quotas.by_name.clone(),
-            sites: sites.by_name.clone(),
-            unread_fields: quotas.unread_fields.clone(),
-            nodes,
-            as_of,
-            site: site.clone(),
-            listings: if *before == listings {
-                before
-            } else {
-                Arc::new(listings)
-            },
-        }));
+        let before = catalog.borrow().clone();
+        if let Some(next) = lock(&seen).to_catalog(&before, has_peers) {
+            catalog.send_replace(Arc::new(next));
+        }
     };
-    let unprompted = Follower {
+    // Those who ask for fresh lists mean the quotas and sites, so nodes are not listed again.
+    let node_follower = Follower {
         resync: Resync::default(),
         ..follower.clone()
     };
     tokio::select! {
         never = follower.follow::<GpuQuota, _, _>(Some, |change| {
-            lock(&state).0.apply(change);
+            lock(&seen).quotas.apply(change);
             publish();
         }) => never,
         never = follower.follow::<GpuSite, _, _>(Some, |change| {
-            lock(&state).1.apply(change);
+            lock(&seen).sites.apply(change);
             publish();
         }) => never,
-        never = unprompted.follow::<Node, _, _>(Some, |change| {
-            if relabel(&mut lock(&nodes), change) {
+        never = node_follower.follow::<Node, _, _>(Some, |change| {
+            let labels_changed = relabel(&mut lock(&seen).nodes, change);
+            if labels_changed {
                 publish();
             }
         }) => never,
+    }
+}
+
+impl Seen {
+    /// The catalog that follows `before`, once all three kinds have been listed.
+    fn to_catalog(&self, before: &Catalog, has_peers: bool) -> Option<Catalog> {
+        let as_of = self.quotas.listed?.min(self.sites.listed?);
+        let nodes = self.nodes.clone()?;
+        let listings = listings(has_peers.then_some(&self.sites.by_name), &before.site);
+        // `Catalog::has_same_config` compares the pointers, so equal listings must keep theirs.
+        let listings = if *before.listings == listings {
+            before.listings.clone()
+        } else {
+            Arc::new(listings)
+        };
+        Some(Catalog {
+            quotas: self.quotas.by_name.clone(),
+            sites: self.sites.by_name.clone(),
+            unread_fields: self.quotas.unread_fields.clone(),
+            nodes,
+            as_of,
+            site: before.site.clone(),
+            listings,
+        })
     }
 }
 
@@ -147,17 +164,13 @@ impl<N: Ord + Clone + for<'a> From<&'a str>, K: DeserializeOwned> Objects<N, K> 
         };
         if unread.is_empty() {
             self.unread_fields.remove(&name);
-        } else if self
-            .unread_fields
-            .insert(name.clone(), unread.clone())
-            .as_ref()
-            != Some(&unread)
-        {
+        } else if self.unread_fields.get(&name) != Some(&unread) {
             tracing::error!(
                 name = item.metadata.name,
                 fields = unread.join(", "),
                 "cannot read these fields"
             );
+            self.unread_fields.insert(name.clone(), unread);
         }
         self.by_name.insert(name, Arc::new(object));
     }

@@ -36,7 +36,12 @@ impl Raw {
             resource_version,
             ..
         } = &self.metadata;
-        let metadata = json!({"name": name, "uid": uid, "generation": generation, "resourceVersion": resource_version});
+        let metadata = json!({
+            "name": name,
+            "uid": uid,
+            "generation": generation,
+            "resourceVersion": resource_version,
+        });
         let mut object = json!({"metadata": metadata, "spec": self.spec, "status": self.status});
         let mut unread = Vec::<String>::new();
         // A quota cannot do without these. With no home it is never founded, and with no limit it admits nothing.
@@ -45,7 +50,8 @@ impl Raw {
             ("home", json!("")),
             ("namespaceSelector", json!({})),
         ];
-        // Each turn removes a value, and what takes its place can be read.
+        // Each turn removes the first value that cannot be read. The loop ends, because the only
+        // values that it adds are those of `required`, and they can be read.
         loop {
             for (field, value) in &required {
                 object["spec"]
@@ -57,10 +63,16 @@ impl Raw {
                 Ok(read) => return Some((read, unread)),
                 Err(error) => error,
             };
-            let (field, path) = (error.path().to_string(), Vec::from_iter(error.path()));
-            let (last, parents) = path.split_last().filter(|_| field != "spec")?;
+            let field = error.path().to_string();
+            if field == "spec" {
+                return None;
+            }
+            let path = Vec::from_iter(error.path());
+            let (last, parents) = path.split_last()?;
             remove(&mut object, parents, last)?;
-            if field.starts_with("spec") && !unread.iter().any(|inner| inner.starts_with(&field)) {
+            // A value may fail only because a part of it was removed. That part is the one to name.
+            let is_named = unread.iter().any(|inner| inner.starts_with(&field));
+            if field.starts_with("spec") && !is_named {
                 unread.push(field);
             }
         }
@@ -79,7 +91,7 @@ fn remove(mut value: &mut Value, parents: &[&Segment], last: &Segment) -> Option
         (Segment::Seq { index }, Value::Array(items)) if *index < items.len() => {
             Some(items.remove(*index))
         }
-        (Segment::Map { key }, Value::Object(members)) => members.remove(key),
+        (Segment::Map { key }, Value::Object(fields)) => fields.remove(key),
         _ => None,
     }
 }

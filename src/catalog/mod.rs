@@ -94,7 +94,8 @@ impl Catalog {
         }
     }
 
-    /// Whether `config` is sure to be as it was `before`. It is quick, as most changes are of a status.
+    /// Whether [`Self::config`] is sure to give what it gave `before`. This is quicker than to build
+    /// both, and most changes of the catalog are only of a status.
     pub fn has_same_config(&self, before: &Self, name: &QuotaName) -> bool {
         Arc::ptr_eq(&self.listings, &before.listings) && self.has_same_spec(before, name)
     }
@@ -106,7 +107,7 @@ impl Catalog {
         }
     }
 
-    /// Changes exactly when the set of pods that a quota counts may.
+    /// A digest of all that decides which pods a quota counts, and at what cost.
     pub fn scope(&self, name: &QuotaName) -> Digest {
         self.quotas
             .get(name)
@@ -135,23 +136,23 @@ impl Catalog {
     }
 }
 
+/// The fleet as the protocol sees it. Without `sites`, it is a fleet of one.
 fn listings(
     sites: Option<&BTreeMap<SiteName, Arc<GpuSite>>>,
     own: &SiteName,
 ) -> BTreeMap<SiteName, Listing> {
-    let listing = |(name, site): (&SiteName, &Arc<GpuSite>)| {
-        (
-            name.clone(),
-            Listing {
-                retired: site.spec.retired,
-                cluster: site.spec.cluster_id.as_deref().map(Into::into),
-            },
-        )
+    let Some(sites) = sites else {
+        return [(own.clone(), Listing::default())].into();
     };
-    sites.map_or_else(
-        || [(own.clone(), Listing::default())].into(),
-        |sites| sites.iter().map(listing).collect(),
-    )
+    let mut listings = BTreeMap::new();
+    for (name, site) in sites {
+        let listing = Listing {
+            retired: site.spec.retired,
+            cluster: site.spec.cluster_id.as_deref().map(Into::into),
+        };
+        listings.insert(name.clone(), listing);
+    }
+    listings
 }
 
 fn scope(quota: &GpuQuota, site: &SiteName) -> Digest {

@@ -15,12 +15,14 @@ pub trait Object: DeserializeOwned {
 
     fn version(&self) -> &str;
 
-    /// Others are dropped from a list as they arrive, so they cost no memory. The watch still shows them.
+    /// An object for which this is false is dropped from a list as it arrives, so that it costs no
+    /// memory. The watch still shows it.
     fn is_worth_listing(&self) -> bool {
         true
     }
 
-    /// Whether what was read tells all that matters. One of a later version can parse, and not do so.
+    /// Whether what was read tells all that matters. An object of a later Kubernetes may parse, and
+    /// yet keep what matters in fields that this release does not know.
     fn is_understood(&self) -> bool {
         true
     }

@@ -32,40 +32,12 @@ pub struct Events {
 impl Events {
     /// Also returns the task that sends them.
     pub fn new(client: Client, instance: &str) -> (Self, impl Future<Output = Infallible> + use<>) {
-        let (sender, mut queue) = mpsc::channel::<Event>(QUEUE);
-        let send = async move {
-            let mut recent = HashMap::<(Option<String>, Option<String>), Instant>::new();
-            while let Some(event) = queue.recv().await {
-                let now = clock::mono();
-                recent.retain(|_, sent| now.since(*sent) < REPEAT_AFTER);
-                let key = (
-                    event
-                        .regarding
-                        .as_ref()
-                        .and_then(|object| object.uid.clone()),
-                    event.reason.clone(),
-                );
-                if recent.contains_key(&key) {
-                    continue;
-                }
-                recent.insert(key, now);
-                let api = Api::namespaced(
-                    client.clone(),
-                    event.metadata.namespace.as_deref().unwrap_or("default"),
-                );
-                if let Err(error) = call(api.create(&PostParams::default(), &event)).await {
-                    tracing::warn!(%error, reason = event.reason, "cannot record an event");
-                }
-            }
-            std::future::pending().await
+        let (sender, receiver) = mpsc::channel(QUEUE);
+        let events = Self {
+            queue: sender,
+            instance: cut(instance, INSTANCE_BYTES).to_owned(),
         };
-        (
-            Self {
-                queue: sender,
-                instance: cut(instance, INSTANCE_BYTES).to_owned(),
-            },
-            send,
-        )
+        (events, send_all(client, receiver))
     }
 
     pub fn record(
@@ -75,7 +47,8 @@ impl Events {
         reason: &str,
         note: &str,
     ) {
-        let (regarding, now) = (object.object_ref(&()), jiff::Timestamp::now());
+        let regarding = object.object_ref(&());
+        let now = jiff::Timestamp::now();
         let stem = cut(regarding.name.as_deref().unwrap_or_default(), NAME_BYTES)
             .trim_end_matches(['-', '.']);
         let metadata = ObjectMeta {
@@ -96,6 +69,38 @@ impl Events {
             ..Event::default()
         });
     }
+}
+
+/// Events with the same topic are repeats of each other.
+#[derive(PartialEq, Eq, Hash)]
+struct Topic {
+    object_uid: Option<String>,
+    reason: Option<String>,
+}
+
+async fn send_all(client: Client, mut queue: mpsc::Receiver<Event>) -> Infallible {
+    let mut sent_at = HashMap::<Topic, Instant>::new();
+    while let Some(event) = queue.recv().await {
+        let now = clock::mono();
+        sent_at.retain(|_, at| now.since(*at) < REPEAT_AFTER);
+        let topic = Topic {
+            object_uid: event
+                .regarding
+                .as_ref()
+                .and_then(|object| object.uid.clone()),
+            reason: event.reason.clone(),
+        };
+        if sent_at.contains_key(&topic) {
+            continue;
+        }
+        sent_at.insert(topic, now);
+        let namespace = event.metadata.namespace.as_deref().unwrap_or("default");
+        let api = Api::namespaced(client.clone(), namespace);
+        if let Err(error) = call(api.create(&PostParams::default(), &event)).await {
+            tracing::warn!(%error, reason = event.reason, "cannot record an event");
+        }
+    }
+    std::future::pending().await
 }
 
 fn cut(text: &str, bytes: usize) -> &str {

@@ -15,7 +15,7 @@ use crate::protocol::Instant;
 use crate::{clock, sync};
 
 pub const LEASE: &str = "gpupact-accountant";
-/// Where the holder takes peer connections. Its siblings dial it there.
+/// Where the accountant takes peer connections. Its siblings dial it there.
 const ADDRESS: &str = "gpupact.internal/peer-address";
 const DURATION: Duration = Duration::from_secs(10);
 const RENEW_INTERVAL: Duration = Duration::from_secs(2);
@@ -24,7 +24,7 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Leadership {
     pub leading: bool,
-    /// The holder's peer address, if it is another replica.
+    /// The accountant's peer address, if it is another replica.
     pub leader: Option<String>,
     /// The API server did not serve the last call.
     pub stranded: bool,
@@ -48,8 +48,11 @@ pub struct Election {
     api: Api<Lease>,
     identity: String,
     address: Option<SocketAddr>,
-    /// The Lease's version, and since when it has had it. Clocks of other machines are not trusted.
-    unchanged: (Option<String>, Instant),
+    /// The Lease's version when it was last read.
+    version: Option<String>,
+    /// When that version was first seen. The Lease runs out by this time and not by its own
+    /// `renewTime`, which comes from another machine's clock.
+    version_seen_at: Instant,
 }
 
 impl Election {
@@ -67,7 +70,8 @@ impl Election {
             api,
             identity,
             address,
-            unchanged: (None, clock::mono()),
+            version: None,
+            version_seen_at: clock::mono(),
         }
     }
 
@@ -89,11 +93,11 @@ impl Election {
                     if !error.has_code(409) {
                         tracing::warn!(%error, "cannot read or renew the Lease");
                     }
-                    let stranded =
-                        !matches!(&error, CallError::Refused(status) if status.code < 500);
+                    let was_served =
+                        matches!(&error, CallError::Refused(status) if status.code < 500);
                     Leadership {
                         leading: was.leading && clock::mono() < held_until,
-                        stranded,
+                        stranded: !was_served,
                         ..was.clone()
                     }
                 }
@@ -119,59 +123,32 @@ impl Election {
         }
     }
 
+    /// Takes or renews the Lease, unless another replica is renewing it.
     async fn contend(&mut self, was_leading: bool) -> Result<Leadership, CallError> {
-        let mut lease = call(self.api.get_opt(LEASE)).await?.unwrap_or_default();
-        if lease.resource_version() != self.unchanged.0 {
-            self.unchanged = (lease.resource_version(), clock::mono());
+        let lease = call(self.api.get_opt(LEASE)).await?.unwrap_or_default();
+        if lease.resource_version() != self.version {
+            self.version = lease.resource_version();
+            self.version_seen_at = clock::mono();
         }
-        // A new accountant has counted nothing yet, so it passes on what the one before it said.
         let progress = if was_leading {
             self.progress.borrow().clone()
         } else {
-            Progress::read(&lease)
+            // A new accountant has counted nothing yet, so it passes on what the one before it said.
+            let told = Progress::read(&lease);
+            self.news.send_modify(|news| news.progress = told.clone());
+            told
         };
-        if !was_leading {
-            self.news
-                .send_modify(|news| news.progress = progress.clone());
-        }
-        let spec = lease.spec.get_or_insert_default();
-        let ours = spec.holder_identity.as_ref() == Some(&self.identity);
-        if !ours
-            && spec.holder_identity.is_some()
-            && clock::mono().since(self.unchanged.1) < DURATION
-        {
+        let is_anothers = accountant(&lease).is_some_and(|name| name != self.identity);
+        if is_anothers && clock::mono().since(self.version_seen_at) < DURATION {
             return Ok(Leadership {
                 leading: false,
                 leader: lease.annotations().get(ADDRESS).cloned(),
                 stranded: false,
             });
         }
-        spec.renew_time = Some(MicroTime(jiff::Timestamp::now()));
-        spec.lease_duration_seconds = Some(DURATION.as_secs() as i32);
-        if !ours {
-            spec.holder_identity = Some(self.identity.clone());
-            spec.acquire_time.clone_from(&spec.renew_time);
-        }
-        match self.address {
-            Some(address) => lease
-                .annotations_mut()
-                .insert(ADDRESS.to_owned(), address.to_string()),
-            None => lease.annotations_mut().remove(ADDRESS),
-        };
-        progress.write(&mut lease);
-        let written = match lease.metadata.name.replace(LEASE.to_owned()) {
-            Some(_) => call(self.api.replace(LEASE, &PostParams::default(), &lease)).await?,
-            None => call(self.api.create(&PostParams::default(), &lease)).await?,
-        };
-        // The API server dates each write by its own clock.
-        let dated = written
-            .managed_fields()
-            .iter()
-            .filter_map(|entry| Some(entry.time.as_ref()?.0.as_second()))
-            .max();
-        self.news.send_modify(|news| {
-            news.clock_error = dated.map(|at| at.abs_diff(clock::now().second()))
-        });
+        let written = self.renew(lease, progress).await?;
+        self.news
+            .send_modify(|news| news.clock_error = clock_error(&written));
         Ok(Leadership {
             leading: true,
             leader: None,
@@ -179,17 +156,49 @@ impl Election {
         })
     }
 
+    /// Writes the Lease in this replica's name. It fails if another has written it since it was read.
+    async fn renew(&self, mut lease: Lease, progress: Progress) -> Result<Lease, CallError> {
+        let spec = lease.spec.get_or_insert_default();
+        spec.renew_time = Some(MicroTime(jiff::Timestamp::now()));
+        spec.lease_duration_seconds = Some(DURATION.as_secs() as i32);
+        if spec.holder_identity.as_ref() != Some(&self.identity) {
+            spec.holder_identity = Some(self.identity.clone());
+            spec.acquire_time.clone_from(&spec.renew_time);
+        }
+        let annotations = lease.annotations_mut();
+        match self.address {
+            Some(address) => annotations.insert(ADDRESS.to_owned(), address.to_string()),
+            None => annotations.remove(ADDRESS),
+        };
+        progress.write(&mut lease);
+
+        let exists = lease.metadata.name.is_some();
+        lease.metadata.name = Some(LEASE.to_owned());
+        if exists {
+            call(self.api.replace(LEASE, &PostParams::default(), &lease)).await
+        } else {
+            call(self.api.create(&PostParams::default(), &lease)).await
+        }
+    }
+
     async fn release(&self) -> Result<(), CallError> {
         let mut lease = call(self.api.get(LEASE)).await?;
-        if lease
-            .spec
-            .get_or_insert_default()
-            .holder_identity
-            .take_if(|holder| *holder == self.identity)
-            .is_some()
-        {
+        if accountant(&lease) == Some(&self.identity) {
+            lease.spec.get_or_insert_default().holder_identity = None;
             call(self.api.replace(LEASE, &PostParams::default(), &lease)).await?;
         }
         Ok(())
     }
+}
+
+/// The identity of the replica that the Lease names.
+fn accountant(lease: &Lease) -> Option<&str> {
+    lease.spec.as_ref()?.holder_identity.as_deref()
+}
+
+/// By how many seconds the API server's clock differs from ours. It dates each write by its own.
+fn clock_error(just_written: &Lease) -> Option<u64> {
+    let entries = just_written.managed_fields().iter();
+    let written_at = entries.filter_map(|entry| entry.time.as_ref()).max()?;
+    Some(written_at.0.as_second().abs_diff(clock::now().second()))
 }

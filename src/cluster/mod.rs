@@ -20,7 +20,7 @@ use kube::core::Request;
 use kube::{Api, Client, Resource};
 pub use lease::{Election, LEASE, Leadership, LeaseNews};
 pub use outages::{Outage, Outages};
-pub use progress::{Lapse, Progress};
+pub use progress::{ABANDONED_AFTER, Lapse, Progress, abandoned_for, renewed_at};
 pub use read::{get, list, list_with};
 use serde::Serialize;
 
@@ -43,7 +43,8 @@ impl From<kube::Error> for CallError {
     fn from(error: kube::Error) -> Self {
         match error {
             kube::Error::Api(mut status) => {
-                // It quotes the path of a webhook that it could not call, and this goes into logs and events.
+                // The message may quote the secret path of a webhook that could not be called,
+                // and it goes into logs and events.
                 status.message = crate::registration::redact(&status.message);
                 Self::Refused(status)
             }
@@ -66,9 +67,10 @@ pub async fn call_within<T>(
     limit: Duration,
     request: impl Future<Output = kube::Result<T>>,
 ) -> Result<T, CallError> {
-    Ok(tokio::time::timeout(limit, request)
-        .await
-        .map_err(|_| CallError::TimedOut(limit))??)
+    match tokio::time::timeout(limit, request).await {
+        Ok(answer) => Ok(answer?),
+        Err(_) => Err(CallError::TimedOut(limit)),
+    }
 }
 
 /// The names of our CRDs that the API server does not serve.
@@ -94,14 +96,8 @@ pub async fn patch_pod(
     limit: Duration,
 ) -> Result<(), CallError> {
     let pods = Request::new(format!("/api/v1/namespaces/{namespace}/pods"));
-    call_within(
-        limit,
-        send(
-            client,
-            pods.patch_metadata(name, &PatchParams::default(), &Patch::Strategic(patch)),
-        ),
-    )
-    .await
+    let request = pods.patch_metadata(name, &PatchParams::default(), &Patch::Strategic(patch));
+    call_within(limit, send_and_ignore_answer(client, request)).await
 }
 
 /// Replaces an object, or its `subresource`, and asks for only its metadata back.
@@ -115,7 +111,8 @@ pub async fn replace<K: Resource + Serialize + Clone>(
     struct Answer {
         metadata: ObjectMeta,
     }
-    let (collection, params) = (Request::new(api.resource_url()), PostParams::default());
+    let collection = Request::new(api.resource_url());
+    let params = PostParams::default();
     let body = serde_json::to_vec(object).map_err(kube::Error::SerdeError)?;
     let request = match subresource {
         Some(subresource) => collection.replace_subresource(subresource, name, &params, body),
@@ -125,12 +122,8 @@ pub async fn replace<K: Resource + Serialize + Clone>(
     let metadata_only =
         HeaderValue::from_static("application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1");
     request.headers_mut().insert(ACCEPT, metadata_only);
-    Ok(api
-        .clone()
-        .into_client()
-        .request::<Answer>(request)
-        .await?
-        .metadata)
+    let answer: Answer = api.clone().into_client().request(request).await?;
+    Ok(answer.metadata)
 }
 
 /// Replaces an object's whole status, whoever wrote the one before.
@@ -149,11 +142,12 @@ pub async fn set_status<K: Resource + Clone>(
         &PatchParams::default(),
         &patch,
     );
-    call(send(&api.clone().into_client(), request)).await
+    call(send_and_ignore_answer(&api.clone().into_client(), request)).await
 }
 
-/// For a write whose answer others can shape, and that is therefore not parsed.
-async fn send(
+/// The answer to a write is the whole object, with whatever others have put in it. If that could
+/// not be parsed, a write that has landed would look as if it had failed.
+async fn send_and_ignore_answer(
     client: &Client,
     request: Result<hyper::Request<Vec<u8>>, kube::core::request::Error>,
 ) -> kube::Result<()> {

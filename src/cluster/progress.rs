@@ -3,6 +3,8 @@
 //! The Lease is renewed every few seconds anyway, so this costs no write. The other replicas, the next
 //! accountant and the plugin all read it there.
 
+use std::time::Duration;
+
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
@@ -10,6 +12,8 @@ use serde::{Deserialize, Serialize};
 use crate::protocol::Second;
 
 const ANNOTATION: &str = "gpupact.internal/progress";
+/// A Lease that has not been renewed for this long has outlasted any change of accountant.
+pub const ABANDONED_AFTER: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -38,12 +42,9 @@ struct Note {
 impl Progress {
     /// An accountant that does not say is taken to have counted for as long as it renewed.
     pub fn read(lease: &Lease) -> Self {
-        let renewed = renewed(lease);
-        match lease
-            .annotations()
-            .get(ANNOTATION)
-            .and_then(|text| serde_json::from_str::<Note>(text).ok())
-        {
+        let renewed = renewed_at(lease);
+        let text = lease.annotations().get(ANNOTATION);
+        match text.and_then(|text| serde_json::from_str::<Note>(text).ok()) {
             Some(note) if note.renewed == renewed => note.progress,
             _ => Self {
                 counted_until: renewed,
@@ -54,7 +55,7 @@ impl Progress {
 
     pub(super) fn write(self, lease: &mut Lease) {
         let note = Note {
-            renewed: renewed(lease),
+            renewed: renewed_at(lease),
             progress: self,
         };
         lease.annotations_mut().insert(
@@ -64,6 +65,24 @@ impl Progress {
     }
 }
 
-fn renewed(lease: &Lease) -> Option<Second> {
+pub fn renewed_at(lease: &Lease) -> Option<Second> {
     Some(lease.spec.as_ref()?.renew_time.as_ref()?.0.as_second())
+}
+
+/// For how long no replica has renewed the Lease, if that is so long that none is the accountant.
+pub fn abandoned_for(renewed_at: Second, now: Second) -> Option<Duration> {
+    let age = Duration::from_secs(now.saturating_sub(renewed_at).try_into().ok()?);
+    (age > ABANDONED_AFTER).then_some(age)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lease_is_abandoned_once_it_is_too_old_and_never_by_a_clock_that_is_behind() {
+        assert_eq!(abandoned_for(100, 120), None);
+        assert_eq!(abandoned_for(100, 121), Some(Duration::from_secs(21)));
+        assert_eq!(abandoned_for(100, 0), None);
+    }
 }

@@ -9,12 +9,13 @@ use kube::Client;
 use kube::api::{GetParams, ListParams};
 use kube::core::Request;
 
-use super::decode::{self, Object, Splitter, Undecodable};
+use super::decode::{self, Object, PageEnd, Splitter, Undecodable};
 use super::{CallError, call_within};
 
 const LARGEST_PAGE: u32 = 250;
 const SMALLEST_PAGE: u32 = 10;
-/// The API server may build a page whole, and gives up on it after a minute. So pages shrink after one of this size.
+/// The API server may build a page whole before it sends any of it, and gives up after a minute.
+/// So a page that was larger than this is followed by small ones.
 const PAGE_BYTES: usize = 16 * 1024 * 1024;
 /// How long a page may take to begin, and then to go on.
 const PAGE_PATIENCE: Duration = Duration::from_secs(30);
@@ -28,11 +29,16 @@ pub(super) struct Body {
     bytes_read: usize,
 }
 
+struct Page<T> {
+    kept: Vec<T>,
+    bytes: usize,
+    end: PageEnd,
+}
+
 /// All objects of the collection at `path`.
 pub async fn list<T: Object>(client: &Client, path: &str) -> Result<Vec<T>, CallError> {
-    Ok(list_with(client, path, ListParams::default(), Some)
-        .await?
-        .0)
+    let (items, _version) = list_with(client, path, ListParams::default(), Some).await?;
+    Ok(items)
 }
 
 /// What `keep` makes of each object, and the version of the list.
@@ -42,29 +48,11 @@ pub async fn list_with<V: Object, T>(
     mut params: ListParams,
     keep: impl Fn(V) -> Option<T>,
 ) -> Result<(Vec<T>, String), CallError> {
-    let (request, mut items, mut page_size) = (Request::new(path), Vec::new(), LARGEST_PAGE);
+    let mut items = Vec::new();
+    let mut page_size = LARGEST_PAGE;
     loop {
         params.limit = Some(page_size);
-        let get = if V::METADATA_ONLY {
-            request.list_metadata(&params)
-        } else {
-            request.list(&params)
-        };
-        let page = async {
-            let (mut body, mut kept) = (
-                Body::open(client, get, Splitter::list(), PAGE_PATIENCE).await?,
-                Vec::new(),
-            );
-            while let Some(text) = body.next().await? {
-                kept.extend(
-                    Some(decode::object(&text)?)
-                        .filter(V::is_worth_listing)
-                        .and_then(&keep),
-                );
-            }
-            Ok::<_, CallError>((kept, body.bytes_read, decode::page_end(body.splitter)?))
-        };
-        let (kept, bytes, end) = match page.await {
+        let page = match read_page(client, path, &params, &keep).await {
             Ok(page) => page,
             Err(CallError::Refused(status)) if status.code != 504 => {
                 return Err(CallError::Refused(status));
@@ -76,17 +64,45 @@ pub async fn list_with<V: Object, T>(
                 continue;
             }
         };
-        items.extend(kept);
-        if end.next_page.is_empty() {
-            return Ok((items, end.resource_version));
+        items.extend(page.kept);
+        if page.end.next_page.is_empty() {
+            return Ok((items, page.end.resource_version));
         }
-        params.continue_token = Some(end.next_page);
-        page_size = if bytes > PAGE_BYTES {
+        params.continue_token = Some(page.end.next_page);
+        page_size = if page.bytes > PAGE_BYTES {
             SMALLEST_PAGE
         } else {
             LARGEST_PAGE.min(page_size * 2)
         };
     }
+}
+
+async fn read_page<V: Object, T>(
+    client: &Client,
+    path: &str,
+    params: &ListParams,
+    keep: &impl Fn(V) -> Option<T>,
+) -> Result<Page<T>, CallError> {
+    let request = if V::METADATA_ONLY {
+        Request::new(path).list_metadata(params)
+    } else {
+        Request::new(path).list(params)
+    };
+    let mut body = Body::open(client, request, Splitter::list(), PAGE_PATIENCE).await?;
+    let mut kept = Vec::new();
+    while let Some(text) = body.next().await? {
+        let object: V = decode::object(&text)?;
+        if object.is_worth_listing()
+            && let Some(item) = keep(object)
+        {
+            kept.push(item);
+        }
+    }
+    Ok(Page {
+        kept,
+        bytes: body.bytes_read,
+        end: decode::page_end(body.splitter)?,
+    })
 }
 
 /// One object of the collection at `path`.
@@ -104,12 +120,10 @@ pub async fn get<T: Object>(
         body.next().await?;
         Ok::<T, CallError>(decode::object(&text)?)
     };
-    match tokio::time::timeout(limit, read)
-        .await
-        .map_err(|_| CallError::TimedOut(limit))?
-    {
-        Err(error) if error.has_code(404) => Ok(None),
-        answer => answer.map(Some),
+    match tokio::time::timeout(limit, read).await {
+        Err(_) => Err(CallError::TimedOut(limit)),
+        Ok(Err(error)) if error.has_code(404) => Ok(None),
+        Ok(answer) => answer.map(Some),
     }
 }
 

@@ -1,7 +1,7 @@
 //! Cuts what the API server sends into single objects as it arrives, so that a page is never held whole.
 //!
-//! It also drops every member whose value is `null`. Go writes an empty list or map that way wherever
-//! a field lacks `omitempty`, and to a reader it means the same as no member at all.
+//! It also drops every field whose value is `null`. Go writes an empty list or map that way wherever
+//! a field lacks `omitempty`, and to a reader it means the same as no field at all.
 
 /// etcd takes 1.5 MiB by default, and JSON can spell each byte in six.
 pub const LARGEST_OBJECT: usize = 64 * 1024 * 1024;
@@ -19,10 +19,18 @@ pub struct Splitter {
     /// How many objects and arrays are open.
     depth: usize,
     in_string: bool,
-    /// Where in `text` the object that is being read begins, and the depth around it.
-    object: Option<(usize, usize)>,
-    /// Where in `text` the latest member begins, with the comma before it.
-    member: usize,
+    /// The object that is being read, and will be handed out.
+    object: Option<OpenObject>,
+    /// Where in `text` the latest field begins, with the comma before it.
+    field_start: usize,
+}
+
+#[derive(Clone, Copy)]
+struct OpenObject {
+    /// Where in the text it begins.
+    start: usize,
+    /// It has ended when the depth is back at this.
+    depth_around: usize,
 }
 
 impl Splitter {
@@ -50,9 +58,15 @@ impl Splitter {
             }
             *bytes = rest;
             self.read_outside_string(byte);
-            if let Some((start, _)) = self.object.take_if(|(_, around)| *around == self.depth) {
+            if let Some(OpenObject {
+                start,
+                depth_around,
+            }) = self.object
+                && depth_around == self.depth
+            {
                 let object = String::from_utf8_lossy(&self.text[start..]).into_owned();
                 self.text.truncate(start);
+                self.object = None;
                 return Ok(Some(object));
             }
         }
@@ -85,16 +99,19 @@ impl Splitter {
     fn read_outside_string(&mut self, byte: u8) {
         match byte {
             b' ' | b'\n' | b'\r' | b'\t' => return,
-            // What stood before it was dropped or handed out.
+            // A comma that separates nothing, as what stood before it was dropped or handed out.
             b',' if matches!(self.text.last(), Some(b'{' | b'[')) => return,
-            b',' => self.member = self.text.len(),
+            b',' => self.field_start = self.text.len(),
             b'"' => self.in_string = true,
             b'{' => {
                 if self.begins_object() {
-                    self.object = Some((self.text.len(), self.depth));
+                    self.object = Some(OpenObject {
+                        start: self.text.len(),
+                        depth_around: self.depth,
+                    });
                 }
                 self.depth += 1;
-                self.member = self.text.len() + 1;
+                self.field_start = self.text.len() + 1;
             }
             b'[' => self.depth += 1,
             b'}' | b']' => self.depth = self.depth.saturating_sub(1),
@@ -102,8 +119,8 @@ impl Splitter {
         }
         self.text.push(byte);
         if byte == b'l' && self.text.ends_with(b":null") {
-            self.text
-                .truncate(self.member.max(self.object.map_or(0, |(start, _)| start)));
+            let object_start = self.object.map_or(0, |object| object.start);
+            self.text.truncate(self.field_start.max(object_start));
         }
     }
 
@@ -137,8 +154,8 @@ mod tests {
     fn without_nulls(value: &Value) -> Value {
         match value {
             Value::Array(items) => items.iter().map(without_nulls).collect(),
-            Value::Object(members) => {
-                let kept = members.iter().filter(|(_, value)| !value.is_null());
+            Value::Object(fields) => {
+                let kept = fields.iter().filter(|(_, value)| !value.is_null());
                 kept.map(|(key, value)| (key.clone(), without_nulls(value)))
                     .collect()
             }

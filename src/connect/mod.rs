@@ -35,7 +35,7 @@ impl Connection {
     pub async fn find(file: Option<&Path>, context: Option<&str>) -> Result<Self, ConnectError> {
         match Self::from_kubeconfig(file, context).await {
             Err(ConnectError::Kubeconfig(error)) if file.is_none() && context.is_none() => {
-                // A proxy in a pod's environment is its way out of the cluster, and no way to the API server.
+                // A proxy in a pod's environment is for leaving the cluster, so it is not used here.
                 Ok(Self {
                     config: Config::incluster().map_err(|_| ConnectError::NoCluster(error))?,
                     proxy: None,
@@ -81,11 +81,11 @@ fn read_kubeconfigs() -> Result<Kubeconfig, KubeconfigError> {
     if files.is_empty() {
         return Kubeconfig::read();
     }
-    files
-        .iter()
-        .try_fold(Kubeconfig::default(), |merged, file| {
-            merged.merge(Kubeconfig::read_from(file)?)
-        })
+    let mut merged = Kubeconfig::default();
+    for file in files {
+        merged = merged.merge(Kubeconfig::read_from(file)?)?;
+    }
+    Ok(merged)
 }
 
 fn proxy_url(kubeconfig: &Kubeconfig, context: Option<&str>) -> Option<String> {

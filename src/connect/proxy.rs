@@ -62,7 +62,8 @@ fn is_exempt(server: &Uri, no_proxy: &str) -> bool {
     {
         return true;
     }
-    // The matcher knows neither `host:port` nor `*.domain`, and takes `*` for names alone.
+    // The matcher knows neither `host:port` nor `*.domain`, and its `*` does not match addresses.
+    // So each entry is first put in a form that it knows.
     let default_port = if server.scheme_str() == Some("http") {
         80
     } else {
@@ -74,19 +75,11 @@ fn is_exempt(server: &Uri, no_proxy: &str) -> bool {
         if entry == "*" {
             return true;
         }
-        entries.push(
-            entry
-                .strip_suffix(&port)
-                .unwrap_or(entry)
-                .trim_matches(['*', '[', ']']),
-        );
+        let without_port = entry.strip_suffix(&port).unwrap_or(entry);
+        entries.push(without_port.trim_matches(['*', '[', ']']));
     }
-    Matcher::builder()
-        .all("http://proxy")
-        .no(entries.join(","))
-        .build()
-        .intercept(server)
-        .is_none()
+    let matcher = Matcher::builder().all("http://proxy").no(entries.join(","));
+    matcher.build().intercept(server).is_none()
 }
 
 impl Proxy {
@@ -121,19 +114,17 @@ fn client_over(
     connector: impl Connect + Clone + Send + Sync + 'static,
     config: &Config,
 ) -> kube::Result<Client> {
+    let retries = config
+        .default_retry
+        .then(|| RetryLayer::new(RetryPolicy::server_retry()));
+    let http = hyper_util::client::legacy::Client::builder(TokioExecutor::new()).build(connector);
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
-        .option_layer(
-            config
-                .default_retry
-                .then(|| RetryLayer::new(RetryPolicy::server_retry())),
-        )
+        .option_layer(retries)
         .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?)
         .map_err(BoxError::from)
-        .service(
-            hyper_util::client::legacy::Client::builder(TokioExecutor::new()).build(connector),
-        );
+        .service(http);
     Ok(Client::new(service, &config.default_namespace))
 }
 

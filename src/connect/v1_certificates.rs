@@ -10,7 +10,8 @@ use rustls::pki_types::PrivateKeyDer;
 use rustls::sign::{Signer, SigningKey};
 use rustls::{SignatureAlgorithm, SignatureScheme};
 
-/// It holds for the whole process, so it is not for the controller, which must notice a mismatch in its own files.
+/// This turns the check off for the whole process. So only the plugin calls it: the controller must
+/// notice when its own certificate and key do not match.
 #[expect(
     deprecated,
     reason = "rustls flags ring for having no post-quantum key exchange"

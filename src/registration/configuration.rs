@@ -19,12 +19,15 @@ use crate::workload::{CONFIGURATION, webhook_path};
 const SECRET_PATH: &str = "gpupact.internal/secret-path";
 const FIELD_MANAGER: &str = "gpupact-registration";
 
+/// What to make of the paths in a configuration.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Paths {
     AsTheyAre,
+    /// Those of release 0.1.0, with no secret.
     Open,
-    /// Those that have a secret keep it.
+    /// Those that have a secret keep it, and the others get one.
     Secret,
+    /// All get a new secret.
     NewSecret,
 }
 
@@ -88,7 +91,7 @@ impl Configuration for MutatingWebhookConfiguration {
 
 /// The paths to serve. Unless a secret was asked for, the open ones are among them: the calls may
 /// come through a proxy, or by a configuration of another name.
-pub(super) fn named(
+pub(super) fn named_paths(
     validating: &mut Option<ValidatingWebhookConfiguration>,
     mutating: &mut Option<MutatingWebhookConfiguration>,
 ) -> HashMap<String, Route> {
@@ -127,10 +130,10 @@ pub(super) async fn store<C: Configuration>(
         *configuration = call(api.replace(CONFIGURATION, &params, configuration)).await?;
     }
     let owners = configuration.managed_fields_mut();
-    let all = owners.len();
+    let owners_before = owners.len();
     owners.retain(|owner| owner.manager.as_deref() != Some(FIELD_MANAGER));
-    // The API server reads an empty list as no change.
-    if (1..all).contains(&owners.len()) {
+    // The API server reads an empty list as no change, so that is not worth a write.
+    if owners.len() < owners_before && !owners.is_empty() {
         *configuration = call(api.replace(CONFIGURATION, &params, configuration)).await?;
     }
     Ok(())

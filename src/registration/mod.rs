@@ -18,7 +18,6 @@ mod routes;
 use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use k8s_openapi::api::admissionregistration::v1::{
@@ -28,7 +27,7 @@ use kube::{Api, Client};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use self::configuration::{Configuration, Paths};
+use self::configuration::{Configuration, Paths, named_paths, store};
 use self::pods::Pods;
 pub use self::routes::{Route, Routes, has_secret, redact};
 use crate::catalog::{Catalog, CatalogReceiver};
@@ -42,7 +41,7 @@ const READ_INTERVAL: Duration = Duration::from_secs(3);
 /// The least time between two rounds. Anyone can ask for one, by calling an unknown path.
 const PAUSE: Duration = Duration::from_millis(100);
 /// How long a path stands before it may be replaced. Every replica reads it in that time.
-const SETTLE: Duration = Duration::from_secs(4);
+const LEAST_PATH_AGE: Duration = Duration::from_secs(4);
 /// The API server quotes the path to whoever made a call that failed. Calls fail while no replica
 /// is ready, so the secrets are renewed soon after each start. They are also renewed when a call is
 /// seen to fail, and from time to time, for the failures that no replica sees. A secret that nobody
@@ -93,7 +92,7 @@ impl Registration {
         {
             tokio::time::sleep(PAUSE).await;
         }
-        self.routes.forget_earlier();
+        self.routes.drop_earlier();
         let routes = self.routes.clone();
         tokio::spawn(self.run());
         routes
@@ -101,11 +100,12 @@ impl Registration {
 
     async fn run(mut self) -> Infallible {
         let mut pod_changes = self.pods.changes();
-        let (mut catalog, mut leadership) = (self.catalog.clone(), self.leadership.clone());
+        let mut catalog = self.catalog.clone();
+        let mut leadership = self.leadership.clone();
         let mut last_problem = None;
         loop {
             let charged = charged_runtime_classes(&catalog.borrow());
-            let problem = match self.round(SETTLE).await {
+            let problem = match self.round(LEAST_PATH_AGE).await {
                 Ok(()) => None,
                 Err(error) if error.has_code(409) => {
                     tokio::time::sleep(PAUSE).await;
@@ -124,7 +124,7 @@ impl Registration {
             tokio::time::sleep(PAUSE).await;
             tokio::select! {
                 () = tokio::time::sleep(READ_INTERVAL) => {}
-                () = self.routes.doubted() => {}
+                () = self.routes.wait_for_unknown_path() => {}
                 () = sync::changed(&mut pod_changes) => {}
                 () = sync::changed(&mut leadership) => {}
                 Ok(_) = catalog.wait_for(|catalog| charged_runtime_classes(catalog) != charged) => {}
@@ -132,93 +132,108 @@ impl Registration {
         }
     }
 
-    /// Reads both configurations, serves what they name, and writes what should differ.
-    async fn round(&mut self, settle: Duration) -> Result<(), CallError> {
+    /// Reads both configurations, serves what they name, and writes what should differ. It replaces
+    /// no path that has stood for less than `least_age`.
+    async fn round(&mut self, least_age: Duration) -> Result<(), CallError> {
         let began = Instant::now();
         let (mut validating, mut mutating) = tokio::try_join!(
             call(self.validating.get_opt(CONFIGURATION)),
             call(self.mutating.get_opt(CONFIGURATION))
         )?;
         self.routes
-            .serve(configuration::named(&mut validating, &mut mutating), began);
+            .serve(named_paths(&mut validating, &mut mutating), began);
 
         if self.routes.take_exposure() {
-            (self.renew_at, self.is_exposed) = (began, true);
+            self.renew_at = began;
+            self.is_exposed = true;
         }
-        let all_pods_are_current = self.pods.are_all_current().await?;
-        let paths = if !all_pods_are_current {
+        let paths = if !self.pods.are_all_current().await? {
             Paths::Open
-        } else if self.routes.unchanged_for() < settle {
+        } else if self.routes.unchanged_for() < least_age {
             Paths::AsTheyAre
-        } else if began < self.renew_at
-            || !(self.is_exposed || self.routes.called.load(Ordering::Relaxed))
-        {
-            Paths::Secret
-        } else {
+        } else if self.is_renewal_due(began) {
             Paths::NewSecret
+        } else {
+            Paths::Secret
         };
 
-        // One that cannot be written must neither hold the other back, nor have it renewed in every round.
-        let mut outcome = Ok(());
-        if let Some(configuration) = &mut mutating {
-            let before = configuration.clone();
-            configuration.set_paths(paths);
-            match configuration::store(&self.mutating, configuration, &before).await {
-                // Another replica is at work, and goes on to the other.
-                Err(error) if error.has_code(409) => return Err(error),
-                stored => outcome = stored,
-            }
-        }
-        if let Some(configuration) = &mut validating {
-            let before = configuration.clone();
-            configuration.set_paths(paths);
-            if !all_pods_are_current || !workload::can_spare_runtime_classes(configuration) {
-                // Release 0.1.0 would not take the condition off when a quota came to charge the class.
-                workload::spare_no_runtime_class(configuration);
-            } else if self.leadership.borrow().leading {
-                // Only one replica, as two whose catalogs differ would undo each other.
-                match charged_runtime_classes(&self.catalog.borrow()) {
-                    Some(charged) => workload::spare_runtime_classes_but(configuration, &charged),
-                    None => workload::spare_no_runtime_class(configuration),
-                }
-            }
-            outcome =
-                outcome.and(configuration::store(&self.validating, configuration, &before).await);
-        }
-        if let Err(error) = outcome {
+        if let Err(error) = self.store_both(&mut validating, &mut mutating, paths).await {
+            // If only one of them can be written, it must not be renewed again in every round.
             if paths == Paths::NewSecret && !error.has_code(409) {
                 self.renew_at = began + RENEWAL_RETRY;
             }
             return Err(error);
         }
         self.routes
-            .serve(configuration::named(&mut validating, &mut mutating), began);
+            .serve(named_paths(&mut validating, &mut mutating), began);
         if paths == Paths::NewSecret {
-            (self.renew_at, self.is_exposed) = (began + RENEWAL_INTERVAL, false);
-            self.routes.called.store(false, Ordering::Relaxed);
+            self.renew_at = began + RENEWAL_INTERVAL;
+            self.is_exposed = false;
+            self.routes.note_renewal();
         }
         Ok(())
     }
+
+    fn is_renewal_due(&self, now: Instant) -> bool {
+        now >= self.renew_at && (self.is_exposed || self.routes.was_called_since_renewal())
+    }
+
+    /// A configuration that cannot be written does not hold the other back. Returns the first error.
+    async fn store_both(
+        &self,
+        validating: &mut Option<ValidatingWebhookConfiguration>,
+        mutating: &mut Option<MutatingWebhookConfiguration>,
+        paths: Paths,
+    ) -> Result<(), CallError> {
+        let mut outcome = Ok(());
+        if let Some(configuration) = mutating {
+            let before = configuration.clone();
+            configuration.set_paths(paths);
+            match store(&self.mutating, configuration, &before).await {
+                // Another replica is at work, and will go on to the validating one.
+                Err(error) if error.has_code(409) => return Err(error),
+                stored => outcome = stored,
+            }
+        }
+        if let Some(configuration) = validating {
+            let before = configuration.clone();
+            configuration.set_paths(paths);
+            self.set_sparing(configuration, paths);
+            let stored = store(&self.validating, configuration, &before).await;
+            outcome = outcome.and(stored);
+        }
+        outcome
+    }
+
+    /// Sets or removes the condition that spares pods whose runtime class no quota charges.
+    fn set_sparing(&self, configuration: &mut ValidatingWebhookConfiguration, paths: Paths) {
+        // Open paths mean that release 0.1.0 still runs. It would not take the condition off when a
+        // quota came to charge the class.
+        if paths == Paths::Open || !workload::can_spare_runtime_classes(configuration) {
+            workload::spare_no_runtime_class(configuration);
+        } else if self.leadership.borrow().leading {
+            // Only one replica does this, as two whose catalogs differ would undo each other.
+            match charged_runtime_classes(&self.catalog.borrow()) {
+                Some(charged) => workload::spare_runtime_classes_but(configuration, &charged),
+                None => workload::spare_no_runtime_class(configuration),
+            }
+        }
+    }
 }
 
-/// Absent if a quota's cannot be read.
+/// Absent if some quota's `runtimeClasses` cannot be read, as it might then charge any class.
 fn charged_runtime_classes(catalog: &Catalog) -> Option<BTreeSet<String>> {
-    if catalog
-        .unread_fields
-        .values()
-        .flatten()
-        .any(|field| field.starts_with("spec.runtimeClasses"))
-    {
+    let mut unread = catalog.unread_fields.values().flatten();
+    if unread.any(|field| field.starts_with("spec.runtimeClasses")) {
         return None;
     }
-    let rates = catalog
-        .quotas
-        .values()
-        .flat_map(|quota| &quota.spec.runtime_classes);
-    Some(
-        rates
-            .filter(|(_, rate)| rate.gpus() != Ok(Gpus::ZERO))
-            .map(|(class, _)| class.clone())
-            .collect(),
-    )
+    let mut charged = BTreeSet::new();
+    for quota in catalog.quotas.values() {
+        for (class, rate) in &quota.spec.runtime_classes {
+            if rate.gpus() != Ok(Gpus::ZERO) {
+                charged.insert(class.clone());
+            }
+        }
+    }
+    Some(charged)
 }

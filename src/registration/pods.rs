@@ -28,8 +28,9 @@ impl Pods {
         }
     }
 
-    /// An image's name does not tell what is in it, but a readiness probe does: release 0.1.0 does not
-    /// answer at this path, so a pod that is probed there gets no call unless it is a later one.
+    /// Whether no pod can be of release 0.1.0. An image's name does not tell that, but the readiness
+    /// probe does. That release does not answer at `READINESS_PATH`, so a pod that is probed there is
+    /// either of a later release, or never ready and never called.
     pub(super) async fn are_all_current(&self) -> Result<bool, CallError> {
         let pods = Api::<Pod>::namespaced(self.client.clone(), &self.namespace);
         let pods = call(pods.list(&ListParams::default().labels(LABELS).fields(NOT_ENDED))).await?;
@@ -46,10 +47,12 @@ impl Pods {
         let pods = Api::<PartialObjectMeta<Pod>>::namespaced(self.client.clone(), &self.namespace);
         let events = watcher(pods, watcher::Config::default().labels(LABELS)).default_backoff();
         let (sender, receiver) = watch::channel(());
-        tokio::spawn(events.for_each(move |_| {
-            sender.send_replace(());
-            std::future::ready(())
-        }));
+        tokio::spawn(async move {
+            let mut events = std::pin::pin!(events);
+            while events.next().await.is_some() {
+                sender.send_replace(());
+            }
+        });
         receiver
     }
 }

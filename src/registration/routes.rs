@@ -25,10 +25,12 @@ pub enum Route {
 
 pub struct Routes {
     table: watch::Sender<Table>,
-    doubt: Notify,
+    /// Notified when a call comes to a path that is not known.
+    unknown_path: Notify,
+    /// A call has gone unanswered, so the API server may have told its path to a tenant.
     exposed: AtomicBool,
     /// A call has come since the secrets were last renewed.
-    pub(super) called: AtomicBool,
+    called: AtomicBool,
 }
 
 /// A call under way. If it is dropped unanswered, the API server may have told its path to a tenant.
@@ -40,11 +42,16 @@ pub struct Pending<'a> {
 /// Its maps hash with a random key, so the time of a look-up says nothing of how near a guess was.
 struct Table {
     named: HashMap<String, Route>,
-    /// What was named before, and until when it is served.
-    earlier: HashMap<String, (Route, Instant)>,
+    /// The paths that were named before.
+    earlier: HashMap<String, Earlier>,
     changed_at: Instant,
     /// When the last read of the configurations was begun.
     read_at: Option<Instant>,
+}
+
+struct Earlier {
+    route: Route,
+    served_until: Instant,
 }
 
 impl Route {
@@ -84,12 +91,11 @@ impl Default for Routes {
             changed_at: Instant::now(),
             read_at: None,
         };
-        let (doubt, exposed, called) = Default::default();
         Self {
             table: watch::Sender::new(table),
-            doubt,
-            exposed,
-            called,
+            unknown_path: Notify::new(),
+            exposed: AtomicBool::new(false),
+            called: AtomicBool::new(false),
         }
     }
 }
@@ -101,11 +107,12 @@ impl Routes {
         if known.is_some() {
             return known;
         }
-        let (asked_at, mut tables) = (Instant::now(), self.table.subscribe());
-        self.doubt.notify_one();
-        let is_settled =
+        let asked_at = Instant::now();
+        let mut tables = self.table.subscribe();
+        self.unknown_path.notify_one();
+        let is_decided =
             |table: &Table| table.read_at >= Some(asked_at) || table.find(path).is_some();
-        let table = tokio::time::timeout(CALL_TIMEOUT, tables.wait_for(is_settled))
+        let table = tokio::time::timeout(CALL_TIMEOUT, tables.wait_for(is_decided))
             .await
             .ok()?
             .ok()?;
@@ -120,14 +127,21 @@ impl Routes {
         }
     }
 
+    pub(super) fn was_called_since_renewal(&self) -> bool {
+        self.called.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn note_renewal(&self) {
+        self.called.store(false, Ordering::Relaxed);
+    }
+
     /// Whether a call has gone unanswered since this was last asked.
     pub(super) fn take_exposure(&self) -> bool {
         self.exposed.swap(false, Ordering::Relaxed)
     }
 
-    /// Waits until a call comes to a path that is not known.
-    pub(super) async fn doubted(&self) {
-        self.doubt.notified().await;
+    pub(super) async fn wait_for_unknown_path(&self) {
+        self.unknown_path.notified().await;
     }
 
     /// Takes what a read that was begun at `read_at` has found.
@@ -135,17 +149,26 @@ impl Routes {
         let now = Instant::now();
         self.table.send_modify(|table| {
             table.read_at = Some(read_at);
-            table.earlier.retain(|_, (_, until)| *until > now);
+            table
+                .earlier
+                .retain(|_, earlier| earlier.served_until > now);
             if table.named != named {
                 table.changed_at = now;
+                let served_until = now + GRACE;
                 for (path, route) in std::mem::replace(&mut table.named, named) {
-                    table.earlier.insert(path, (route, now + GRACE));
+                    table.earlier.insert(
+                        path,
+                        Earlier {
+                            route,
+                            served_until,
+                        },
+                    );
                 }
             }
         });
     }
 
-    pub(super) fn forget_earlier(&self) {
+    pub(super) fn drop_earlier(&self) {
         self.table.send_modify(|table| table.earlier.clear());
     }
 
@@ -170,14 +193,11 @@ impl Drop for Pending<'_> {
 
 impl Table {
     fn find(&self, path: &str) -> Option<Route> {
-        let earlier = self
-            .earlier
-            .get(path)
-            .filter(|(_, until)| Instant::now() < *until);
-        self.named
-            .get(path)
-            .or(earlier.map(|(route, _)| route))
-            .copied()
+        if let Some(route) = self.named.get(path) {
+            return Some(*route);
+        }
+        let earlier = self.earlier.get(path)?;
+        (Instant::now() < earlier.served_until).then_some(earlier.route)
     }
 }
 
