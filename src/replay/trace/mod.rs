@@ -1,7 +1,9 @@
 //! A history of pods, from a CSV file as people save one.
 
+mod table;
 mod times;
 
+use table::{Columns, Table};
 use times::{Clock, Kind};
 pub use times::{DateOrder, Hints, TimeUnit};
 
@@ -10,33 +12,8 @@ use crate::api::parse_quantity;
 use crate::protocol::Gpus;
 use crate::workload::MAX_COST;
 
-/// Column names, less case, spaces and punctuation.
-const START: [&str; 8] = [
-    "start",
-    "starttime",
-    "started",
-    "startedat",
-    "begin",
-    "creationtime",
-    "created",
-    "createdat",
-];
-const END: [&str; 8] = [
-    "end",
-    "endtime",
-    "ended",
-    "endedat",
-    "finish",
-    "finished",
-    "finishedat",
-    "deletiontime",
-];
-const GPUS: [&str; 5] = ["gpus", "gpu", "numgpu", "numgpus", "gpucount"];
-/// Thousandths of each GPU, as in Alibaba's traces.
-const MILLI: [&str; 1] = ["gpumilli"];
-const SITE: [&str; 3] = ["site", "cluster", "sitename"];
-/// How far down the header may be.
-const TITLE_ROWS: usize = 50;
+/// Stands for the end of a pod that has none, until the trace's own end is known.
+const STILL_RUNNING: Millis = Millis::MAX;
 
 #[derive(Debug)]
 pub struct Trace {
@@ -63,63 +40,35 @@ pub enum Unreadable {
     Empty,
 }
 
-struct Columns {
-    start: usize,
-    end: usize,
-    gpus: usize,
-    milli: Option<usize>,
-    site: Option<usize>,
-    count: usize,
-}
-
-/// A line's number, and its cells.
-type Record = (u64, csv::StringRecord);
-
 impl Trace {
     pub fn read(bytes: &[u8], hints: Hints) -> Result<Self, Unreadable> {
         let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
         if malformed || text.contains('\0') {
             return Err(Unreadable::Encoding);
         }
-        let (columns, records) = table(&text)?;
-        let cells = |column: usize| {
-            records
-                .iter()
-                .map(move |(line, record)| (*line, record.get(column).unwrap_or_default()))
-        };
-        let clock = Clock::of(
-            cells(columns.start)
-                .chain(cells(columns.end))
-                .filter(|(_, cell)| !cell.is_empty()),
-            hints,
-        )?;
+        let table = Table::read(&text)?;
         let mut trace = Self {
             jobs: Vec::new(),
             sites: Vec::new(),
             skipped: 0,
-            clock,
+            clock: Clock::of(&table.times(), hints)?,
         };
-        for (line, record) in &records {
-            trace
-                .add(record, &columns)
-                .map_err(|problem| Unreadable::Line {
-                    line: *line,
+        for row in &table.rows {
+            if let Err(problem) = trace.add(&row.cells, &table.columns) {
+                return Err(Unreadable::Line {
+                    line: row.line,
                     problem,
-                })?;
+                });
+            }
         }
-        // A pod with no end still runs when the trace ends.
-        let last = trace
-            .jobs
-            .iter()
-            .flat_map(|job| [job.start, job.end])
-            .filter(|time| *time < Millis::MAX)
-            .max();
+        let times = trace.jobs.iter().flat_map(|job| [job.start, job.end]);
+        let last = times.filter(|time| *time != STILL_RUNNING).max();
         let last = last.ok_or(Unreadable::Empty)?;
-        trace
-            .jobs
-            .iter_mut()
-            .filter(|job| job.end == Millis::MAX)
-            .for_each(|job| job.end = last + 1);
+        for job in &mut trace.jobs {
+            if job.end == STILL_RUNNING {
+                job.end = last + 1;
+            }
+        }
         Ok(trace)
     }
 
@@ -132,62 +81,43 @@ impl Trace {
         self.clock.kind == Kind::Dates
     }
 
-    fn add(&mut self, record: &csv::StringRecord, columns: &Columns) -> Result<(), String> {
-        if record
+    fn add(&mut self, cells: &csv::StringRecord, columns: &Columns) -> Result<(), String> {
+        if cells
             .iter()
             .skip(columns.count)
             .any(|cell| !cell.is_empty())
         {
             return Err(format!(
                 "it has {} cells, and the header {}: is a number's comma not quoted?",
-                record.len(),
+                cells.len(),
                 columns.count
             ));
         }
-        let cell = |column: usize| record.get(column).ok_or("it has too few cells");
+        let cell = |column: usize| cells.get(column).ok_or("it has too few cells");
         let mut gpus = amount(cell(columns.gpus)?)?;
         if let Some(column) = columns.milli {
-            gpus = Gpus::from_milli(
-                gpus.milli().saturating_mul(amount(cell(column)?)?.units()) / 1000,
-            )
-            .min(MAX_COST);
+            let thousandths = amount(cell(column)?)?.units();
+            gpus = Gpus::from_milli(gpus.milli().saturating_mul(thousandths) / 1000).min(MAX_COST);
         }
         if !gpus.is_positive() {
             self.skipped += 1;
             return Ok(());
         }
-        let (start_text, end_text) = (
-            cell(columns.start)?,
-            record.get(columns.end).unwrap_or_default(),
-        );
+        let start_text = cell(columns.start)?;
+        let end_text = cells.get(columns.end).unwrap_or_default();
         let start = self.clock.read(start_text)?;
-        let end = if end_text.is_empty() {
-            Millis::MAX
-        } else {
-            self.clock.read(end_text)?
+        let end = match end_text {
+            "" => STILL_RUNNING,
+            text => self.clock.read(text)?,
         };
         if end < start {
             return Err(format!(
                 "the pod ends at {end_text}, before it starts at {start_text}"
             ));
         }
-        let site = match columns.site.map(cell).transpose()?.map(str::to_lowercase) {
+        let site = match columns.site {
+            Some(column) => self.find_or_add_site(cell(column)?)?,
             None => 0,
-            Some(name) if name.is_empty() => return Err("it names no site".to_owned()),
-            // A stray mark would otherwise make one site into two.
-            Some(name) if !is_site(&name) => {
-                return Err(format!(
-                    "{name:?} is no site's name: use a to z, digits and dashes"
-                ));
-            }
-            Some(name) => self
-                .sites
-                .iter()
-                .position(|known| *known == name)
-                .unwrap_or_else(|| {
-                    self.sites.push(name);
-                    self.sites.len() - 1
-                }),
         };
         self.jobs.push(Job {
             start,
@@ -197,88 +127,24 @@ impl Trace {
         });
         Ok(())
     }
-}
 
-/// The rows under the header, with whichever separator gives one.
-fn table(text: &str) -> Result<(Columns, Vec<Record>), Unreadable> {
-    // The reader counts lines by their line feeds.
-    let text = text.replace("\r\n", "\n").replace('\r', "\n");
-    for separator in [b',', b';', b'\t', b'|'] {
-        let mut builder = csv::ReaderBuilder::new();
-        let reader = builder
-            .delimiter(separator)
-            .has_headers(false)
-            .flexible(true)
-            .trim(csv::Trim::All)
-            .from_reader(text.as_bytes());
-        let numbered = |record: csv::StringRecord| {
-            // Its position is where the record before it ended, and empty lines may follow that.
-            let (line, byte) = record.position().map_or((0, 0), |position| {
-                (position.line(), position.byte() as usize)
-            });
-            (
-                line + text.as_bytes()[byte..]
-                    .iter()
-                    .take_while(|byte| **byte == b'\n')
-                    .count() as u64,
-                record,
-            )
-        };
-        let mut records = reader.into_records().map_while(Result::ok).map(numbered);
-        let header = records
-            .by_ref()
-            .take(TITLE_ROWS)
-            .find_map(|record| Some((Columns::of(&record)?, record.1)));
-        if let Some((columns, header)) = header {
-            // Files that were joined repeat their header.
-            let is_data = |(_, record): &Record| {
-                record.iter().any(|cell| !cell.is_empty()) && *record != header
-            };
-            return Ok((columns?, records.filter(is_data).collect()));
+    /// Returns its place in `sites`.
+    fn find_or_add_site(&mut self, name: &str) -> Result<usize, String> {
+        let name = name.to_lowercase();
+        if name.is_empty() {
+            return Err("it names no site".to_owned());
         }
-    }
-    Err(Unreadable::NoHeader)
-}
-
-impl Columns {
-    /// Nothing, if this is no header.
-    fn of((line, record): &Record) -> Option<Result<Self, Unreadable>> {
-        let plain = |cell: &str| {
-            cell.to_lowercase()
-                .replace(|c: char| !c.is_alphanumeric(), "")
-        };
-        let find = |names: &[&str]| -> Vec<usize> {
-            (0..record.len())
-                .filter(|at| names.contains(&plain(&record[*at]).as_str()))
-                .collect()
-        };
-        let [start, end, gpus, milli, site] = [&START[..], &END, &GPUS, &MILLI, &SITE].map(find);
-        let columns = Self {
-            start: *start.first()?,
-            end: *end.first()?,
-            gpus: *gpus.first()?,
-            milli: milli.first().copied(),
-            site: site.first().copied(),
-            count: record.len(),
-        };
-        Some(
-            match [start, end, gpus, milli, site]
-                .iter()
-                .find(|found| found.len() > 1)
-            {
-                None => Ok(columns),
-                Some(found) => {
-                    let problem = format!(
-                        "the columns {:?} and {:?} mean the same: rename one",
-                        &record[found[0]], &record[found[1]]
-                    );
-                    Err(Unreadable::Line {
-                        line: *line,
-                        problem,
-                    })
-                }
-            },
-        )
+        // A stray mark would otherwise make one site into two.
+        if !is_site(&name) {
+            return Err(format!(
+                "{name:?} is no site's name: use a to z, digits and dashes"
+            ));
+        }
+        if let Some(place) = self.sites.iter().position(|known| *known == name) {
+            return Ok(place);
+        }
+        self.sites.push(name);
+        Ok(self.sites.len() - 1)
     }
 }
 
@@ -297,18 +163,23 @@ fn amount(text: &str) -> Result<Gpus, String> {
 }
 
 /// Without its group separators, and with a point for its decimal mark.
+///
+/// Points and commas serve as either. A mark that is repeated separates groups, as in `1.000.000`.
+/// Otherwise the last mark is the decimal one, as in `0,5` and `1.234,5`. `1,500` could be both.
 fn plain_number(text: &str) -> Result<String, String> {
     let text = text.replace([' ', '\u{a0}', '\u{202f}', '\'', '’'], "");
+    let Some((whole, rest)) = text.rsplit_once(['.', ',']) else {
+        return Ok(text);
+    };
     let marks: Vec<char> = text.chars().filter(|c| ['.', ','].contains(c)).collect();
-    let (whole, rest) = text.rsplit_once(['.', ',']).unwrap_or((&text, ""));
-    match marks.as_slice() {
-        [] => Ok(text),
-        [','] if rest.len() == 3 && (1..=3).contains(&whole.len()) && !whole.starts_with('0') => {
-            Err(format!(
-                "{text:?} may be {whole}{rest} or {whole}.{rest}: save numbers without group separators, and with a point"
-            ))
-        }
-        [first, .., last] if first == last => Ok(text.replace(*first, "")),
+    let may_be_groups =
+        rest.len() == 3 && (1..=3).contains(&whole.len()) && !whole.starts_with('0');
+    match marks[..] {
+        [','] if may_be_groups => Err(format!(
+            "{text:?} may be {whole}{rest} or {whole}.{rest}: \
+             save numbers without group separators, and with a point"
+        )),
+        [first, .., last] if first == last => Ok(text.replace(first, "")),
         _ => Ok(format!("{}.{rest}", whole.replace(['.', ','], ""))),
     }
 }

@@ -5,10 +5,10 @@ use jiff::civil::{Date, Time};
 use jiff::fmt::strtime;
 use jiff::tz::TimeZone;
 
+use super::table::Cell;
 use super::{Unreadable, plain_number};
 use crate::replay::Millis;
 
-/// Each is tried with a year of two digits first, which `%Y` would take for antiquity.
 const NAMED_MONTHS: [&str; 6] = [
     "%d %b %Y",
     "%d %B %Y",
@@ -20,6 +20,8 @@ const NAMED_MONTHS: [&str; 6] = [
 const TIMES: [&str; 4] = ["%I:%M:%S%p", "%I:%M%p", "%H:%M:%S%.f", "%H:%M"];
 /// As a spreadsheet's day numbers, these are the years 2000 to 2100.
 const SPREADSHEET_DAYS: std::ops::Range<f64> = 36_526.0..73_051.0;
+/// As seconds, a larger number would be a time after the year 5000, so it is taken as milliseconds.
+const MOST_SECONDS: f64 = 1e11;
 /// The year 9999, beyond which no time is taken.
 const LAST: f64 = 2.5e14;
 
@@ -63,30 +65,16 @@ pub(super) struct Clock {
 }
 
 impl Clock {
-    /// From every time in the file, each with its line.
-    pub fn of<'a>(
-        cells: impl Iterator<Item = (u64, &'a str)> + Clone,
-        hints: Hints,
-    ) -> Result<Self, Unreadable> {
-        let Some((line, first)) = cells.clone().next() else {
-            return Err(Unreadable::Empty);
-        };
-        if number(first).is_err() {
-            let fits = |order: &DateOrder| {
-                cells.clone().all(|(_, cell)| {
-                    date(cell, Some(*order)).is_ok() || date(cell, Some(order.other())).is_err()
-                })
-            };
-            let orders: Vec<DateOrder> = [DateOrder::Dmy, DateOrder::Mdy]
-                .into_iter()
-                .filter(fits)
-                .collect();
+    /// From every time in the file. The first decides whether they are numbers or dates.
+    pub fn of(cells: &[Cell<'_>], hints: Hints) -> Result<Self, Unreadable> {
+        let first = cells.first().ok_or(Unreadable::Empty)?;
+        if number(first.text).is_err() {
             return Ok(Self {
                 kind: Kind::Dates,
-                order: hints.date_order.or((orders.len() == 1).then(|| orders[0])),
+                order: hints.date_order.or_else(|| DateOrder::shown_by(cells)),
             });
         }
-        let numbers: Vec<f64> = cells.filter_map(|(_, cell)| number(cell).ok()).collect();
+        let numbers = Vec::from_iter(cells.iter().filter_map(|cell| number(cell.text).ok()));
         let may_be_days = numbers
             .iter()
             .all(|number| SPREADSHEET_DAYS.contains(number));
@@ -94,11 +82,15 @@ impl Clock {
             Some(unit) => unit,
             None if may_be_days => {
                 let problem = format!(
-                    "{first:?} may be seconds, or a spreadsheet's date: give --time-unit seconds or days"
+                    "{:?} may be seconds, or a spreadsheet's date: give --time-unit seconds or days",
+                    first.text
                 );
-                return Err(Unreadable::Line { line, problem });
+                return Err(Unreadable::Line {
+                    line: first.line,
+                    problem,
+                });
             }
-            None if numbers.iter().all(|number| *number > 1e11) => TimeUnit::Milliseconds,
+            None if numbers.iter().all(|number| *number > MOST_SECONDS) => TimeUnit::Milliseconds,
             None => TimeUnit::Seconds,
         };
         Ok(Self {
@@ -111,24 +103,47 @@ impl Clock {
         let Kind::Numbers(unit) = self.kind else {
             return date(text, self.order);
         };
-        let millis = number(text)? * [1.0, 1e3, 6e4, 3.6e6, 8.64e7][unit as usize];
-        (millis.abs() < LAST)
-            .then_some(millis.round() as Millis)
-            .ok_or_else(|| format!("{text:?} is too large for a time"))
+        let millis = number(text)? * unit.millis();
+        if millis.abs() >= LAST {
+            return Err(format!("{text:?} is too large for a time"));
+        }
+        Ok(millis.round() as Millis)
     }
 }
 
 impl DateOrder {
-    fn other(self) -> Self {
-        if self == Self::Dmy {
-            Self::Mdy
-        } else {
-            Self::Dmy
+    /// A date such as 25/12/2026 can be read in one order only. The file shows an order if it has
+    /// such dates for that one, and none for the other.
+    fn shown_by(cells: &[Cell<'_>]) -> Option<Self> {
+        let has_date_only_in = |order, other| {
+            cells.iter().any(|cell| {
+                date(cell.text, Some(other)).is_err() && date(cell.text, Some(order)).is_ok()
+            })
+        };
+        let day_first = has_date_only_in(Self::Dmy, Self::Mdy);
+        let month_first = has_date_only_in(Self::Mdy, Self::Dmy);
+        match (day_first, month_first) {
+            (true, false) => Some(Self::Dmy),
+            (false, true) => Some(Self::Mdy),
+            _ => None,
+        }
+    }
+}
+
+impl TimeUnit {
+    fn millis(self) -> f64 {
+        match self {
+            Self::Milliseconds => 1.0,
+            Self::Seconds => 1000.0,
+            Self::Minutes => 60_000.0,
+            Self::Hours => 3_600_000.0,
+            Self::Days => 86_400_000.0,
         }
     }
 }
 
 fn number(text: &str) -> Result<f64, String> {
+    // 25.12.2026 is a date, and 25.120.260 a number with its digits in groups.
     let is_date =
         text.split('.').count() == 3 && text.split('.').skip(1).any(|part| part.len() != 3);
     let number = plain_number(text)?
@@ -140,65 +155,83 @@ fn number(text: &str) -> Result<f64, String> {
 
 fn date(text: &str, order: Option<DateOrder>) -> Result<Millis, String> {
     let text = text.strip_suffix(" UTC").unwrap_or(text);
-    if let Some(time) = [text.to_owned(), text.replace(" +", "+").replace(" -", "-")]
-        .iter()
-        .find_map(|text| text.parse::<Timestamp>().ok())
-    {
-        return Ok(time.as_millisecond());
+    if let Some(timestamp) = with_offset(text) {
+        return Ok(timestamp.as_millisecond());
     }
     let unknown =
         || format!("{text:?} is not a time that is known here: write it as 2026-12-25 14:30:00");
-    let split = text.find(':').map(|colon| {
-        text[..colon]
-            .trim_end_matches(|c: char| c.is_ascii_digit())
-            .len()
-    });
-    let (day, time) = text.split_at(split.unwrap_or(text.len()));
-    let time = time.replace(char::is_whitespace, "");
-    let time = match time.as_str() {
-        "" => Time::midnight(),
-        time => TIMES
-            .iter()
-            .find_map(|format| Time::strptime(format, time).ok())
-            .ok_or_else(unknown)?,
-    };
-    let day = day.trim_end_matches(['T', ' ', ',']);
-    let words = day
+    let (day, time) = split_day_and_time(text);
+    let time = time_of_day(time).ok_or_else(unknown)?;
+    let words: Vec<&str> = day
         .split(['-', '/', '.', ',', ' '])
         .filter(|word| !word.is_empty())
-        .collect::<Vec<_>>()
-        .join(" ");
-    let parse = |format: &str| -> Option<Date> {
-        let short =
-            strtime::parse(format.replace("%Y", "%y"), &words).and_then(|parsed| parsed.to_date());
-        short
-            .or_else(|_| Date::strptime(format, &words))
-            .ok()
-            .filter(|date| date.year() >= 1900)
-    };
-    let year_first = Date::strptime("%Y %m %d", &words)
-        .ok()
-        .filter(|date| date.year() >= 1900);
-    // Dates with points have the day first wherever they are used.
-    let order = order.or(day.contains('.').then_some(DateOrder::Dmy));
-    let day = match (
-        year_first.or_else(|| NAMED_MONTHS.into_iter().find_map(parse)),
-        order,
-    ) {
-        (Some(day), _) => Some(day),
-        (None, Some(DateOrder::Dmy)) => parse("%d %m %Y"),
-        (None, Some(DateOrder::Mdy)) => parse("%m %d %Y"),
-        (None, None) => match (parse("%d %m %Y"), parse("%m %d %Y")) {
-            (one, other) if one == other => one,
-            _ => {
+        .collect();
+    let words = words.join(" ");
+
+    let mut found = unambiguous_day(&words);
+    if found.is_none() {
+        let day_first = || day_in("%d %m %Y", &words);
+        let month_first = || day_in("%m %d %Y", &words);
+        found = match order {
+            Some(DateOrder::Dmy) => day_first(),
+            Some(DateOrder::Mdy) => month_first(),
+            // Dates with points have the day first wherever they are used.
+            None if day.contains('.') || day_first() == month_first() => day_first(),
+            None => {
                 return Err(format!(
                     "{text:?} may have its day or its month first: give --date-order dmy or mdy"
                 ));
             }
-        },
-    };
-    let time = TimeZone::UTC
-        .to_timestamp(day.ok_or_else(unknown)?.to_datetime(time))
+        };
+    }
+    let datetime = found.ok_or_else(unknown)?.to_datetime(time);
+    let timestamp = TimeZone::UTC
+        .to_timestamp(datetime)
         .map_err(|_| unknown())?;
-    Ok(time.as_millisecond())
+    Ok(timestamp.as_millisecond())
+}
+
+/// ISO 8601 with a zone's offset, before which some programs put a space.
+fn with_offset(text: &str) -> Option<Timestamp> {
+    let closed_up = || text.replace(" +", "+").replace(" -", "-").parse();
+    text.parse().or_else(|_| closed_up()).ok()
+}
+
+/// The time of day begins with the digits before the first colon.
+fn split_day_and_time(text: &str) -> (&str, &str) {
+    let day = match text.split_once(':') {
+        Some((before, _)) => before.trim_end_matches(|c: char| c.is_ascii_digit()),
+        None => text,
+    };
+    (day.trim_end_matches(['T', ' ', ',']), &text[day.len()..])
+}
+
+fn time_of_day(text: &str) -> Option<Time> {
+    let text = text.replace(char::is_whitespace, "");
+    if text.is_empty() {
+        return Some(Time::midnight());
+    }
+    TIMES
+        .iter()
+        .find_map(|format| Time::strptime(format, &text).ok())
+}
+
+/// A date that has its year first, or the name of its month.
+fn unambiguous_day(words: &str) -> Option<Date> {
+    let year_first = Date::strptime("%Y %m %d", words).ok().filter(is_modern);
+    year_first.or_else(|| NAMED_MONTHS.iter().find_map(|format| day_in(format, words)))
+}
+
+/// A year of two digits is tried first, as `%Y` would take 26 for the year 26.
+fn day_in(format: &str, words: &str) -> Option<Date> {
+    let short = strtime::parse(format.replace("%Y", "%y"), words);
+    let short = short.and_then(|parsed| parsed.to_date());
+    short
+        .or_else(|_| Date::strptime(format, words))
+        .ok()
+        .filter(is_modern)
+}
+
+fn is_modern(date: &Date) -> bool {
+    date.year() >= 1900
 }
