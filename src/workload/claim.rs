@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 use super::Metadata;
-use super::object::pairs;
+use super::object::raw_pairs;
 use super::placement::{Labels, NodeSelector, Placement};
 use crate::cluster::{Identity, Object};
 use crate::protocol::{PodUid, Second};
@@ -17,8 +17,8 @@ pub struct DeviceClaim {
     pub uid: PodUid,
     pub name: String,
     pub created: Second,
-    /// For each request, its options: a device class and a count.
-    pub(super) requests: Vec<Vec<(String, i64)>>,
+    /// For each request, the options of which the scheduler picks one.
+    pub(super) requests: Vec<Vec<DeviceOption>>,
     pub(super) allocation: Option<Allocation>,
     /// The name and UID of the pod that it was made for.
     pub owner: Option<(String, PodUid)>,
@@ -28,6 +28,13 @@ pub struct DeviceClaim {
     pub shared: bool,
     /// It could not be read, and the rest is the worst that its text allows.
     pub unreadable: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct DeviceOption {
+    pub class: String,
+    /// The most devices that it can be given.
+    pub count: i64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -114,16 +121,14 @@ impl Object for Claim {
 
     /// A request has one of the forms that we know, or else one of a later Kubernetes.
     fn is_understood(&self) -> bool {
-        self.spec
-            .devices
-            .requests
+        self.requests()
             .iter()
             .all(|request| request.choices().next().is_some())
     }
 
     /// As many devices as a claim can have, of the dearest class that its text names.
     fn stand_in(identity: Identity, text: &str) -> Option<Self> {
-        let classes = pairs(text).filter(|(key, _)| *key == "deviceClassName");
+        let classes = raw_pairs(text).filter(|(key, _)| *key == "deviceClassName");
         let all_of = |(_, class): (&str, &str)| Choice {
             device_class_name: class.to_owned(),
             count: Some(ALL),
@@ -147,7 +152,7 @@ impl Object for Claim {
 }
 
 impl Claim {
-    /// Of a claim in a namespace, or of all.
+    /// The path of the claims in one namespace, or in all.
     pub fn path(namespace: Option<&str>) -> String {
         let namespace = namespace
             .map(|name| format!("namespaces/{name}/"))
@@ -156,65 +161,54 @@ impl Claim {
     }
 
     pub fn read(&self) -> DeviceClaim {
-        let Self {
-            metadata,
-            spec,
-            status,
-            unreadable,
-        } = self;
+        let metadata = &self.metadata;
         let owner = metadata.controller().filter(|owner| owner.kind == "Pod");
-        let options = |request: &Request| {
-            request
-                .choices()
-                .filter(|choice| !choice.admin_access)
-                .map(Choice::worst_case)
-                .collect()
-        };
+        let is_owner = |consumer: &Consumer| owner.is_some_and(|owner| owner.uid == consumer.uid);
         DeviceClaim {
             uid: metadata.uid.as_str().into(),
             name: metadata.name.clone(),
             created: metadata.creation_timestamp.0.unwrap_or_default(),
-            requests: spec.devices.requests.iter().map(options).collect(),
-            allocation: status.allocation.as_ref().map(|allocation| Allocation {
-                classes: allocation
-                    .devices
-                    .results
-                    .iter()
-                    .filter_map(|given| self.class_of(&given.request))
-                    .collect(),
-                placement: Placement::new("", &Labels::new(), allocation.node_selector.as_ref()),
-                since: metadata.status_written(),
-            }),
+            requests: self.requests().iter().map(Request::options).collect(),
+            allocation: self.allocation(),
             owner: owner.map(|owner| (owner.name.clone(), owner.uid.as_str().into())),
             says_extended: metadata.annotations.extended_resource_claim.as_deref() == Some("true"),
-            shared: status
-                .reserved_for
-                .iter()
-                .any(|consumer| owner.is_none_or(|owner| owner.uid != consumer.uid)),
-            unreadable: *unreadable,
+            shared: !self.status.reserved_for.iter().all(is_owner),
+            unreadable: self.unreadable,
         }
+    }
+
+    fn requests(&self) -> &[Request] {
+        &self.spec.devices.requests
+    }
+
+    fn allocation(&self) -> Option<Allocation> {
+        let allocation = self.status.allocation.as_ref()?;
+        let results = allocation.devices.results.iter();
+        Some(Allocation {
+            classes: results
+                .filter_map(|given| self.class_of(&given.request))
+                .collect(),
+            placement: Placement::new("", &Labels::new(), allocation.node_selector.as_ref()),
+            since: self.metadata.status_written(),
+        })
     }
 
     fn class_of(&self, path: &str) -> Option<String> {
         let (name, option) = path.split_once('/').unwrap_or((path, ""));
         let request = self
-            .spec
-            .devices
-            .requests
+            .requests()
             .iter()
             .find(|request| request.name == name)?;
-        Some(
-            request
-                .choices()
-                .find(|choice| choice.name == option && !choice.admin_access)?
-                .device_class_name
-                .clone(),
-        )
+        let choice = request
+            .choices()
+            .find(|choice| choice.name == option && !choice.admin_access)?;
+        Some(choice.device_class_name.clone())
     }
 }
 
 impl DeviceClaim {
-    /// Dates an allocation whose status does not: as it was `before`, else `now`.
+    /// Fixes since when the claim is allocated. The time that it had `before` stands, as later
+    /// writes of its status move the time that the status shows. With neither, it is `now`.
     pub fn date_allocation(&mut self, before: Option<&Self>, now: Second) {
         if let Some(allocation) = &mut self.allocation {
             let known = before.and_then(|before| before.allocation.as_ref()?.since);
@@ -227,21 +221,22 @@ impl Request {
     fn choices(&self) -> impl Iterator<Item = &Choice> {
         self.exactly.iter().chain(&self.first_available)
     }
+
+    fn options(&self) -> Vec<DeviceOption> {
+        let holding = self.choices().filter(|choice| !choice.admin_access);
+        holding.map(Choice::worst_case).collect()
+    }
 }
 
 impl Choice {
-    fn worst_case(&self) -> (String, i64) {
-        let exact = self
-            .allocation_mode
-            .as_deref()
-            .is_none_or(|mode| mode == "ExactCount");
-        (
-            self.device_class_name.clone(),
-            if exact {
-                self.count.unwrap_or(1).max(0)
-            } else {
-                ALL
-            },
-        )
+    fn worst_case(&self) -> DeviceOption {
+        let count = match self.allocation_mode.as_deref() {
+            None | Some("ExactCount") => self.count.unwrap_or(1).max(0),
+            Some(_) => ALL,
+        };
+        DeviceOption {
+            class: self.device_class_name.clone(),
+            count,
+        }
     }
 }

@@ -7,9 +7,16 @@ use crate::protocol::Gpus;
 
 const WHOLE: Gpus = Gpus::whole(1);
 
-/// What the annotations cost, and what is wrong with them. One that cannot be read is taken at its
-/// worst, so that it does not come free where no webhook has refused it.
-pub(super) fn read(annotations: &Annotations) -> (Gpus, Option<String>) {
+#[derive(Default)]
+pub(super) struct Fraction {
+    pub cost: Gpus,
+    /// What is wrong with the first annotation that cannot be read.
+    pub flaw: Option<String>,
+}
+
+/// An annotation that cannot be read is taken at its worst, so that the pod is not free where no
+/// webhook has refused it.
+pub(super) fn read(annotations: &Annotations) -> Fraction {
     let Annotations {
         gpu_fraction,
         gpu_memory,
@@ -18,55 +25,64 @@ pub(super) fn read(annotations: &Annotations) -> (Gpus, Option<String>) {
         ..
     } = annotations;
     if gpu_fraction.is_none() && gpu_memory.is_none() && *containers_with_gpu_memory == 0 {
-        return (Gpus::ZERO, None);
+        return Fraction::default();
     }
     let mut flaw = None;
-    let mut check =
-        |name: &str, text: &Option<String>, expected: &str, read: fn(&str) -> Option<i64>| {
-            let text = text.as_deref()?;
-            if read(text).is_none() {
-                let shown: String = text.chars().take(40).collect();
-                flaw.get_or_insert(format!(
-                    "the annotation {name} is {shown:?}, and must be {expected}"
-                ));
-            }
-            read(text)
-        };
-    let fraction = check(
+    let mut parse = |name, text: &Option<String>, expected, parser: fn(&str) -> Option<i64>| {
+        let text = text.as_deref()?;
+        let number = parser(text);
+        if number.is_none() && flaw.is_none() {
+            let shown: String = text.chars().take(40).collect();
+            flaw = Some(format!(
+                "the annotation {name} is {shown:?}, and must be {expected}"
+            ));
+        }
+        number
+    };
+    let fraction = parse(
         "gpu-fraction",
         gpu_fraction,
         "a number above 0 and at most 1, such as \"0.5\"",
-        fraction,
+        thousandths,
     );
-    let count = |text: &str| text.parse::<i64>().ok().filter(|count| *count > 0);
-    check("gpu-memory", gpu_memory, "a whole number of MiB", count);
-    let devices = check(
+    parse("gpu-memory", gpu_memory, "a whole number of MiB", positive);
+    let devices = parse(
         "gpu-fraction-num-devices",
         gpu_fraction_num_devices,
         "a whole number above 0",
-        count,
+        positive,
     );
-    // What part of a GPU some memory is depends on the node that the pod has not got yet.
-    let each = fraction
-        .filter(|_| gpu_memory.is_none())
-        .unwrap_or(WHOLE.milli());
-    // KAI repeats a pod's `gpu-fraction` or `gpu-memory` as one container's memory, so the first adds nothing.
+
+    // What part of a GPU an amount of memory is depends on the node, and the pod has none yet. So
+    // memory is charged as a whole GPU.
+    let first_container = match fraction {
+        Some(milli) if gpu_memory.is_none() => milli,
+        _ => WHOLE.milli(),
+    };
+    // KAI copies a pod's `gpu-fraction` or `gpu-memory` into an annotation for one container. So
+    // only the containers after the first add to the charge.
     let further_containers =
         i64::try_from(containers_with_gpu_memory.saturating_sub(1)).unwrap_or(i64::MAX);
-    let each = each.saturating_add(WHOLE.milli().saturating_mul(further_containers));
-    (
-        Gpus::from_milli(each.saturating_mul(devices.unwrap_or(1))).min(MAX_COST),
+    let per_device =
+        first_container.saturating_add(WHOLE.milli().saturating_mul(further_containers));
+    let cost = Gpus::from_milli(per_device.saturating_mul(devices.unwrap_or(1)));
+    Fraction {
+        cost: cost.min(MAX_COST),
         flaw,
-    )
+    }
 }
 
-/// In thousandths. KAI reads a float, so a quantity's suffix is no number.
-fn fraction(text: &str) -> Option<i64> {
+/// KAI reads a fraction as a float, so a quantity with a suffix, such as `500m`, is not valid.
+fn thousandths(text: &str) -> Option<i64> {
     let is_float = text.parse::<f64>().is_ok();
     parse_quantity(text)
         .ok()
         .filter(|part| is_float && part.is_positive() && *part <= WHOLE)
         .map(Gpus::milli)
+}
+
+fn positive(text: &str) -> Option<i64> {
+    text.parse().ok().filter(|number| *number > 0)
 }
 
 #[cfg(test)]
@@ -129,7 +145,8 @@ mod tests {
                 false,
             ),
         ] {
-            let (cost, flaw) = read(&serde_json::from_value(annotations.clone()).unwrap());
+            let Fraction { cost, flaw } =
+                read(&serde_json::from_value(annotations.clone()).unwrap());
             assert_eq!(
                 (cost.milli(), flaw.is_some()),
                 (milli, flawed),
@@ -137,7 +154,7 @@ mod tests {
             );
         }
         for text in ["NaN", "-1", "0", "1.5", "inf", "500m", "0x1p-2", ""] {
-            let (cost, flaw) = read(&Annotations {
+            let Fraction { cost, flaw } = read(&Annotations {
                 gpu_fraction: Some(text.to_owned()),
                 ..Annotations::default()
             });

@@ -6,6 +6,8 @@ use super::Metadata;
 use crate::protocol::PodUid;
 
 pub const GATE: &str = "gpupact.internal/quota";
+const GROUP: &str = "gpupact.internal/group";
+pub(super) const GROUP_SIZE: &str = "gpupact.internal/group-size";
 /// A group's pods are all reserved for at once, so it must fit in a ledger.
 const LARGEST_GROUP: usize = 1000;
 
@@ -31,32 +33,33 @@ impl Gates {
 
 impl Group {
     pub(super) fn of(metadata: &Metadata) -> Result<Option<Self>, String> {
-        let expected = format!("a whole number from 1 to {LARGEST_GROUP}");
-        match (&metadata.labels.group, &metadata.annotations.group_size) {
-            (None, None) => Ok(None),
-            (None, Some(_)) => Err(
-                "the annotation gpupact.internal/group-size needs the label gpupact.internal/group"
-                    .to_owned(),
-            ),
-            (Some(name), size) => {
-                let size = size
-                    .as_ref()
-                    .and_then(|size| size.parse().ok())
-                    .filter(|size| (1..=LARGEST_GROUP).contains(size));
-                let size = size.ok_or(format!(
-                    "the label gpupact.internal/group needs the annotation gpupact.internal/group-size, with {expected}"
-                ))?;
-                Ok(Some(Self {
-                    name: name.clone(),
-                    size,
-                    owner: metadata.controller().map(|owner| owner.uid.as_str().into()),
-                }))
-            }
-        }
+        let size = metadata.annotations.group_size.as_deref();
+        let Some(name) = &metadata.labels.group else {
+            return match size {
+                None => Ok(None),
+                Some(_) => Err(format!(
+                    "the annotation {GROUP_SIZE} needs the label {GROUP}"
+                )),
+            };
+        };
+        let Some(size @ 1..=LARGEST_GROUP) = size.and_then(|size| size.parse().ok()) else {
+            return Err(format!(
+                "the label {GROUP} needs the annotation {GROUP_SIZE}, \
+                 with a whole number from 1 to {LARGEST_GROUP}"
+            ));
+        };
+        Ok(Some(Self {
+            name: name.clone(),
+            size,
+            owner: metadata.controller().map(|owner| owner.uid.as_str().into()),
+        }))
     }
 }
 
 /// A strategic merge patch that takes our gate, and no other, off the pod with this UID.
 pub fn gate_removal(uid: &str) -> Value {
-    json!({"metadata": {"uid": uid}, "spec": {"schedulingGates": [{"$patch": "delete", "name": GATE}]}})
+    json!({
+        "metadata": {"uid": uid},
+        "spec": {"schedulingGates": [{"$patch": "delete", "name": GATE}]},
+    })
 }

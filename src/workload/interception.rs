@@ -19,7 +19,8 @@ pub const CONFIGURATION: &str = "gpupact";
 const POD_WEBHOOK: &str = "quota.gpupact.internal";
 /// The annotation with the chart's CEL for a pod that asks for GPUs other than by its runtime class.
 const ASKS_BY_NAME: &str = "gpupact.internal/asks-by-name";
-/// The controller's condition. It is that CEL, then this, then the charged classes as a list.
+/// The name of the controller's condition. Its expression is the chart's CEL, then `OR_HAS_CLASS`,
+/// then a list of the runtime classes that quotas charge.
 const SPARING: &str = "is-not-spared";
 const OR_HAS_CLASS: &str = " || object.spec.?runtimeClassName.orValue('') in ";
 
@@ -35,25 +36,21 @@ pub struct Interception {
 impl Interception {
     pub fn of(configuration: &ValidatingWebhookConfiguration) -> Self {
         let mut runtime_classes = listed(configuration, "runtime-classes");
-        if let Some(unspared) = unspared_runtime_classes(configuration) {
+        let mut has_outdated_condition = false;
+        if let Some(expression) = sparing_expression(configuration) {
+            let (asks_by_name, list) = expression.rsplit_once(OR_HAS_CLASS).unzip();
+            let charted = configuration.annotations().get(ASKS_BY_NAME);
+            has_outdated_condition = asks_by_name != charted.map(String::as_str);
+            let unspared: Vec<String> = list
+                .and_then(|list| serde_json::from_str(list).ok())
+                .unwrap_or_default();
             runtime_classes.retain(|class| unspared.contains(class));
         }
-        let is_current = |expression: &str| {
-            let asks_by_name = expression
-                .rsplit_once(OR_HAS_CLASS)
-                .map(|(asks_by_name, _)| asks_by_name);
-            asks_by_name
-                == configuration
-                    .annotations()
-                    .get(ASKS_BY_NAME)
-                    .map(String::as_str)
-        };
         Self {
-            has_outdated_condition: sparing(configuration)
-                .is_some_and(|expression| !is_current(expression)),
             resource_prefixes: listed(configuration, "resource-prefixes"),
             device_class_prefixes: listed(configuration, "device-class-prefixes"),
             runtime_classes,
+            has_outdated_condition,
         }
     }
 
@@ -79,25 +76,25 @@ impl Interception {
 
 /// The path at which the API server calls a webhook.
 pub fn webhook_path(target: &WebhookClientConfig) -> String {
-    let in_service = target
+    let path = match target
         .service
         .as_ref()
-        .and_then(|service| service.path.clone());
-    let in_url = || {
-        Some(
-            target
-                .url
-                .as_ref()?
-                .parse::<hyper::Uri>()
-                .ok()?
-                .path()
-                .to_owned(),
-        )
+        .and_then(|service| service.path.clone())
+    {
+        Some(path) => Some(path),
+        None => webhook_url(target).map(|url| url.path().to_owned()),
     };
-    in_service
-        .or_else(in_url)
-        .filter(|path| !path.is_empty())
+    path.filter(|path| !path.is_empty())
         .unwrap_or_else(|| "/".to_owned())
+}
+
+/// The host at which the API server calls a webhook.
+pub fn webhook_host(target: &WebhookClientConfig) -> Option<String> {
+    if let Some(service) = &target.service {
+        return Some(format!("{}.{}.svc", service.name, service.namespace));
+    }
+    let url = webhook_url(target)?;
+    Some(url.host()?.trim_matches(['[', ']']).to_owned())
 }
 
 pub fn can_spare_runtime_classes(configuration: &ValidatingWebhookConfiguration) -> bool {
@@ -115,12 +112,10 @@ pub fn spare_runtime_classes_but(
     let mut classes = listed(configuration, "runtime-classes");
     classes.retain(|class| charged.contains(class));
     let expression = format!("{asks_by_name}{OR_HAS_CLASS}{}", serde_json::json!(classes));
-    for webhook in configuration
-        .webhooks
-        .iter_mut()
-        .flatten()
-        .filter(|webhook| webhook.name == POD_WEBHOOK)
-    {
+    for webhook in configuration.webhooks.iter_mut().flatten() {
+        if webhook.name != POD_WEBHOOK {
+            continue;
+        }
         let conditions = webhook.match_conditions.get_or_insert_default();
         match conditions
             .iter_mut()
@@ -136,46 +131,33 @@ pub fn spare_runtime_classes_but(
 }
 
 pub fn spare_no_runtime_class(configuration: &mut ValidatingWebhookConfiguration) {
-    for conditions in configuration
-        .webhooks
-        .iter_mut()
-        .flatten()
-        .filter_map(|webhook| webhook.match_conditions.as_mut())
-    {
-        conditions.retain(|condition| condition.name != SPARING);
+    for webhook in configuration.webhooks.iter_mut().flatten() {
+        if let Some(conditions) = &mut webhook.match_conditions {
+            conditions.retain(|condition| condition.name != SPARING);
+        }
     }
 }
 
 /// The controller's condition, if the configuration has it.
-fn sparing(configuration: &ValidatingWebhookConfiguration) -> Option<&str> {
-    let mut conditions = configuration
-        .webhooks
-        .iter()
-        .flatten()
-        .flat_map(|webhook| webhook.match_conditions.iter().flatten());
-    Some(
-        &conditions
-            .find(|condition| condition.name == SPARING)?
-            .expression,
-    )
+fn sparing_expression(configuration: &ValidatingWebhookConfiguration) -> Option<&str> {
+    let webhooks = configuration.webhooks.iter().flatten();
+    let mut conditions = webhooks.flat_map(|webhook| webhook.match_conditions.iter().flatten());
+    let sparing = conditions.find(|condition| condition.name == SPARING)?;
+    Some(&sparing.expression)
 }
 
-fn unspared_runtime_classes(configuration: &ValidatingWebhookConfiguration) -> Option<Vec<String>> {
-    let classes = sparing(configuration)?
-        .rsplit_once(OR_HAS_CLASS)
-        .and_then(|(_, list)| serde_json::from_str(list).ok());
-    Some(classes.unwrap_or_default())
+fn webhook_url(target: &WebhookClientConfig) -> Option<hyper::Uri> {
+    target.url.as_ref()?.parse().ok()
 }
 
+/// The items of a list that the chart has written in an annotation.
 fn listed(configuration: &ValidatingWebhookConfiguration, annotation: &str) -> Vec<String> {
-    let text = configuration
-        .annotations()
-        .get(&format!("gpupact.internal/{annotation}"));
-    let items = text
-        .into_iter()
-        .flat_map(|text| text.split(','))
-        .map(str::trim);
-    items
+    let key = format!("gpupact.internal/{annotation}");
+    let Some(text) = configuration.annotations().get(&key) else {
+        return Vec::new();
+    };
+    text.split(',')
+        .map(str::trim)
         .filter(|item| !item.is_empty())
         .map(str::to_owned)
         .collect()

@@ -3,6 +3,7 @@
 mod claim;
 mod fraction;
 mod gate;
+mod gpu_pod;
 mod hardware;
 mod interception;
 mod name;
@@ -14,15 +15,16 @@ pub mod vendors;
 
 pub use claim::{Claim, DeviceClaim};
 pub use gate::{GATE, Gates, Group, gate_removal};
+pub use gpu_pod::GpuPod;
 pub use hardware::{Hardware, Node, device_classes};
 pub use interception::{
     CONFIGURATION, Interception, can_spare_runtime_classes, spare_no_runtime_class,
-    spare_runtime_classes_but, webhook_path,
+    spare_runtime_classes_but, webhook_host, webhook_path,
 };
 pub use name::{Kind, ObjectName};
 pub use object::Metadata;
 pub use placement::{Labels, Nodes};
-pub use pod::{GpuPod, Pod};
+pub use pod::Pod;
 pub use rates::{MAX_COST, Rates, resource_name};
 pub use vendors::GPU_RESOURCES;
 

@@ -39,28 +39,26 @@ impl<'a> ObjectName<'a> {
         }
     }
 
+    /// The reverse of [`Self::reserved`].
     pub fn parse(reserved: &'a PodName) -> Self {
         let (namespace, name) = reserved.as_str().split_once('/').unwrap_or_default();
-        let claim = name.strip_prefix("resourceclaims/").map(|name| Self {
-            kind: Kind::Claim,
-            namespace,
-            name,
-        });
-        claim.unwrap_or(Self::pod(namespace, name))
+        match name.strip_prefix("resourceclaims/") {
+            Some(name) => Self {
+                kind: Kind::Claim,
+                namespace,
+                name,
+            },
+            None => Self::pod(namespace, name),
+        }
     }
 
+    /// The name that its reservation has in a ledger.
     pub fn reserved(self) -> PodName {
-        let Self {
-            kind,
-            namespace,
-            name,
-        } = self;
-        let infix = if kind == Kind::Claim {
-            "resourceclaims/"
-        } else {
-            ""
+        let name = match self.kind {
+            Kind::Pod => format!("{}/{}", self.namespace, self.name),
+            Kind::Claim => format!("{}/resourceclaims/{}", self.namespace, self.name),
         };
-        format!("{namespace}/{infix}{name}").as_str().into()
+        name.as_str().into()
     }
 
     /// By a consistent read. A claim reads as a pod that has metadata and nothing else.

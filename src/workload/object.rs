@@ -5,10 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use serde::Deserialize;
 
+use super::gate::GROUP_SIZE;
 use crate::cluster::Identity;
 use crate::protocol::Second;
 
-/// The API server makes a name of so much of `generateName`, and five of these characters.
+/// The API server generates a name from at most this many bytes of `generateName`, followed by
+/// five characters of `SUFFIX_ALPHABET`.
 const LONGEST_STEM: usize = 58;
 const SUFFIX_ALPHABET: &str = "bcdfghjklmnpqrstvwxz2456789";
 
@@ -81,42 +83,34 @@ impl From<Option<String>> for Time {
 impl From<BTreeMap<String, String>> for Annotations {
     fn from(mut all: BTreeMap<String, String>) -> Self {
         let mut containers = BTreeSet::new();
-        for key in all
-            .keys()
-            .filter_map(|key| key.strip_prefix("nvidia.com/container."))
-        {
-            containers.extend(
-                key.strip_suffix(".gpu-memory.request")
-                    .or(key.strip_suffix(".gpu-memory.limit")),
-            );
+        for key in all.keys() {
+            if let Some(rest) = key.strip_prefix("nvidia.com/container.")
+                && let Some(container) = rest
+                    .strip_suffix(".gpu-memory.request")
+                    .or(rest.strip_suffix(".gpu-memory.limit"))
+            {
+                containers.insert(container);
+            }
         }
         Self {
             containers_with_gpu_memory: containers.len(),
             gpu_fraction: all.remove("gpu-fraction"),
             gpu_memory: all.remove("gpu-memory"),
             gpu_fraction_num_devices: all.remove("gpu-fraction-num-devices"),
-            group_size: all.remove("gpupact.internal/group-size"),
+            group_size: all.remove(GROUP_SIZE),
             extended_resource_claim: all.remove("resource.kubernetes.io/extended-resource-claim"),
         }
     }
 }
 
 impl From<Identity> for Metadata {
-    fn from(
-        Identity {
-            name,
-            namespace,
-            uid,
-            resource_version,
-            creation_timestamp,
-        }: Identity,
-    ) -> Self {
+    fn from(identity: Identity) -> Self {
         Self {
-            name,
-            namespace,
-            uid,
-            resource_version,
-            creation_timestamp: creation_timestamp.into(),
+            name: identity.name,
+            namespace: identity.namespace,
+            uid: identity.uid,
+            resource_version: identity.resource_version,
+            creation_timestamp: identity.creation_timestamp.into(),
             ..Self::default()
         }
     }
@@ -138,23 +132,27 @@ impl Metadata {
         writers.filter_map(|manager| manager.time.0).max()
     }
 
-    /// A generated name is all but never taken. A StatefulSet sets `generateName` too, and names the pod itself.
+    /// Whether the API server made the name up, so that another pod is very unlikely to have it.
+    /// `generateName` alone does not tell: a StatefulSet sets it too, and then names the pod itself.
     pub fn has_generated_name(&self) -> bool {
         let stem = &self.generate_name[..self.generate_name.floor_char_boundary(LONGEST_STEM)];
-        let suffix = self
-            .name
-            .strip_prefix(stem)
-            .filter(|suffix| !stem.is_empty() && suffix.len() == 5);
-        // One of digits alone could be an ordinal.
-        suffix.is_some_and(|suffix| {
-            suffix.chars().all(|c| SUFFIX_ALPHABET.contains(c)) && suffix.parse::<u32>().is_err()
-        })
+        let Some(suffix) = self.name.strip_prefix(stem) else {
+            return false;
+        };
+        let may_be_ordinal = suffix.parse::<u32>().is_ok();
+        !stem.is_empty()
+            && suffix.len() == 5
+            && suffix.chars().all(|c| SUFFIX_ALPHABET.contains(c))
+            && !may_be_ordinal
     }
 }
 
-/// Each key in the text of an object that cannot be read, at any depth, with the string or number after it.
-/// It takes every quote for a boundary, so a string's content can add pairs and cannot hide any.
-pub(super) fn pairs(text: &str) -> impl Iterator<Item = (&str, &str)> {
+/// Each key in the JSON of an object that cannot be read, at any depth, with the string or number
+/// after it.
+///
+/// Escapes are ignored, so a string that itself holds JSON can yield pairs that are not there. That
+/// errs on the safe side: what a tenant writes can add to the charge, but can hide no real pair.
+pub(super) fn raw_pairs(text: &str) -> impl Iterator<Item = (&str, &str)> {
     text.match_indices("\":").map(|(at, _)| {
         let key = text[..at].rsplit('"').next().unwrap_or_default();
         let rest = &text[at + 2..];

@@ -1,5 +1,6 @@
 //! Where a pod runs or may come to run, for a quota that counts only some nodes.
 
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -26,8 +27,8 @@ pub(super) struct NodeScope {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Placement {
     node: Option<Box<str>>,
-    /// Any one of these will do. None means any node.
-    terms: Box<[Term]>,
+    /// A node that suits any one of these will do. If there are none, every node will.
+    terms: Box<[SelectorTerm]>,
     /// Its terms were too many to keep, so it may ask for any node.
     unbounded: bool,
 }
@@ -35,12 +36,12 @@ pub struct Placement {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub(super) struct NodeSelector {
-    node_selector_terms: Vec<Term>,
+    node_selector_terms: Vec<SelectorTerm>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-struct Term {
+struct SelectorTerm {
     match_expressions: Vec<Requirement>,
     /// The only field is the node's name.
     match_fields: Vec<Requirement>,
@@ -56,11 +57,15 @@ struct Requirement {
 
 impl Placement {
     pub(super) fn new(node: &str, labels: &Labels, affinity: Option<&NodeSelector>) -> Self {
-        let node = (!node.is_empty()).then(|| node.into());
+        let node = if node.is_empty() {
+            None
+        } else {
+            Some(node.into())
+        };
         let terms = affinity
             .map(|affinity| affinity.node_selector_terms.as_slice())
             .unwrap_or_default();
-        let values = terms.iter().map(Term::size).sum::<usize>()
+        let values = terms.iter().map(SelectorTerm::size).sum::<usize>()
             + labels.len().saturating_mul(terms.len().max(1));
         if values > MOST_VALUES {
             return Self {
@@ -69,17 +74,19 @@ impl Placement {
                 unbounded: true,
             };
         }
+        // A node must have the `nodeSelector`'s labels whichever term it suits, so each gets them.
         let mut terms = terms.to_vec();
         if terms.is_empty() && !labels.is_empty() {
-            terms.push(Term::default());
+            terms.push(SelectorTerm::default());
         }
         for term in &mut terms {
-            term.match_expressions
-                .extend(labels.iter().map(|(key, value)| Requirement {
+            for (key, value) in labels {
+                term.match_expressions.push(Requirement {
                     key: key.clone(),
                     operator: "In".to_owned(),
                     values: vec![value.clone()],
-                }));
+                });
+            }
         }
         Self {
             node,
@@ -90,29 +97,35 @@ impl Placement {
 
     /// Whether it is on a node of `scope` or, with no known node yet, may come to be.
     pub(super) fn falls_under(&self, scope: &NodeScope, nodes: &Nodes) -> bool {
-        let NodeScope {
-            selector,
-            scales_from_zero,
-        } = scope;
         if let Some(labels) = self.node.as_deref().and_then(|name| nodes.get(name)) {
-            return selector.matches(labels);
+            return scope.selector.matches(labels);
         }
-        let could_go_to = |(name, labels): (&String, &Arc<Labels>)| {
-            selector.matches(labels)
-                && (self.terms.is_empty()
-                    || self.terms.iter().any(|term| term.admits(name, labels)))
-        };
-        // An autoscaler may bring such a node, though the site has none yet.
-        let could_bring =
-            |term: &Term| (*scales_from_zero || term.names(selector)) && term.allows(selector);
         self.unbounded
-            || (*scales_from_zero && self.terms.is_empty())
-            || self.terms.iter().any(could_bring)
-            || nodes.iter().any(could_go_to)
+            || self.could_get_new_node(scope)
+            || nodes
+                .iter()
+                .any(|(name, labels)| scope.selector.matches(labels) && self.admits(name, labels))
+    }
+
+    /// Whether an autoscaler might bring a node of `scope` for it, though the site has none yet.
+    /// We expect that for a pod that asks for such a node by its labels. At a site that scales from
+    /// zero, we expect it for every pod that does not rule such a node out.
+    fn could_get_new_node(&self, scope: &NodeScope) -> bool {
+        if self.terms.is_empty() {
+            return scope.scales_from_zero;
+        }
+        self.terms.iter().any(|term| {
+            (scope.scales_from_zero || term.asks_for_label_of(&scope.selector))
+                && term.is_compatible_with(&scope.selector)
+        })
+    }
+
+    fn admits(&self, name: &String, labels: &Labels) -> bool {
+        self.terms.is_empty() || self.terms.iter().any(|term| term.admits(name, labels))
     }
 }
 
-impl Term {
+impl SelectorTerm {
     fn admits(&self, name: &String, labels: &Labels) -> bool {
         self.match_expressions
             .iter()
@@ -131,7 +144,7 @@ impl Term {
     }
 
     /// Whether it asks for a value of a label that `selector` looks at.
-    fn names(&self, selector: &LabelSelector) -> bool {
+    fn asks_for_label_of(&self, selector: &LabelSelector) -> bool {
         let mut asked = self
             .match_expressions
             .iter()
@@ -140,7 +153,11 @@ impl Term {
     }
 
     /// Whether some node could suit both it and `selector`.
-    fn allows(&self, selector: &LabelSelector) -> bool {
+    ///
+    /// Labels are independent of each other, so each that `selector` looks at is judged alone. The
+    /// values worth trying are those that either side lists, one that neither lists, and none.
+    fn is_compatible_with(&self, selector: &LabelSelector) -> bool {
+        let unlisted = "\0".to_owned();
         for key in selector.keys() {
             let requirements = || {
                 self.match_expressions
@@ -154,13 +171,8 @@ impl Term {
             let listed = requirements()
                 .flat_map(|requirement| &requirement.values)
                 .chain(selector.values(key));
-            let another = "\0".to_owned();
-            if !listed
-                .chain([&another])
-                .map(Some)
-                .chain([None])
-                .any(suits_both)
-            {
+            let mut candidates = listed.map(Some).chain([Some(&unlisted), None]);
+            if !candidates.any(suits_both) {
                 return false;
             }
         }
@@ -170,20 +182,19 @@ impl Term {
 
 impl Requirement {
     fn holds(&self, value: Option<&String>) -> bool {
-        let numbers = || {
-            Some((
-                value?.parse::<i64>().ok()?,
-                self.values.first()?.parse::<i64>().ok()?,
-            ))
+        let order = || {
+            let number: i64 = value?.parse().ok()?;
+            let bound: i64 = self.values.first()?.parse().ok()?;
+            Some(number.cmp(&bound))
         };
         match self.operator.as_str() {
             "In" => value.is_some_and(|value| self.values.contains(value)),
             "NotIn" => value.is_none_or(|value| !self.values.contains(value)),
             "Exists" => value.is_some(),
             "DoesNotExist" => value.is_none(),
-            "Gt" => numbers().is_some_and(|(value, bound)| value > bound),
-            "Lt" => numbers().is_some_and(|(value, bound)| value < bound),
-            // One of a later Kubernetes: the pod may land anywhere.
+            "Gt" => order() == Some(Ordering::Greater),
+            "Lt" => order() == Some(Ordering::Less),
+            // An operator of a later Kubernetes: the pod may land anywhere.
             _ => true,
         }
     }
@@ -223,48 +234,28 @@ mod tests {
 
     #[test]
     fn an_unbound_pod_counts_if_it_asks_for_such_a_node_or_could_get_one() {
-        let both = ["h100", "orin"];
-        assert!(counts("", json!({}), None, &both) && !counts("", json!({}), None, &["orin"]));
-        assert!(
-            counts("", json!({"model": "h100"}), None, &[])
-                && !counts("", json!({"model": "orin"}), None, &both)
-        );
-        assert!(counts(
-            "",
-            json!({}),
-            Some(("model", "In", &both)),
-            &["orin"]
-        ));
-        assert!(!counts(
-            "",
-            json!({"model": "orin"}),
-            Some(("model", "In", &both)),
-            &both
-        ));
-        assert!(!counts(
-            "",
-            json!({}),
-            Some(("model", "NotIn", &["h100"])),
-            &both
-        ));
-        assert!(!counts(
-            "",
-            json!({}),
-            Some(("model", "Exists", &[])),
-            &["orin"]
-        ));
-        assert!(counts(
-            "",
-            json!({}),
-            Some(("memory", "Gt", &["40"])),
-            &both
-        ));
-        assert!(!counts(
-            "",
-            json!({}),
-            Some(("memory", "Lt", &["40"])),
-            &both
-        ));
+        let both = &["h100", "orin"][..];
+        let orin = &["orin"][..];
+        for (labels, expression, site, expected) in [
+            (json!({}), None, both, true),
+            (json!({}), None, orin, false),
+            (json!({"model": "h100"}), None, &[], true),
+            (json!({"model": "orin"}), None, both, false),
+            (json!({}), Some(("model", "In", both)), orin, true),
+            (
+                json!({"model": "orin"}),
+                Some(("model", "In", both)),
+                both,
+                false,
+            ),
+            (json!({}), Some(("model", "NotIn", &["h100"])), both, false),
+            (json!({}), Some(("model", "Exists", &[])), orin, false),
+            (json!({}), Some(("memory", "Gt", &["40"])), both, true),
+            (json!({}), Some(("memory", "Lt", &["40"])), both, false),
+        ] {
+            let case = format!("{labels} {expression:?} {site:?}");
+            assert_eq!(counts("", labels, expression, site), expected, "{case}");
+        }
     }
 
     #[test]

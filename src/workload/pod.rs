@@ -5,37 +5,12 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 use super::claim::ALL;
-use super::object::{Time, pairs};
+use super::object::{Time, raw_pairs};
 use super::placement::{Labels, NodeSelector, Placement};
-use super::{GATE, Gates, Group, Metadata, fraction};
+use super::{GATE, Gates, GpuPod, Group, Metadata, fraction};
 use crate::api::parse_quantity;
 use crate::cluster::{Identity, Object};
-use crate::protocol::{Gpus, Life, PodUid, Second};
-
-const DEVICE_NAMES_KEPT: usize = 32;
-
-/// A pod that may hold devices of any kind. Each quota decides which of them are GPUs.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct GpuPod {
-    pub uid: PodUid,
-    pub name: Box<str>,
-    pub created: Second,
-    /// Extended resources, with how many units of each.
-    pub(super) devices: Box<[(Box<str>, i64)]>,
-    /// What it asks for by annotation.
-    pub fraction: Gpus,
-    pub(super) runtime_class: Option<Box<str>>,
-    pub(super) placement: Placement,
-    pub bound: Option<Second>,
-    pub life: Life,
-    pub succeeded: bool,
-    pub gates: Gates,
-    pub group: Option<Box<Group>>,
-    /// The claim that the scheduler has made for its extended resources.
-    pub extended_claim: Option<Box<str>>,
-    /// It could not be read, and the rest is the worst that its text allows.
-    pub unreadable: bool,
-}
+use crate::protocol::{Life, Second};
 
 /// The parts of a pod that matter here. The rest is never parsed.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -138,26 +113,6 @@ struct Terminated {
     finished_at: Time,
 }
 
-impl GpuPod {
-    /// A tenant can invent names of resources by the thousand. Of so many, only those are kept that `matters` picks.
-    pub fn shed_devices(&mut self, matters: impl Fn(&str) -> bool) {
-        if self.devices.len() > DEVICE_NAMES_KEPT {
-            self.devices = std::mem::take(&mut self.devices)
-                .into_iter()
-                .filter(|(name, _)| matters(name))
-                .collect();
-        }
-    }
-
-    /// Whether a scheduler could be making a claim for its extended resources just now.
-    pub fn awaits_claim(&self) -> bool {
-        self.extended_claim.is_none()
-            && self.bound.is_none()
-            && self.life == Life::Live
-            && !self.gates.any()
-    }
-}
-
 impl Object for Pod {
     fn version(&self) -> &str {
         &self.metadata.resource_version
@@ -167,11 +122,13 @@ impl Object for Pod {
         self.may_hold()
     }
 
-    /// A pod that runs until it is deleted, with every amount that its text has beside a resource's name.
+    /// Takes a pod that cannot be read at its worst: it runs until it is deleted, and holds every
+    /// amount that stands beside a resource's name anywhere in its text.
     fn stand_in(identity: Identity, text: &str) -> Option<Self> {
-        let (mut spec, mut annotations) = (Spec::default(), BTreeMap::new());
+        let mut spec = Spec::default();
+        let mut annotations = BTreeMap::new();
         let mut units = BTreeMap::<&str, i64>::new();
-        for (key, value) in pairs(text) {
+        for (key, value) in raw_pairs(text) {
             if key == "runtimeClassName" {
                 spec.runtime_class_name = Some(value.to_owned());
             } else if key.starts_with("gpu-") || key.starts_with("nvidia.com/container.") {
@@ -181,10 +138,9 @@ impl Object for Pod {
                 *sum = sum.saturating_add(whole_units(value).unwrap_or(ALL));
             }
         }
-        spec.overhead = units
-            .into_iter()
-            .map(|(name, sum)| (name.to_owned(), sum.to_string()))
-            .collect();
+        for (name, sum) in units {
+            spec.overhead.insert(name.to_owned(), sum.to_string());
+        }
         let mut metadata = Metadata::from(identity);
         metadata.annotations = annotations.into();
         Some(Self {
@@ -199,13 +155,18 @@ impl Object for Pod {
 impl Pod {
     /// Nothing, if no quota could charge it and it does not wait for us.
     pub fn gpu_pod(&self) -> Option<GpuPod> {
+        if !self.may_hold() {
+            return None;
+        }
         let Self {
             metadata,
             spec,
             status,
-            unreadable,
+            ..
         } = self;
-        self.may_hold().then(|| GpuPod {
+        let affinity = spec.affinity.node_affinity.required.as_ref();
+        let extended_claim = &status.extended_resource_claim_status;
+        Some(GpuPod {
             uid: metadata.uid.as_str().into(),
             name: metadata.name.as_str().into(),
             created: metadata.creation_timestamp.0.unwrap_or_default(),
@@ -213,23 +174,16 @@ impl Pod {
                 .devices()
                 .map(|(name, units)| (name.into(), units))
                 .collect(),
-            fraction: fraction::read(&metadata.annotations).0,
+            fraction: fraction::read(&metadata.annotations).cost,
             runtime_class: spec.runtime_class_name.as_deref().map(Into::into),
-            placement: Placement::new(
-                &spec.node_name,
-                &spec.node_selector,
-                spec.affinity.node_affinity.required.as_ref(),
-            ),
-            bound: self.bound(),
+            placement: Placement::new(&spec.node_name, &spec.node_selector, affinity),
+            bound: self.bound_at(),
             life: self.life(),
             succeeded: status.phase == "Succeeded",
             gates: self.gates(),
             group: Group::of(metadata).ok().flatten().map(Box::new),
-            extended_claim: status
-                .extended_resource_claim_status
-                .resource_claim_name
-                .clone(),
-            unreadable: *unreadable,
+            extended_claim: extended_claim.resource_claim_name.clone(),
+            unreadable: self.unreadable,
         })
     }
 
@@ -241,14 +195,14 @@ impl Pod {
         }
     }
 
-    /// Kubernetes lets no such pod have a gate.
+    /// Kubernetes allows no scheduling gate on a pod that does.
     pub fn names_its_node(&self) -> bool {
         !self.spec.node_name.is_empty()
     }
 
     /// Why its cost cannot be told.
     pub fn flaw(&self) -> Option<String> {
-        fraction::read(&self.metadata.annotations).1
+        fraction::read(&self.metadata.annotations).flaw
     }
 
     /// Why its group cannot be told.
@@ -259,44 +213,45 @@ impl Pod {
     fn may_hold(&self) -> bool {
         let asks = self.spec.devices().next().is_some()
             || self.spec.runtime_class_name.is_some()
-            || fraction::read(&self.metadata.annotations).0.is_positive();
+            || fraction::read(&self.metadata.annotations)
+                .cost
+                .is_positive();
         (asks && !self.is_kai_reservation()) || self.gates().ours
     }
 
-    /// KAI holds each shared GPU with a pod of its own, and the pods that share it are charged already. It is
-    /// known by its namespace, as a tenant can copy all else.
+    /// KAI holds each shared GPU with a reservation pod. The pods that share the GPU are charged
+    /// already, so that one is not. Only its namespace proves what it is: a tenant can copy the rest.
     fn is_kai_reservation(&self) -> bool {
         self.metadata.namespace == "kai-resource-reservation"
             && self.metadata.name.starts_with("gpu-reservation-")
     }
 
-    /// A pod that was created with its node has no condition to say when.
-    fn bound(&self) -> Option<Second> {
+    /// When it was bound to a node. A pod that was created with its node has no condition to say
+    /// when, and one that cannot be read may have a node, so both are bound from their creation.
+    fn bound_at(&self) -> Option<Second> {
+        if !self.names_its_node() && !self.unreadable {
+            return None;
+        }
         let scheduled = self
             .status
             .conditions
             .iter()
             .find(|condition| condition.r#type == "PodScheduled" && condition.status == "True");
-        let time = scheduled
+        scheduled
             .and_then(|condition| condition.last_transition_time.0)
-            .or(self.metadata.creation_timestamp.0);
-        time.filter(|_| self.names_its_node() || self.unreadable)
+            .or(self.metadata.creation_timestamp.0)
     }
 
     fn life(&self) -> Life {
-        let Self {
-            metadata, status, ..
-        } = self;
-        if matches!(status.phase.as_str(), "Succeeded" | "Failed") {
-            return Life::Finished(status.finished_at());
+        if matches!(self.status.phase.as_str(), "Succeeded" | "Failed") {
+            return Life::Finished(self.status.finished_at());
         }
-        match (
-            metadata.deletion_timestamp.0,
-            metadata.deletion_grace_period_seconds,
-        ) {
-            (Some(deletion), Some(grace)) => Life::Until(deletion.saturating_add(grace)),
-            _ => Life::Live,
+        if let Some(deletion) = self.metadata.deletion_timestamp.0
+            && let Some(grace) = self.metadata.deletion_grace_period_seconds
+        {
+            return Life::Until(deletion.saturating_add(grace));
         }
+        Life::Live
     }
 }
 
@@ -304,31 +259,33 @@ impl Spec {
     /// For each extended resource, the most that runs at once: the containers with all sidecars, or
     /// an init container with the sidecars listed before it.
     fn devices(&self) -> impl Iterator<Item = (&str, i64)> {
-        let (mut running, mut peak) = (BTreeMap::<&str, i64>::new(), BTreeMap::<&str, i64>::new());
-        let stays = self
+        let mut running = BTreeMap::<&str, i64>::new();
+        let mut peaks = BTreeMap::<&str, i64>::new();
+        // Containers start in this order. An init container ends before the next one starts,
+        // unless it is a sidecar.
+        for (place, container) in self
             .init_containers
             .iter()
-            .map(|init| (init, init.restart_policy == "Always"));
-        for (container, stays) in
-            stays.chain(self.containers.iter().map(|container| (container, true)))
+            .chain(&self.containers)
+            .enumerate()
         {
+            let is_init = place < self.init_containers.len();
+            let keeps_running = !is_init || container.restart_policy == "Always";
             for (name, units) in container.requests() {
-                let (running, peak) = (
-                    running.entry(name).or_default(),
-                    peak.entry(name).or_default(),
-                );
+                let running = running.entry(name).or_default();
                 let together = running.saturating_add(units);
-                *peak = together.max(*peak);
-                if stays {
+                if keeps_running {
                     *running = together;
                 }
+                let peak = peaks.entry(name).or_default();
+                *peak = together.max(*peak);
             }
         }
         for (name, units) in extended(&self.overhead) {
-            let peak = peak.entry(name).or_default();
+            let peak = peaks.entry(name).or_default();
             *peak = peak.saturating_add(units);
         }
-        peak.into_iter().filter(|(_, units)| *units > 0)
+        peaks.into_iter().filter(|(_, units)| *units > 0)
     }
 }
 
@@ -356,7 +313,8 @@ impl Status {
     }
 }
 
-/// The API server sends only whole numbers of these. Were one not valid, it must not come free.
+/// The extended resources among `amounts`. The API server sends only whole numbers of them. Should
+/// an amount be unreadable all the same, it is taken as the largest, so that it is not free.
 fn extended(amounts: &Amounts) -> impl Iterator<Item = (&str, i64)> {
     let amounts = amounts.iter().filter(|(name, _)| name.contains('/'));
     amounts.map(|(name, amount)| (name.as_str(), whole_units(amount).unwrap_or(i64::MAX)))
@@ -373,6 +331,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
+    use crate::protocol::Gpus;
     use crate::workload::{MAX_COST, Nodes, Rates};
 
     fn pod(value: Value) -> Pod {

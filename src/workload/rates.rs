@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::claim::DeviceOption;
 use super::placement::{NodeScope, Placement};
 use super::{DeviceClaim, GpuPod, Labels, Nodes, vendors};
 use crate::api::{GpuQuotaSpec, LabelSelector, Quantity};
@@ -49,14 +50,14 @@ impl Rates {
     }
 
     pub fn counts(&self, resource: &str) -> bool {
-        self.resource(resource, 1).is_positive()
+        self.resource_cost(resource, 1).is_positive()
     }
 
     pub fn counts_class(&self, class: &str) -> bool {
-        self.class(class).is_positive()
+        self.class_rate(class).is_positive()
     }
 
-    /// Whether the quota has a rate of its own for it, be that 0.
+    /// Whether the quota has a rate of its own for it, even a rate of 0.
     pub fn overrides(&self, resource: &str) -> bool {
         self.resources.contains_key(resource)
     }
@@ -77,28 +78,14 @@ impl Rates {
 
     /// What a pod holds once it has no gate.
     pub fn cost(&self, pod: &GpuPod, nodes: &Nodes) -> Gpus {
-        let asked = pod
+        let by_resource = pod
             .devices
             .iter()
-            .map(|(resource, units)| self.resource(resource, *units));
-        let asked = asked.sum::<Gpus>() + pod.fraction;
-        let by_runtime = || {
-            // Slices that this quota leaves to another are still how the pod gets its GPU.
-            let alone = !pod
-                .devices
-                .iter()
-                .any(|(resource, _)| Self::default().counts(resource));
-            pod.runtime_class
-                .as_deref()
-                .filter(|_| alone)
-                .and_then(|class| self.runtime_classes.get(class))
-                .copied()
-        };
-        let cost = if asked.is_positive() {
-            asked
-        } else {
-            by_runtime().unwrap_or_default()
-        };
+            .map(|(resource, units)| self.resource_cost(resource, *units));
+        let mut cost = by_resource.sum::<Gpus>() + pod.fraction;
+        if !cost.is_positive() {
+            cost = self.runtime_class_cost(pod);
+        }
         if cost.is_positive() && self.covers(&pod.placement, nodes) {
             cost.min(MAX_COST)
         } else {
@@ -108,29 +95,29 @@ impl Rates {
 
     /// The pod as the protocol counts it, if it holds anything.
     pub fn count(&self, pod: &GpuPod, nodes: &Nodes) -> Option<Pod> {
-        let gpus =
-            Some(self.cost(pod, nodes)).filter(|gpus| gpus.is_positive() && !pod.gates.any())?;
+        let gpus = self.cost(pod, nodes);
+        if !gpus.is_positive() || pod.gates.any() {
+            return None;
+        }
         Some(Pod {
             life: pod.life,
             ..Pod::live(pod.uid.clone(), gpus, pod.bound)
         })
     }
 
-    /// What a claim holds: its worst case, on any node, as it can be allocated anew without being admitted again.
-    /// `prepaid` is what the pod that it stands for is charged.
+    /// What a claim holds: the dearest option of each request, on any node. It holds its worst case
+    /// because it can be freed and allocated anew without passing the webhook again.
+    ///
+    /// If the claim only stands for a pod's extended resources, `prepaid` is what that pod is
+    /// charged already.
     pub fn claim_cost(&self, claim: &DeviceClaim, prepaid: Gpus, nodes: &Nodes) -> Gpus {
-        let dearest = |options: &Vec<(String, i64)>| {
-            options
-                .iter()
-                .map(|(class, count)| times(self.class(class), *count))
-                .max()
-        };
-        let worst: Gpus = claim.requests.iter().filter_map(dearest).sum();
-        if self.covers(&Placement::default(), nodes) {
-            worst.above(prepaid).min(MAX_COST)
-        } else {
-            Gpus::ZERO
+        if !self.covers(&Placement::default(), nodes) {
+            return Gpus::ZERO;
         }
+        let cost = |option: &DeviceOption| times(self.class_rate(&option.class), option.count);
+        let dearest = |options: &Vec<DeviceOption>| options.iter().map(cost).max();
+        let worst: Gpus = claim.requests.iter().filter_map(dearest).sum();
+        worst.above(prepaid).min(MAX_COST)
     }
 
     /// The claim as the protocol counts it: one entry that holds share, and one that bills its allocation.
@@ -141,33 +128,50 @@ impl Rates {
         nodes: &Nodes,
     ) -> impl Iterator<Item = Pod> + use<> {
         let gpus = self.claim_cost(claim, prepaid, nodes);
-        let held = match claim.unreadable {
-            true => Pod::live(claim.uid.clone(), gpus, Some(claim.created)),
-            false => Pod {
+        let held = if claim.unreadable {
+            // Its allocation is unknown, so its worst case is billed too.
+            Pod::live(claim.uid.clone(), gpus, Some(claim.created))
+        } else {
+            Pod {
                 billed: Gpus::ZERO,
                 ..Pod::live(claim.uid.clone(), gpus, None)
-            },
+            }
         };
-        let allocation = claim
-            .allocation
-            .as_ref()
-            .filter(|allocation| self.covers(&allocation.placement, nodes));
-        let billed = allocation.map(|allocation| Pod {
+        std::iter::once(held)
+            .chain(self.count_allocation(claim, prepaid, nodes))
+            .filter(|entry| (entry.gpus + entry.billed).is_positive())
+    }
+
+    fn count_allocation(&self, claim: &DeviceClaim, prepaid: Gpus, nodes: &Nodes) -> Option<Pod> {
+        let allocation = claim.allocation.as_ref()?;
+        if !self.covers(&allocation.placement, nodes) {
+            return None;
+        }
+        let rates = allocation
+            .classes
+            .iter()
+            .map(|class| self.class_rate(class));
+        Some(Pod {
             uid: format!("{}/allocation", claim.uid).as_str().into(),
             gpus: Gpus::ZERO,
-            billed: allocation
-                .classes
-                .iter()
-                .map(|class| self.class(class))
-                .sum::<Gpus>()
-                .above(prepaid)
-                .min(MAX_COST),
+            billed: rates.sum::<Gpus>().above(prepaid).min(MAX_COST),
             bound: allocation.since,
             life: Life::Live,
-        });
-        std::iter::once(held)
-            .chain(billed)
-            .filter(|entry| (entry.gpus + entry.billed).is_positive())
+        })
+    }
+
+    /// A runtime class is charged only to a pod that gets its GPU in no other way. So it is not
+    /// charged if the pod asks for any GPU of the built-in table, even for one that this quota
+    /// rates at 0 and leaves to another quota.
+    fn runtime_class_cost(&self, pod: &GpuPod) -> Gpus {
+        let Some(class) = pod.runtime_class.as_deref() else {
+            return Gpus::ZERO;
+        };
+        let built_in = Self::default();
+        if pod.devices.iter().any(|(name, _)| built_in.counts(name)) {
+            return Gpus::ZERO;
+        }
+        self.runtime_classes.get(class).copied().unwrap_or_default()
     }
 
     fn covers(&self, placement: &Placement, nodes: &Nodes) -> bool {
@@ -176,32 +180,28 @@ impl Rates {
             .is_none_or(|scope| placement.falls_under(scope, nodes))
     }
 
-    fn class(&self, name: &str) -> Gpus {
+    fn class_rate(&self, name: &str) -> Gpus {
         self.device_classes
             .get(name)
             .copied()
             .unwrap_or_else(|| vendors::class_rate(name))
     }
 
-    fn resource(&self, name: &str, units: i64) -> Gpus {
+    fn resource_cost(&self, name: &str, units: i64) -> Gpus {
         if let Some(rate) = self.resources.get(name) {
             times(*rate, units)
         } else if let Some(class) = name.strip_prefix(CLASS_AS_RESOURCE) {
-            times(self.class(class), units)
+            times(self.class_rate(class), units)
+        } else if name == vendors::MEMORY_OF_ONE_GPU {
+            vendors::resource_rate(name)
         } else {
-            times(
-                vendors::resource_rate(name),
-                if name == vendors::MEMORY_OF_ONE_GPU {
-                    1
-                } else {
-                    units
-                },
-            )
+            times(vendors::resource_rate(name), units)
         }
     }
 }
 
-/// People write `requests.nvidia.com/gpu`, as a ResourceQuota needs. It must not mean "unlimited".
+/// The resource that a key of a quota's `resources` means. People write `requests.nvidia.com/gpu`,
+/// as a ResourceQuota needs, and that must not be taken for another resource and limit nothing.
 pub fn resource_name(written: &str) -> &str {
     written
         .strip_prefix("requests.")
@@ -221,8 +221,9 @@ mod tests {
     use crate::workload::{self, Claim};
 
     fn rates(mut spec: Value) -> Rates {
-        (spec["limit"], spec["home"], spec["namespaceSelector"]) =
-            (json!(1), json!("a"), json!({}));
+        spec["limit"] = json!(1);
+        spec["home"] = json!("a");
+        spec["namespaceSelector"] = json!({});
         Rates::of(&from_value(spec).unwrap(), "a")
     }
 

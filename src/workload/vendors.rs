@@ -16,7 +16,8 @@ const VOLCANO_RESOURCES: [&str; 3] = [
     "volcano.sh/gpu-number",
     MEMORY_OF_ONE_GPU,
 ];
-/// It counts MiB, all on one card. What part of the card that is depends on the node.
+/// Its units are MiB, all on one card. What part of the card they are depends on the node, so any
+/// amount is charged as one GPU.
 pub(super) const MEMORY_OF_ONE_GPU: &str = "volcano.sh/gpu-memory";
 const GPU_CLASSES: [&str; 8] = [
     "gpu.nvidia.com",
@@ -118,23 +119,20 @@ pub fn whole_product(product: &str) -> &str {
         .map_or(product, |(card, _)| card)
 }
 
-/// `1g.10gb`, `1g.10gb.me`, or `1c.2g.20gb` for a part of an instance, which keeps all its memory.
+/// The part of a card that a MIG profile such as `1g.10gb` or `1g.10gb.me` takes. `1c.2g.20gb` is a
+/// part of a `2g.20gb` instance. It keeps all of that instance's memory, so it costs the same.
 fn mig_rate(profile: &str) -> Option<Gpus> {
     let slices = profile
         .split('.')
         .filter_map(|part| part.strip_suffix('g'))
         .find(|count| is_number(count))?;
-    let of = if PROFILES_OF_FOUR.iter().any(|known| profile.contains(known)) {
-        4
-    } else {
-        7
-    };
-    Some(Gpus::from_milli(
-        slices.parse::<i64>().ok()?.min(of) * 1000 / of,
-    ))
+    let slices: i64 = slices.parse().ok()?;
+    let is_of_four = PROFILES_OF_FOUR.iter().any(|known| profile.contains(known));
+    let per_card = if is_of_four { 4 } else { 7 };
+    Some(Gpus::from_milli(slices.min(per_card) * 1000 / per_card))
 }
 
-/// `cpx_nps4`
+/// The part of a card that a partition such as `cpx_nps4` takes.
 fn amd_rate(partition: &str) -> Option<Gpus> {
     let (mode, memory) = partition.split_once("_nps")?;
     let (_, parts) = AMD_PARTITIONS

@@ -1,0 +1,51 @@
+//! What is kept of a pod that may hold devices.
+
+use super::placement::Placement;
+use super::{Gates, Group};
+use crate::protocol::{Gpus, Life, PodUid, Second};
+
+const DEVICE_NAMES_KEPT: usize = 32;
+
+/// A pod that may hold devices of any kind. Each quota decides which of them are GPUs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct GpuPod {
+    pub uid: PodUid,
+    pub name: Box<str>,
+    pub created: Second,
+    /// Extended resources, with how many units of each.
+    pub(super) devices: Box<[(Box<str>, i64)]>,
+    /// What it asks for by annotation.
+    pub fraction: Gpus,
+    pub(super) runtime_class: Option<Box<str>>,
+    pub(super) placement: Placement,
+    pub bound: Option<Second>,
+    pub life: Life,
+    pub succeeded: bool,
+    pub gates: Gates,
+    pub group: Option<Box<Group>>,
+    /// The claim that the scheduler has made for its extended resources.
+    pub extended_claim: Option<Box<str>>,
+    /// It could not be read, and the rest is the worst that its text allows.
+    pub unreadable: bool,
+}
+
+impl GpuPod {
+    /// Bounds the memory that one pod takes, as a tenant can invent names of resources by the
+    /// thousand. A pod with many keeps only those for which `matters` is true.
+    pub fn shed_devices(&mut self, matters: impl Fn(&str) -> bool) {
+        if self.devices.len() > DEVICE_NAMES_KEPT {
+            self.devices = std::mem::take(&mut self.devices)
+                .into_iter()
+                .filter(|(name, _)| matters(name))
+                .collect();
+        }
+    }
+
+    /// Whether a scheduler could be making a claim for its extended resources just now.
+    pub fn awaits_claim(&self) -> bool {
+        self.extended_claim.is_none()
+            && self.bound.is_none()
+            && self.life == Life::Live
+            && !self.gates.any()
+    }
+}
