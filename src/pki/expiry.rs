@@ -17,7 +17,9 @@ impl Expiries {
     }
 
     pub(super) fn record(&self, name: &'static str, certificates: &[CertificateDer<'_>]) {
-        lock(&self.0).extend(first_expiry(certificates).map(|at| (name, at)));
+        if let Some(expiry) = first_expiry(certificates) {
+            lock(&self.0).insert(name, expiry);
+        }
     }
 }
 

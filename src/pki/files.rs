@@ -7,13 +7,23 @@ use std::time::Duration;
 use rustls::RootCertStore;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::WebPkiClientVerifier;
+use rustls::server::danger::ClientCertVerifier;
 use tokio::sync::watch;
 
-use super::PkiError;
+use super::{PkiError, provider};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-pub(super) type KeyPair = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
+pub(super) struct KeyPair {
+    pub chain: Vec<CertificateDer<'static>>,
+    pub key: PrivateKeyDer<'static>,
+}
+
+/// The files of a mounted TLS Secret.
+pub(super) fn paths_in(dir: &Path) -> Vec<PathBuf> {
+    Vec::from(["ca.crt", "tls.crt", "tls.key"].map(|file| dir.join(file)))
+}
 
 pub(super) fn key_pair(dir: &Path) -> Result<KeyPair, PkiError> {
     let path = dir.join("tls.key");
@@ -22,17 +32,26 @@ pub(super) fn key_pair(dir: &Path) -> Result<KeyPair, PkiError> {
         path,
         what: "private key",
     })?;
-    Ok((chain, key))
+    Ok(KeyPair { chain, key })
 }
 
 pub(super) fn roots(
     certificates: &[CertificateDer<'static>],
 ) -> Result<Arc<RootCertStore>, rustls::Error> {
     let mut roots = RootCertStore::empty();
-    certificates
-        .iter()
-        .try_for_each(|certificate| roots.add(certificate.clone()))?;
+    for certificate in certificates {
+        roots.add(certificate.clone())?;
+    }
     Ok(Arc::new(roots))
+}
+
+/// Accepts the clients whose certificates are signed by one of `bundle`.
+pub(super) fn client_verifier(
+    bundle: &[CertificateDer<'static>],
+) -> Result<Arc<dyn ClientCertVerifier>, rustls::Error> {
+    WebPkiClientVerifier::builder_with_provider(roots(bundle)?, provider())
+        .build()
+        .map_err(|error| rustls::Error::General(error.to_string()))
 }
 
 /// Loads now, and again whenever one of `paths` changes. A load that fails keeps the last good value.
@@ -80,6 +99,11 @@ pub fn parse_certificates(pem: &[u8]) -> Option<Vec<CertificateDer<'static>>> {
         .collect::<Result<Vec<_>, _>>()
         .ok()
         .filter(|all| !all.is_empty())
+}
+
+pub fn certificate_to_pem(certificate: &CertificateDer<'_>) -> String {
+    let config = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+    pem::encode_config(&pem::Pem::new("CERTIFICATE", certificate.to_vec()), config)
 }
 
 fn read(path: &Path) -> Result<Vec<u8>, PkiError> {

@@ -65,9 +65,7 @@ fn params(
 ) -> Result<CertificateParams, rcgen::Error> {
     let mut params = CertificateParams::new(hosts)?;
     params.distinguished_name.push(DnType::CommonName, name);
-    (params.not_before, params.not_after) = (
-        (SystemTime::now() - DAY).into(),
-        (SystemTime::now() + life).into(),
-    );
+    params.not_before = (SystemTime::now() - DAY).into();
+    params.not_after = (SystemTime::now() + life).into();
     Ok(params)
 }

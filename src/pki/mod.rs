@@ -7,13 +7,13 @@ mod peer;
 mod self_signed;
 mod webhook;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
 use rustls::crypto::CryptoProvider;
 
 pub use expiry::{Expiries, first_expiry};
-pub use files::parse_certificates;
+pub use files::{certificate_to_pem, parse_certificates};
 pub use issue::{DAY, Pair};
 pub use peer::{PeerTls, fingerprint, has_name, is_revoked, verify};
 pub use self_signed::SelfSigned;
@@ -30,6 +30,15 @@ pub enum PkiError {
     Pem { path: PathBuf, what: &'static str },
     #[error("the certificates in {} cannot be used: {problem}", dir.display())]
     Unusable { dir: PathBuf, problem: String },
+}
+
+impl PkiError {
+    fn unusable(dir: &Path, problem: impl ToString) -> Self {
+        Self::Unusable {
+            dir: dir.to_owned(),
+            problem: problem.to_string(),
+        }
+    }
 }
 
 /// ring, which kube uses too, and which cross-compiles without CMake.

@@ -1,61 +1,56 @@
 //! Mutual TLS between sites. A certificate stands for a site by having its name as a DNS name.
 
-use std::fmt::Write;
 use std::path::Path;
 use std::sync::Arc;
 
 use rustls::client::{Resumption, verify_server_name};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::server::{NoServerSessionStorage, ParsedCertificate, WebPkiClientVerifier};
+use rustls::server::{NoServerSessionStorage, ParsedCertificate};
 use rustls::version::TLS13;
 use rustls::{ClientConfig, ServerConfig};
 use tokio::sync::watch;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use super::{Expiries, PkiError, files, provider};
+use super::files::{self, KeyPair};
+use super::{Expiries, PkiError, provider};
 use crate::protocol::SiteName;
 
 #[derive(Clone)]
-pub struct PeerTls(watch::Receiver<(TlsAcceptor, TlsConnector)>);
+pub struct PeerTls(watch::Receiver<Configs>);
+
+struct Configs {
+    server: Arc<ServerConfig>,
+    client: Arc<ClientConfig>,
+}
 
 impl PeerTls {
     pub fn load(dir: &Path, site: &SiteName, expiries: Expiries) -> Result<Self, PkiError> {
-        let paths = ["ca.crt", "tls.crt", "tls.key"]
-            .map(|file| dir.join(file))
-            .to_vec();
-        let (dir, site) = (dir.to_owned(), site.clone());
-        files::reloading(paths, move || configure(&dir, &site, &expiries)).map(Self)
+        let paths = files::paths_in(dir);
+        let dir = dir.to_owned();
+        let site = site.clone();
+        files::reloading(paths, move || load_configs(&dir, &site, &expiries)).map(Self)
     }
 
     pub fn acceptor(&self) -> TlsAcceptor {
-        self.0.borrow().0.clone()
+        self.0.borrow().server.clone().into()
     }
 
     pub fn connector(&self) -> TlsConnector {
-        self.0.borrow().1.clone()
+        self.0.borrow().client.clone().into()
     }
 }
 
 pub fn has_name(certificate: &CertificateDer<'_>, name: &str) -> bool {
-    let (Ok(parsed), Ok(name)) = (
-        ParsedCertificate::try_from(certificate),
-        ServerName::try_from(name),
-    ) else {
+    let Ok(parsed) = ParsedCertificate::try_from(certificate) else {
         return false;
     };
-    verify_server_name(&parsed, &name).is_ok()
+    ServerName::try_from(name).is_ok_and(|name| verify_server_name(&parsed, &name).is_ok())
 }
 
 /// `sha256:` and 64 lower-case digits.
 pub fn fingerprint(certificate: &CertificateDer<'_>) -> String {
     let digest = ring::digest::digest(&ring::digest::SHA256, certificate);
-    digest
-        .as_ref()
-        .iter()
-        .fold("sha256:".to_owned(), |mut text, byte| {
-            _ = write!(text, "{byte:02x}");
-            text
-        })
+    format!("sha256:{}", data_encoding::HEXLOWER.encode(digest.as_ref()))
 }
 
 /// Fingerprints may be written in either case, with or without colons.
@@ -71,58 +66,45 @@ pub fn verify(
     chain: &[CertificateDer<'static>],
     bundle: &[CertificateDer<'static>],
 ) -> Result<(), rustls::Error> {
-    let verifier =
-        WebPkiClientVerifier::builder_with_provider(files::roots(bundle)?, provider()).build();
-    let verifier = verifier.map_err(|error| rustls::Error::General(error.to_string()))?;
+    let verifier = files::client_verifier(bundle)?;
     let (leaf, intermediates) = chain
         .split_first()
         .ok_or(rustls::Error::NoCertificatesPresented)?;
-    verifier
-        .verify_client_cert(leaf, intermediates, UnixTime::now())
-        .map(drop)
+    verifier.verify_client_cert(leaf, intermediates, UnixTime::now())?;
+    Ok(())
 }
 
-fn configure(
-    dir: &Path,
-    site: &SiteName,
-    expiries: &Expiries,
-) -> Result<(TlsAcceptor, TlsConnector), PkiError> {
-    let unusable = |problem: &dyn ToString| PkiError::Unusable {
-        dir: dir.to_owned(),
-        problem: problem.to_string(),
-    };
+fn load_configs(dir: &Path, site: &SiteName, expiries: &Expiries) -> Result<Configs, PkiError> {
     let bundle = files::certificates(&dir.join("ca.crt"))?;
-    let roots = files::roots(&bundle).map_err(|error| unusable(&error))?;
-    let (chain, key) = files::key_pair(dir)?;
-    if !chain
+    let pair = files::key_pair(dir)?;
+    if !pair
+        .chain
         .first()
         .is_some_and(|leaf| has_name(leaf, site.as_str()))
     {
-        return Err(unusable(&format!(
-            "tls.crt does not have this site's name, {site}, as a DNS name"
-        )));
+        let problem = format!("tls.crt does not have this site's name, {site}, as a DNS name");
+        return Err(PkiError::unusable(dir, problem));
     }
-    let verifier = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider())
-        .build()
-        .map_err(|error| unusable(&error))?;
-    let server = ServerConfig::builder_with_provider(provider()).with_protocol_versions(&[&TLS13]);
-    let server = server
-        .map_err(|error| unusable(&error))?
-        .with_client_cert_verifier(verifier);
-    let mut server = server
-        .with_single_cert(chain.clone(), key.clone_key())
-        .map_err(|error| unusable(&error))?;
-    let client = ClientConfig::builder_with_provider(provider()).with_protocol_versions(&[&TLS13]);
-    let client = client
-        .map_err(|error| unusable(&error))?
-        .with_root_certificates(roots);
-    let mut client = client
-        .with_client_auth_cert(chain.clone(), key)
-        .map_err(|error| unusable(&error))?;
+    let configs = configs(&pair, &bundle).map_err(|error| PkiError::unusable(dir, error))?;
+    expiries.record("peer", &pair.chain);
+    expiries.record("peer-ca", &bundle);
+    Ok(configs)
+}
+
+fn configs(pair: &KeyPair, bundle: &[CertificateDer<'static>]) -> Result<Configs, rustls::Error> {
+    let mut server = ServerConfig::builder_with_provider(provider())
+        .with_protocol_versions(&[&TLS13])?
+        .with_client_cert_verifier(files::client_verifier(bundle)?)
+        .with_single_cert(pair.chain.clone(), pair.key.clone_key())?;
+    let mut client = ClientConfig::builder_with_provider(provider())
+        .with_protocol_versions(&[&TLS13])?
+        .with_root_certificates(files::roots(bundle)?)
+        .with_client_auth_cert(pair.chain.clone(), pair.key.clone_key())?;
     // A resumed session would outlive its certificate's expiry.
     server.session_storage = Arc::new(NoServerSessionStorage {});
     client.resumption = Resumption::disabled();
-    expiries.record("peer", &chain);
-    expiries.record("peer-ca", &bundle);
-    Ok((Arc::new(server).into(), Arc::new(client).into()))
+    Ok(Configs {
+        server: Arc::new(server),
+        client: Arc::new(client),
+    })
 }

@@ -14,14 +14,14 @@ use k8s_openapi::api::admissionregistration::v1::{
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::{ObjectMeta, PostParams};
 use kube::{Api, Client};
-use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
 use tokio::sync::watch;
 
-use super::{DAY, Expiries, Pair, parse_certificates, provider};
+use super::{DAY, Expiries, Pair, certificate_to_pem, parse_certificates, provider};
 use crate::cluster::{CallError, call};
-use crate::workload::CONFIGURATION;
+use crate::workload::{CONFIGURATION, webhook_host};
 
 const SECRET: &str = "gpupact-webhook-ca";
 const CHECK_INTERVAL: Duration = Duration::from_secs(5);
@@ -94,160 +94,140 @@ impl SelfSigned {
     }
 
     async fn make_current(&mut self) -> Result<Arc<CertifiedKey>, SelfSignedError> {
-        let secret = match call(self.secrets.get_opt(SECRET)).await? {
-            Some(secret) => secret,
-            None => call(self.secrets.create(&PostParams::default(), &new_ca()?)).await?,
-        };
-        let field = |name: &str| {
-            secret
-                .data
-                .as_ref()
-                .and_then(|data| data.get(name))
-                .map(|bytes| String::from_utf8_lossy(&bytes.0).into_owned())
-        };
-        let (ca, ca_key) = (
-            field("tls.crt").unwrap_or_default(),
-            field("tls.key").unwrap_or_default(),
-        );
+        let ca = self.shared_ca().await?;
+        let validating = call(self.validating.get_opt(CONFIGURATION)).await?;
+        let mutating = call(self.mutating.get_opt(CONFIGURATION)).await?;
+        let mut validating = validating.unwrap_or_default();
+        let mut mutating = mutating.unwrap_or_default();
+        let validators = validating.webhooks.iter_mut().flatten();
+        let validators = Vec::from_iter(validators.map(|webhook| &mut webhook.client_config));
+        let mutators = mutating.webhooks.iter_mut().flatten();
+        let mutators = Vec::from_iter(mutators.map(|webhook| &mut webhook.client_config));
 
-        let mut validating = call(self.validating.get_opt(CONFIGURATION))
-            .await?
-            .unwrap_or_default();
-        let mut mutating = call(self.mutating.get_opt(CONFIGURATION))
-            .await?
-            .unwrap_or_default();
-        let validators: Vec<_> = validating
-            .webhooks
-            .iter_mut()
-            .flatten()
-            .map(|hook| &mut hook.client_config)
-            .collect();
-        let mutators: Vec<_> = mutating
-            .webhooks
-            .iter_mut()
-            .flatten()
-            .map(|hook| &mut hook.client_config)
-            .collect();
-        let hosts = validators
-            .iter()
-            .chain(&mutators)
-            .filter_map(|config| host(config));
-        let hosts: BTreeSet<String> = hosts.chain([self.service_host.clone()]).collect();
-        let issued = match self.issued.take() {
-            Some(issued)
-                if issued.ca == ca
-                    && issued.hosts == hosts
-                    && issued.at.elapsed().is_ok_and(|age| age < RENEW_AFTER) =>
-            {
-                issued
-            }
-            _ => Issued {
-                identity: sign(&ca, &ca_key, &hosts)?,
-                ca: ca.clone(),
-                hosts,
-                at: SystemTime::now(),
-            },
-        };
-        let identity = self.issued.insert(issued).identity.clone();
+        let targets = validators.iter().chain(&mutators);
+        let mut hosts = BTreeSet::from_iter(targets.filter_map(|target| webhook_host(target)));
+        hosts.insert(self.service_host.clone());
+        let identity = self.issue_if_due(&ca, hosts)?;
+        let bundle = parse_certificates(ca.certificate.as_bytes()).unwrap_or_default();
         self.expiries.record("webhook", &identity.cert);
-        self.expiries.record(
-            "webhook-ca",
-            &parse_certificates(ca.as_bytes()).unwrap_or_default(),
-        );
+        self.expiries.record("webhook-ca", &bundle);
 
         // The mutating one first: once a GPU pod can be created at all, it must get its gate.
-        if trust(&ca, mutators) {
-            call(
-                self.mutating
-                    .replace(CONFIGURATION, &PostParams::default(), &mutating),
-            )
-            .await?;
+        let params = PostParams::default();
+        if add_to_bundles(&ca.certificate, mutators) {
+            call(self.mutating.replace(CONFIGURATION, &params, &mutating)).await?;
         }
-        if trust(&ca, validators) {
-            call(
-                self.validating
-                    .replace(CONFIGURATION, &PostParams::default(), &validating),
-            )
-            .await?;
+        if add_to_bundles(&ca.certificate, validators) {
+            call(self.validating.replace(CONFIGURATION, &params, &validating)).await?;
             tracing::info!("put the webhook's CA into its configuration");
         }
         Ok(identity)
     }
+
+    /// The CA in the Secret, which is made if there is none.
+    async fn shared_ca(&self) -> Result<Pair, SelfSignedError> {
+        let secret = match call(self.secrets.get_opt(SECRET)).await? {
+            Some(secret) => secret,
+            None => call(self.secrets.create(&PostParams::default(), &new_ca()?)).await?,
+        };
+        let data = secret.data.unwrap_or_default();
+        let field = |name: &str| match data.get(name) {
+            Some(ByteString(bytes)) => String::from_utf8_lossy(bytes).into_owned(),
+            None => String::new(),
+        };
+        Ok(Pair {
+            certificate: field("tls.crt"),
+            key: field("tls.key"),
+        })
+    }
+
+    /// This replica's certificate: the last one, unless that is old or for another CA or other hosts.
+    fn issue_if_due(
+        &mut self,
+        ca: &Pair,
+        hosts: BTreeSet<String>,
+    ) -> Result<Arc<CertifiedKey>, SelfSignedError> {
+        if let Some(issued) = &self.issued
+            && issued.ca == ca.certificate
+            && issued.hosts == hosts
+            && issued.at.elapsed().is_ok_and(|age| age < RENEW_AFTER)
+        {
+            return Ok(issued.identity.clone());
+        }
+        let identity = sign(ca, &hosts)?;
+        self.issued = Some(Issued {
+            ca: ca.certificate.clone(),
+            hosts,
+            at: SystemTime::now(),
+            identity: identity.clone(),
+        });
+        Ok(identity)
+    }
 }
 
-/// Puts `ca` in each bundle. Returns whether any lacked it.
-fn trust(ca: &str, configs: Vec<&mut WebhookClientConfig>) -> bool {
+/// Puts `ca` first in each bundle that lacks it. Returns whether any did.
+///
+/// The CA that was first stays behind it, as a sibling may serve a certificate from that one for a
+/// few seconds more. Any older ones go, so the bundle does not grow.
+fn add_to_bundles(ca: &str, targets: Vec<&mut WebhookClientConfig>) -> bool {
     let mut changed = false;
-    for config in configs {
-        let bundle = config.ca_bundle.get_or_insert_default();
-        let before = String::from_utf8_lossy(&bundle.0).into_owned();
-        if !before.contains(ca) {
-            // A sibling may serve a certificate of the CA before for a few seconds more.
-            let last = before
-                .split_inclusive("-----END CERTIFICATE-----\n")
-                .next()
-                .unwrap_or_default();
-            bundle.0 = format!("{ca}{last}").into_bytes();
-            changed = true;
+    for target in targets {
+        let ByteString(bundle) = target.ca_bundle.get_or_insert_default();
+        if String::from_utf8_lossy(bundle).contains(ca) {
+            continue;
         }
+        let mut text = ca.to_owned();
+        if let Ok(previous) = CertificateDer::from_pem_slice(bundle) {
+            text += &certificate_to_pem(&previous);
+        }
+        *bundle = text.into_bytes();
+        changed = true;
     }
     changed
 }
 
-fn host(config: &WebhookClientConfig) -> Option<String> {
-    let by_url = || {
-        Some(
-            config
-                .url
-                .as_ref()?
-                .parse::<hyper::Uri>()
-                .ok()?
-                .host()?
-                .trim_matches(['[', ']'])
-                .to_owned(),
-        )
-    };
-    config
-        .service
-        .as_ref()
-        .map(|service| format!("{}.{}.svc", service.name, service.namespace))
-        .or_else(by_url)
-}
-
 fn new_ca() -> Result<Secret, rcgen::Error> {
     let ca = Pair::new_ca("gpupact webhook CA", CA_LIFE)?;
-    let data = [("tls.crt", ca.certificate), ("tls.key", ca.key)];
+    let data = [
+        (
+            "tls.crt".to_owned(),
+            ByteString(ca.certificate.into_bytes()),
+        ),
+        ("tls.key".to_owned(), ByteString(ca.key.into_bytes())),
+    ];
     Ok(Secret {
         metadata: ObjectMeta {
             name: Some(SECRET.to_owned()),
             ..ObjectMeta::default()
         },
         type_: Some("kubernetes.io/tls".to_owned()),
-        data: Some(
-            data.into_iter()
-                .map(|(name, pem)| (name.to_owned(), ByteString(pem.into_bytes())))
-                .collect(),
-        ),
+        data: Some(data.into()),
         ..Secret::default()
     })
 }
 
-fn sign(
-    ca: &str,
-    ca_key: &str,
-    hosts: &BTreeSet<String>,
-) -> Result<Arc<CertifiedKey>, SelfSignedError> {
-    let ca = Pair {
-        certificate: ca.to_owned(),
-        key: ca_key.to_owned(),
-    };
-    let leaf = ca.issue(
-        "gpupact webhook",
-        hosts.iter().cloned().collect(),
-        LEAF_LIFE,
-    )?;
+fn sign(ca: &Pair, hosts: &BTreeSet<String>) -> Result<Arc<CertifiedKey>, SelfSignedError> {
+    let hosts = hosts.iter().cloned().collect();
+    let leaf = ca.issue("gpupact webhook", hosts, LEAF_LIFE)?;
     let key = PrivateKeyDer::from_pem_slice(leaf.key.as_bytes())
         .map_err(|_| rcgen::Error::CouldNotParseKeyPair)?;
     let chain = parse_certificates(leaf.certificate.as_bytes()).unwrap_or_default();
     Ok(Arc::new(CertifiedKey::from_der(chain, key, &provider())?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bundle_holds_the_ca_and_the_one_before_it() {
+        let [first, second, third] =
+            ["a", "b", "c"].map(|name| Pair::new_ca(name, DAY).unwrap().certificate);
+        let mut target = WebhookClientConfig::default();
+        for ca in [&first, &second, &third] {
+            assert!(add_to_bundles(ca, vec![&mut target]));
+            assert!(!add_to_bundles(ca, vec![&mut target]));
+        }
+        assert_eq!(target.ca_bundle.unwrap().0, (third + &second).into_bytes());
+    }
 }

@@ -36,19 +36,11 @@ impl WebhookTls {
         identity: watch::Receiver<Arc<CertifiedKey>>,
         callers: CallerCheck,
     ) -> Result<Self, PkiError> {
-        let verifier = files::reloading(callers.ca.iter().cloned().collect(), move || {
-            let Some(path) = &callers.ca else {
-                return Ok(WebPkiClientVerifier::no_client_auth());
-            };
-            let unusable = |problem: &dyn ToString| PkiError::Unusable {
-                dir: path.clone(),
-                problem: problem.to_string(),
-            };
-            let roots =
-                files::roots(&files::certificates(path)?).map_err(|error| unusable(&error))?;
-            WebPkiClientVerifier::builder_with_provider(roots, provider())
-                .build()
-                .map_err(|error| unusable(&error))
+        let paths = Vec::from_iter(callers.ca.clone());
+        let verifier = files::reloading(paths, move || match &callers.ca {
+            None => Ok(WebPkiClientVerifier::no_client_auth()),
+            Some(path) => files::client_verifier(&files::certificates(path)?)
+                .map_err(|error| PkiError::unusable(path, error)),
         })?;
         Ok(Self {
             identity,
@@ -63,51 +55,38 @@ impl WebhookTls {
         expiries: Expiries,
     ) -> Result<watch::Receiver<Arc<CertifiedKey>>, PkiError> {
         let dir = dir.to_owned();
-        files::reloading(
-            ["ca.crt", "tls.crt", "tls.key"]
-                .map(|file| dir.join(file))
-                .to_vec(),
-            move || {
-                let (chain, key) = files::key_pair(&dir)?;
-                let identity = CertifiedKey::from_der(chain, key, &provider());
-                let identity = identity.map_err(|error| PkiError::Unusable {
-                    dir: dir.clone(),
-                    problem: error.to_string(),
-                })?;
-                expiries.record("webhook", &identity.cert);
-                expiries.record(
-                    "webhook-ca",
-                    &files::certificates(&dir.join("ca.crt")).unwrap_or_default(),
-                );
-                Ok(Arc::new(identity))
-            },
-        )
+        files::reloading(files::paths_in(&dir), move || {
+            let pair = files::key_pair(&dir)?;
+            let identity = CertifiedKey::from_der(pair.chain, pair.key, &provider())
+                .map_err(|error| PkiError::unusable(&dir, error))?;
+            let bundle = files::certificates(&dir.join("ca.crt")).unwrap_or_default();
+            expiries.record("webhook", &identity.cert);
+            expiries.record("webhook-ca", &bundle);
+            Ok(Arc::new(identity))
+        })
     }
 
     pub async fn accept(&self, stream: TcpStream) -> io::Result<TlsStream<TcpStream>> {
         let identity = SingleCertAndKey::from(self.identity.borrow().clone());
-        let config =
-            ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
-        let config = config
+        let config = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
             .map_err(io::Error::other)?
-            .with_client_cert_verifier(self.verifier.borrow().clone());
-        let stream = TlsAcceptor::from(Arc::new(config.with_cert_resolver(Arc::new(identity))))
-            .accept(stream)
-            .await?;
-        let leaf = stream
-            .get_ref()
-            .1
-            .peer_certificates()
-            .and_then(<[_]>::first);
-        if self.names.is_empty()
-            || leaf.is_some_and(|leaf| self.names.iter().any(|name| is_named(leaf, name)))
-        {
-            return Ok(stream);
+            .with_client_cert_verifier(self.verifier.borrow().clone())
+            .with_cert_resolver(Arc::new(identity));
+        let stream = TlsAcceptor::from(Arc::new(config)).accept(stream).await?;
+        let (_, connection) = stream.get_ref();
+        if !self.allows(connection.peer_certificates().unwrap_or_default()) {
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidData,
+                "its certificate has no name given by --webhook-client-name",
+            ));
         }
-        Err(io::Error::new(
-            io::ErrorKind::InvalidData,
-            "its certificate has no name given by --webhook-client-name",
-        ))
+        Ok(stream)
+    }
+
+    fn allows(&self, chain: &[CertificateDer<'_>]) -> bool {
+        let has_listed_name = |leaf| self.names.iter().any(|name| is_named(leaf, name));
+        self.names.is_empty() || chain.first().is_some_and(has_listed_name)
     }
 }
 

@@ -14,9 +14,7 @@ use serde_json::json;
 
 use super::Failure;
 use super::output::{Change, date};
-use crate::pki::{DAY, Pair, first_expiry, parse_certificates, verify};
-
-const END: &str = "-----END CERTIFICATE-----";
+use crate::pki::{DAY, Pair, certificate_to_pem, first_expiry, parse_certificates, verify};
 
 #[derive(Subcommand)]
 pub(super) enum Command {
@@ -64,97 +62,123 @@ pub(super) struct Directory {
 }
 
 pub(super) struct Authority {
+    /// The text of `ca.crt`.
     pub bundle: String,
+    /// The certificates in it, oldest first.
+    certificates: Vec<CertificateDer<'static>>,
     dir: PathBuf,
     signer: Pair,
 }
 
-pub(super) fn run(command: Command) -> Result<(), Failure> {
-    let (
-        step,
-        Arguments {
-            directory,
-            days,
-            change,
-        },
-    ) = match command {
-        Command::Init(arguments) => (None, arguments),
-        Command::Rollover { step, arguments } => (Some(step), arguments),
-    };
-    let dir = &directory.ca_dir;
-    let new_ca = || {
-        Pair::new_ca(
-            &format!("gpupact fleet CA {:08x}", rand::random::<u32>()),
-            DAY * days,
-        )
-        .map_err(unusable)
-    };
-    let refuse = |reason: &str| Err(Failure::Refused(format!("{}: {reason}", dir.display())));
-    let started = dir.join("next.key").exists();
-    let then = |step: &str| {
-        format!(
-            "Run `kubectl gpupact site rotate NAME` at every site, and wait until each has loaded it{step}.\n"
-        )
-    };
+/// What a command does to the directory.
+struct Plan {
+    /// In an order that is safe to stop in.
+    edits: Vec<Edit>,
+    summary: String,
+}
 
-    // Each file with its new contents, in an order that is safe to stop in.
-    let (files, summary) = match step {
-        None if dir.join("ca.key").exists() || dir.join("ca.crt").exists() => {
-            return refuse(
+enum Edit {
+    Write(&'static str, String),
+    Remove(&'static str),
+}
+
+pub(super) fn run(command: Command) -> Result<(), Failure> {
+    let (plan, arguments) = match &command {
+        Command::Init(arguments) => (arguments.plan_init()?, arguments),
+        Command::Rollover { step, arguments } => (arguments.plan_rollover(*step)?, arguments),
+    };
+    let mut files = Vec::new();
+    for edit in &plan.edits {
+        let (name, action) = match edit {
+            Edit::Write(name, _) => (name, "write"),
+            Edit::Remove(name) => (name, "remove"),
+        };
+        let path = arguments.directory.ca_dir.join(name);
+        if !arguments.change.dry_run {
+            let done = match edit {
+                Edit::Write(_, contents) => write(&arguments.directory.ca_dir, name, contents),
+                Edit::Remove(_) => std::fs::remove_file(&path),
+            };
+            done.map_err(|error| {
+                Failure::CouldNotTell(format!("cannot write {}: {error}", path.display()))
+            })?;
+        }
+        // The contents are left out, as a key must never be printed.
+        files.push(json!({"path": path, "action": action}));
+    }
+    arguments
+        .change
+        .report(&[json!({"files": files})], &plan.summary)
+}
+
+impl Arguments {
+    fn plan_init(&self) -> Result<Plan, Failure> {
+        let dir = &self.directory.ca_dir;
+        if dir.join("ca.key").exists() || dir.join("ca.crt").exists() {
+            return self.refuse(
                 "it holds a CA already; to replace that, use `kubectl gpupact ca rollover start`",
             );
         }
-        None => {
-            let ca = new_ca()?;
-            let summary = format!(
+        let ca = self.new_ca()?;
+        Ok(Plan {
+            edits: vec![
+                Edit::Write("ca.key", ca.key),
+                Edit::Write("ca.crt", ca.certificate),
+            ],
+            summary: format!(
                 "Made the fleet's CA in {}. Keep ca.key safe, and out of Git and of every cluster.\n",
                 dir.display()
-            );
-            (
-                vec![("ca.key", Some(ca.key)), ("ca.crt", Some(ca.certificate))],
-                summary,
-            )
-        }
-        Some(step) => {
-            let current = directory.load()?;
-            let rolling = current.bundle.matches(END).count() > 1;
-            match step {
-                Step::Start if rolling => {
-                    return refuse("a rollover is under way; go on with `switch` or `finish`");
-                }
-                Step::Start => {
-                    let next = new_ca()?;
-                    let bundle = format!("{}\n{}", current.bundle.trim_end(), next.certificate);
-                    (
-                        vec![("next.key", Some(next.key)), ("ca.crt", Some(bundle))],
-                        then(".\nThen run `kubectl gpupact ca rollover switch`"),
-                    )
-                }
-                Step::Switch if !started || !rolling => {
-                    return refuse("there is no new CA to switch to; run `start` first");
-                }
-                Step::Switch => {
-                    let key = read(&dir.join("next.key"))?;
-                    (
-                        vec![("ca.key", Some(key)), ("next.key", None)],
-                        then(".\nThen run `kubectl gpupact ca rollover finish`"),
-                    )
-                }
-                Step::Finish if started || !rolling => {
-                    return refuse("there is no old CA to drop; run `start` and `switch` first");
-                }
-                Step::Finish => (vec![("ca.crt", Some(current.signer.certificate))], then("")),
-            }
-        }
-    };
-    if !change.dry_run {
-        files
-            .iter()
-            .try_for_each(|(name, contents)| replace(dir, name, contents.as_deref()))?;
+            ),
+        })
     }
-    // A key is never printed.
-    let files: Vec<_> = files.iter().map(|(name, contents)| json!({"path": dir.join(name), "action": contents.as_ref().map_or("remove", |_| "write")})).collect();
-    change.report(&[json!({"files": files})], &summary)
+
+    fn plan_rollover(&self, step: Step) -> Result<Plan, Failure> {
+        let current = self.directory.load()?;
+        let next_key = self.directory.ca_dir.join("next.key");
+        let trusts_two = current.certificates.len() > 1;
+        let mut summary = "Run `kubectl gpupact site rotate NAME` at every site, \
+                           and wait until each has loaded it.\n"
+            .to_owned();
+        let edits = match step {
+            Step::Start if trusts_two => {
+                return self.refuse("a rollover is under way; go on with `switch` or `finish`");
+            }
+            Step::Start => {
+                let next = self.new_ca()?;
+                let bundle = format!("{}\n{}", current.bundle.trim_end(), next.certificate);
+                summary += "Then run `kubectl gpupact ca rollover switch`.\n";
+                vec![
+                    Edit::Write("next.key", next.key),
+                    Edit::Write("ca.crt", bundle),
+                ]
+            }
+            Step::Switch if !next_key.exists() || !trusts_two => {
+                return self.refuse("there is no new CA to switch to; run `start` first");
+            }
+            Step::Switch => {
+                summary += "Then run `kubectl gpupact ca rollover finish`.\n";
+                vec![
+                    Edit::Write("ca.key", read(&next_key)?),
+                    Edit::Remove("next.key"),
+                ]
+            }
+            Step::Finish if next_key.exists() || !trusts_two => {
+                return self.refuse("there is no old CA to drop; run `start` and `switch` first");
+            }
+            Step::Finish => vec![Edit::Write("ca.crt", current.signer.certificate)],
+        };
+        Ok(Plan { edits, summary })
+    }
+
+    fn new_ca(&self) -> Result<Pair, Failure> {
+        let name = format!("gpupact fleet CA {:08x}", rand::random::<u32>());
+        Pair::new_ca(&name, DAY * self.days).map_err(unusable)
+    }
+
+    fn refuse(&self, reason: &str) -> Result<Plan, Failure> {
+        let dir = self.directory.ca_dir.display();
+        Err(Failure::Refused(format!("{dir}: {reason}")))
+    }
 }
 
 impl Directory {
@@ -166,32 +190,26 @@ impl Directory {
                 dir.display()
             )));
         }
-        let (bundle, key) = (read(&dir.join("ca.crt"))?, read(&dir.join("ca.key"))?);
-        let public_key = KeyPair::from_pem(&key).map_err(|_| {
-            Failure::CouldNotTell(format!(
-                "{}: ca.key is no PKCS#8 private key in PEM",
-                dir.display()
-            ))
-        })?;
-        let public_key = public_key.subject_public_key_info();
-        let has_key = |pem: &&str| {
-            let der = parse_certificates(pem.as_bytes()).unwrap_or_default();
-            der.first()
-                .and_then(|der| x509_parser::parse_x509_certificate(der).ok())
-                .is_some_and(|(_, parsed)| parsed.public_key().raw == public_key)
+        let flawed = |flaw: &str| Failure::CouldNotTell(format!("{}: {flaw}", dir.display()));
+        let bundle = read(&dir.join("ca.crt"))?;
+        let key = read(&dir.join("ca.key"))?;
+        let public_key = KeyPair::from_pem(&key)
+            .map_err(|_| flawed("ca.key is no PKCS#8 private key in PEM"))?
+            .subject_public_key_info();
+        let certificates = parse_certificates(bundle.as_bytes())
+            .ok_or_else(|| flawed("ca.crt is no list of certificates in PEM"))?;
+        let has_key = |certificate: &&CertificateDer<'_>| {
+            x509_parser::parse_x509_certificate(certificate)
+                .is_ok_and(|(_, parsed)| parsed.public_key().raw == public_key)
         };
-        let certificate = bundle
-            .split_inclusive(END)
+        let certificate = certificates
+            .iter()
             .find(has_key)
-            .map(|pem| format!("{}\n", pem.trim()));
-        let certificate = certificate.ok_or_else(|| {
-            Failure::CouldNotTell(format!(
-                "{}: no certificate in ca.crt belongs to ca.key",
-                dir.display()
-            ))
-        })?;
+            .map(certificate_to_pem)
+            .ok_or_else(|| flawed("no certificate in ca.crt belongs to ca.key"))?;
         Ok(Authority {
             bundle,
+            certificates,
             dir: dir.clone(),
             signer: Pair { certificate, key },
         })
@@ -209,10 +227,10 @@ impl Authority {
         trusted: &[CertificateDer<'static>],
     ) -> Option<String> {
         let dir = self.dir.display();
-        let bundle = parse_certificates(self.bundle.as_bytes()).unwrap_or_default();
+        let bundle = &self.certificates;
         let signer = parse_certificates(self.signer.certificate.as_bytes()).unwrap_or_default();
         // A bundle that does not vouch for the site's own certificate is damaged, and ours mends it.
-        if verify(chain, trusted).is_err() && verify(chain, &bundle).is_ok() {
+        if verify(chain, trusted).is_err() && verify(chain, bundle).is_ok() {
             return None;
         }
         let Some(newest) = bundle.iter().position(|ca| Some(ca) == trusted.last()) else {
@@ -221,7 +239,12 @@ impl Authority {
         let is_acceptable = signer
             .iter()
             .all(|ca| trusted.contains(ca) || bundle[newest..].contains(ca));
-        (!is_acceptable).then(|| format!("{dir} signs with a CA that this site no longer trusts"))
+        if !is_acceptable {
+            return Some(format!(
+                "{dir} signs with a CA that this site no longer trusts"
+            ));
+        }
+        None
     }
 
     /// A site's certificate. It does not outlast the CA.
@@ -235,13 +258,9 @@ impl Authority {
                 date(end)
             )));
         };
-        self.signer
-            .issue(
-                site,
-                vec![site.to_owned()],
-                life.min(Duration::from_secs(left)),
-            )
-            .map_err(unusable)
+        let life = life.min(Duration::from_secs(left));
+        let hosts = vec![site.to_owned()];
+        self.signer.issue(site, hosts, life).map_err(unusable)
     }
 }
 
@@ -254,19 +273,12 @@ fn read(path: &Path) -> Result<String, Failure> {
         .map_err(|error| Failure::CouldNotTell(format!("cannot read {}: {error}", path.display())))
 }
 
-/// Whole or not at all, and for its owner's eyes only. No contents remove the file.
-fn replace(dir: &Path, name: &str, contents: Option<&str>) -> Result<(), Failure> {
-    let path = dir.join(name);
-    let write = || -> std::io::Result<()> {
-        let Some(contents) = contents else {
-            return std::fs::remove_file(&path);
-        };
-        std::fs::create_dir_all(dir)?;
-        let mut file = tempfile::NamedTempFile::new_in(dir)?;
-        file.write_all(contents.as_bytes())?;
-        file.as_file().sync_all()?;
-        file.persist(&path).map(drop).map_err(|error| error.error)
-    };
-    write()
-        .map_err(|error| Failure::CouldNotTell(format!("cannot write {}: {error}", path.display())))
+/// Writes a file whole or not at all, and so that only its owner can read it.
+fn write(dir: &Path, name: &str, contents: &str) -> std::io::Result<()> {
+    std::fs::create_dir_all(dir)?;
+    let mut file = tempfile::NamedTempFile::new_in(dir)?;
+    file.write_all(contents.as_bytes())?;
+    file.as_file().sync_all()?;
+    file.persist(dir.join(name))?;
+    Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use clap::CommandFactory;
+use clap::{Arg, CommandFactory};
 
 use super::{Cli, output};
 
@@ -30,49 +30,52 @@ pub(super) fn answer_kubectl() -> bool {
     is_helper
 }
 
+/// The lines that answer kubectl. The last of `words` is the one being typed.
 fn complete(words: &[String]) -> Vec<String> {
     let mut root = Cli::command();
     root.build();
-    let (typed, before) = words
-        .split_last()
-        .map_or(("", words), |(last, before)| (last.as_str(), before));
-    let command = before.iter().fold(&root, |command, word| {
-        command.find_subcommand(word).unwrap_or(command)
+    let (typed, before) = match words.split_last() {
+        Some((typed, before)) => (typed.as_str(), before),
+        None => ("", words),
+    };
+    let mut command = &root;
+    for word in before {
+        command = command.find_subcommand(word).unwrap_or(command);
+    }
+    let awaiting_value = command.get_arguments().find(|argument| {
+        argument.get_action().takes_values()
+            && before.last().is_some_and(|word| is_spelled(argument, word))
     });
-    let flag = |argument: &clap::Arg| argument.get_long().map(|long| format!("--{long}"));
-    let is_last = |argument: &&clap::Arg| {
-        [
-            flag(argument),
-            argument.get_short().map(|short| format!("-{short}")),
-        ]
-        .contains(&before.last().cloned().or(Some(String::new())))
-    };
-    let values = |argument: &clap::Arg| {
-        argument
-            .get_possible_values()
-            .iter()
-            .map(|value| value.get_name().to_owned())
-            .collect::<Vec<_>>()
-    };
 
-    let choices: Vec<String> = match command
-        .get_arguments()
-        .filter(|argument| argument.get_action().takes_values())
-        .find(is_last)
-    {
+    let mut choices: Vec<String> = match awaiting_value {
         Some(argument) if values(argument).is_empty() => return vec![WITH_FILES.to_owned()],
         Some(argument) => values(argument),
-        None if typed.starts_with('-') => command.get_arguments().filter_map(flag).collect(),
+        None if typed.starts_with('-') => command.get_arguments().filter_map(long_flag).collect(),
         None => command
             .get_subcommands()
             .map(|sub| sub.get_name().to_owned())
             .chain(command.get_positionals().flat_map(values))
             .collect(),
     };
+    choices.retain(|choice| choice.starts_with(typed));
+    choices.push(WITHOUT_FILES.to_owned());
     choices
-        .into_iter()
-        .filter(|choice| choice.starts_with(typed))
-        .chain([WITHOUT_FILES.to_owned()])
+}
+
+fn long_flag(argument: &Arg) -> Option<String> {
+    argument.get_long().map(|long| format!("--{long}"))
+}
+
+fn is_spelled(argument: &Arg, word: &str) -> bool {
+    let short_flag = argument.get_short().map(|short| format!("-{short}"));
+    long_flag(argument).as_deref() == Some(word) || short_flag.as_deref() == Some(word)
+}
+
+fn values(argument: &Arg) -> Vec<String> {
+    let values = argument.get_possible_values();
+    values
+        .iter()
+        .map(|value| value.get_name().to_owned())
         .collect()
 }
 

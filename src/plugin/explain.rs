@@ -34,8 +34,7 @@ struct Answer {
     gpus: String,
     /// Whether the pod would start now.
     admitted: bool,
-    /// `allowed`, `warned`, `queued` or `refused`.
-    verdict: &'static str,
+    verdict: Verdict,
     #[serde(skip_serializing_if = "Option::is_none")]
     cause: Option<String>,
     message: String,
@@ -43,14 +42,17 @@ struct Answer {
     warning: Option<String>,
 }
 
-pub(super) async fn run(
-    Arguments {
-        quota: name,
-        gpus,
-        output,
-    }: Arguments,
-    target: &Target,
-) -> Result<(), Failure> {
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "camelCase")]
+enum Verdict {
+    Allowed,
+    Warned,
+    Queued,
+    Refused,
+}
+
+pub(super) async fn run(arguments: Arguments, target: &Target) -> Result<(), Failure> {
+    let name = arguments.quota;
     let client = target.connect().await?;
     let reading = Reading::take(&client, &target.namespace, Some(&name)).await?;
     let unknown = |why: String| Failure::CouldNotTell(format!("cannot tell for {name}: {why}"));
@@ -71,21 +73,26 @@ pub(super) async fn run(
             "the controller has not counted its pods yet".to_owned(),
         ));
     };
-    let (site, name, now) = (
-        ledger.row.key.site().clone(),
-        QuotaName::from(name.as_str()),
-        clock::now(),
-    );
-    let alone = ledger.is_enrolled() && reading.sites.is_empty();
-    let config = Catalog::of(site, quota.clone(), (!alone).then_some(&reading.sites)).config(&name);
+    let site = ledger.row.key.site().clone();
+    let name = QuotaName::from(name.as_str());
+    let now = clock::now();
+    // Only a site without peers can be enrolled and yet have no `GpuSite`.
+    let is_alone = ledger.is_enrolled() && reading.sites.is_empty();
+    let fleet = if is_alone {
+        None
+    } else {
+        Some(&reading.sites[..])
+    };
+    let config = Catalog::of(site, quota.clone(), fleet).config(&name);
+    let snapshot = view::snapshot_of(ledger, usage, config, &reading.sites, now);
     let answer = judge(
         &name,
-        gpus,
+        arguments.gpus,
         quota.spec.enforcement,
-        &view::snapshot_of(ledger, usage, config, &reading.sites, now),
+        &snapshot,
         now,
     );
-    output::print(&output.map_or_else(|| Ok(answer.to_text()), |format| format.render(&answer))?)?;
+    output::print_as(arguments.output, &answer, Answer::to_text)?;
     if answer.admitted {
         Ok(())
     } else {
@@ -107,17 +114,49 @@ fn judge(
     snapshot: &Snapshot,
     now: Now,
 ) -> Answer {
+    let mut answer = Answer {
+        quota: quota.to_string(),
+        site: snapshot.member.site.to_string(),
+        gpus: gpus.to_string(),
+        admitted: true,
+        verdict: Verdict::Allowed,
+        cause: None,
+        message: String::new(),
+        warning: None,
+    };
+    let Err(refusal) = snapshot.judge(gpus, now) else {
+        answer.message = source_of_share(gpus, snapshot);
+        if let Some(budget) = snapshot
+            .config
+            .quota
+            .as_ref()
+            .and_then(|quota| quota.budget)
+        {
+            let used = snapshot.table.time_in(Month::of(now.second()));
+            answer.warning = view::budget_warning(quota, used, budget);
+        }
+        return answer;
+    };
+    let refusal = view::explain(quota, gpus, refusal, snapshot, now);
+    let (verdict, message) = match enforcement {
+        Enforcement::Warn => (Verdict::Warned, refusal.message),
+        Enforcement::Queue => (Verdict::Queued, why_it_waits(quota, gpus, snapshot, now)),
+        Enforcement::Deny => (Verdict::Refused, refusal.message),
+    };
+    Answer {
+        admitted: enforcement == Enforcement::Warn,
+        verdict,
+        cause: Some(format!("{:?}", refusal.cause)),
+        message,
+        ..answer
+    }
+}
+
+fn source_of_share(gpus: Gpus, snapshot: &Snapshot) -> String {
     let site = &snapshot.member.site;
-    let refusal = snapshot
-        .judge(gpus, now)
-        .err()
-        .map(|refusal| view::explain(quota, gpus, refusal, snapshot, now));
-    let free = snapshot
-        .ledger
-        .as_ref()
-        .map(|ledger| ledger.row.free())
-        .unwrap_or_default();
-    let source = match gpus.above(free) {
+    let ledger = snapshot.ledger.as_ref();
+    let free = ledger.map(|ledger| ledger.row.free()).unwrap_or_default();
+    match gpus.above(free) {
         Gpus::ZERO => format!(
             "It fits in the {} free at {site}, so it needs no other site.",
             view::gpus(free)
@@ -125,63 +164,28 @@ fn judge(
         borrowed => {
             format!("{site} has {free} free, and would borrow {borrowed} from sites in contact.")
         }
-    };
-    let verdict = match (&refusal, enforcement) {
-        (None, _) => "allowed",
-        (_, Enforcement::Warn) => "warned",
-        (_, Enforcement::Queue) => "queued",
-        (_, Enforcement::Deny) => "refused",
-    };
-    let budget = snapshot
-        .config
-        .quota
-        .as_ref()
-        .and_then(|quota| quota.budget)
-        .filter(|_| refusal.is_none());
-    let used = snapshot.table.time_in(Month::of(now.second()));
-    Answer {
-        quota: quota.to_string(),
-        site: site.to_string(),
-        gpus: gpus.to_string(),
-        admitted: refusal.is_none() || enforcement == Enforcement::Warn,
-        verdict,
-        cause: refusal
-            .as_ref()
-            .map(|refusal| format!("{:?}", refusal.cause)),
-        message: match refusal {
-            None => source,
-            Some(_) if enforcement == Enforcement::Queue => wait(quota, gpus, snapshot, now),
-            Some(refusal) => refusal.message,
-        },
-        warning: budget.and_then(|budget| view::budget_warning(quota, used, budget)),
     }
 }
 
 /// What the pod's event would say.
-fn wait(quota: &QuotaName, gpus: Gpus, snapshot: &Snapshot, now: Now) -> String {
-    let (reach, backlog) = (
-        snapshot.reach(now),
-        snapshot.counted_row().map(|row| row.gauges.backlog),
-    );
-    match gpus > reach {
-        true => view::cannot_fit(quota, gpus, reach, snapshot, now),
-        false => view::place_in_queue(
-            quota,
-            gpus,
-            backlog.unwrap_or_default().pods,
-            now.unix_millis,
-            snapshot,
-        ),
+fn why_it_waits(quota: &QuotaName, gpus: Gpus, snapshot: &Snapshot, now: Now) -> String {
+    let largest = snapshot.reach(now);
+    if gpus > largest {
+        return view::cannot_fit(quota, gpus, largest, snapshot, now);
     }
+    let ahead = snapshot
+        .counted_row()
+        .map_or(0, |row| row.gauges.backlog.pods);
+    view::place_in_queue(quota, gpus, ahead, now.unix_millis, snapshot)
 }
 
 impl Answer {
     fn to_text(&self) -> String {
         let (word, fate) = match self.verdict {
-            "allowed" => ("Yes", "be admitted"),
-            "warned" => ("Yes", "be let in with a warning, as the quota only warns,"),
-            "queued" => ("Not yet", "be created, and wait in the queue"),
-            _ => ("No", "be refused"),
+            Verdict::Allowed => ("Yes", "be admitted"),
+            Verdict::Warned => ("Yes", "be let in with a warning, as the quota only warns,"),
+            Verdict::Queued => ("Not yet", "be created, and wait in the queue"),
+            Verdict::Refused => ("No", "be refused"),
         };
         let gpus = if self.gpus == "1" {
             "1 GPU".to_owned()

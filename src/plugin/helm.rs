@@ -11,8 +11,9 @@ use crate::cluster::{CallError, call};
 const RELEASE: &str = "gpupact";
 const RELEASE_NAME: &str = "meta.helm.sh/release-name";
 
-/// Lets the chart's release adopt the site, should its values come to list it. Until then Helm leaves it alone.
-pub(super) async fn offer(
+/// Lets the chart's release adopt the site, should its values come to list it. Until then Helm
+/// leaves it alone.
+pub(super) async fn allow_adoption(
     sites: &Api<GpuSite>,
     site: &GpuSite,
     namespace: &str,
@@ -24,11 +25,7 @@ pub(super) async fn offer(
         "labels": {"app.kubernetes.io/managed-by": "Helm"},
         "annotations": {RELEASE_NAME: RELEASE, "meta.helm.sh/release-namespace": namespace},
     }});
-    call(sites.patch(
-        &site.name_any(),
-        &PatchParams::default(),
-        &Patch::Merge(marks),
-    ))
-    .await
-    .map(drop)
+    let patch = Patch::Merge(marks);
+    call(sites.patch(&site.name_any(), &PatchParams::default(), &patch)).await?;
+    Ok(())
 }

@@ -33,21 +33,15 @@ impl Change {
 
     /// Prints the objects if they were asked for, and otherwise the summary.
     pub fn report(&self, objects: &[Value], summary: &str) -> Result<(), Failure> {
-        match (self.output, objects) {
-            _ if !self.prints_manifests() => print(summary),
-            (Some(Format::Json), [object]) => print(&Format::Json.render(object)?),
-            (Some(Format::Json), _) => print(
-                &Format::Json
-                    .render(&json!({"apiVersion": "v1", "kind": "List", "items": objects}))?,
-            ),
-            _ => print(
-                &objects
-                    .iter()
-                    .map(|object| Format::Yaml.render(object))
-                    .collect::<Result<Vec<_>, _>>()?
-                    .join("---\n"),
-            ),
+        if !self.prints_manifests() {
+            return print(summary);
         }
+        print(
+            &self
+                .output
+                .unwrap_or(Format::Yaml)
+                .render_manifests(objects)?,
+        )
     }
 }
 
@@ -61,39 +55,65 @@ impl Format {
         }
         .map_err(Failure::CouldNotTell)
     }
+
+    /// In a form that `kubectl apply` reads.
+    fn render_manifests(self, objects: &[Value]) -> Result<String, Failure> {
+        match (self, objects) {
+            (Self::Json, [object]) => self.render(object),
+            (Self::Json, _) => {
+                self.render(&json!({"apiVersion": "v1", "kind": "List", "items": objects}))
+            }
+            (Self::Yaml, _) => {
+                let documents = objects.iter().map(|object| self.render(object));
+                Ok(documents.collect::<Result<Vec<_>, _>>()?.join("---\n"))
+            }
+        }
+    }
+}
+
+/// Prints `value` as data if a format was asked for, and otherwise as text for people.
+pub(super) fn print_as<T: Serialize>(
+    format: Option<Format>,
+    value: &T,
+    to_text: impl FnOnce(&T) -> String,
+) -> Result<(), Failure> {
+    match format {
+        Some(format) => print(&format.render(value)?),
+        None => print(&to_text(value)),
+    }
 }
 
 /// A reader that has gone, as `head` does, is no failure.
 pub(super) fn print(text: &str) -> Result<(), Failure> {
-    print_on(text).map(drop)
+    print_and_check_reader(text).map(drop)
 }
 
 /// Returns whether anyone still reads.
-pub(super) fn print_on(text: &str) -> Result<bool, Failure> {
+pub(super) fn print_and_check_reader(text: &str) -> Result<bool, Failure> {
     match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            Err(Failure::CouldNotTell(format!("cannot print: {error}")))
-        }
-        outcome => Ok(outcome.is_ok()),
+        Ok(()) => Ok(true),
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
+        Err(error) => Err(Failure::CouldNotTell(format!("cannot print: {error}"))),
     }
 }
 
 /// The terminal's, or 80 for a pipe.
 pub(super) fn width() -> usize {
-    let terminal = terminal_size::terminal_size_of(std::io::stdout()).filter(|_| !cfg!(test));
-    terminal.map_or(80, |(width, _)| usize::from(width.0).clamp(60, 120))
+    match terminal_size::terminal_size_of(std::io::stdout()) {
+        // Snapshots must not depend on the terminal that the tests run in.
+        Some((width, _)) if !cfg!(test) => usize::from(width.0).clamp(60, 120),
+        _ => 80,
+    }
 }
 
 /// Ends with a newline.
 pub(super) fn wrap(text: &str, indent: &str, width: usize) -> String {
-    textwrap::fill(
-        text,
-        textwrap::Options::new(width)
-            .initial_indent(indent)
-            .subsequent_indent(indent)
-            .break_words(false)
-            .word_splitter(textwrap::WordSplitter::NoHyphenation),
-    ) + "\n"
+    let options = textwrap::Options::new(width)
+        .initial_indent(indent)
+        .subsequent_indent(indent)
+        .break_words(false)
+        .word_splitter(textwrap::WordSplitter::NoHyphenation);
+    textwrap::fill(text, options) + "\n"
 }
 
 /// As kubectl prints one. A heading that begins with `>` has its column set to the right.
@@ -105,15 +125,21 @@ pub(super) fn table<const N: usize>(
     let rows: Vec<[String; N]> = std::iter::once(titles).chain(rows).collect();
     let widths: [usize; N] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
-    let line = |row: &[String; N]| {
-        let cells: [String; N] =
-            std::array::from_fn(|column| match (&row[column], widths[column]) {
-                (cell, width) if headings[column].starts_with('>') => format!("{cell:>width$}"),
-                (cell, width) => format!("{cell:width$}"),
-            });
-        format!("{}\n", cells.join("   ").trim_end())
-    };
-    rows.iter().map(line).collect()
+    let mut text = String::new();
+    for row in &rows {
+        let mut cells = Vec::new();
+        for (column, cell) in row.iter().enumerate() {
+            let width = widths[column];
+            if headings[column].starts_with('>') {
+                cells.push(format!("{cell:>width$}"));
+            } else {
+                cells.push(format!("{cell:width$}"));
+            }
+        }
+        text += cells.join("   ").trim_end();
+        text += "\n";
+    }
+    text
 }
 
 /// `2026-12-25`

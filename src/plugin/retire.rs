@@ -1,7 +1,6 @@
 //! `site retire`: says what it would do, then asks.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::fmt::Write;
+use std::collections::BTreeSet;
 use std::io::IsTerminal;
 
 use clap::Args;
@@ -31,7 +30,8 @@ pub(super) async fn run(
     Arguments { name, yes, change }: Arguments,
     target: &Target,
 ) -> Result<(), Failure> {
-    let (client, all) = (target.connect().await?, ListParams::default());
+    let client = target.connect().await?;
+    let all = ListParams::default();
     let api = Api::<GpuSite>::all(client.clone());
     let sites = call(api.list(&all))
         .await
@@ -47,104 +47,94 @@ pub(super) async fn run(
         .await?
         .items;
     let usages = call(Api::<GpuUsage>::all(client).list(&all)).await?.items;
-    eprint!("{}", describe(&name, &sites, &quotas, &usages));
+    eprintln!("Retiring {name} reclaims its share. As it was last heard:");
+    print_holdings(&name, &usages);
+    print_homes(&name, &quotas);
+    print_recount(&name, &sites);
 
     if !change.dry_run {
         if !yes && !confirm(&name)? {
             return Err(Failure::Refused("nothing was changed".to_owned()));
         }
-        call(api.patch(
-            &name,
-            &PatchParams::default(),
-            &Patch::Merge(json!({"spec": {"retired": true}})),
-        ))
-        .await?;
+        let patch = Patch::Merge(json!({"spec": {"retired": true}}));
+        call(api.patch(&name, &PatchParams::default(), &patch)).await?;
     }
-    let manifest = site::site_manifest(
-        &name,
-        json!(GpuSiteSpec {
-            retired: true,
-            ..site.spec.clone()
-        }),
-    );
-    change.report(
-        &[manifest],
-        &format!("gpusite/{name} retired here. Do the same at every other site.\n"),
-    )
+    let spec = GpuSiteSpec {
+        retired: true,
+        ..site.spec.clone()
+    };
+    let summary = format!("gpusite/{name} retired here. Do the same at every other site.\n");
+    change.report(&[site::site_manifest(&name, json!(spec))], &summary)
 }
 
-fn describe(name: &str, sites: &[GpuSite], quotas: &[GpuQuota], usages: &[GpuUsage]) -> String {
-    let home_of = |quota: &GpuQuota| {
-        quota
-            .status
-            .as_ref()
-            .and_then(|status| status.home.clone())
-            .unwrap_or_else(|| quota.spec.home.clone())
-    };
-    let homes: BTreeMap<String, String> = quotas
-        .iter()
-        .map(|quota| (quota.name_any(), home_of(quota)))
-        .collect();
-    let mut text = format!("Retiring {name} reclaims its share. As it was last heard:\n");
+fn print_holdings(name: &str, usages: &[GpuUsage]) {
+    let mut holds_any = false;
     for usage in usages {
-        let rows = usage.status.iter().flat_map(|status| &status.sites);
-        for row in rows.filter(|row| row.name == name && !row.retired) {
-            _ = writeln!(
-                text,
-                "  {}: a share of {}, with {} in use",
-                usage.name_any(),
-                row.share,
-                row.in_use
-            );
+        let quota = usage.name_any();
+        for row in usage.status.iter().flat_map(|status| &status.sites) {
+            if row.name == name && !row.retired {
+                eprintln!(
+                    "  {quota}: a share of {}, with {} in use",
+                    row.share, row.in_use
+                );
+                holds_any = true;
+            }
         }
     }
-    if text.lines().count() == 1 {
-        text.push_str("  it holds none\n");
+    if !holds_any {
+        eprintln!("  it holds none");
     }
-    let (orphans, others): (Vec<_>, Vec<_>) = homes.iter().partition(|(_, home)| *home == name);
-    let at: BTreeSet<&String> = others.into_iter().map(|(_, home)| home).collect();
-    if !at.is_empty() {
-        _ = writeln!(
-            text,
-            "It takes effect once applied at these homes: {}.",
-            list(at, ", ")
-        );
+}
+
+/// Only a quota's home can retire a site from it.
+fn print_homes(name: &str, quotas: &[GpuQuota]) {
+    let mut other_homes = BTreeSet::new();
+    let mut orphans = BTreeSet::new();
+    for quota in quotas {
+        let reported = quota
+            .status
+            .as_ref()
+            .and_then(|status| status.home.as_ref());
+        let home = reported.unwrap_or(&quota.spec.home);
+        if home == name {
+            orphans.insert(quota.name_any());
+        } else {
+            other_homes.insert(home);
+        }
+    }
+    if !other_homes.is_empty() {
+        let homes = list(other_homes, ", ");
+        eprintln!("It takes effect once applied at these homes: {homes}.");
     }
     if !orphans.is_empty() {
-        _ = writeln!(
-            text,
-            "{name} is the home of {}: set spec.home to another site, everywhere.",
-            list(orphans.iter().map(|(quota, _)| quota), ", ")
-        );
+        let orphans = list(orphans, ", ");
+        eprintln!("{name} is the home of {orphans}: set spec.home to another site, everywhere.");
     }
-    let is_connected = |site: &GpuSite| {
-        site.status
-            .iter()
-            .flat_map(|status| &status.conditions)
-            .any(|condition| condition.status == "True")
-    };
-    let (retiring, staying): (Vec<&GpuSite>, Vec<&GpuSite>) = sites
-        .iter()
-        .filter(|site| !site.spec.retired)
-        .partition(|site| site.name_any() == name);
-    let (heard, silent): (Vec<&GpuSite>, Vec<&GpuSite>) =
-        staying.into_iter().partition(|site| is_connected(site));
-    let awaited = silent
-        .iter()
-        .map(|site| format!("{} (silent)", site.name_any()))
-        .chain(heard.iter().map(|site| site.name_any()));
-    _ = writeln!(
-        text,
-        "The share comes back when all of these have answered a recount: {}.",
-        list(awaited, ", ")
-    );
-    if retiring.into_iter().any(is_connected) {
-        _ = writeln!(
-            text,
+}
+
+fn print_recount(name: &str, sites: &[GpuSite]) {
+    let mut silent = Vec::new();
+    let mut heard = Vec::new();
+    let mut is_still_heard = false;
+    for site in sites.iter().filter(|site| !site.spec.retired) {
+        let mut conditions = site.status.iter().flat_map(|status| &status.conditions);
+        let is_in_contact = conditions.any(|condition| condition.status == "True");
+        if site.name_any() == name {
+            is_still_heard = is_in_contact;
+        } else if is_in_contact {
+            heard.push(site.name_any());
+        } else {
+            silent.push(format!("{} (silent)", site.name_any()));
+        }
+    }
+    // The silent ones first, as a long list is cut short.
+    let awaited = list(silent.into_iter().chain(heard), ", ");
+    eprintln!("The share comes back when all of these have answered a recount: {awaited}.");
+    if is_still_heard {
+        eprintln!(
             "Warning: {name} is in contact now. Any pod that it goes on running is beyond the limit."
         );
     }
-    text
 }
 
 fn confirm(name: &str) -> Result<bool, Failure> {

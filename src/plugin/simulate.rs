@@ -1,10 +1,11 @@
 //! `simulate`: what a limit would have done to a history of pods.
 
-use std::io::IsTerminal;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use clap::Args;
+use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
 use super::Failure;
@@ -12,11 +13,15 @@ use super::output::{self, Format, table, wrap};
 use crate::api::{MAX_LIMIT, parse_quantity};
 use crate::protocol::{Gpus, bounds};
 use crate::replay::trace::{Hints, Trace};
-use crate::replay::{Outage, Policy, Scenario, Spread, Tally, replay};
+use crate::replay::{Millis, Outage, Policy, Scenario, Spread, Tally, replay};
 use crate::view;
 
 /// Outages are not made up for a longer history than this: its times are likely misread.
 const LONGEST: Duration = Duration::from_secs(20 * 365 * 86_400);
+/// For a trace that names no sites.
+const DEFAULT_SITES: u16 = 3;
+/// Where no terminal shows progress, a line this often tells a log that the replay goes on.
+const LOG_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -76,37 +81,39 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
     let bytes = std::fs::read(&arguments.trace).map_err(|error| unreadable(&error))?;
     let trace = Trace::read(&bytes, arguments.hints).map_err(|error| unreadable(&error))?;
     let scenario = arguments.scenario(&trace).map_err(Failure::CouldNotTell)?;
-    let (peak, mins) = (
-        scenario.peak(),
-        scenario.sites.iter().map(|(_, min)| *min).sum::<Gpus>(),
-    );
-    let mut limits = arguments.limit.clone();
-    if let Some(limit) = limits.iter().find(|limit| **limit < mins) {
-        return Err(Failure::CouldNotTell(format!(
-            "the sites' --min add up to {mins}, which is above the limit {limit}"
-        )));
-    }
-    if limits.is_empty() {
-        let quarters = |count: i64| {
-            Gpus::whole((peak.milli() * count + 3999) / 4000)
-                .max(mins)
-                .min(MAX_LIMIT)
-        };
-        limits = [2, 3, 4].map(quarters).into();
-        limits.dedup();
-    }
-
-    let mut progress = Progress {
-        shown_at: Instant::now(),
-        is_terminal: std::io::stderr().is_terminal(),
+    let peak = scenario.peak();
+    let limits = arguments.limits(&scenario, peak)?;
+    let report = Report {
+        pods: scenario.jobs.len(),
+        sites: scenario.sites.len(),
+        outages: scenario.outages.len(),
+        peak: peak.to_string(),
+        results: replay_all(&scenario, &limits),
     };
+    output::print_as(arguments.output, &report, |report| {
+        report.to_text(&scenario, &trace)
+    })
+}
+
+fn replay_all(scenario: &Scenario, limits: &[Gpus]) -> Vec<Outcome> {
+    let style = ProgressStyle::with_template("{msg}").expect("the template is valid");
+    let bar = ProgressBar::no_length().with_style(style);
+    let mut logged_at = Instant::now();
     let mut results = Vec::new();
     for (place, limit) in limits.iter().enumerate() {
         for policy in Policy::ALL {
-            let tally = replay(&scenario, *limit, policy, |part| {
-                if policy == Policy::Gpupact {
-                    progress.show(*limit, (place as f64 + part) / limits.len() as f64);
+            let tally = replay(scenario, *limit, policy, |part| {
+                // The models take no time to speak of.
+                if policy != Policy::Gpupact {
+                    return;
                 }
+                let percent = (place as f64 + part) / limits.len() as f64 * 100.0;
+                let line = format!("Replaying with a limit of {limit}: {percent:.0}% of all done");
+                if bar.is_hidden() && logged_at.elapsed() >= LOG_INTERVAL {
+                    logged_at = Instant::now();
+                    eprintln!("{line}");
+                }
+                bar.set_message(line);
             });
             results.push(Outcome {
                 limit: limit.to_string(),
@@ -115,99 +122,38 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
             });
         }
     }
-    eprint!("{}", if progress.is_terminal { "\r\x1b[K" } else { "" });
-    let (pods, sites, outages) = (
-        scenario.jobs.len(),
-        scenario.sites.len(),
-        scenario.outages.len(),
-    );
-    let report = Report {
-        pods,
-        sites,
-        outages,
-        peak: peak.to_string(),
-        results,
-    };
-    output::print(&arguments.output.map_or_else(
-        || Ok(report.to_text(&scenario, &trace)),
-        |format| format.render(&report),
-    )?)
+    bar.finish_and_clear();
+    results
 }
 
 impl Arguments {
+    fn limits(&self, scenario: &Scenario, peak: Gpus) -> Result<Vec<Gpus>, Failure> {
+        let mins: Gpus = scenario.sites.iter().map(|(_, min)| *min).sum();
+        if let Some(limit) = self.limit.iter().find(|limit| **limit < mins) {
+            return Err(Failure::CouldNotTell(format!(
+                "the sites' --min add up to {mins}, which is above the limit {limit}"
+            )));
+        }
+        if !self.limit.is_empty() {
+            return Ok(self.limit.clone());
+        }
+        let mut limits = Vec::new();
+        for quarters in [2, 3, 4] {
+            let rounded_up = Gpus::whole((peak.milli() * quarters + 3999) / 4000);
+            limits.push(rounded_up.max(mins).min(MAX_LIMIT));
+        }
+        limits.dedup();
+        Ok(limits)
+    }
+
     fn scenario(&self, trace: &Trace) -> Result<Scenario, String> {
-        let mut scenario = match self.sites.or(trace.sites.is_empty().then_some(3)) {
-            Some(count) => {
-                Scenario::dealt(trace.jobs.clone(), count.into(), self.spread, self.seed)
-            }
-            None if trace.sites.len() > bounds::SITES => {
-                return Err(format!(
-                    "the trace names {} sites, and a fleet has at most {}",
-                    trace.sites.len(),
-                    bounds::SITES
-                ));
-            }
-            None => {
-                let sites = trace
-                    .sites
-                    .iter()
-                    .map(|name| (name.as_str().into(), Gpus::ZERO))
-                    .collect();
-                Scenario {
-                    sites,
-                    jobs: trace.jobs.clone(),
-                    outages: Vec::new(),
-                }
-            }
-        };
-        let names: Vec<String> = scenario
-            .sites
-            .iter()
-            .map(|(name, _)| name.to_string())
-            .collect();
-        let place = |name: &str| {
-            let place = names.iter().position(|known| *known == name.to_lowercase());
-            place.ok_or_else(|| {
-                format!(
-                    "there is no site {name}; there are: {}",
-                    view::list(&names, ", ")
-                )
-            })
-        };
-        // A site's own figure wins, in whichever order they are given.
-        for min in self.min.iter().filter(|min| !min.contains('=')) {
-            let min = gpus(min).map_err(|problem| format!("--min {min}: {problem}"))?;
-            scenario.sites.iter_mut().for_each(|site| site.1 = min);
-        }
-        for (name, min) in self.min.iter().filter_map(|min| min.split_once('=')) {
-            scenario.sites[place(name)?].1 =
-                gpus(min).map_err(|problem| format!("--min {name}={min}: {problem}"))?;
-        }
+        let mut scenario = self.place_pods(trace)?;
+        self.set_mins(&mut scenario)?;
         let span = scenario.span();
         for text in &self.outage {
-            let read = || {
-                let (name, (from, to)) = text
-                    .split_once('=')
-                    .and_then(|(name, times)| Some((name, times.split_once("..")?)))
-                    .ok_or("expected SITE=FROM..TO")?;
-                let (site, from, to) = (
-                    place(name)?,
-                    trace.time(from.trim())?,
-                    trace.time(to.trim())?,
-                );
-                match (Outage { site, from, to }) {
-                    Outage { from, to, .. } if from >= to => {
-                        Err("it must end after it begins".to_owned())
-                    }
-                    Outage { from, to, .. } if to < *span.start() || from > *span.end() => {
-                        Err("it lies outside the trace".to_owned())
-                    }
-                    outage => Ok(outage),
-                }
-            };
-            scenario
-                .outages
-                .push(read().map_err(|problem: String| format!("--outage {text}: {problem}"))?);
+            let outage = outage(text, &scenario, &span, trace)
+                .map_err(|problem| format!("--outage {text}: {problem}"))?;
+            scenario.outages.push(outage);
         }
         if let Some(percent) = self.cut_off {
             if length(&scenario) > LONGEST {
@@ -220,52 +166,71 @@ impl Arguments {
         }
         Ok(scenario)
     }
+
+    /// Leaves the pods at the trace's own sites, or deals them out.
+    fn place_pods(&self, trace: &Trace) -> Result<Scenario, String> {
+        let jobs = trace.jobs.clone();
+        if self.sites.is_some() || trace.sites.is_empty() {
+            let count = self.sites.unwrap_or(DEFAULT_SITES);
+            return Ok(Scenario::dealt(jobs, count.into(), self.spread, self.seed));
+        }
+        if trace.sites.len() > bounds::SITES {
+            return Err(format!(
+                "the trace names {} sites, and a fleet has at most {}",
+                trace.sites.len(),
+                bounds::SITES
+            ));
+        }
+        let sites = trace
+            .sites
+            .iter()
+            .map(|name| (name.as_str().into(), Gpus::ZERO));
+        Ok(Scenario {
+            sites: sites.collect(),
+            jobs,
+            outages: Vec::new(),
+        })
+    }
+
+    /// A site's own figure wins over one for all sites, in whichever order they are given.
+    fn set_mins(&self, scenario: &mut Scenario) -> Result<(), String> {
+        for text in self.min.iter().filter(|text| !text.contains('=')) {
+            let for_all = gpus(text).map_err(|problem| format!("--min {text}: {problem}"))?;
+            for (_, min) in &mut scenario.sites {
+                *min = for_all;
+            }
+        }
+        for (name, text) in self.min.iter().filter_map(|text| text.split_once('=')) {
+            let own = gpus(text).map_err(|problem| format!("--min {name}={text}: {problem}"))?;
+            let place = place_of(name, scenario)?;
+            let (_, min) = &mut scenario.sites[place];
+            *min = own;
+        }
+        Ok(())
+    }
 }
 
 impl Report {
     fn to_text(&self, scenario: &Scenario, trace: &Trace) -> String {
-        let Self {
-            pods,
-            sites,
-            outages,
-            peak,
-            ..
-        } = self;
-        let from = Some(output::date(scenario.span().start() / 1000)).filter(|_| trace.has_dates());
-        let from = from.map(|date| format!(" from {date}")).unwrap_or_default();
-        let skipped = Some(trace.skipped)
-            .filter(|count| *count > 0)
-            .map(|count| format!(" Rows without GPUs: {count}."));
-        let summary = format!(
-            "GPU pods: {pods}, over {}{from}. Sites: {sites}. Outages: {outages}. With no limit they hold up to {peak} GPUs at once.{}",
-            view::span(length(scenario)),
-            skipped.unwrap_or_default()
+        let mut period = view::span(length(scenario));
+        if trace.has_dates() {
+            period += &format!(" from {}", output::date(scenario.span().start() / 1000));
+        }
+        let mut summary = format!(
+            "GPU pods: {}, over {period}. Sites: {}. Outages: {}. \
+             With no limit they hold up to {} GPUs at once.",
+            self.pods, self.sites, self.outages, self.peak
         );
-        let row = |Outcome {
-                       limit,
-                       policy,
-                       tally,
-                   }: &Outcome| {
-            let name = ["gpupact", "hub", "fixed split"][*policy as usize].to_owned();
-            let needless = format!(
-                "{} ({:4.1}%)",
-                tally.refused_needlessly,
-                tally.needless_percent()
-            );
-            [
-                limit.clone(),
-                name,
-                tally.admitted.to_string(),
-                tally.refused.to_string(),
-                needless,
-            ]
-        };
-        let note = "A needless refusal is one made while the fleet had room. A refused pod does not try again. The hub, \
-                    which refuses a site that is cut off, and the even fixed split are models.";
+        if trace.skipped > 0 {
+            summary += &format!(" Rows without GPUs: {}.", trace.skipped);
+        }
         let table = table(
             [">LIMIT", "POLICY", ">ADMITTED", ">REFUSED", ">NEEDLESSLY"],
-            self.results.iter().map(row),
+            self.results.iter().map(Outcome::cells),
         );
+        let note = "A needless refusal is one made while the fleet had room. A refused pod does \
+                    not try again. The hub, which refuses a site that is cut off, and the even \
+                    fixed split are models.";
         format!(
             "{}\n{table}\n{}",
             wrap(&summary, "", output::width()),
@@ -274,26 +239,58 @@ impl Report {
     }
 }
 
-struct Progress {
-    shown_at: Instant,
-    is_terminal: bool,
+impl Outcome {
+    fn cells(&self) -> [String; 5] {
+        let policy = match self.policy {
+            Policy::Gpupact => "gpupact",
+            Policy::Hub => "hub",
+            Policy::FixedSplit => "fixed split",
+        };
+        let tally = &self.tally;
+        [
+            self.limit.clone(),
+            policy.to_owned(),
+            tally.admitted.to_string(),
+            tally.refused.to_string(),
+            format!(
+                "{} ({:4.1}%)",
+                tally.refused_needlessly,
+                tally.needless_percent()
+            ),
+        ]
+    }
 }
 
-impl Progress {
-    fn show(&mut self, limit: Gpus, part: f64) {
-        let (interval, before, after) = if self.is_terminal {
-            (100, "\r\x1b[K", "")
-        } else {
-            (5000, "", "\n")
-        };
-        if self.shown_at.elapsed() >= Duration::from_millis(interval) {
-            self.shown_at = Instant::now();
-            eprint!(
-                "{before}Replaying with a limit of {limit}: {:.0}% of all done{after}",
-                part * 100.0
-            );
-        }
+fn outage(
+    text: &str,
+    scenario: &Scenario,
+    span: &RangeInclusive<Millis>,
+    trace: &Trace,
+) -> Result<Outage, String> {
+    const EXPECTED: &str = "expected SITE=FROM..TO";
+    let (name, times) = text.split_once('=').ok_or(EXPECTED)?;
+    let (from, to) = times.split_once("..").ok_or(EXPECTED)?;
+    let site = place_of(name, scenario)?;
+    let from = trace.time(from.trim())?;
+    let to = trace.time(to.trim())?;
+    if from >= to {
+        return Err("it must end after it begins".to_owned());
     }
+    if to < *span.start() || from > *span.end() {
+        return Err("it lies outside the trace".to_owned());
+    }
+    Ok(Outage { site, from, to })
+}
+
+fn place_of(name: &str, scenario: &Scenario) -> Result<usize, String> {
+    let names = || scenario.sites.iter().map(|(name, _)| name.as_str());
+    let place = names().position(|known| known == name.to_lowercase());
+    place.ok_or_else(|| {
+        format!(
+            "there is no site {name}; there are: {}",
+            view::list(names(), ", ")
+        )
+    })
 }
 
 fn length(scenario: &Scenario) -> Duration {
@@ -308,13 +305,12 @@ fn gpus(text: &str) -> Result<Gpus, &'static str> {
 }
 
 fn percent(text: &str) -> Result<f64, &'static str> {
-    let number = text
-        .trim_end_matches('%')
-        .parse()
-        .ok()
-        .filter(|number| (0.0..=90.0).contains(number));
+    const EXPECTED: &str = "expected a percentage up to 90, such as 10%";
+    let number: f64 = text.trim_end_matches('%').parse().map_err(|_| EXPECTED)?;
     // Without the sign, 0.1 may be meant as a tenth.
-    number
-        .filter(|number| text.ends_with('%') || *number == 0.0 || *number >= 1.0)
-        .ok_or("expected a percentage up to 90, such as 10%")
+    let is_ambiguous = !text.ends_with('%') && number > 0.0 && number < 1.0;
+    if is_ambiguous || !(0.0..=90.0).contains(&number) {
+        return Err(EXPECTED);
+    }
+    Ok(number)
 }

@@ -1,7 +1,5 @@
 //! A site's certificate, as a Secret in its own cluster, and its `GpuSite`, in every cluster.
 
-use std::fmt::Write;
-
 use clap::{Args, Subcommand};
 use k8s_openapi::api::core::v1::{Namespace, Secret};
 use kube::api::{Patch, PatchParams};
@@ -11,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::authority::{Authority, Directory};
 use super::output::{Change, date};
-use super::{Failure, Target, retire};
+use super::{Failure, Target, helm, retire};
 use crate::api::GpuSite;
 use crate::cluster::{CallError, call};
 use crate::format::is_name;
@@ -52,109 +50,143 @@ pub(super) struct Arguments {
     change: Change,
 }
 
+/// A site's new certificate.
+struct Issued {
+    authority: Authority,
+    /// The manifest of the Secret that holds it.
+    secret: Value,
+    /// The day on which it ends.
+    until: String,
+}
+
 pub(super) async fn run(command: Command, target: &Target) -> Result<(), Failure> {
-    let (arguments, addresses, needs_certificate) = match command {
-        Command::Retire(arguments) => return retire::run(arguments, target).await,
+    match command {
         Command::Add {
             address,
             peer,
             arguments,
-        } => (arguments, Some(address), !peer),
-        Command::Rotate(arguments) => (arguments, None, true),
-    };
-    let name = &arguments.name;
-    let authority = needs_certificate
-        .then(|| arguments.directory.load())
-        .transpose()?;
-    let secret = authority
-        .as_ref()
-        .map(|authority| issue(authority, &arguments, &target.namespace))
-        .transpose()?;
-    let site = addresses.map(|addresses| {
-        site_manifest(
-            name,
-            if addresses.is_empty() {
-                json!({})
+        } => {
+            let mut spec = json!({});
+            if !address.is_empty() {
+                spec["addresses"] = json!(address);
+            }
+            let site = site_manifest(&arguments.name, spec);
+            if peer {
+                add_peer(site, &arguments, target).await
             } else {
-                json!({"addresses": addresses})
-            },
-        )
-    });
+                certify(Some(site), &arguments, target).await
+            }
+        }
+        Command::Rotate(arguments) => certify(None, &arguments, target).await,
+        Command::Retire(arguments) => retire::run(arguments, target).await,
+    }
+}
+
+async fn add_peer(site: Value, arguments: &Arguments, target: &Target) -> Result<(), Failure> {
     let mut summary = String::new();
     if !arguments.change.dry_run {
         let client = target.connect().await?;
-        let secrets = Api::<Secret>::namespaced(client.clone(), &target.namespace);
-        let before = if needs_certificate {
-            call(secrets.get_opt(SECRET)).await?
-        } else {
-            None
-        };
-        let trusted = before
-            .as_ref()
-            .and_then(|secret| certificates(secret, "ca.crt"));
-        let before = before
-            .as_ref()
-            .and_then(|secret| certificates(secret, "tls.crt"));
-        match &before {
-            Some(chain) if !pki::has_name(&chain[0], name) => {
-                return Err(Failure::Refused(format!(
-                    "this cluster has the certificate of another site than {name}. To list {name} here, use `site add {name} --peer`; \
-                     to make this cluster {name}, first delete the Secret {SECRET} in {}",
-                    target.namespace
-                )));
-            }
-            None if site.is_none() => {
-                return Err(Failure::Refused(format!(
-                    "this cluster has no certificate to rotate: check --context, or use `site add {name}`"
-                )));
-            }
-            _ => {}
-        }
-        if let (Some(authority), Some(chain), Some(trusted)) = (&authority, &before, &trusted)
-            && let Some(conflict) = authority.conflict_with(chain, trusted)
-        {
+        summary = apply_site(&client, &arguments.name, &site, &target.namespace).await?;
+    }
+    arguments.change.report(&[site], &summary)
+}
+
+/// Gives this cluster a new certificate. With a `site`, it is being added, and gets that too.
+async fn certify(
+    site: Option<Value>,
+    arguments: &Arguments,
+    target: &Target,
+) -> Result<(), Failure> {
+    let name = &arguments.name;
+    let namespace = &target.namespace;
+    let issued = issue(arguments, namespace)?;
+    let mut summary = String::new();
+    if !arguments.change.dry_run {
+        let client = target.connect().await?;
+        let secrets = Api::<Secret>::namespaced(client.clone(), namespace);
+        let old_secret = call(secrets.get_opt(SECRET)).await?.unwrap_or_default();
+        let old_chain = certificates(&old_secret, "tls.crt");
+        if let Some(chain) = &old_chain {
+            check_replacement(&old_secret, chain, &issued.authority, name, namespace)?;
+        } else if site.is_none() {
             return Err(Failure::Refused(format!(
-                "{conflict}, so it is another fleet's or an old copy, and would cut {name} off. Check --ca-dir and --context. \
-                 To move {name} to that CA, delete the Secret {SECRET} in {}, then use `site add {name}`",
-                target.namespace
+                "this cluster has no certificate to rotate: check --context, or use `site add {name}`"
             )));
         }
+
         if let Some(site) = &site {
-            let sites = Api::<GpuSite>::all(client.clone());
-            let applied = apply(&sites, name, site).await.map_err(missing_crds)?;
-            super::helm::offer(&sites, &applied, &target.namespace).await?;
-            _ = writeln!(summary, "gpusite/{name} applied");
+            summary += &apply_site(&client, name, site, namespace).await?;
         }
-        if let Some((manifest, until)) = &secret {
-            ensure_namespace(&client, &target.namespace).await?;
-            apply(&secrets, SECRET, manifest).await?;
-            _ = writeln!(
-                summary,
-                "secret/{SECRET} applied: the certificate of {name}, valid until {until}"
-            );
-        }
-        if let Some(chain) = before {
-            _ = writeln!(
-                summary,
-                "The one before stays valid. To revoke it, add this to revokedCertificates at every site:\n  {}",
-                pki::fingerprint(&chain[0])
-            );
-        } else if needs_certificate {
-            _ = writeln!(
-                summary,
-                "Every other site needs this GpuSite too: run the same command there, with --peer."
-            );
+        ensure_namespace(&client, namespace).await?;
+        apply(&secrets, SECRET, &issued.secret).await?;
+        summary += &format!(
+            "secret/{SECRET} applied: the certificate of {name}, valid until {}\n",
+            issued.until
+        );
+        match old_chain {
+            Some(chain) => {
+                summary += "The one before stays valid. \
+                            To revoke it, add this to revokedCertificates at every site:\n";
+                summary += &format!("  {}\n", pki::fingerprint(&chain[0]));
+            }
+            None => {
+                summary += "Every other site needs this GpuSite too: \
+                            run the same command there, with --peer.\n";
+            }
         }
     }
-    let objects: Vec<Value> = site
-        .into_iter()
-        .chain(secret.map(|(manifest, _)| manifest))
-        .collect();
+    let mut objects = Vec::from_iter(site);
+    objects.push(issued.secret);
     arguments.change.report(&objects, &summary)
 }
 
+/// Refuses to replace another site's certificate, or to cut the site off from its fleet.
+fn check_replacement(
+    old_secret: &Secret,
+    old_chain: &[CertificateDer<'static>],
+    authority: &Authority,
+    name: &str,
+    namespace: &str,
+) -> Result<(), Failure> {
+    if !pki::has_name(&old_chain[0], name) {
+        return Err(Failure::Refused(format!(
+            "this cluster has the certificate of another site than {name}. \
+             To list {name} here, use `site add {name} --peer`; \
+             to make this cluster {name}, first delete the Secret {SECRET} in {namespace}"
+        )));
+    }
+    if let Some(trusted) = certificates(old_secret, "ca.crt")
+        && let Some(conflict) = authority.conflict_with(old_chain, &trusted)
+    {
+        return Err(Failure::Refused(format!(
+            "{conflict}, so it is another fleet's or an old copy, and would cut {name} off. \
+             Check --ca-dir and --context. To move {name} to that CA, \
+             delete the Secret {SECRET} in {namespace}, then use `site add {name}`"
+        )));
+    }
+    Ok(())
+}
+
+/// Returns a line for the summary.
+async fn apply_site(
+    client: &Client,
+    name: &str,
+    site: &Value,
+    namespace: &str,
+) -> Result<String, Failure> {
+    let sites = Api::<GpuSite>::all(client.clone());
+    let applied = apply(&sites, name, site).await.map_err(missing_crds)?;
+    helm::allow_adoption(&sites, &applied, namespace).await?;
+    Ok(format!("gpusite/{name} applied\n"))
+}
+
 pub(super) fn site_manifest(name: &str, spec: Value) -> Value {
-    json!({"apiVersion": "gpupact.internal/v1alpha1", "kind": "GpuSite", "metadata": {"name": name}, "spec": spec})
+    json!({
+        "apiVersion": "gpupact.internal/v1alpha1",
+        "kind": "GpuSite",
+        "metadata": {"name": name},
+        "spec": spec,
+    })
 }
 
 /// The certificates in one field of a Secret: at least one.
@@ -172,44 +204,51 @@ pub(super) fn missing_crds(error: CallError) -> Failure {
     }
 }
 
+/// A site's name is a DNS name in its certificate, so it must not look like an address.
 pub(super) fn name(text: &str) -> Result<String, &'static str> {
-    let numeric = text
-        .rsplit('.')
-        .next()
-        .is_some_and(|last| last.bytes().all(|byte| byte.is_ascii_digit()));
-    (is_name(text) && !numeric).then(|| text.to_owned()).ok_or("a site's name has up to 63 lower-case letters, digits, dashes and dots, and does not end in a part that is a number")
+    let last_part = text.rsplit('.').next().unwrap_or_default();
+    if !is_name(text) || last_part.bytes().all(|byte| byte.is_ascii_digit()) {
+        return Err(
+            "a site's name has up to 63 lower-case letters, digits, dashes and dots, \
+                    and does not end in a part that is a number",
+        );
+    }
+    Ok(text.to_owned())
 }
 
 fn address(text: &str) -> Result<String, &'static str> {
-    let parsed = text
-        .parse::<hyper::http::uri::Authority>()
-        .ok()
-        .filter(|authority| !text.contains('@') && !authority.host().is_empty());
-    parsed
-        .and_then(|authority| authority.port_u16())
-        .filter(|port| *port > 0)
-        .map(|_| text.to_owned())
-        .ok_or("expected a host and a port, such as desk.example.com:7946")
+    if let Ok(parsed) = text.parse::<hyper::http::uri::Authority>()
+        && !text.contains('@')
+        && !parsed.host().is_empty()
+        && parsed.port_u16().is_some_and(|port| port > 0)
+    {
+        return Ok(text.to_owned());
+    }
+    Err("expected a host and a port, such as desk.example.com:7946")
 }
 
-/// The Secret, and the day on which its certificate ends.
-fn issue(
-    authority: &Authority,
-    arguments: &Arguments,
-    namespace: &str,
-) -> Result<(Value, String), Failure> {
+fn issue(arguments: &Arguments, namespace: &str) -> Result<Issued, Failure> {
+    let authority = arguments.directory.load()?;
     let pair = authority.issue(&arguments.name, DAY * arguments.days)?;
     let until = pki::parse_certificates(pair.certificate.as_bytes())
         .and_then(|chain| pki::first_expiry(&chain));
     let encoded = |pem: String| k8s_openapi::ByteString(pem.into_bytes());
-    let manifest = json!({
+    let secret = json!({
         "apiVersion": "v1",
         "kind": "Secret",
         "metadata": {"name": SECRET, "namespace": namespace},
         "type": "kubernetes.io/tls",
-        "data": {"ca.crt": encoded(authority.bundle.clone()), "tls.crt": encoded(pair.certificate), "tls.key": encoded(pair.key)},
+        "data": {
+            "ca.crt": encoded(authority.bundle.clone()),
+            "tls.crt": encoded(pair.certificate),
+            "tls.key": encoded(pair.key),
+        },
     });
-    Ok((manifest, date(until.unwrap_or_default())))
+    Ok(Issued {
+        authority,
+        secret,
+        until: date(until.unwrap_or_default()),
+    })
 }
 
 async fn apply<K: serde::de::DeserializeOwned + Clone + std::fmt::Debug>(
@@ -217,23 +256,15 @@ async fn apply<K: serde::de::DeserializeOwned + Clone + std::fmt::Debug>(
     name: &str,
     manifest: &Value,
 ) -> Result<K, CallError> {
-    call(api.patch(
-        name,
-        &PatchParams::apply("kubectl-gpupact").force(),
-        &Patch::Apply(manifest),
-    ))
-    .await
+    let params = PatchParams::apply("kubectl-gpupact").force();
+    call(api.patch(name, &params, &Patch::Apply(manifest))).await
 }
 
 async fn ensure_namespace(client: &Client, name: &str) -> Result<(), CallError> {
     let namespaces = Api::<Namespace>::all(client.clone());
     if call(namespaces.get_opt(name)).await?.is_none() {
-        apply(
-            &namespaces,
-            name,
-            &json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}),
-        )
-        .await?;
+        let manifest = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}});
+        apply(&namespaces, name, &manifest).await?;
     }
     Ok(())
 }

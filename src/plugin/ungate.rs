@@ -8,7 +8,7 @@ use super::output::Change;
 use super::{Failure, Target};
 use crate::cluster::{CALL_TIMEOUT, list_with, patch_pod};
 use crate::view;
-use crate::workload::{Metadata, Pod, gate_removal};
+use crate::workload::{Pod, gate_removal};
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -28,44 +28,32 @@ pub(super) async fn run(
         pod.gates().ours && (namespaces.is_empty() || namespaces.contains(&pod.metadata.namespace))
     };
     let keep = |pod: Pod| is_wanted(&pod).then_some(pod.metadata);
-    let (gated, _) = list_with(
-        &client,
-        "/api/v1/pods",
-        ListParams::default().fields("spec.nodeName="),
-        keep,
-    )
-    .await?;
-    let (mut patches, mut refusals) = (Vec::new(), Vec::new());
-    for Metadata {
-        namespace,
-        name,
-        uid,
-        ..
-    } in gated
-    {
-        let mut patch = gate_removal(&uid);
+    let unbound = ListParams::default().fields("spec.nodeName=");
+    let (gated, _version) = list_with(&client, "/api/v1/pods", unbound, keep).await?;
+
+    let mut patches = Vec::new();
+    let mut refusals = Vec::new();
+    for pod in &gated {
+        let mut patch = gate_removal(&pod.uid);
         if !change.dry_run {
-            match patch_pod(&client, &namespace, &name, &patch, CALL_TIMEOUT).await {
+            match patch_pod(&client, &pod.namespace, &pod.name, &patch, CALL_TIMEOUT).await {
                 Ok(()) => {}
                 Err(error) if error.has_code(404) => continue,
                 Err(error) => {
-                    refusals.push(format!("{namespace}/{name}: {error}"));
+                    refusals.push(format!("{}/{}: {error}", pod.namespace, pod.name));
                     continue;
                 }
             }
         }
-        (patch["apiVersion"], patch["kind"]) = (json!("v1"), json!("Pod"));
-        (patch["metadata"]["namespace"], patch["metadata"]["name"]) =
-            (json!(namespace), json!(name));
+        // Printed, a patch must say which pod it is for.
+        patch["apiVersion"] = json!("v1");
+        patch["kind"] = json!("Pod");
+        patch["metadata"]["namespace"] = json!(pod.namespace);
+        patch["metadata"]["name"] = json!(pod.name);
         patches.push(patch);
     }
-    change.report(
-        &patches,
-        &format!(
-            "Removed the gate from {}.\n",
-            view::pods(patches.len() as i64)
-        ),
-    )?;
+    let count = view::pods(patches.len() as i64);
+    change.report(&patches, &format!("Removed the gate from {count}.\n"))?;
     let Some(first) = refusals.first() else {
         return Ok(());
     };

@@ -1,12 +1,11 @@
 //! The status as text with bars. Each part of a bar has a glyph of its own, so colour adds nothing that is needed.
 
 use std::cmp::Reverse;
-use std::fmt::Write;
 use std::time::Duration;
 
 use anstyle::{AnsiColor, Style};
 
-use super::{Burn, Quota, Site, Status};
+use super::gather::{Burn, Quota, Site, Status};
 use crate::plugin::output::wrap;
 use crate::protocol::Gpus;
 use crate::view::{gpus, list, pods, short_hours, span};
@@ -15,13 +14,13 @@ use crate::view::{gpus, list, pods, short_hours, span};
 const SHOWN: usize = 12;
 const LONGEST_NAME: usize = 20;
 const NOTE_WIDTH: usize = 22;
+const HEADINGS: [&str; 3] = ["USED", "RSVD", "IDLE"];
 
-type Paint = (char, Style);
-const IN_USE: Paint = ('█', AnsiColor::Blue.on_default());
-const OVERDRAFT: Paint = ('!', AnsiColor::Red.on_default());
-const RESERVED: Paint = ('▒', AnsiColor::Cyan.on_default());
-const IDLE: Paint = ('░', AnsiColor::Green.on_default());
-const STRANDED: Paint = ('×', AnsiColor::Yellow.on_default());
+const IN_USE: Paint = Paint::new('█', AnsiColor::Blue);
+const OVERDRAFT: Paint = Paint::new('!', AnsiColor::Red);
+const RESERVED: Paint = Paint::new('▒', AnsiColor::Cyan);
+const IDLE: Paint = Paint::new('░', AnsiColor::Green);
+const STRANDED: Paint = Paint::new('×', AnsiColor::Yellow);
 
 #[derive(Clone, Copy)]
 pub(super) struct Look {
@@ -30,244 +29,158 @@ pub(super) struct Look {
     pub all_sites: bool,
 }
 
+#[derive(Clone, Copy)]
+struct Paint {
+    glyph: char,
+    style: Style,
+}
+
+/// The widths of the columns in the table of sites.
+struct Layout {
+    name: usize,
+    bar: usize,
+    figures: [usize; 3],
+}
+
 impl Look {
     pub fn draw(self, status: &Status) -> String {
-        let warning = status
-            .warning
-            .iter()
-            .map(|warning| wrap(&format!("Warning: {warning}."), "", self.width));
-        let none = status
-            .quotas
-            .is_empty()
-            .then(|| "There is no GpuQuota here.\n".to_owned());
-        warning
-            .chain(none)
-            .chain(status.quotas.iter().map(|quota| self.quota(quota)))
-            .collect::<Vec<_>>()
-            .join("\n")
+        let mut paragraphs = Vec::new();
+        if let Some(warning) = &status.warning {
+            paragraphs.push(wrap(&format!("Warning: {warning}."), "", self.width));
+        }
+        if status.quotas.is_empty() {
+            paragraphs.push("There is no GpuQuota here.\n".to_owned());
+        }
+        for quota in &status.quotas {
+            paragraphs.push(self.quota(quota));
+        }
+        paragraphs.join("\n")
     }
 
     fn quota(self, quota: &Quota) -> String {
-        let Quota {
-            name,
-            here,
-            in_use,
-            sites,
-            ..
-        } = quota;
-        let mode = quota
-            .enforcement
-            .map_or("deleted here".to_owned(), |mode| format!("{mode:?}"));
-        let home = quota
-            .home
-            .as_ref()
-            .map(|home| format!(", home {home}"))
-            .unwrap_or_default();
-        let use_of = match &quota.limit {
-            _ if sites.is_empty() => "not counted yet".to_owned(),
-            Some(limit) => format!("{in_use} of {limit} GPUs in use"),
-            None => format!("{} in use, and no limit heard yet", gpus(*in_use)),
-        };
-        let title = wrap(&format!("{name}: {use_of} ({mode}{home})"), "", self.width);
-        let mut text = format!("{}\n", self.paint(title.trim_end(), Style::new().bold()));
-        let mut facts = Vec::new();
-        if !sites.is_empty() {
+        let title = wrap(&quota.title(), "", self.width);
+        let mut text = self.styled(title.trim_end(), Style::new().bold()) + "\n";
+        if !quota.sites.is_empty() {
             text += &self.sites(quota);
-            facts.push(format!(
-                "If cut off now, {here} could admit {}.",
-                gpus(quota.admissible_if_cut_off)
-            ));
+            text += &self.legend();
         }
-        if quota.stranded.is_positive() {
-            let at: Vec<&str> = sites
-                .iter()
-                .filter(|site| site.silent && site.idle.is_positive())
-                .map(|site| &*site.name)
-                .collect();
-            let at = if at.len() > 3 {
-                format!("{} silent sites", at.len())
-            } else {
-                list(at, ", ")
-            };
-            facts.push(format!("Stranded: {} idle at {at}.", gpus(quota.stranded)));
+        for sentence in quota.facts().iter().chain(&quota.problems) {
+            text += &wrap(sentence, "  ", self.width);
         }
-        if let Some(longest) = sites
-            .iter()
-            .filter_map(|site| site.longest_wait_seconds)
-            .max()
-        {
-            let count = sites
-                .iter()
-                .fold(0_i64, |count, site| count.saturating_add(site.queued_pods));
-            let asked = gpus(sites.iter().map(|site| site.queued_gpus).sum());
-            facts.push(format!(
-                "Queue: {} for {asked}; the oldest has waited {}.",
-                pods(count),
-                age(longest)
-            ));
+        if let Some(burn) = &quota.budget {
+            text += &self.budget(burn);
         }
-        text.extend(
-            facts
-                .iter()
-                .chain(&quota.problems)
-                .map(|fact| wrap(fact, "  ", self.width)),
-        );
-        text.extend(quota.budget.iter().map(|burn| self.budget(burn)));
         text
     }
 
     fn sites(self, quota: &Quota) -> String {
-        let is_here = |site: &Site| site.name == quota.here && !site.silent;
+        // This site first, then those that are overdrawn, and the largest first among equals.
         let mut sites: Vec<&Site> = quota.sites.iter().collect();
         sites.sort_by_key(|site| {
             (
-                !is_here(site),
+                !site.is(&quota.here),
                 !site.overdraft.is_positive(),
                 Reverse(site.size() + site.queued_gpus),
             )
         });
+        // A summary of one site would take as much room as its own line.
         let fits = self.all_sites || sites.len() <= SHOWN + 1;
         let (shown, rest) = sites.split_at(if fits { sites.len() } else { SHOWN });
-
-        let figures =
-            |site: &Site| [site.in_use, site.reserved, site.idle].map(|amount| amount.to_string());
-        let headings = ["USED", "RSVD", "IDLE"];
-        let widths = [0, 1, 2].map(|column| {
-            shown
-                .iter()
-                .map(|site| figures(site)[column].len())
-                .fold(4, usize::max)
-        });
-        let columns = |cells: [&str; 3]| {
-            [0, 1, 2]
-                .map(|at| format!(" {:>1$}", cells[at], widths[at]))
-                .concat()
-        };
-        let names = shown
-            .iter()
-            .map(|site| site.name.chars().count())
-            .fold(4, usize::max)
-            .min(LONGEST_NAME);
-        let bars = self
-            .width
-            .saturating_sub(2 + names + 1 + columns(headings).len() + 2 + NOTE_WIDTH)
-            .clamp(6, 48);
+        let layout = Layout::of(shown, self.width);
         let largest = shown
             .iter()
             .map(|site| site.size())
             .max()
             .unwrap_or_default();
 
-        let mut text = format!("  {:names$} {:bars$}{}\n", "SITE", "", columns(headings));
+        let mut text = layout.line(' ', "SITE", &" ".repeat(layout.bar), HEADINGS, "");
         for site in shown {
-            let (mark, name) = (
-                if is_here(site) { '*' } else { ' ' },
-                shorten(&site.name, names),
-            );
-            let parts = [
-                (site.in_use.above(site.overdraft), IN_USE),
-                (site.overdraft.min(site.in_use), OVERDRAFT),
-                (site.reserved, RESERVED),
-                (site.idle, if site.silent { STRANDED } else { IDLE }),
-            ];
-            let bar = self.bar(
-                &parts.map(|(amount, paint)| (amount.milli(), paint)),
-                largest.milli(),
-                bars,
-            );
-            let line = format!(
-                "{mark} {name:names$} {bar}{}  {}",
-                columns(figures(site).each_ref().map(String::as_str)),
-                site.note()
-            );
-            _ = writeln!(text, "{}", line.trim_end());
+            let mark = if site.is(&quota.here) { '*' } else { ' ' };
+            let bar = self.bar(&site.parts(), largest.milli(), layout.bar);
+            text += &layout.line(mark, &site.name, &bar, site.figures(), &site.note());
         }
         if !rest.is_empty() {
-            let sum =
-                |amount: fn(&Site) -> Gpus| rest.iter().map(|site| amount(site)).sum::<Gpus>();
-            let (used, idle, silent) = (
-                sum(|site| site.in_use),
-                sum(|site| site.idle),
-                rest.iter().filter(|site| site.silent).count(),
-            );
+            let used: Gpus = rest.iter().map(|site| site.in_use).sum();
+            let idle: Gpus = rest.iter().map(|site| site.idle).sum();
+            let silent = rest.iter().filter(|site| site.silent).count();
             let summary = format!(
                 "{} more sites ({silent} silent): {used} used, {idle} idle. See --all-sites.",
                 rest.len()
             );
             text += &wrap(&summary, "  ", self.width);
         }
-        let keys = [
+        text
+    }
+
+    fn legend(self) -> String {
+        let mut text = String::new();
+        for (paint, word) in [
             (IN_USE, "used"),
             (RESERVED, "reserved"),
             (IDLE, "idle"),
             (STRANDED, "stranded"),
             (OVERDRAFT, "overdraft"),
-        ];
-        let keys = keys.map(|((glyph, style), word)| {
-            format!("{} {word}", self.paint(&glyph.to_string(), style))
-        });
-        text + &format!("  {}  * this site\n\n", keys.join("  "))
+        ] {
+            text += &format!("  {} {word}", self.cells(paint, 1));
+        }
+        text + "  * this site\n\n"
     }
 
-    fn budget(
-        self,
-        Burn {
-            month,
-            used,
-            budget,
-            spent_in_seconds,
-        }: &Burn,
-    ) -> String {
+    fn budget(self, burn: &Burn) -> String {
+        let Burn { used, budget, .. } = *burn;
         let percent = (i128::from(used.milli()) * 100)
             .checked_div(budget.milli().into())
             .unwrap_or(100);
-        let colour = match percent {
-            ..80 => IN_USE.1,
-            80..100 => STRANDED.1,
-            _ => OVERDRAFT.1,
+        let style = match percent {
+            ..80 => IN_USE.style,
+            80..100 => STRANDED.style,
+            _ => OVERDRAFT.style,
         };
         let parts = [
-            (used.min(budget).milli(), (IN_USE.0, colour)),
-            (budget.above(*used).milli(), IDLE),
+            (used.min(budget).milli(), Paint { style, ..IN_USE }),
+            (budget.above(used).milli(), IDLE),
         ];
-        let (bar, used, budget) = (
+        let mut text = format!(
+            "  Budget {} {percent}%: {} of {} GPU-hours in {}\n",
             self.bar(&parts, budget.milli(), 20),
-            short_hours(*used),
-            short_hours(*budget),
+            short_hours(used),
+            short_hours(budget),
+            burn.month
         );
-        let forecast = spent_in_seconds
-            .map(|seconds| format!("  At the present rate it is spent in {}.\n", age(seconds)));
-        format!(
-            "  Budget {bar} {percent}%: {used} of {budget} GPU-hours in {month}\n{}",
-            forecast.unwrap_or_default()
-        )
+        if let Some(seconds) = burn.spent_in_seconds {
+            text += &format!("  At the present rate it is spent in {}.\n", age(seconds));
+        }
+        text
     }
 
-    /// `whole` fills `width`. A part that is there at all gets a cell, if there is room.
+    /// Draws amounts side by side, on a scale on which `whole` fills `width`.
+    ///
+    /// Each part ends at the cell nearest to the sum so far, so errors of rounding do not add up.
+    /// But every part above zero gets a cell, and leaves one for each that is still to come.
     fn bar(self, parts: &[(i64, Paint)], whole: i64, width: usize) -> String {
-        let (mut text, mut drawn, mut sum) = (String::new(), 0, 0_i128);
-        for (place, (amount, (glyph, style))) in parts
-            .iter()
-            .enumerate()
-            .filter(|(_, (amount, _))| *amount > 0)
-        {
+        let parts = Vec::from_iter(parts.iter().filter(|(amount, _)| *amount > 0));
+        let mut text = String::new();
+        let mut drawn = 0;
+        let mut sum = 0_i128;
+        for (place, (amount, paint)) in parts.iter().enumerate() {
             sum += i128::from(*amount);
-            let end = (sum * width as i128 * 2 / i128::from(whole.max(1)) + 1) / 2;
-            let to_come = parts[place + 1..]
-                .iter()
-                .filter(|(amount, _)| *amount > 0)
-                .count();
-            let end = usize::try_from(end)
+            let nearest = (sum * width as i128 * 2 / i128::from(whole.max(1)) + 1) / 2;
+            let to_come = parts.len() - place - 1;
+            let end = usize::try_from(nearest)
                 .unwrap_or(width)
                 .max(drawn + 1)
                 .min(width - to_come);
-            text += &self.paint(&glyph.to_string().repeat(end - drawn), *style);
+            text += &self.cells(*paint, end - drawn);
             drawn = end;
         }
         text + &" ".repeat(width - drawn)
     }
 
-    fn paint(self, text: &str, style: Style) -> String {
+    fn cells(self, paint: Paint, count: usize) -> String {
+        self.styled(&paint.glyph.to_string().repeat(count), paint.style)
+    }
+
+    fn styled(self, text: &str, style: Style) -> String {
         if self.colour {
             format!("{style}{text}{style:#}")
         } else {
@@ -276,26 +189,140 @@ impl Look {
     }
 }
 
+impl Paint {
+    const fn new(glyph: char, colour: AnsiColor) -> Self {
+        Self {
+            glyph,
+            style: colour.on_default(),
+        }
+    }
+}
+
+impl Layout {
+    /// The bars get what the other columns leave of `width`.
+    fn of(sites: &[&Site], width: usize) -> Self {
+        let mut name = "SITE".len();
+        let mut figures = HEADINGS.map(str::len);
+        for site in sites {
+            name = name.max(site.name.chars().count()).min(LONGEST_NAME);
+            for (width, figure) in figures.iter_mut().zip(site.figures()) {
+                *width = figure.to_string().len().max(*width);
+            }
+        }
+        let without_bar = Self {
+            name,
+            bar: 0,
+            figures,
+        };
+        let taken = without_bar.line(' ', "", "", HEADINGS, "").trim_end().len() + 2 + NOTE_WIDTH;
+        Self {
+            bar: width.saturating_sub(taken).clamp(6, 48),
+            ..without_bar
+        }
+    }
+
+    fn line(
+        &self,
+        mark: char,
+        name: &str,
+        bar: &str,
+        figures: [impl ToString; 3],
+        note: &str,
+    ) -> String {
+        let mut line = format!("{mark} {:1$} {bar}", shorten(name, self.name), self.name);
+        for (figure, width) in figures.iter().zip(self.figures) {
+            line += &format!(" {:>width$}", figure.to_string());
+        }
+        format!("{line}  {note}").trim_end().to_owned() + "\n"
+    }
+}
+
+impl Quota {
+    fn title(&self) -> String {
+        let usage = match &self.limit {
+            _ if self.sites.is_empty() => "not counted yet".to_owned(),
+            Some(limit) => format!("{} of {limit} GPUs in use", self.in_use),
+            None => format!("{} in use, and no limit heard yet", gpus(self.in_use)),
+        };
+        let mut details = match self.enforcement {
+            Some(mode) => format!("{mode:?}"),
+            None => "deleted here".to_owned(),
+        };
+        if let Some(home) = &self.home {
+            details += &format!(", home {home}");
+        }
+        format!("{}: {usage} ({details})", self.name)
+    }
+
+    /// The sentences under the table of sites.
+    fn facts(&self) -> Vec<String> {
+        let sites = &self.sites;
+        let mut facts = Vec::new();
+        if !sites.is_empty() {
+            let admissible = gpus(self.admissible_if_cut_off);
+            facts.push(format!(
+                "If cut off now, {} could admit {admissible}.",
+                self.here
+            ));
+        }
+        if self.stranded.is_positive() {
+            let stranding = sites
+                .iter()
+                .filter(|site| site.silent && site.idle.is_positive());
+            let names = Vec::from_iter(stranding.map(|site| &site.name));
+            let at = if names.len() > 3 {
+                format!("{} silent sites", names.len())
+            } else {
+                list(names, ", ")
+            };
+            facts.push(format!("Stranded: {} idle at {at}.", gpus(self.stranded)));
+        }
+        let waits = sites.iter().filter_map(|site| site.longest_wait_seconds);
+        if let Some(longest) = waits.max() {
+            let counts = sites.iter().map(|site| site.queued_pods);
+            facts.push(format!(
+                "Queue: {} for {}; the oldest has waited {}.",
+                pods(counts.fold(0, i64::saturating_add)),
+                gpus(sites.iter().map(|site| site.queued_gpus).sum()),
+                age(longest)
+            ));
+        }
+        facts
+    }
+}
+
 impl Site {
     fn size(&self) -> Gpus {
         self.in_use + self.reserved + self.idle
     }
 
+    /// In the order of `HEADINGS`.
+    fn figures(&self) -> [Gpus; 3] {
+        [self.in_use, self.reserved, self.idle]
+    }
+
+    /// The parts of its bar, in thousandths of a GPU.
+    fn parts(&self) -> [(i64, Paint); 4] {
+        let idle = if self.silent { STRANDED } else { IDLE };
+        [
+            (self.in_use.above(self.overdraft).milli(), IN_USE),
+            (self.overdraft.min(self.in_use).milli(), OVERDRAFT),
+            (self.reserved.milli(), RESERVED),
+            (self.idle.milli(), idle),
+        ]
+    }
+
     fn note(&self) -> String {
-        let silence = self.silent.then(|| {
-            self.silent_seconds.map_or("silent".to_owned(), |seconds| {
-                format!("silent {}", age(seconds))
-            })
-        });
-        let queue = (self.queued_pods > 0).then(|| format!("{} queued", self.queued_pods));
-        shorten(
-            &silence
-                .into_iter()
-                .chain(queue)
-                .collect::<Vec<_>>()
-                .join(", "),
-            NOTE_WIDTH,
-        )
+        let mut notes = Vec::new();
+        if let Some(seconds) = self.silent_seconds {
+            notes.push(format!("silent {}", age(seconds)));
+        } else if self.silent {
+            notes.push("silent".to_owned());
+        }
+        if self.queued_pods > 0 {
+            notes.push(format!("{} queued", self.queued_pods));
+        }
+        shorten(&notes.join(", "), NOTE_WIDTH)
     }
 }
 
@@ -309,9 +336,7 @@ fn shorten(text: &str, width: usize) -> String {
     if letters.len() <= width {
         return text.to_owned();
     }
-    let (head, tail) = (
-        &letters[..width / 2],
-        &letters[letters.len() - (width - 1) / 2..],
-    );
+    let head = &letters[..width / 2];
+    let tail = &letters[letters.len() - (width - 1) / 2..];
     head.iter().chain(&['…']).chain(tail).collect()
 }

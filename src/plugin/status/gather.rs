@@ -1,0 +1,224 @@
+//! What `status` has to say, which is also its machine output.
+
+use kube::ResourceExt;
+use serde::{Serialize, Serializer};
+
+use crate::api::{Budget, Enforcement, GpuQuota, GpuQuotaSpec, GpuUsageStatus, SiteUsage};
+use crate::plugin::reading::{Reading, amount, billed};
+use crate::protocol::{GpuTime, Gpus, Month};
+use crate::view;
+
+#[derive(Serialize)]
+pub(super) struct Status {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub warning: Option<String>,
+    pub quotas: Vec<Quota>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Quota {
+    pub name: String,
+    /// The site that this is seen from.
+    pub here: String,
+    pub limit: Option<String>,
+    /// Absent if the quota has been deleted here.
+    pub enforcement: Option<Enforcement>,
+    pub home: Option<String>,
+    #[serde(serialize_with = "as_text")]
+    pub in_use: Gpus,
+    #[serde(serialize_with = "as_text")]
+    pub stranded: Gpus,
+    #[serde(serialize_with = "as_text")]
+    pub admissible_if_cut_off: Gpus,
+    pub budget: Option<Burn>,
+    /// The messages of the conditions that are false, and the sites that are not counting.
+    pub problems: Vec<String>,
+    pub sites: Vec<Site>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Site {
+    pub name: String,
+    #[serde(serialize_with = "as_text")]
+    pub in_use: Gpus,
+    #[serde(serialize_with = "as_text")]
+    pub reserved: Gpus,
+    #[serde(serialize_with = "as_text")]
+    pub idle: Gpus,
+    #[serde(serialize_with = "as_text")]
+    pub overdraft: Gpus,
+    pub silent: bool,
+    /// Absent if that is not known.
+    pub silent_seconds: Option<u64>,
+    pub queued_pods: i64,
+    #[serde(serialize_with = "as_text")]
+    pub queued_gpus: Gpus,
+    pub longest_wait_seconds: Option<u64>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Burn {
+    pub month: String,
+    #[serde(rename = "gpuHoursUsed", serialize_with = "as_hours")]
+    pub used: GpuTime,
+    #[serde(rename = "gpuHoursPerMonth", serialize_with = "as_hours")]
+    pub budget: GpuTime,
+    /// At the present rate, if that is before the month ends.
+    pub spent_in_seconds: Option<u64>,
+}
+
+impl Status {
+    pub fn of(reading: &Reading) -> Self {
+        let mut quotas = Vec::new();
+        for (name, usage) in &reading.usages {
+            // A deleted quota's history is for `report`, unless it is all that was asked for.
+            if reading.quota(name).is_some() || reading.quotas.is_empty() {
+                quotas.push(Quota::of(name.clone(), usage, reading));
+            }
+        }
+        for name in reading.quotas.iter().map(ResourceExt::name_any) {
+            let has_usage = reading.usages.iter().any(|(other, _)| *other == name);
+            if !has_usage {
+                quotas.push(Quota::of(name, &GpuUsageStatus::default(), reading));
+            }
+        }
+        Self {
+            warning: reading.warning(),
+            quotas,
+        }
+    }
+}
+
+impl Quota {
+    fn of(name: String, usage: &GpuUsageStatus, reading: &Reading) -> Self {
+        let quota = reading.quota(&name);
+        let spec = quota.map(|quota| &quota.spec);
+        let reported_home = quota.and_then(|quota| quota.status.as_ref()?.home.clone());
+        let rows = usage.sites.iter().filter(|row| !row.retired);
+        let sites: Vec<Site> = rows.map(|row| Site::of(row, reading)).collect();
+        let budget = spec
+            .and_then(|spec| spec.budget.as_ref())
+            .map(|budget| Burn::of(budget, usage, reading));
+
+        let is_spent = budget.as_ref().is_some_and(|burn| burn.used >= burn.budget);
+        let admissible_if_cut_off = match sites.iter().find(|site| site.is(&usage.here.name)) {
+            Some(here) if !is_spent => here.admissible_alone(spec),
+            _ => Gpus::ZERO,
+        };
+        let silent = sites.iter().filter(|site| site.silent);
+        Self {
+            name,
+            here: usage.here.name.clone(),
+            limit: usage.limit.clone(),
+            enforcement: spec.map(|spec| spec.enforcement),
+            home: reported_home.or(spec.map(|spec| spec.home.clone())),
+            in_use: sites.iter().map(|site| site.in_use).sum(),
+            stranded: silent.map(|site| site.idle).sum(),
+            admissible_if_cut_off,
+            budget,
+            problems: problems(quota, &sites, reading),
+            sites,
+        }
+    }
+}
+
+impl Site {
+    fn of(row: &SiteUsage, reading: &Reading) -> Self {
+        let in_use = amount(&row.in_use);
+        let reserved = amount(&row.reserved);
+        let queue = row.queue.as_ref();
+        let silent_since = if row.silent {
+            reading.last_heard(&row.name)
+        } else {
+            None
+        };
+        Self {
+            name: row.name.clone(),
+            in_use,
+            reserved,
+            idle: amount(&row.share).above(in_use + reserved),
+            overdraft: amount(&row.overdraft),
+            silent: row.silent,
+            silent_seconds: silent_since.map(|at| reading.since(at).as_secs()),
+            queued_pods: queue.map_or(0, |queue| queue.pods),
+            queued_gpus: queue.map(|queue| amount(&queue.gpus)).unwrap_or_default(),
+            longest_wait_seconds: queue
+                .map(|queue| reading.since(queue.since.0.as_second()).as_secs()),
+        }
+    }
+
+    /// Whether it is the site `here`. A silent row of that name is an earlier or another cluster's.
+    pub fn is(&self, here: &str) -> bool {
+        self.name == here && !self.silent
+    }
+
+    /// Its idle share, as far as its `max` lets it use that.
+    fn admissible_alone(&self, spec: Option<&GpuQuotaSpec>) -> Gpus {
+        let max = spec.and_then(|spec| spec.site(&self.name)?.max.as_ref()?.gpus().ok());
+        match max {
+            Some(max) => self.idle.min(max.above(self.in_use + self.reserved)),
+            None => self.idle,
+        }
+    }
+}
+
+impl Burn {
+    fn of(budget: &Budget, usage: &GpuUsageStatus, reading: &Reading) -> Self {
+        let month = Month::of(reading.now);
+        let budget = budget.time();
+        let used: GpuTime = usage.sites.iter().map(|row| billed(row, month)).sum();
+        let running: Gpus = usage
+            .sites
+            .iter()
+            .filter_map(|row| row.running.as_deref())
+            .map(amount)
+            .sum();
+        let mut spent_in_seconds = None;
+        if used < budget
+            && let Some(seconds) = budget.above(used).milli().checked_div(running.milli())
+            && month
+                .end()
+                .is_some_and(|end| reading.now.saturating_add(seconds) < end)
+        {
+            spent_in_seconds = Some(seconds.unsigned_abs());
+        }
+        Self {
+            month: month.to_string(),
+            used,
+            budget,
+            spent_in_seconds,
+        }
+    }
+}
+
+fn problems(quota: Option<&GpuQuota>, sites: &[Site], reading: &Reading) -> Vec<String> {
+    let status = quota.and_then(|quota| quota.status.as_ref());
+    let warning = reading.warning().unwrap_or_default();
+    let mut problems = Vec::new();
+    for condition in status.iter().flat_map(|status| &status.conditions) {
+        let is_in_warning = condition.type_ == "Counted"
+            && warning.contains(condition.message.trim_end_matches('.'));
+        if condition.status != "True" && !is_in_warning {
+            problems.push(condition.message.clone());
+        }
+    }
+    problems.dedup();
+    let names = sites.iter().map(|site| &site.name);
+    let not_counting = Vec::from_iter(names.filter(|name| reading.uncounted_since(name).is_some()));
+    if !not_counting.is_empty() {
+        let names = view::list(not_counting, ", ");
+        problems.push(format!("Not counting, so its figures are old: {names}."));
+    }
+    problems
+}
+
+fn as_text<S: Serializer>(gpus: &Gpus, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(gpus)
+}
+
+fn as_hours<S: Serializer>(time: &GpuTime, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_f64(view::hours(*time, 4).parse().unwrap_or_default())
+}
