@@ -7,13 +7,10 @@ use kube::{Api, Client, ResourceExt};
 
 use super::{Failure, site};
 use crate::api::{GpuQuota, GpuSite, GpuUsage, GpuUsageStatus, SiteUsage, parse_quantity};
-use crate::cluster::{LEASE, Progress, call};
+use crate::cluster::{LEASE, Progress, abandoned_for, call, renewed_at};
 use crate::format::is_name;
 use crate::protocol::{GpuTime, Gpus, Month, Second};
 use crate::view;
-
-/// An accountant renews its Lease every few seconds.
-const STALE_AFTER: Second = 30;
 
 pub(super) struct Reading {
     /// By name. A quota that was deleted still has its usage, and a new one may have none yet.
@@ -84,9 +81,7 @@ impl Reading {
             usages: usages.collect(),
             quotas: quotas.map_err(unreadable)?.items,
             sites: sites.map_err(unreadable)?.items,
-            alive_at: lease
-                .ok()
-                .and_then(|lease| Some(lease.spec?.renew_time?.0.as_second())),
+            alive_at: lease.as_ref().ok().and_then(renewed_at),
             now: Timestamp::now().as_second(),
         };
         if let Some(name) = only {
@@ -157,8 +152,7 @@ impl Reading {
 
     /// If no controller runs, for how long none has.
     pub fn staleness(&self) -> Option<String> {
-        let age = Some(self.since(self.alive_at?))
-            .filter(|age| age.as_secs() > STALE_AFTER.unsigned_abs())?;
+        let age = abandoned_for(self.alive_at?, self.now)?;
         Some(format!(
             "no controller has reported here for {}, by this machine's clock",
             view::span(age)

@@ -7,27 +7,27 @@ use std::time::Duration;
 
 use super::{PAUSE, Reconciler};
 use crate::catalog::Catalog;
-use crate::cluster::{Change, Follower};
+use crate::cluster::Follower;
 use crate::sync::lock;
 use crate::view::{self, Finding};
-use crate::workload::{Hardware, Node, device_classes};
+use crate::workload::{Hardware, Node, Offers, device_classes};
 
 /// Device classes are few and seldom change, so they are not watched.
 const CLASS_INTERVAL: Duration = Duration::from_secs(10);
 
 /// A part is absent until it has been read.
 #[derive(Clone, Default, PartialEq)]
-struct Offers {
-    resources: Option<Arc<BTreeMap<String, Vec<String>>>>,
+struct Survey {
+    resources: Option<Offers>,
     classes: Option<Result<Vec<String>, String>>,
 }
 
 impl Reconciler {
     pub(super) async fn survey_devices(&self) -> Infallible {
-        let (offers, follower) = (Mutex::new(Offers::default()), Follower::new(&self.client));
-        let keep = |node: Node| Some((node.metadata.name.clone(), node.resources()));
+        let (offers, follower) = (Mutex::new(Survey::default()), Follower::new(&self.client));
+        let keep = |node: Node| Some(node.offer());
         let nodes = follower.follow_path(Node::PATH, false, keep, |change| {
-            lock(&offers).apply(change)
+            Offers::follow(&mut lock(&offers).resources, change)
         });
         let classes = async {
             loop {
@@ -45,7 +45,7 @@ impl Reconciler {
             }
         };
         let compare = async {
-            let mut compared: Option<(Offers, Arc<Catalog>)> = None;
+            let mut compared: Option<(Survey, Arc<Catalog>)> = None;
             let mut interception = self.interception.subscribe();
             loop {
                 let (offers, catalog) = (lock(&offers).clone(), self.catalog.borrow().clone());
@@ -66,19 +66,16 @@ impl Reconciler {
         tokio::select! { never = nodes => never, never = classes => never, never = compare => never }
     }
 
-    fn compare(&self, offers: &Offers, catalog: &Catalog) {
-        let Offers {
+    fn compare(&self, offers: &Survey, catalog: &Catalog) {
+        let Survey {
             resources: Some(resources),
             classes: Some(classes),
         } = offers
         else {
             return;
         };
-        let hardware = Hardware {
-            nodes: catalog.nodes.clone(),
-            resources: BTreeMap::clone(resources),
-            classes: classes.clone().unwrap_or_default(),
-        };
+        let listed_classes = classes.clone().unwrap_or_default();
+        let hardware = Hardware::new(catalog.nodes.clone(), resources, listed_classes);
         let (site, interception) = (
             self.member.site.as_str(),
             self.interception.borrow().clone().ok().flatten(),
@@ -107,36 +104,5 @@ impl Reconciler {
             findings.insert(name.clone(), finding);
         }
         *lock(&self.devices) = findings;
-    }
-}
-
-impl Offers {
-    fn apply(&mut self, change: Change<(String, Vec<String>)>) {
-        let (node, offered) = match change {
-            Change::Listed { items, .. } => {
-                self.resources = Some(Arc::new(
-                    items
-                        .into_iter()
-                        .filter(|(_, offered)| !offered.is_empty())
-                        .collect(),
-                ));
-                return;
-            }
-            Change::Applied((node, offered)) => {
-                (node, Some(offered).filter(|offered| !offered.is_empty()))
-            }
-            Change::Deleted((node, _)) => (node, None),
-            Change::Lost => return,
-        };
-        if let Some(resources) = self
-            .resources
-            .as_mut()
-            .filter(|known| known.get(&node) != offered.as_ref())
-        {
-            match offered {
-                Some(offered) => Arc::make_mut(resources).insert(node, offered),
-                None => Arc::make_mut(resources).remove(&node),
-            };
-        }
     }
 }

@@ -16,7 +16,7 @@ pub mod vendors;
 pub use claim::{Claim, DeviceClaim};
 pub use gate::{GATE, Gates, Group, gate_removal};
 pub use gpu_pod::GpuPod;
-pub use hardware::{Hardware, Node, device_classes};
+pub use hardware::{Hardware, Node, Offers, device_classes};
 pub use interception::{
     CONFIGURATION, Interception, can_spare_runtime_classes, spare_no_runtime_class,
     spare_runtime_classes_but, webhook_host, webhook_path,

@@ -4,6 +4,8 @@ mod certificates;
 mod counting;
 mod fleet;
 mod install;
+mod nodes;
+mod webhook;
 
 use std::fmt::Write;
 
@@ -71,29 +73,8 @@ pub(super) async fn run(arguments: Arguments, target: &Target) -> Result<(), Fai
         doctor.check_nodes(&install, &quotas).await;
     }
     let report = doctor.report;
-    output::print(
-        &arguments
-            .output
-            .map_or_else(|| Ok(report.to_text()), |format| format.render(&report))?,
-    )?;
-    let count = |outcome: Outcome| {
-        report
-            .checks
-            .iter()
-            .filter(|check| check.result == outcome)
-            .count()
-    };
-    match (count(Outcome::Failed), count(Outcome::Unknown)) {
-        (0, 0) => Ok(()),
-        (0, unknown) => Err(Failure::CouldNotTell(format!(
-            "{unknown} of {} checks could not be made",
-            report.checks.len()
-        ))),
-        (failed, _) => Err(Failure::Refused(format!(
-            "{failed} of {} checks failed",
-            report.checks.len()
-        ))),
-    }
+    output::print_as(arguments.output, &report, Report::to_text)?;
+    report.verdict()
 }
 
 impl Doctor<'_> {
@@ -118,11 +99,12 @@ impl Doctor<'_> {
         });
     }
 
-    /// Records a call that failed as a check that could not be made.
-    fn learn<T>(&mut self, name: &str, result: Result<T, CallError>) -> Option<T> {
-        result
-            .inspect_err(|error| self.add(name, Outcome::Unknown, error.to_string(), None))
-            .ok()
+    /// The answer to a call. If there is none, the check is recorded as one that could not be made.
+    fn answer_or_unknown<T>(&mut self, name: &str, result: Result<T, CallError>) -> Option<T> {
+        if let Err(error) = &result {
+            self.add(name, Outcome::Unknown, error.to_string(), None);
+        }
+        result.ok()
     }
 
     async fn list<K: Resource<DynamicType = ()> + DeserializeOwned + Clone + std::fmt::Debug>(
@@ -130,29 +112,45 @@ impl Doctor<'_> {
         name: &str,
     ) -> Option<Vec<K>> {
         let listed = call(Api::<K>::all(self.client.clone()).list(&ListParams::default())).await;
-        self.learn(name, listed).map(|list| list.items)
+        self.answer_or_unknown(name, listed).map(|list| list.items)
     }
 }
 
 impl Report {
+    fn verdict(&self) -> Result<(), Failure> {
+        let count = |outcome| {
+            self.checks
+                .iter()
+                .filter(|check| check.result == outcome)
+                .count()
+        };
+        let all = self.checks.len();
+        let failed = count(Outcome::Failed);
+        let unknown = count(Outcome::Unknown);
+        if failed > 0 {
+            Err(Failure::Refused(format!("{failed} of {all} checks failed")))
+        } else if unknown > 0 {
+            Err(Failure::CouldNotTell(format!(
+                "{unknown} of {all} checks could not be made"
+            )))
+        } else {
+            Ok(())
+        }
+    }
+
     fn to_text(&self) -> String {
         let mut text = String::new();
-        for Check {
-            name,
-            result,
-            detail,
-            fix,
-        } in &self.checks
-        {
-            let label = match result {
+        for check in &self.checks {
+            let label = match check.result {
                 Outcome::Ok => "ok",
                 Outcome::Note => "note",
                 Outcome::Failed => "FAIL",
                 Outcome::Unknown => "?",
             };
-            _ = writeln!(text, "{label:<5} {name}: {detail}");
-            fix.iter()
-                .for_each(|fix| _ = writeln!(text, "      fix: {fix}"));
+            _ = writeln!(text, "{label:<5} {}: {}", check.name, check.detail);
+            if let Some(fix) = &check.fix {
+                _ = writeln!(text, "      fix: {fix}");
+            }
         }
         text
     }

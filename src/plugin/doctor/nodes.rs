@@ -1,0 +1,90 @@
+//! Whether all of the site's GPUs would be counted.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use kube::ResourceExt;
+
+use super::Doctor;
+use super::install::Install;
+use crate::api::GpuQuota;
+use crate::cluster;
+use crate::view::{self, Gap, list};
+use crate::workload::{Hardware, Interception, Node, Rates, device_classes};
+
+impl Doctor<'_> {
+    pub(super) async fn check_nodes(&mut self, install: &Install, quotas: &[GpuQuota]) {
+        const CHECK: &str = "nodes";
+        let (nodes, classes) = tokio::join!(
+            cluster::list::<Node>(&self.client, Node::PATH),
+            device_classes(&self.client)
+        );
+        let Some(nodes) = self.answer_or_unknown(CHECK, nodes) else {
+            return;
+        };
+        let Some(interception) = &install.interception else {
+            return;
+        };
+        let classes = self.answer_or_unknown("device classes", classes);
+        let hardware = Hardware::of_list(nodes, classes.unwrap_or_default());
+
+        // Each gap, with the quotas that have it.
+        let mut gaps = BTreeMap::<Gap, Vec<String>>::new();
+        let mut all_rates = vec![Rates::default()];
+        for quota in quotas {
+            let reported_site = quota
+                .status
+                .as_ref()
+                .and_then(|status| status.site.as_deref());
+            let site = reported_site
+                .or(install.site.as_deref())
+                .unwrap_or_default();
+            all_rates.push(Rates::of(&quota.spec, site));
+            for gap in view::device_gaps(Some(&quota.spec), site, &hardware, Some(interception)) {
+                gaps.entry(gap).or_default().push(quota.name_any());
+            }
+        }
+        if quotas.is_empty() {
+            for gap in view::device_gaps(None, "", &hardware, Some(interception)) {
+                gaps.insert(gap, Vec::new());
+            }
+        }
+
+        let covered = covered_names(&hardware, interception, &all_rates);
+        if covered.is_empty() && gaps.is_empty() {
+            let fix = "if some have one, check its device plugin";
+            self.note(CHECK, "none offers a GPU", fix);
+        }
+        for name in covered {
+            self.pass(CHECK, format!("{name} is counted and intercepted"));
+        }
+        for (gap, quotas) in gaps {
+            let mut detail = gap.detail;
+            if !quotas.is_empty() {
+                detail += &format!(" (quota {})", list(quotas, ", "));
+            }
+            self.fail(CHECK, detail, gap.fix);
+        }
+    }
+}
+
+/// The resources and device classes on offer that the webhook is sent, and that have a rate.
+fn covered_names<'a>(
+    hardware: &'a Hardware,
+    interception: &Interception,
+    all_rates: &[Rates],
+) -> Vec<&'a String> {
+    let mut names = Vec::new();
+    for resource in BTreeSet::from_iter(hardware.resources.values().flatten()) {
+        let has_rate = all_rates.iter().any(|rates| rates.counts(resource));
+        if has_rate && interception.covers(resource) {
+            names.push(resource);
+        }
+    }
+    for class in &hardware.classes {
+        let has_rate = all_rates.iter().any(|rates| rates.counts_class(class));
+        if has_rate && interception.covers_device_class(class) {
+            names.push(class);
+        }
+    }
+    names
+}

@@ -1,0 +1,129 @@
+//! The path from the API server to the webhook, and who else could take it.
+
+use std::time::Duration;
+
+use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration;
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::networking::v1::NetworkPolicy;
+use kube::Api;
+use kube::api::PostParams;
+use serde_json::json;
+
+use super::Doctor;
+use crate::cluster::{call, call_within};
+use crate::registration::has_secret;
+use crate::workload::{CONFIGURATION, GPU_RESOURCES, Interception, webhook_path};
+
+const CHECK: &str = "webhook";
+/// Longer than the API server waits for the webhook, so that its own verdict comes first.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(35);
+/// What the API server says when it does not trust the webhook's certificate.
+const SIGNS_OF_DISTRUST: [&str; 3] = ["x509", "root certificates", "verify certificate"];
+
+impl Doctor<'_> {
+    /// Returns what the webhook is sent, if it has a configuration.
+    pub(super) async fn check_webhook(&mut self, checks_callers: bool) -> Option<Interception> {
+        let configurations = Api::<ValidatingWebhookConfiguration>::all(self.client.clone());
+        let found = call(configurations.get_opt(CONFIGURATION)).await;
+        let Some(configuration) = self.answer_or_unknown(CHECK, found)? else {
+            let detail = "it has no configuration, so no pod is ever refused";
+            self.fail(
+                CHECK,
+                detail,
+                "install the chart, or kubectl apply -k deploy",
+            );
+            return None;
+        };
+        let interception = Interception::of(&configuration);
+        self.probe_webhook(&interception).await;
+        self.check_guard(&configuration, checks_callers).await;
+        Some(interception)
+    }
+
+    /// A dry run of a GPU pod takes the whole path, and holds no share.
+    async fn probe_webhook(&mut self, interception: &Interception) {
+        let pods = Api::<Pod>::namespaced(self.client.clone(), "default");
+        let params = PostParams {
+            dry_run: true,
+            ..PostParams::default()
+        };
+        let result = call_within(PROBE_TIMEOUT, pods.create(&params, &probe(interception))).await;
+        let message = match &result {
+            Ok(_) => String::new(),
+            Err(error) => error.to_string(),
+        };
+        let cause = message
+            .rsplit_once("\": ")
+            .map_or(message.as_str(), |(_, cause)| cause);
+        if result.is_ok() || message.contains("\"quota.gpupact.internal\" denied the request") {
+            self.pass(CHECK, "a dry run of a GPU pod gets its verdict");
+        } else if !message.contains("failed calling webhook \"quota.gpupact.internal\"") {
+            // Something else has stopped the pod, which says nothing of the webhook.
+            self.answer_or_unknown(CHECK, result);
+        } else if SIGNS_OF_DISTRUST.iter().any(|sign| message.contains(sign)) {
+            let detail =
+                format!("the API server does not trust it, as the CA bundle is wrong: {cause}");
+            let fix = "the caBundle of the ValidatingWebhookConfiguration gpupact must hold the \
+                       CA of the webhook's certificate. The controller puts its own there: stop \
+                       whatever overwrites it. With cert-manager, check its cainjector";
+            self.fail(CHECK, detail, fix);
+        } else {
+            let detail =
+                format!("the API server cannot reach it, so every GPU pod is refused: {cause}");
+            let fix = format!(
+                "kubectl -n {} logs deployment/gpupact; if it runs, let the API server reach its \
+                 port (ports.webhook, 9443 by default), in the NetworkPolicy too",
+                self.namespace
+            );
+            self.fail(CHECK, detail, fix);
+        }
+    }
+
+    /// Whether anything keeps a pod from calling the webhook as if it were the API server.
+    async fn check_guard(
+        &mut self,
+        configuration: &ValidatingWebhookConfiguration,
+        checks_callers: bool,
+    ) {
+        let mut webhooks = configuration.webhooks.iter().flatten();
+        let policies = Api::<NetworkPolicy>::namespaced(self.client.clone(), self.namespace);
+        let guard = if checks_callers {
+            "the webhook takes only calls with the API server's certificate"
+        } else if webhooks.all(|webhook| has_secret(&webhook_path(&webhook.client_config))) {
+            "the webhook takes only calls with the secret in its path"
+        } else if let Ok(Some(_)) = call(policies.get_opt("gpupact")).await {
+            "a NetworkPolicy keeps other pods from the webhook"
+        } else {
+            return self.note(
+                "guard",
+                "any pod can call the webhook and hold a team's share",
+                "install this release's chart or manifests, with webhook.secretPath on, \
+                 and let every older pod end; see docs/security.md",
+            );
+        };
+        self.pass("guard", guard);
+    }
+}
+
+/// A pod with one GPU that the webhook is sent, and that the strictest Pod Security level allows.
+fn probe(interception: &Interception) -> Pod {
+    let resource = GPU_RESOURCES
+        .into_iter()
+        .find(|resource| interception.covers(resource))
+        .unwrap_or(GPU_RESOURCES[0]);
+    let pod = json!({
+        "metadata": {"generateName": "gpupact-doctor-"},
+        "spec": {"containers": [{
+            "name": "probe",
+            "image": "probe",
+            "resources": {"limits": {resource: "1"}},
+            "securityContext": {
+                "allowPrivilegeEscalation": false,
+                "runAsNonRoot": true,
+                "capabilities": {"drop": ["ALL"]},
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+        }]},
+    });
+    serde_json::from_value(pod).unwrap_or_default()
+}
