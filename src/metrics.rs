@@ -269,22 +269,22 @@ fn register_quotas(registry: &mut Registry, ledgers: &Ledgers) {
     amounts(
         "site_in_use_gpus",
         "Held by pods at this site",
-        &own(Row::in_use),
+        &own(|row| row.account.in_use()),
     );
     amounts(
         "site_reserved_gpus",
         "Held for pods that this site allowed and has not seen yet",
-        &own(|row| row.gauges.reserved),
+        &own(|row| row.account.reserved()),
     );
     amounts(
         "site_share_gpus",
         "This site's part of the limit",
-        &own(Row::share),
+        &own(|row| row.account.share()),
     );
     amounts(
         "site_overdraft_gpus",
         "Held by pods at this site beyond its share",
-        &own(Row::overdraft),
+        &own(|row| row.account.overdraft()),
     );
     amounts(
         "fleet_limit_gpus",
@@ -305,7 +305,7 @@ fn register_quotas(registry: &mut Registry, ledgers: &Ledgers) {
     amounts(
         "site_queued_gpus",
         "Asked for by pods behind the gate at this site",
-        &own(|row| row.gauges.backlog.gpus),
+        &own(|row| row.demand.backlog.gpus),
     );
 
     let now = clock::now();
@@ -319,7 +319,7 @@ fn register_quotas(registry: &mut Registry, ledgers: &Ledgers) {
                 .filter_map(|(labels, snapshot)| Some((labels.clone(), figure(snapshot)?))),
         );
     };
-    let backlog = |snapshot: &Snapshot| snapshot.counted_row().map(|row| row.gauges.backlog);
+    let backlog = |snapshot: &Snapshot| snapshot.counted_row().map(|row| row.demand.backlog);
     let in_seconds = |time: GpuTime| time.milli() as f64 / 1000.0;
     figures(
         "site_queued_pods",
@@ -358,7 +358,7 @@ fn register_quotas(registry: &mut Registry, ledgers: &Ledgers) {
     {
         seconds
             .get_or_create(labels)
-            .inc_by(in_seconds(row.time.total()));
+            .inc_by(in_seconds(row.statement.time.total()));
     }
     registry.register(
         "site_gpu_seconds",

@@ -20,6 +20,7 @@ pub const SETTINGS: Settings = Settings {
     borrow_timeout: Duration::from_secs(2),
     reservation_ttl: Duration::from_secs(45),
     checkpoint_interval: Duration::from_secs(30),
+    settled_moves_kept: bounds::SETTLED_MOVES,
 };
 
 /// With a cluster ID as long and as random as a real one.
@@ -192,7 +193,7 @@ async fn speak<S: tokio::io::AsyncRead + tokio::io::AsyncWrite + Unpin>(
             if (0..members.len()).all(|at| {
                 fleet
                     .ledger(at)
-                    .is_some_and(|ledger| ledger.row.share().is_positive())
+                    .is_some_and(|ledger| ledger.row.account.share().is_positive())
             }) {
                 machines = None;
             }

@@ -135,7 +135,9 @@ fn history(group: usize) -> History {
         snapshot
             .table
             .rows()
-            .filter(|row| row.gauges.running.is_positive() && row.time.folded().is_some())
+            .filter(
+                |row| row.statement.running.is_positive() && row.statement.time.folded().is_some()
+            )
             .count()
             == BUSY
     );

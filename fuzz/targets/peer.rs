@@ -16,7 +16,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         cluster: "c1".into(),
     };
     let second = Duration::from_secs(1);
-    let settings = Settings {
+    let settings = Settings { settled_moves_kept: 0,
         borrow_timeout: second,
         reservation_ttl: second,
         checkpoint_interval: second,
@@ -67,12 +67,12 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
             ticket,
             pod: Entrant { uid, name, gpus },
             gated: false,
-            since_millis: 0,
+            rank: Rank::by_age(0),
             deadline: now.mono + second,
         }));
 
         let snapshot = site.machine.snapshot();
-        view::recall(&quota, &view::usage(&quota, &snapshot));
+        format::usage::recall(&quota, &view::usage(&quota, &snapshot));
         view::quota_report(Some(&snapshot), None);
         view::explain(&quota, gpus, Refusal::Short, &snapshot, now);
     }

@@ -48,12 +48,15 @@ pub struct GpuUsageStatus {
     pub gpu_hours: String,
     /// Sites in contact with this one, itself included, out of those that are not retired.
     pub sites_in_contact: String,
+    /// The sites that run release 0.1.0. Until they are upgraded, old epochs are not settled and the quota cannot be forgotten.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub waiting_for_upgrade: Vec<String>,
     /// This site's part.
     pub here: LocalUsage,
     /// The last 25 months (UTC) that saw any use.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub months: Vec<MonthUsage>,
-    /// One entry for each row: a site has one for each epoch, which is one life of its ledger.
+    /// One entry for each epoch of each site, which is one life of its ledger. Old ones are summed into one.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub sites: Vec<SiteUsage>,
 }
@@ -93,6 +96,9 @@ pub struct SiteUsage {
     /// The row is history: only its GPU-seconds still count.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub retired: bool,
+    /// The entry is the sum of this epoch and all of the site's earlier ones.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub settled: bool,
     /// The site is out of contact, so the row may be out of date.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub silent: bool,

@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 
 use crate::format::is_name;
-use crate::protocol::{Settings, SiteName};
+use crate::protocol::{Settings, SiteName, bounds};
 
 #[derive(Args, Clone, Debug)]
 pub struct Options {
@@ -116,6 +116,7 @@ impl Options {
             borrow_timeout,
             reservation_ttl,
             checkpoint_interval,
+            settled_moves_kept: bounds::SETTLED_MOVES,
         }
     }
 

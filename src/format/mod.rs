@@ -4,6 +4,7 @@
 mod deflate;
 mod record;
 pub mod stored;
+pub mod usage;
 pub mod wire;
 
 pub use record::{is_cluster_id, is_name};

@@ -52,11 +52,11 @@ struct State {
     packed: Option<String>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     reservations: BTreeMap<String, Reservation>,
+    #[serde(rename = "claims", default, skip_serializing_if = "is_default")]
+    bids: BTreeMap<u64, record::Bids>,
     #[serde(default, skip_serializing_if = "is_default")]
-    claims: BTreeMap<u64, record::Claims>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    queue: record::Claims,
-    /// The term, and the replica.
+    queue: record::Bids,
+    /// The shift, and the replica.
     accountant: Option<(u64, u64)>,
     /// The digest, and the number of changes.
     config: Option<(u64, u64)>,
@@ -70,16 +70,17 @@ struct Packed {
     taken: record::Moves,
 }
 
-/// What a [`Packed`] is made of.
-type Parts = (
-    p::Charter,
-    p::GrowOnly<p::RowKey, p::Gpus>,
-    p::GrowOnly<p::RowKey, p::Gpus>,
-);
+/// A [`Packed`] as text, and what it was made of.
+struct LastPacked {
+    charter: p::Charter,
+    given: p::Moves,
+    taken: p::Moves,
+    text: String,
+}
 
 /// Writes one quota's ledgers. It keeps what it last packed, which seldom changes.
 #[derive(Default)]
-pub struct Encoder(Option<(Parts, String)>);
+pub struct Encoder(Option<LastPacked>);
 
 #[derive(Serialize, Deserialize)]
 struct Reservation {
@@ -103,41 +104,36 @@ pub fn empty() -> GpuLedgerSpec {
 
 impl Encoder {
     pub fn encode(&mut self, ledger: &p::Ledger, object_uid: &str) -> GpuLedgerSpec {
-        let reservation = |held: &p::Reservation| Reservation {
-            name: held.name.to_string(),
-            gpus: held.gpus.milli(),
-            ticket: held.ticket.0,
-            renewed: held.renewed,
-            behind: held
-                .behind
-                .as_ref()
-                .map(|(uid, gpus)| (uid.to_string(), gpus.milli())),
-        };
-        let (packed, mut row) = (self.pack(ledger), ledger.row.clone());
+        let packed = self.pack(ledger);
+        let mut row = ledger.row.clone();
+        let mut charter = ledger.charter.as_ref();
         if packed.is_some() {
-            (row.given, row.taken) = Default::default();
+            let (given, taken) = Default::default();
+            row.account = p::Entries {
+                given,
+                taken,
+                ..row.account.entries().clone()
+            }
+            .into();
+            charter = None;
         }
+        let reservations = ledger.reservations.iter();
+        let bids = ledger.bids.iter();
         let state = State {
             object: object_uid.to_owned(),
             row: record::Row::of(&row),
-            charter: ledger
-                .charter
-                .as_ref()
-                .filter(|_| packed.is_none())
-                .map(record::Charter::of),
+            charter: charter.map(record::Charter::of),
             packed,
-            reservations: ledger
-                .reservations
-                .iter()
-                .map(|(uid, held)| (uid.to_string(), reservation(held)))
+            reservations: reservations
+                .map(|(uid, held)| (uid.to_string(), Reservation::of(held)))
                 .collect(),
-            claims: ledger
-                .claims
-                .iter()
-                .map(|(replica, claims)| (replica.0, record::write_claims(claims)))
+            bids: bids
+                .map(|(replica, bids)| (replica.0, record::write_bids(bids)))
                 .collect(),
-            queue: record::write_claims(&ledger.queue),
-            accountant: ledger.accountant.map(|fence| (fence.term, fence.replica.0)),
+            queue: record::write_bids(&ledger.queue),
+            accountant: ledger
+                .accountant
+                .map(|fence| (fence.shift, fence.replica.0)),
             config: ledger.config.map(|stamp| (stamp.digest.0, stamp.changes)),
             counted: ledger.counted.map(|scope| scope.0),
         };
@@ -150,26 +146,28 @@ impl Encoder {
     }
 
     fn pack(&mut self, ledger: &p::Ledger) -> Option<String> {
-        let charter = ledger
-            .charter
-            .clone()
-            .filter(|charter| charter.roster.entries().len() > SHORT_ROSTER)?;
-        let parts = (charter, ledger.row.given.clone(), ledger.row.taken.clone());
-        let text = match self.0.take() {
-            Some((last, text)) if last == parts => text,
-            _ => {
-                let [given, taken] =
-                    [&parts.1, &parts.2].map(|moves| record::write_moves(moves.iter()));
-                let json = serde_json::to_vec(&Packed {
-                    charter: record::Charter::of(&parts.0),
-                    given,
-                    taken,
-                })
-                .ok()?;
-                BASE64_STANDARD.encode(deflate(Vec::new(), &json)?)
-            }
+        let charter = ledger.charter.as_ref()?;
+        if charter.roster.entries().len() <= SHORT_ROSTER {
+            return None;
+        }
+        let (given, taken) = (ledger.row.account.given(), ledger.row.account.taken());
+        if let Some(last) = &self.0
+            && (&last.charter, &last.given, &last.taken) == (charter, given, taken)
+        {
+            return Some(last.text.clone());
+        }
+        let packed = Packed {
+            charter: record::Charter::of(charter),
+            given: record::write_moves(given.iter()),
+            taken: record::write_moves(taken.iter()),
         };
-        self.0 = Some((parts, text.clone()));
+        let text = BASE64_STANDARD.encode(deflate(Vec::new(), &serde_json::to_vec(&packed).ok()?)?);
+        self.0 = Some(LastPacked {
+            charter: charter.clone(),
+            given: given.clone(),
+            taken: taken.clone(),
+            text: text.clone(),
+        });
         Some(text)
     }
 }
@@ -206,59 +204,74 @@ pub fn decode(spec: &GpuLedgerSpec, object_uid: &str) -> Result<Found, Unreadabl
 }
 
 impl State {
-    fn read(self) -> Result<p::Ledger, Malformed> {
-        let reservations = self.reservations.into_iter().map(|(uid, held)| {
-            let reservation = p::Reservation {
-                name: held.name.as_str().into(),
-                gpus: record::amount(held.gpus)?,
-                ticket: p::Ticket(held.ticket),
-                renewed: held.renewed,
-                behind: held
-                    .behind
-                    .map(|(uid, gpus)| (uid.as_str().into(), p::Gpus::from_milli(gpus))),
-            };
-            Ok((uid.as_str().into(), reservation))
-        });
-        let claims = self
-            .claims
-            .iter()
-            .map(|(replica, claims)| Ok((p::ReplicaId(*replica), record::read_claims(claims)?)));
-        let (mut row, mut charter) = (self.row.read()?, self.charter);
+    fn read(mut self) -> Result<p::Ledger, Malformed> {
         if let Some(text) = self.packed {
             let deflated = BASE64_STANDARD
                 .decode(text)
                 .map_err(|_| Malformed::Invalid("base64"))?;
             let packed: Packed =
                 serde_json::from_slice(&inflate(&deflated, "packed bytes", MAX_PACKED)?)?;
-            (row.given, row.taken) = (
-                record::read_moves(&packed.given)?,
-                record::read_moves(&packed.taken)?,
-            );
-            charter = Some(packed.charter);
+            self.row.put_moves(packed.given, packed.taken);
+            self.charter = Some(packed.charter);
         }
         // This release cannot keep a later one's fields up to date, so it must not repeat them.
-        row.gauges.unknown = None;
-        Ok(p::Ledger {
-            row,
-            charter: charter
-                .map(record::Charter::read)
-                .transpose()?
-                .map(|charter| p::Charter {
-                    unknown: None,
-                    ..charter
-                }),
-            reservations: reservations.collect::<Result<_, Malformed>>()?,
-            claims: claims.collect::<Result<_, Malformed>>()?,
-            queue: record::read_claims(&self.queue)?,
-            accountant: self.accountant.map(|(term, replica)| p::Fence {
-                term,
-                replica: p::ReplicaId(replica),
-            }),
-            config: self.config.map(|(digest, changes)| p::ConfigStamp {
-                digest: p::Digest(digest),
-                changes,
-            }),
-            counted: self.counted.map(p::Digest),
+        let mut ledger = p::Ledger::new(p::Row {
+            unknown: None,
+            ..self.row.read()?
+        });
+        if let Some(charter) = self.charter {
+            ledger.charter = Some(p::Charter {
+                unknown: None,
+                ..charter.read()?
+            });
+        }
+        for (uid, held) in self.reservations {
+            ledger
+                .reservations
+                .insert(uid.as_str().into(), held.read()?);
+        }
+        for (replica, bids) in &self.bids {
+            ledger
+                .bids
+                .insert(p::ReplicaId(*replica), record::read_bids(bids)?);
+        }
+        ledger.queue = record::read_bids(&self.queue)?;
+        ledger.accountant = self.accountant.map(|(shift, replica)| p::Fence {
+            shift,
+            replica: p::ReplicaId(replica),
+        });
+        ledger.config = self.config.map(|(digest, changes)| p::ConfigStamp {
+            digest: p::Digest(digest),
+            changes,
+        });
+        ledger.counted = self.counted.map(p::Digest);
+        Ok(ledger)
+    }
+}
+
+impl Reservation {
+    fn of(held: &p::Reservation) -> Self {
+        Self {
+            name: held.name.to_string(),
+            gpus: held.gpus.milli(),
+            ticket: held.ticket.0,
+            renewed: held.renewed,
+            behind: held
+                .behind
+                .as_ref()
+                .map(|(uid, gpus)| (uid.to_string(), gpus.milli())),
+        }
+    }
+
+    fn read(self) -> Result<p::Reservation, Malformed> {
+        Ok(p::Reservation {
+            name: self.name.as_str().into(),
+            gpus: record::amount(self.gpus)?,
+            ticket: p::Ticket(self.ticket),
+            renewed: self.renewed,
+            behind: self
+                .behind
+                .map(|(uid, gpus)| (uid.as_str().into(), p::Gpus::from_milli(gpus))),
         })
     }
 }

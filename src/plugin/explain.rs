@@ -6,12 +6,13 @@ use serde::Serialize;
 
 use super::output::{self, Format, wrap};
 use super::reading::{Reading, quota_name};
+use super::snapshot::snapshot_of;
 use super::{Failure, Target};
 use crate::api::{Enforcement, GpuLedger, parse_quantity};
 use crate::catalog::Catalog;
 use crate::cluster::call;
 use crate::format::stored;
-use crate::protocol::{Found, Gpus, Month, Now, QuotaName, Snapshot};
+use crate::protocol::{Found, Gpus, Month, Now, QuotaName, Rank, Snapshot};
 use crate::{clock, view};
 
 #[derive(Args)]
@@ -84,7 +85,7 @@ pub(super) async fn run(arguments: Arguments, target: &Target) -> Result<(), Fai
         Some(&reading.sites[..])
     };
     let config = Catalog::of(site, quota.clone(), fleet).config(&name);
-    let snapshot = view::snapshot_of(ledger, usage, config, &reading.sites, now);
+    let snapshot = snapshot_of(ledger, usage, config, &reading.sites, now);
     let answer = judge(
         &name,
         arguments.gpus,
@@ -155,7 +156,9 @@ fn judge(
 fn source_of_share(gpus: Gpus, snapshot: &Snapshot) -> String {
     let site = &snapshot.member.site;
     let ledger = snapshot.ledger.as_ref();
-    let free = ledger.map(|ledger| ledger.row.free()).unwrap_or_default();
+    let free = ledger
+        .map(|ledger| ledger.row.account.free())
+        .unwrap_or_default();
     match gpus.above(free) {
         Gpus::ZERO => format!(
             "It fits in the {} free at {site}, so it needs no other site.",
@@ -169,14 +172,14 @@ fn source_of_share(gpus: Gpus, snapshot: &Snapshot) -> String {
 
 /// What the pod's event would say.
 fn why_it_waits(quota: &QuotaName, gpus: Gpus, snapshot: &Snapshot, now: Now) -> String {
-    let largest = snapshot.reach(now);
+    let largest = snapshot.largest(now);
     if gpus > largest {
         return view::cannot_fit(quota, gpus, largest, snapshot, now);
     }
     let ahead = snapshot
         .counted_row()
-        .map_or(0, |row| row.gauges.backlog.pods);
-    view::place_in_queue(quota, gpus, ahead, now.unix_millis, snapshot)
+        .map_or(0, |row| row.demand.backlog.pods);
+    view::place_in_queue(quota, gpus, ahead, Rank::by_age(now.unix_millis), snapshot)
 }
 
 impl Answer {
@@ -218,15 +221,15 @@ mod tests {
         };
         let mut ledger = crate::protocol::Ledger::clone(&ledger);
         (
-            ledger.row.gauges.claims,
-            ledger.row.gauges.want,
-            ledger.row.gauges.policy,
+            ledger.row.demand.bids,
+            ledger.row.demand.want,
+            ledger.row.demand.policy,
         ) = Default::default();
         let now = Now {
             mono: Instant(Duration::from_secs(1)),
             unix_millis: 0,
         };
-        let snapshot = view::snapshot_of(
+        let snapshot = snapshot_of(
             ledger.into(),
             &GpuUsageStatus::default(),
             Config::default(),

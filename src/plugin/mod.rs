@@ -11,6 +11,7 @@ mod report;
 mod retire;
 mod simulate;
 mod site;
+mod snapshot;
 mod status;
 mod ungate;
 

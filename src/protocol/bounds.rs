@@ -4,7 +4,7 @@
 pub const QUOTAS: usize = 1024;
 /// Sites in a fleet.
 pub const SITES: usize = 512;
-/// Rows of one quota, retired ones included. Also caps a roster, and a row's `given` and `taken`.
+/// Rows of one quota, those that are retired but not settled included. Also caps a roster, and a row's `given` and `taken`.
 pub const ROWS: usize = 2048;
 /// Months of GPU time in one row.
 pub const MONTHS: usize = 1200;
@@ -12,5 +12,7 @@ pub const MONTHS: usize = 1200;
 pub const RESERVATIONS: usize = 1024;
 /// Creates that wait for one quota's verdict at one replica.
 pub const REQUESTS: usize = 1024;
-/// Waiting pods that a site tells the fleet about: the oldest ones.
-pub const CLAIMS: usize = 16;
+/// Waiting pods that a site tells the fleet about: the first by rank.
+pub const BIDS: usize = 16;
+/// Moves with settled rows that an account keeps apart, before it clears them all.
+pub const SETTLED_MOVES: usize = 16;

@@ -8,12 +8,14 @@ use crate::protocol::{
     ClusterId, Digest, GpuTime, Gpus, Hasher, Member, Month, Second, SiteName, Table,
 };
 
-/// The controller's timing flags.
+/// How a machine is tuned. The times are the controller's flags.
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
     pub borrow_timeout: Duration,
     pub reservation_ttl: Duration,
     pub checkpoint_interval: Duration,
+    /// [`bounds::SETTLED_MOVES`](super::bounds::SETTLED_MOVES), but in a test that wants them cleared sooner.
+    pub settled_moves_kept: usize,
 }
 
 /// This site's copy of one `GpuQuota`, and its `GpuSite`s.
@@ -105,10 +107,9 @@ impl Config {
                     .text(quota.home.as_str())
                     .number(quota.scope.0),
             );
-            quota
-                .budget
-                .iter()
-                .for_each(|budget| _ = hash.signed(budget.milli()));
+            if let Some(budget) = quota.budget {
+                hash.signed(budget.milli());
+            }
         }
         for (name, listing) in self.sites.iter() {
             let cluster = listing.cluster.as_ref().map_or("", ClusterId::as_str);

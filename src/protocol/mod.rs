@@ -2,6 +2,13 @@
 //!
 //! [`Machine`] is one replica's part in one quota. [`Relay`] is its part in the gossip. The
 //! controller and the simulator drive these same two.
+//!
+//! | to learn | read |
+//! |---|---|
+//! | why the cap holds | `records/account.rs`, then `home/recount.rs` and `records/epoch.rs` |
+//! | what one write does | `machine/plan.rs` |
+//! | which pod goes first | `share/rank.rs`, then `share/contest.rs` |
+//! | how old epochs leave | `home/settling.rs` |
 
 mod base;
 pub mod bounds;
@@ -15,25 +22,30 @@ mod records;
 mod share;
 mod snapshot;
 
-pub use base::counter::{GrowOnly, PnCounter};
+pub use base::counter::{Moves, PnCounter};
 pub use base::digest::{Digest, Hasher};
 pub use base::gpus::{GpuTime, Gpus};
+pub use base::marks::Marks;
 pub use base::names::{
     ClusterId, Epoch, Member, PodName, PodUid, QuotaName, ReplicaId, RowKey, SiteName, Ticket,
 };
 pub use base::time::{Instant, Month, Now, Second};
 pub use config::{Config, Listing, Policy, Quota, Settings};
-pub use counting::meter::{Census, Handover, Life, Pod};
+pub use counting::pod::{Census, Handover, Life, Pod};
 pub use gossip::contact::{Beat, Contact, LinkId, PULSE_INTERVAL, SILENCE};
 pub use gossip::message::{Dialect, Message, Receipt};
 pub use gossip::note::BillNote;
 pub use gossip::relay::{Overflow, Relay};
-pub use home::charter::{Charter, CharterId, Enrolment, Roster};
-pub use home::duties::{Awaited, Recount};
+pub use home::charter::{Charter, CharterId, Echo};
+pub use home::recount::{Awaited, Recount};
+pub use home::roster::{Enrolment, Roster};
 pub use machine::{Effect, Event, Found, Machine, Refusal, Request, Verdict};
 pub use queue::line::{Backlog, Entrant, Line, Party, Turn};
-pub use records::bill::Bill;
+pub use records::account::{Account, Entries};
+pub use records::demand::{Bid, Demand, RecentUse, Urgency, Want};
 pub use records::ledger::{ConfigStamp, Fence, Ledger, Reservation};
-pub use records::row::{Claim, Echo, Gauges, RecentUse, Row, Urgency, Want};
+pub use records::row::{Change, Row};
+pub use records::statement::{Bill, Statement, Sum};
 pub use records::table::{News, Table};
+pub use share::rank::Rank;
 pub use snapshot::Snapshot;

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use crate::protocol::machine::barred;
 use crate::protocol::share::contest::{Contest, Outcome};
-use crate::protocol::share::pool::Pool;
+use crate::protocol::share::pool::{Pool, Seat};
 use crate::protocol::{
-    Charter, Claim, Config, Contact, Gpus, Ledger, Member, Now, Refusal, Row, RowKey, Table,
-    Verdict,
+    Bid, Charter, Config, Contact, Gpus, Ledger, Member, Now, Rank, Refusal, Row, RowKey, SiteName,
+    Table, Verdict,
 };
 
 #[derive(Clone, Debug)]
@@ -17,25 +17,28 @@ pub struct Snapshot {
     pub contact: Arc<Contact>,
     pub table: Table,
     pub ledger: Option<Arc<Ledger>>,
+    /// Another cluster has lately spoken under this one's name and ID.
+    pub has_twin: bool,
 }
 
 impl Snapshot {
     /// The verdict that a pod would get now, judged from what is known. Nothing is reserved or moved.
     pub fn judge(&self, gpus: Gpus, now: Now) -> Verdict {
-        let (ledger, _, pool) = self.enrolled().ok_or(Refusal::NotEnrolled)?;
-        barred(
-            ledger,
-            gpus,
-            self.config.is_budget_spent(&self.table, now.second()),
-        )
-        .map_or(Ok(()), Err)?;
-        let mut claims = ledger.row.gauges.claims.clone();
-        claims.push(Claim {
-            since_millis: now.unix_millis,
+        let (ledger, charter) = self.enrolled().ok_or(Refusal::NotEnrolled)?;
+        let budget_spent = self.config.is_budget_spent(&self.table, now.second());
+        if let Some(refusal) = barred(ledger, gpus, budget_spent) {
+            return Err(refusal);
+        }
+        let mut bids = self.bids(&ledger.row).to_vec();
+        bids.push(Bid {
+            rank: Rank::by_age(now.unix_millis),
             gpus,
             queued: false,
         });
-        match Contest::hold(&pool, &claims).outcomes.last() {
+        match Contest::hold(&self.pool(ledger, charter), &bids)
+            .outcomes
+            .last()
+        {
             Some(Outcome::Won) => Ok(()),
             Some(Outcome::Behind) => Err(Refusal::Behind),
             _ => Err(Refusal::Short),
@@ -43,24 +46,40 @@ impl Snapshot {
     }
 
     /// The largest pod that could start here once running pods have ended.
-    pub fn reach(&self, now: Now) -> Gpus {
-        let budget_spent = self.config.is_budget_spent(&self.table, now.second());
-        self.enrolled().map_or(Gpus::ZERO, |(_, charter, pool)| {
-            pool.largest_pod(charter.limit, budget_spent)
-        })
+    pub fn largest(&self, now: Now) -> Gpus {
+        match self.enrolled() {
+            Some((ledger, charter)) if !self.config.is_budget_spent(&self.table, now.second()) => {
+                self.pool(ledger, charter)
+                    .largest(Seat::OWN, |_| false)
+                    .min(charter.limit)
+            }
+            _ => Gpus::ZERO,
+        }
     }
 
-    fn enrolled(&self) -> Option<(&Ledger, &Charter, Pool<'_>)> {
-        let ledger = self
-            .ledger
-            .as_deref()
-            .filter(|ledger| ledger.is_enrolled())?;
-        let charter = ledger.charter.as_ref()?;
-        Some((
-            ledger,
-            charter,
-            Pool::gather(&ledger.row, &charter.roster, &self.table, &self.contact),
-        ))
+    /// A row's bids, if they are believed: while its site is in contact and counting.
+    pub fn bids<'a>(&self, row: &'a Row) -> &'a [Bid] {
+        let member = &row.key.member;
+        if self.reaches(member) && !self.contact.uncounted_since.contains_key(member) {
+            &row.demand.bids
+        } else {
+            &[]
+        }
+    }
+
+    /// The enrolled sites that run release 0.1.0, which can neither settle nor forget.
+    pub fn outdated_sites(&self) -> Vec<SiteName> {
+        let mut outdated = Vec::new();
+        let Some(charter) = self.table.charter() else {
+            return outdated;
+        };
+        for row in self.current() {
+            let is_other = row.key.member != self.member && charter.roster.is_enrolled(&row.key);
+            if is_other && !row.is_recalled() && row.history.is_none() {
+                outdated.push(row.key.site().clone());
+            }
+        }
+        outdated
     }
 
     /// Whether `member` is this site or in contact with it.
@@ -70,29 +89,43 @@ impl Snapshot {
 
     /// This site's row, once its pods are counted. Before that, "nothing in use" would be a guess.
     pub fn counted_row(&self) -> Option<&Row> {
-        self.ledger
+        let ledger = self
+            .ledger
             .as_ref()
-            .filter(|ledger| ledger.counted.is_some())
-            .map(|ledger| &ledger.row)
+            .filter(|ledger| ledger.counted.is_some())?;
+        Some(&ledger.row)
     }
 
-    /// Whether a row is only history. One whose site is said to be gone is not, while it still speaks.
+    /// Whether only a row's bill still matters.
     pub fn is_retired(&self, key: &RowKey) -> bool {
-        self.table.is_past(key)
-            || (self.config.dismisses(&key.member) && !self.reaches(&key.member))
+        self.table.is_past(key) || self.is_gone(&key.member)
     }
 
     /// The current row of each cluster.
     pub fn current(&self) -> impl Iterator<Item = &Row> {
-        let is_gone = |member: &Member| self.config.dismisses(member) && !self.reaches(member);
-        self.table
-            .current()
-            .map(AsRef::as_ref)
-            .filter(move |row| !is_gone(&row.key.member))
+        let rows = self.table.current().map(AsRef::as_ref);
+        rows.filter(|row| !self.is_gone(&row.key.member))
     }
 
     /// The value of the PN-counter: the fleet's starts less its ends.
     pub fn in_use(&self) -> Gpus {
-        self.current().map(Row::in_use).sum()
+        self.current().map(|row| row.account.in_use()).sum()
+    }
+
+    /// A cluster that the operator says is gone is not, while it still speaks.
+    fn is_gone(&self, member: &Member) -> bool {
+        self.config.dismisses(member) && !self.reaches(member)
+    }
+
+    fn enrolled(&self) -> Option<(&Ledger, &Charter)> {
+        let ledger = self
+            .ledger
+            .as_deref()
+            .filter(|ledger| ledger.is_enrolled())?;
+        Some((ledger, ledger.charter.as_ref()?))
+    }
+
+    fn pool<'a>(&'a self, ledger: &'a Ledger, charter: &Charter) -> Pool<'a> {
+        Pool::gather(&ledger.row, &charter.roster, &self.table, &self.contact)
     }
 }

@@ -14,7 +14,7 @@ use crate::cluster::{self, CallError, Change, Follower, Labelled, call};
 use crate::ledger::{Changes, Handle, Ledgers};
 use crate::protocol::{Event, Instant, QuotaName};
 use crate::sync::lock;
-use crate::{clock, view};
+use crate::{clock, format, view};
 
 /// A write costs the API server in step with its rows, so a large object is written less often.
 const REST_PER_ROW: Duration = Duration::from_millis(20);
@@ -127,7 +127,7 @@ impl Usages {
         let metadata = found.meta().clone();
         let status = found.0.ok().and_then(|usage| usage.status);
         if let Some(status) = &status {
-            handle.send(Event::Recalled(view::recall(&handle.name, status)));
+            handle.send(Event::Recalled(format::usage::recall(&handle.name, status)));
         }
         Ok(Some(GpuUsage {
             metadata,

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::Millis;
 use crate::protocol::{
     Census, Config, Contact, Effect, Entrant, Event, Found, Gpus, Instant, Ledger, Life, Machine,
-    Member, News, Now, Pod, PodUid, ReplicaId, Request, Settings, Snapshot, Ticket, Verdict,
+    Member, News, Now, Pod, PodUid, Rank, ReplicaId, Request, Settings, Snapshot, Ticket, Verdict,
 };
 
 pub struct Fleet {
@@ -140,7 +140,7 @@ impl Fleet {
                 ticket,
                 pod,
                 gated: false,
-                since_millis: now.unix_millis,
+                rank: Rank::by_age(now.unix_millis),
                 deadline,
             }),
         );

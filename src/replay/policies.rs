@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::scenario::Happening;
 use super::{Fleet, Job, Millis, Scenario, Signal};
 use crate::protocol::{
-    self, Config, Digest, Gpus, Listing, Member, PodUid, Quota, Settings, Ticket,
+    self, Config, Digest, Gpus, Listing, Member, PodUid, Quota, Settings, Ticket, bounds,
 };
 
 /// The controller's defaults. Nothing is billed here, so there are no checkpoints.
@@ -16,6 +16,7 @@ const SETTINGS: Settings = Settings {
     borrow_timeout: Duration::from_secs(2),
     reservation_ttl: Duration::from_secs(45),
     checkpoint_interval: Duration::from_secs(30),
+    settled_moves_kept: bounds::SETTLED_MOVES,
 };
 /// How long the fleet has before the first event, to found its quota and spread the share.
 const FOUNDING: Millis = 120_000;

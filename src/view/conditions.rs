@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{awaited, gpus, list};
 use crate::api::{GpuQuotaSpec, Quantity};
-use crate::protocol::{Charter, Gpus, Quota, SiteName, Snapshot};
+use crate::protocol::{Charter, Gpus, Member, Quota, SiteName, Snapshot};
 use crate::workload::{CONFIGURATION, Interception, resource_name};
 
 /// A condition's reason and message, and the sites that it waits for.
@@ -165,6 +165,9 @@ pub(super) fn readiness(snapshot: &Snapshot) -> Result<Finding, Finding> {
         }
         Some(_) => {}
     }
+    if snapshot.ledger.is_none() {
+        has_no_twin(snapshot)?;
+    }
     let Some(charter) = snapshot.table.charter() else {
         let home = config.quota.as_ref().map_or(site, |quota| &quota.home);
         if home == site {
@@ -223,7 +226,7 @@ pub(super) fn readiness(snapshot: &Snapshot) -> Result<Finding, Finding> {
             [holder.clone()],
         ));
     }
-    if !charter.counted && !charter.circulation.is_positive() {
+    if !charter.recounted && !charter.circulation.is_positive() {
         recount(snapshot, charter)?;
     }
     Ok(Finding::new(
@@ -237,6 +240,7 @@ fn limit_in_effect(
     quota: &Quota,
     charter: &Charter,
 ) -> Result<Finding, Finding> {
+    has_no_twin(snapshot)?;
     let (holder, limit) = (charter.id.holder.site(), charter.limit);
     if *holder != quota.home {
         let (next, message) = if charter.home == quota.home {
@@ -273,7 +277,7 @@ fn limit_in_effect(
     if charter.excess().is_positive() {
         let holders: Vec<SiteName> = snapshot
             .current()
-            .filter(|row| row.share().is_positive())
+            .filter(|row| row.account.share().is_positive())
             .map(|row| row.key.site().clone())
             .collect();
         let message = format!(
@@ -285,10 +289,10 @@ fn limit_in_effect(
     }
     let overdrawn: Vec<_> = snapshot
         .current()
-        .filter(|row| row.overdraft().is_positive())
+        .filter(|row| row.account.overdraft().is_positive())
         .collect();
     if !overdrawn.is_empty() {
-        let overdraft: Gpus = overdrawn.iter().map(|row| row.overdraft()).sum();
+        let overdraft: Gpus = overdrawn.iter().map(|row| row.account.overdraft()).sum();
         let sites: Vec<SiteName> = overdrawn.iter().map(|row| row.key.site().clone()).collect();
         let message = format!(
             "Pods at {} hold {} without share. That is repaid from free share first.",
@@ -305,9 +309,8 @@ fn limit_in_effect(
 
 /// Fails while a recount waits for answers.
 fn recount(snapshot: &Snapshot, charter: &Charter) -> Result<(), Finding> {
-    let (sites, reasons): (Vec<SiteName>, Vec<String>) =
-        awaited(snapshot, charter).into_iter().unzip();
-    if sites.is_empty() {
+    let reasons = awaited(snapshot, charter);
+    if reasons.is_empty() {
         return Ok(());
     }
     let (reason, needs) = match charter.roster.mixed() {
@@ -322,7 +325,20 @@ fn recount(snapshot: &Snapshot, charter: &Charter) -> Result<(), Finding> {
     };
     Err(Finding::waiting(
         reason,
-        format!("{needs}: {}.", list(reasons, "; ")),
-        sites,
+        format!("{needs}: {}.", list(reasons.values(), "; ")),
+        reasons.into_keys(),
     ))
+}
+
+fn has_no_twin(snapshot: &Snapshot) -> Result<(), Finding> {
+    if !snapshot.has_twin {
+        return Ok(());
+    }
+    let Member { site, cluster } = &snapshot.member;
+    let message = format!(
+        "A second cluster speaks as {site} with this one's ID, {cluster}, as a restored copy beside \
+         its original does. They take each other's share in turns, and together can pass the limit. \
+         Stop one, or give it a site name of its own."
+    );
+    Err(Finding::new("TwinCluster", message))
 }

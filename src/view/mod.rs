@@ -4,19 +4,18 @@ mod budget;
 mod conditions;
 mod devices;
 mod queue;
-mod reading;
 mod refusal;
 mod usage;
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 
 pub use budget::{budget_warning, hours, short_hours, within_budget};
 pub use conditions::{Finding, QuotaReport, enforced, not_understood, quota_report};
 pub use devices::{Gap, device_gaps, devices_known};
 pub use queue::{cannot_fit, place_in_queue};
-pub use reading::snapshot_of;
 pub use refusal::{Cause, Explanation, LEDGER_SLOW, explain, explain_unavailable, span};
-pub use usage::{recall, usage};
+pub use usage::usage;
 
 use crate::protocol::{Awaited, Charter, Gpus, Recount, Row, SiteName, Snapshot};
 
@@ -30,52 +29,51 @@ fn own_row(snapshot: &Snapshot) -> Option<&Row> {
 
 /// What pods and reservations hold at all sites.
 fn held(snapshot: &Snapshot) -> Gpus {
-    snapshot.current().map(Row::held).sum()
+    snapshot.current().map(|row| row.account.held()).sum()
 }
 
 /// The rows of silent sites that had idle share when they were last heard.
 fn stranded(snapshot: &Snapshot) -> impl Iterator<Item = &Row> {
     snapshot
         .current()
-        .filter(|row| !snapshot.reaches(&row.key.member) && row.free().is_positive())
+        .filter(|row| !snapshot.reaches(&row.key.member) && row.account.free().is_positive())
 }
 
 pub fn stranded_share(snapshot: &Snapshot) -> Gpus {
-    stranded(snapshot).map(Row::free).sum()
+    stranded(snapshot).map(|row| row.account.free()).sum()
 }
 
 /// The sites that a due recount waits for, each with the reason in words.
-fn awaited(snapshot: &Snapshot, charter: &Charter) -> Vec<(SiteName, String)> {
+fn awaited(snapshot: &Snapshot, charter: &Charter) -> BTreeMap<SiteName, String> {
+    let mut reasons = BTreeMap::new();
     let Some(own) = own_row(snapshot) else {
-        return Vec::new();
+        return reasons;
     };
     let recount = Recount::of(charter, own, &snapshot.table, &snapshot.config);
     if !recount.is_due(charter) || recount.complete {
-        return Vec::new();
+        return reasons;
     }
-    let reason = |site: &SiteName, awaited: Awaited| {
-        let mut enrolled = charter.roster.enrolled().filter(|key| key.site() == site);
-        let heard = *site == snapshot.member.site || snapshot.contact.reaches_site(site);
-        match awaited {
-            Awaited::Enrolment | Awaited::Echo if !heard => {
+    for (site, awaited) in recount.awaited {
+        let is_heard = site == snapshot.member.site || snapshot.contact.reaches_site(&site);
+        let enrolled_is_silent = (charter.roster.entries_of(&site))
+            .any(|(member, entry)| !entry.closed && !snapshot.reaches(member));
+        let reason = match awaited {
+            Awaited::Enrolment | Awaited::Echo if !is_heard => {
                 "is silent: bring it back, or retire it"
             }
-            Awaited::Echo if enrolled.any(|key| !snapshot.reaches(&key.member)) => {
+            Awaited::Echo if enrolled_is_silent => {
                 "speaks from another cluster than the enrolled one: set clusterID in its GpuSite"
             }
             Awaited::Enrolment => "is not enrolled yet",
             Awaited::Echo => "has not answered yet",
+            // A founding does not wait for that.
+            Awaited::ReservationTime if !charter.roster.mixed() => continue,
             Awaited::ReservationTime => "has a new ledger, and waits out the reservation time",
-        }
-    };
-    // A founding does not wait out the reservation time.
-    let relevant = recount
-        .awaited
-        .into_iter()
-        .filter(|(_, why)| charter.roster.mixed() || *why != Awaited::ReservationTime);
-    relevant
-        .map(|(site, why)| (site.clone(), format!("{site} {}", reason(&site, why))))
-        .collect()
+        };
+        let sentence = format!("{site} {reason}");
+        reasons.insert(site, sentence);
+    }
+    reasons
 }
 
 /// `1 GPU`, `2 GPUs`

@@ -2,56 +2,53 @@
 
 use super::conditions::readiness;
 use super::{explain, gpus, held, list, own_row, pods};
-use crate::protocol::{Gpus, Now, QuotaName, Refusal, Row, Snapshot};
+use crate::protocol::{Gpus, Now, QuotaName, Rank, Refusal, Snapshot};
 
-/// `ahead` pods at this site are older. `since_millis` is when this one was created.
+/// `ahead` pods at this site go before it.
 pub fn place_in_queue(
     quota: &QuotaName,
     request: Gpus,
     ahead: u32,
-    since_millis: i64,
+    rank: Rank,
     snapshot: &Snapshot,
 ) -> String {
     let site = &snapshot.member.site;
-    let has_older = |row: &&Row| {
-        row.gauges
-            .claims
+    let mut place = match ahead {
+        0 => format!("is first at {site}"),
+        _ => format!("has {} ahead of it at {site}", pods(ahead)),
+    };
+    let mut elsewhere = Vec::new();
+    for row in snapshot.current().filter(|row| row.key.site() != site) {
+        if snapshot
+            .bids(row)
             .iter()
-            .any(|claim| claim.queued && claim.since_millis < since_millis)
-    };
-    let others = snapshot
-        .current()
-        .filter(|row| row.key.site() != site && snapshot.reaches(&row.key.member));
-    let elsewhere = list(others.filter(has_older).map(|row| row.key.site()), ", ");
-    let elsewhere = if elsewhere.is_empty() {
-        elsewhere
-    } else {
-        format!(", and older pods wait at {elsewhere}")
-    };
-    let (held, limit) = (held(snapshot), limit(snapshot));
-    let place = if ahead == 0 {
-        "is first".to_owned()
-    } else {
-        format!("has {} ahead of it", pods(ahead))
-    };
+            .any(|bid| bid.queued && bid.rank < rank)
+        {
+            elsewhere.push(row.key.site());
+        }
+    }
+    if !elsewhere.is_empty() {
+        place += &format!(", and older pods wait at {}", list(elsewhere, ", "));
+    }
     format!(
-        "Waiting for {} of quota {quota}, which has {held} of {limit} in use across sites. It {place} at {site}{elsewhere}.",
-        gpus(request)
+        "Waiting for {} of quota {quota}, which has {} of {} in use across sites. It {place}.",
+        gpus(request),
+        held(snapshot),
+        limit(snapshot)
     )
 }
 
-/// For a pod that would not fit even if every running pod ended. `reach` is the most that would.
+/// For a pod that would not fit even if every running pod ended. `largest` is the most that would.
 pub fn cannot_fit(
     quota: &QuotaName,
     request: Gpus,
-    reach: Gpus,
+    largest: Gpus,
     snapshot: &Snapshot,
     now: Now,
 ) -> String {
-    let (site, limit) = (&snapshot.member.site, limit(snapshot));
-    let max = own_row(snapshot)
-        .and_then(|row| row.gauges.policy?.max)
-        .filter(|max| request > *max);
+    let site = &snapshot.member.site;
+    let limit = limit(snapshot);
+    let max = own_row(snapshot).and_then(|row| row.demand.policy?.max);
     let why = if let Err(finding) = readiness(snapshot) {
         format!(
             "NotEnrolled: {site} cannot hold share yet. {}",
@@ -65,30 +62,13 @@ pub fn cannot_fit(
         format!("BudgetSpent: {}", explanation.detail)
     } else if request > limit {
         format!("LimitReached: the whole quota is {}", gpus(limit))
-    } else if let Some(max) = max {
+    } else if let Some(max) = max.filter(|max| request > *max) {
         format!("SiteMax: pods at {site} may hold at most {}", gpus(max))
     } else {
-        let silent = snapshot
-            .current()
-            .filter(|row| !snapshot.reaches(&row.key.member) && row.share().is_positive());
-        let kept = snapshot
-            .current()
-            .filter(|row| row.key.site() != site && snapshot.reaches(&row.key.member));
-        let kept = kept.filter(|row| {
-            row.gauges
-                .policy
-                .is_some_and(|policy| policy.min.is_positive())
-        });
-        let places = (silent
-            .map(|row| format!("{} at {}, which is silent", row.share(), row.key.site())))
-        .chain(kept.map(|row| format!("the min of {}", row.key.site())));
-        let places = Some(list(places, "; ")).filter(|places| !places.is_empty());
-        let rest = places
-            .map(|places| format!(". The rest: {places}"))
-            .unwrap_or_default();
         format!(
-            "ShareStranded: at most {} can come to {site}{rest}",
-            gpus(reach)
+            "ShareStranded: at most {} can come to {site}{}",
+            gpus(largest),
+            the_rest(snapshot)
         )
     };
     format!(
@@ -97,10 +77,44 @@ pub fn cannot_fit(
     )
 }
 
+/// Where the share is that cannot come to this site.
+fn the_rest(snapshot: &Snapshot) -> String {
+    let mut stuck = Vec::new();
+    let mut kept = Vec::new();
+    for row in snapshot
+        .current()
+        .filter(|row| row.key.member != snapshot.member)
+    {
+        let (site, account) = (row.key.site(), &row.account);
+        if !snapshot.reaches(&row.key.member) {
+            if account.share().is_positive() {
+                stuck.push(format!("{} at {site}, which is silent", account.share()));
+            }
+        } else if snapshot
+            .contact
+            .uncounted_since
+            .contains_key(&row.key.member)
+            && account.held().is_positive()
+        {
+            stuck.push(format!(
+                "{} at {site}, which is not counting its pods",
+                account.held()
+            ));
+        } else if row.demand.min_share().is_positive() {
+            kept.push(format!("the min of {site}"));
+        }
+    }
+    stuck.append(&mut kept);
+    if stuck.is_empty() {
+        String::new()
+    } else {
+        format!(". The rest: {}", list(stuck, "; "))
+    }
+}
+
 fn limit(snapshot: &Snapshot) -> Gpus {
     snapshot
         .table
         .charter()
-        .map(|charter| charter.limit)
-        .unwrap_or_default()
+        .map_or(Gpus::ZERO, |charter| charter.limit)
 }

@@ -45,6 +45,9 @@ pub struct Explanation {
     pub message: String,
 }
 
+/// A cause, with why and what would help.
+struct Reason(Cause, String);
+
 pub fn explain(
     quota: &QuotaName,
     request: Gpus,
@@ -52,96 +55,13 @@ pub fn explain(
     snapshot: &Snapshot,
     now: Now,
 ) -> Explanation {
-    let site = &snapshot.member.site;
-    let own = own_row(snapshot);
-    let free = own.map(Row::free).unwrap_or_default();
-    let charter = snapshot.table.charter();
-    let held = held(snapshot);
-    let (cause, detail) = match (refusal, charter, own) {
-        (Refusal::Busy, ..) => (
-            Cause::LedgerUnavailable,
-            format!(
-                "over {} creates are pending at {site}. Try again shortly",
-                bounds::RESERVATIONS
-            ),
-        ),
-        (Refusal::SiteMax, _, Some(own)) => {
-            let max = own
-                .gauges
-                .policy
-                .and_then(|policy| policy.max)
-                .unwrap_or_default();
-            let detail = format!(
-                "pods at {site} may hold {} and hold {}. Run it at another site",
-                gpus(max),
-                own.held()
-            );
-            (Cause::SiteMax, format!("{detail}, or ask for a higher max"))
-        }
-        (Refusal::BudgetSpent, ..) => {
-            let (month, budget) = (
-                Month::of(now.second()),
-                snapshot
-                    .config
-                    .quota
-                    .as_ref()
-                    .and_then(|quota| quota.budget),
-            );
-            let burn = budget::burn(snapshot.table.time_in(month), budget.unwrap_or_default());
-            (
-                Cause::BudgetSpent,
-                format!("{burn}. Try again after {month} (UTC), or ask for a higher budget"),
-            )
-        }
-        (Refusal::Behind, ..) => {
-            let queues = snapshot
-                .current()
-                .filter(|row| row.gauges.claims.iter().any(|claim| claim.queued));
-            let sites = list(queues.map(|row| row.key.site()), ", ");
-            let detail =
-                format!("the idle share is kept for older pods that are queued at {sites}");
-            (
-                Cause::LimitReached,
-                format!("{detail}. Try again when they have started"),
-            )
-        }
-        (Refusal::Short | Refusal::TimedOut, Some(charter), Some(own)) => shortage(
-            request,
-            refusal == Refusal::TimedOut,
-            held,
-            own,
-            charter,
-            snapshot,
-            now.mono,
-        ),
-        _ => {
-            let why = readiness(snapshot).err().map(|finding| finding.message);
-            let why = why.unwrap_or_else(|| "The site is being enrolled.".to_owned());
-            (
-                Cause::NotEnrolled,
-                format!(
-                    "{site} cannot hold share yet. {why} Tell the cluster's operator if this lasts"
-                ),
-            )
-        }
-    };
-    let limit = charter.map_or_else(
-        || "an unknown limit".to_owned(),
-        |charter| charter.limit.to_string(),
-    );
-    let reserved: Gpus = snapshot.current().map(|row| row.gauges.reserved).sum();
-    let unseen = reserved
-        .is_positive()
-        .then(|| format!(" ({reserved} reserved for pods that have not been seen yet)"));
-    let figures = format!(
-        "requested: {}, free at {site}: {free}, in use across sites: {held} of {limit}{}",
-        gpus(request),
-        unseen.unwrap_or_default()
-    );
+    let Reason(cause, detail) = reason(request, refusal, snapshot, now);
+    let figures = figures(request, snapshot);
+    let message = format!("exceeded quota: {quota}, {figures}. {cause:?}: {detail}.");
     Explanation {
         cause,
-        message: format!("exceeded quota: {quota}, {figures}. {cause:?}: {detail}."),
         detail,
+        message,
     }
 }
 
@@ -159,115 +79,176 @@ pub fn explain_unavailable(quota: &QuotaName, request: Gpus, problem: &str) -> E
     }
 }
 
-fn shortage(
+fn figures(request: Gpus, snapshot: &Snapshot) -> String {
+    let site = &snapshot.member.site;
+    let free = own_row(snapshot).map_or(Gpus::ZERO, |own| own.account.free());
+    let limit = match snapshot.table.charter() {
+        Some(charter) => charter.limit.to_string(),
+        None => "an unknown limit".to_owned(),
+    };
+    let mut figures = format!(
+        "requested: {}, free at {site}: {free}, in use across sites: {} of {limit}",
+        gpus(request),
+        held(snapshot)
+    );
+    let reserved: Gpus = snapshot.current().map(|row| row.account.reserved()).sum();
+    if reserved.is_positive() {
+        figures += &format!(" ({reserved} reserved for pods that have not been seen yet)");
+    }
+    figures
+}
+
+fn reason(request: Gpus, refusal: Refusal, snapshot: &Snapshot, now: Now) -> Reason {
+    let site = &snapshot.member.site;
+    match (refusal, snapshot.table.charter(), own_row(snapshot)) {
+        (Refusal::Busy, ..) => {
+            let most = bounds::RESERVATIONS;
+            let detail = format!("over {most} creates are pending at {site}. Try again shortly");
+            Reason(Cause::LedgerUnavailable, detail)
+        }
+        (Refusal::SiteMax, _, Some(own)) => {
+            let max = own.demand.policy.and_then(|policy| policy.max);
+            let detail = format!(
+                "pods at {site} may hold {} and hold {}. Run it at another site, or ask for a higher max",
+                gpus(max.unwrap_or_default()),
+                own.account.held()
+            );
+            Reason(Cause::SiteMax, detail)
+        }
+        (Refusal::BudgetSpent, ..) => {
+            let month = Month::of(now.second());
+            let budget = snapshot
+                .config
+                .quota
+                .as_ref()
+                .and_then(|quota| quota.budget);
+            let burn = budget::burn(snapshot.table.time_in(month), budget.unwrap_or_default());
+            let detail =
+                format!("{burn}. Try again after {month} (UTC), or ask for a higher budget");
+            Reason(Cause::BudgetSpent, detail)
+        }
+        (Refusal::Behind, ..) => {
+            let has_queue = |row: &&Row| snapshot.bids(row).iter().any(|bid| bid.queued);
+            let sites = list(
+                snapshot
+                    .current()
+                    .filter(has_queue)
+                    .map(|row| row.key.site()),
+                ", ",
+            );
+            let detail = format!(
+                "the idle share is kept for older pods that are queued at {sites}. \
+                 Try again when they have started"
+            );
+            Reason(Cause::LimitReached, detail)
+        }
+        (Refusal::Short | Refusal::TimedOut, Some(charter), Some(own)) => {
+            match lack_of_room(request, own, charter, snapshot) {
+                Some(reason) => reason,
+                None if refusal == Refusal::TimedOut => slow_donors(own, snapshot),
+                None => out_of_reach(own, charter, snapshot, now.mono),
+            }
+        }
+        _ => {
+            let why = match readiness(snapshot) {
+                Err(finding) => finding.message,
+                Ok(_) => "The site is being enrolled.".to_owned(),
+            };
+            let detail = format!(
+                "{site} cannot hold share yet. {why} Tell the cluster's operator if this lasts"
+            );
+            Reason(Cause::NotEnrolled, detail)
+        }
+    }
+}
+
+/// Why the pod would not fit wherever the share lay, if it would not.
+fn lack_of_room(
     request: Gpus,
-    timed_out: bool,
-    held: Gpus,
     own: &Row,
     charter: &Charter,
     snapshot: &Snapshot,
-    now: Instant,
-) -> (Cause, String) {
-    let site = own.key.site();
+) -> Option<Reason> {
     if request > charter.limit {
         let detail = format!(
             "the pod is larger than the whole quota. Ask for fewer GPUs, or for a higher limit at {}",
             charter.home
         );
-        return (Cause::LimitReached, detail);
+        return Some(Reason(Cause::LimitReached, detail));
     }
-    if own.overdraft().is_positive() {
+    if own.account.overdraft().is_positive() {
         let detail = format!(
-            "pods at {site} hold {} beyond its share, which is repaid first",
-            gpus(own.overdraft())
+            "pods at {} hold {} beyond its share, which is repaid first. Try again when pods have ended",
+            own.key.site(),
+            gpus(own.account.overdraft())
         );
-        return (
-            Cause::Overdraft,
-            format!("{detail}. Try again when pods have ended"),
-        );
+        return Some(Reason(Cause::Overdraft, detail));
     }
+    let held = held(snapshot);
     let room = charter.limit.above(held);
-    if request > room {
-        let when = format!(
-            "when pods holding {} have ended",
-            gpus(held + request - charter.limit)
-        );
-        return (
-            Cause::LimitReached,
-            format!(
-                "the quota has room for {}. {}",
-                gpus(room),
-                advice(room, &when)
-            ),
-        );
+    if request <= room {
+        return None;
     }
-    let others = || {
-        snapshot
-            .current()
-            .filter(|row| row.key != own.key && snapshot.reaches(&row.key.member))
-    };
-    if timed_out {
-        let donors = list(
-            others()
-                .filter(|row| row.lendable().is_positive())
-                .map(|row| row.key.site()),
-            ", ",
-        );
-        let source = if donors.is_empty() {
-            "older pods were waiting for the idle share".to_owned()
-        } else {
-            format!("share from {donors} did not arrive in time")
-        };
-        return (Cause::BorrowTimeout, format!("{source}. Try again"));
-    }
+    let must_end = gpus(held + request - charter.limit);
+    let advice = advice(room, &format!("when pods holding {must_end} have ended"));
+    let detail = format!("the quota has room for {}. {advice}", gpus(room));
+    Some(Reason(Cause::LimitReached, detail))
+}
 
-    let silent = stranded(snapshot).map(|row| {
-        let since = snapshot
-            .contact
-            .silent_since
-            .get(&row.key.member)
-            .copied()
-            .flatten();
-        let silence = since.map_or_else(
-            || "not heard since this controller started".to_owned(),
-            |at| format!("silent for {}", span(now.since(at))),
-        );
-        format!(
-            "{} idle at {} ({silence})",
-            gpus(row.free()),
-            row.key.site()
-        )
-    });
-    let kept = others().filter(|row| row.free() > row.lendable());
-    let kept = kept.map(|row| {
-        format!(
-            "{} kept by the min of {}",
-            gpus(row.free() - row.lendable()),
-            row.key.site()
-        )
-    });
-    let recount = awaited(snapshot, charter)
-        .into_iter()
-        .map(|(_, reason)| format!("a recount waits, as {reason}"));
-    let places = list(silent.chain(kept).chain(recount), "; ");
-    let places = if places.is_empty() {
-        "the rest is on its way to other sites".to_owned()
+fn slow_donors(own: &Row, snapshot: &Snapshot) -> Reason {
+    let donors = in_contact(own, snapshot).filter(|row| row.lendable().is_positive());
+    let donors = list(donors.map(|row| row.key.site()), ", ");
+    let source = if donors.is_empty() {
+        "older pods were waiting for the idle share".to_owned()
     } else {
-        places
+        format!("share from {donors} did not arrive in time")
     };
-    let within_reach = own.free() + others().map(Row::lendable).sum();
-    let when = if stranded(snapshot).next().is_some() {
-        "when contact returns"
-    } else {
-        "later"
-    };
-    (
-        Cause::ShareStranded,
-        format!(
-            "the quota has room, but out of reach: {places}. {}",
-            advice(within_reach, when)
-        ),
-    )
+    Reason(Cause::BorrowTimeout, format!("{source}. Try again"))
+}
+
+/// The quota has room, so this names where the idle share is.
+fn out_of_reach(own: &Row, charter: &Charter, snapshot: &Snapshot, now: Instant) -> Reason {
+    let mut places = Vec::new();
+    let mut when = "later";
+    for row in stranded(snapshot) {
+        let silence = match snapshot.contact.silent_since.get(&row.key.member) {
+            Some(Some(at)) => format!("silent for {}", span(now.since(*at))),
+            _ => "not heard since this controller started".to_owned(),
+        };
+        let idle = gpus(row.account.free());
+        places.push(format!("{idle} idle at {} ({silence})", row.key.site()));
+        when = "when contact returns";
+    }
+    let mut available = own.account.free();
+    for row in in_contact(own, snapshot) {
+        available += row.lendable();
+        let kept = row.account.free() - row.lendable();
+        if kept.is_positive() {
+            places.push(format!(
+                "{} kept by the min of {}",
+                gpus(kept),
+                row.key.site()
+            ));
+        }
+    }
+    for reason in awaited(snapshot, charter).into_values() {
+        places.push(format!("a recount waits, as {reason}"));
+    }
+    if places.is_empty() {
+        places.push("the rest is on its way to other sites".to_owned());
+    }
+    let detail = format!(
+        "the quota has room, but out of reach: {}. {}",
+        list(places, "; "),
+        advice(available, when)
+    );
+    Reason(Cause::ShareStranded, detail)
+}
+
+fn in_contact<'a>(own: &'a Row, snapshot: &'a Snapshot) -> impl Iterator<Item = &'a Row> {
+    snapshot
+        .current()
+        .filter(|row| row.key != own.key && snapshot.reaches(&row.key.member))
 }
 
 /// What would help: a pod of at most `fits`, or waiting until `when`.

@@ -14,7 +14,7 @@ use crate::clock;
 use crate::cluster::{CallError, Events, Resync};
 use crate::ledger::{Handle, Ledgers, Refused, Reserved};
 use crate::metrics::Metrics;
-use crate::protocol::{Entrant, Gpus, Instant, Now, QuotaName, Refusal, Request, Ticket};
+use crate::protocol::{Entrant, Gpus, Instant, Now, QuotaName, Rank, Refusal, Request, Ticket};
 use crate::view::{self, Explanation};
 use crate::workload::{Kind, Labels, Nodes, Rates};
 
@@ -262,7 +262,7 @@ impl Admitter {
                     gpus: *gpus,
                 },
                 gated: review.operation != "CREATE",
-                since_millis: arrived.unix_millis,
+                rank: Rank::by_age(arrived.unix_millis),
                 deadline: arrived.mono + borrow,
             };
             let verdict = if review.dry_run {

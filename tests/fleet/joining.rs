@@ -54,14 +54,14 @@ async fn a_bill_has_nothing_from_before_a_pod_could_have_joined_and_outlives_a_c
         panic!("no ledger")
     };
     let mut ledger = Ledger::clone(&ledger);
-    (ledger.row.gauges.as_of, ledger.row.gauges.seq) =
-        (ledger.row.gauges.as_of + 86_400, ledger.row.gauges.seq + 1);
+    (ledger.row.statement.as_of, ledger.row.seq) =
+        (ledger.row.statement.as_of + 86_400, ledger.row.seq + 1);
     site.patch(
         "gpuledgers/vision",
         json!({"spec": stored::encode(&ledger, &object.metadata.uid.unwrap())}),
     )
     .await;
-    let before = ledger.row.time.total().units();
+    let before = ledger.row.statement.time.total().units();
     site.start().await;
     wait_until("the bill to go on", true, async || {
         seconds(site).await >= before + 200

@@ -9,6 +9,7 @@ const DAY: i64 = 86_400;
 fn months(world: &World) -> Vec<String> {
     world
         .row(0)
+        .statement
         .time
         .iter()
         .map(|(month, time)| format!("{month} {time}"))
@@ -43,13 +44,20 @@ fn a_clock_that_is_set_forward_or_back_bills_only_the_time_that_passed() {
         [-400 * DAY, 0],
     ] {
         let world = billed_with(steps);
-        let total = world.row(0).time.total().units();
+        let total = world.row(0).statement.time.total().units();
         assert!(
             (78..=82).contains(&total),
             "{steps:?}: {:?}",
             months(&world)
         );
-        assert!(world.row(0).time.iter().all(|(_, time)| time.is_positive()));
+        assert!(
+            world
+                .row(0)
+                .statement
+                .time
+                .iter()
+                .all(|(_, time)| time.is_positive())
+        );
     }
 }
 
@@ -64,7 +72,7 @@ fn an_accountant_that_follows_one_whose_clock_was_set_back_bills_nothing_again()
     world.run(20 * SECOND);
     world.delete_pod(0, &pod);
     world.run(SECOND);
-    assert_eq!(world.row(0).time.total(), GpuTime::whole(60));
+    assert_eq!(world.row(0).statement.time.total(), GpuTime::whole(60));
 }
 
 #[test]
@@ -114,11 +122,11 @@ fn a_row_keeps_25_months_and_its_whole_total_at_every_site() {
         (25, used, used)
     );
     let snapshot = world.snapshot(1);
-    let recalled = gpupact::view::recall(
+    let recalled = gpupact::format::usage::recall(
         &"vision".into(),
         &gpupact::view::usage(&"vision".into(), &snapshot),
     );
-    assert_eq!(recalled.rows[0].time, world.row(0).time);
+    assert_eq!(recalled.rows[0].statement.time, world.row(0).statement.time);
 }
 
 #[test]

@@ -68,11 +68,8 @@ fn a_replica_that_slept_through_a_lowered_limit_does_not_mint_the_old_one() {
     }
     world.settle();
     assert_eq!(
-        world.row(0).issued,
-        PnCounter {
-            up: gpus(8),
-            down: gpus(6)
-        }
+        (world.row(0).account.minted(), world.row(0).account.burned()),
+        (gpus(8), gpus(6))
     );
 }
 
@@ -154,7 +151,7 @@ fn a_lost_ledgers_pods_are_covered_by_the_recount_and_not_by_the_other_sites() {
     world.wipe(1);
     world.run(2 * SECOND);
     assert_eq!(
-        (world.shares(), world.row(1).overdraft()),
+        (world.shares(), world.row(1).account.overdraft()),
         (vec![2, 0], gpus(4))
     );
     world.assert_healed(gpus(6));
@@ -195,10 +192,16 @@ fn starts_after_a_rollback_show_everywhere_though_peers_hold_a_higher_count() {
     world.heal_wires();
     world.assert_healed(gpus(100));
     let snapshot = world.snapshot(0);
+    let settled = snapshot.table.sums().map(|sum| sum.pods.started);
     assert_eq!(
         (
             snapshot.in_use(),
-            snapshot.table.rows().map(|row| row.pods.up).sum()
+            snapshot
+                .table
+                .rows()
+                .map(|row| row.account.started())
+                .chain(settled)
+                .sum()
         ),
         (gpus(5), gpus(105))
     );

@@ -17,18 +17,24 @@ fn a_pod_holds_share_from_admission_and_is_billed_from_binding() {
     assert_eq!(world.verdict(number), Ok(()));
     world.run(60 * SECOND);
     assert_eq!(
-        (world.row(0).held(), world.row(0).time.total()),
+        (
+            world.row(0).account.held(),
+            world.row(0).statement.time.total()
+        ),
         (gpus(1), GpuTime::ZERO)
     );
 
     let now = world.second();
     world.change_pod(0, &"slow".into(), |pod| pod.bound = Some(now));
     world.run(60 * SECOND);
-    assert_eq!(world.row(0).held(), gpus(1));
+    assert_eq!(world.row(0).account.held(), gpus(1));
     world.delete_pod(0, &"slow".into());
     world.run(SECOND);
     assert_eq!(
-        (world.row(0).held(), world.row(0).time.total()),
+        (
+            world.row(0).account.held(),
+            world.row(0).statement.time.total()
+        ),
         (Gpus::ZERO, GpuTime::whole(60))
     );
 }
@@ -39,13 +45,13 @@ fn a_pod_that_never_appears_frees_its_share_after_the_reservation_time() {
     let number = world.request(0, None, gpus(3), Fate::Fails);
     assert_eq!(world.verdict(number), Ok(()));
     world.run(RESERVATION_TTL - 100 * MS);
-    assert_eq!(world.row(0).free(), gpus(1));
+    assert_eq!(world.row(0).account.free(), gpus(1));
     world.run(200 * MS);
     assert_eq!(
         (
-            world.row(0).free(),
-            world.row(0).pods,
-            world.row(0).time.total()
+            world.row(0).account.free(),
+            world.row(0).account.entries().pods,
+            world.row(0).statement.time.total()
         ),
         (gpus(4), PnCounter::default(), GpuTime::ZERO)
     );
@@ -64,7 +70,7 @@ fn creates_that_race_for_one_name_hold_share_once_even_after_one_has_won() {
     );
     world.run(SECOND);
     assert_eq!(
-        (world.row(0).in_use(), world.row(0).free()),
+        (world.row(0).account.in_use(), world.row(0).account.free()),
         (gpus(1), gpus(3))
     );
 
@@ -72,7 +78,7 @@ fn creates_that_race_for_one_name_hold_share_once_even_after_one_has_won() {
     world.delete_pod(0, &"a".into());
     world.run(100 * MS);
     assert_eq!(
-        (world.row(0).in_use(), world.row(0).free()),
+        (world.row(0).account.in_use(), world.row(0).account.free()),
         (Gpus::ZERO, gpus(3))
     );
 }
@@ -105,18 +111,19 @@ fn a_restart_neither_loses_nor_repeats_a_start_an_end_or_a_second() {
     world.run(SECOND);
 
     assert_eq!(
-        world.row(0).pods,
+        world.row(0).account.entries().pods,
         PnCounter {
-            up: gpus(5),
-            down: gpus(5)
+            started: gpus(5),
+            ended: gpus(5)
         }
     );
     assert_eq!(
-        world.row(0).time.total(),
+        world.row(0).statement.time.total(),
         GpuTime::whole(100 + 2 * 30 + 2 * 99)
     );
     let months: Vec<String> = world
         .row(0)
+        .statement
         .time
         .iter()
         .map(|(month, time)| format!("{month} {time}"))
@@ -135,7 +142,10 @@ fn a_pod_that_vanishes_unwatched_is_billed_to_the_last_checkpoint() {
     world.start(0);
     world.run(SECOND);
     assert_eq!(
-        (world.row(0).in_use(), world.row(0).time.total()),
+        (
+            world.row(0).account.in_use(),
+            world.row(0).statement.time.total()
+        ),
         (Gpus::ZERO, GpuTime::whole(20))
     );
 }
@@ -147,10 +157,13 @@ fn a_deleted_pod_is_freed_when_its_grace_has_passed_with_no_event() {
     let end = world.second() + 90;
     world.change_pod(0, &pod, |pod| pod.life = Life::Until(end));
     world.run(89 * SECOND);
-    assert_eq!(world.row(0).in_use(), gpus(2));
+    assert_eq!(world.row(0).account.in_use(), gpus(2));
     world.run(2 * SECOND);
     assert_eq!(
-        (world.row(0).in_use(), world.row(0).time.total()),
+        (
+            world.row(0).account.in_use(),
+            world.row(0).statement.time.total()
+        ),
         (Gpus::ZERO, GpuTime::whole(180))
     );
 }
@@ -195,10 +208,10 @@ fn nothing_stored_grows_with_100_000_pods_and_1000_restarts() {
     }
     world.settle();
     assert_eq!(
-        world.row(0).pods,
+        world.row(0).account.entries().pods,
         PnCounter {
-            up: gpus(100_000),
-            down: gpus(100_000)
+            started: gpus(100_000),
+            ended: gpus(100_000)
         }
     );
     assert_eq!(world.table(0).rows().len(), 2);
@@ -220,11 +233,14 @@ fn a_clock_that_was_once_ahead_frees_no_deleted_pod_early_and_bills_nothing_twic
         world.restart(0);
         world.run(SECOND);
     }
-    let (end, billed) = (world.second() + 30, world.row(0).time.total());
+    let (end, billed) = (world.second() + 30, world.row(0).statement.time.total());
     world.change_pod(0, &pod, |pod| pod.life = Life::Until(end));
     world.run(20 * SECOND);
     assert_eq!(
-        (world.row(0).in_use(), world.row(0).time.total()),
+        (
+            world.row(0).account.in_use(),
+            world.row(0).statement.time.total()
+        ),
         (gpus(1), billed)
     );
 }
@@ -240,10 +256,10 @@ fn finished_pods_do_not_start_again_when_their_quota_is_applied_again() {
     world.apply_quota(0, 6, 0);
     world.settle();
     assert_eq!(
-        world.row(0).pods,
+        world.row(0).account.entries().pods,
         PnCounter {
-            up: gpus(2),
-            down: gpus(2)
+            started: gpus(2),
+            ended: gpus(2)
         }
     );
 }
@@ -259,7 +275,7 @@ fn no_pod_rides_on_a_reservation_that_came_back_from_a_backup() {
     world.restore(1, backup, true);
     world.run(SECOND);
     assert!(
-        world.row(1).overdraft().is_positive()
+        world.row(1).account.overdraft().is_positive()
             && world.clusters[1].ledger.as_ref().unwrap().is_enrolled()
     );
     let second = world.request(1, Some("a"), gpus(2), UNBOUND);
@@ -280,11 +296,11 @@ fn a_gate_whose_removal_is_sent_twice_starts_once_whenever_the_accountant_dies()
         world.restart(0);
         world.run(CREATE_DEADLINE + SECOND);
         let once = PnCounter {
-            up: gpus(1),
-            down: Gpus::ZERO,
+            started: gpus(1),
+            ended: Gpus::ZERO,
         };
         assert_eq!(
-            world.row(0).pods,
+            world.row(0).account.entries().pods,
             once,
             "sent again after {second_call} ms, killed {death} ms later"
         );

@@ -208,9 +208,7 @@ fn a_run_fails_if_it_names_more_than_it_is_granted() {
 #[test]
 #[should_panic(expected = "could hold 11, of 6 with 4 excused")]
 fn an_excuse_covers_no_more_than_its_amount() {
-    forge(&mut with_a_forgotten_gift(), B, |ledger| {
-        ledger.row.issued.up += gpus(1)
-    });
+    forge(&mut with_a_forgotten_gift(), B, mint_one);
 }
 
 #[test]
@@ -219,7 +217,7 @@ fn an_excuse_that_has_lapsed_covers_nothing() {
     let mut world = with_a_forgotten_gift();
     world.heal_wires();
     world.settle();
-    forge(&mut world, B, |ledger| ledger.row.issued.up += gpus(1));
+    forge(&mut world, B, mint_one);
 }
 
 #[test]
@@ -237,7 +235,7 @@ fn a_smuggled_pod_excuses_no_share() {
     let mut world = World::founded(6, &[3, 3]);
     world.oracle.expect(Exception::Unadmitted, gpus(2));
     world.smuggle(B, gpus(2));
-    forge(&mut world, A, |ledger| ledger.row.issued.up += gpus(1));
+    forge(&mut world, A, mint_one);
 }
 
 #[test]
@@ -253,4 +251,10 @@ fn a_charter_cannot_raise_the_bound() {
     });
     world.start(A);
     world.settle();
+}
+
+fn mint_one(ledger: &mut Ledger) {
+    let mut entries = ledger.row.account.entries().clone();
+    entries.minted += gpus(1);
+    ledger.row.account = entries.into();
 }

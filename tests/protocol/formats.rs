@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use gpupact::api::{GpuLedgerSpec, GpuUsageStatus};
 use gpupact::format::stored::{self, Unreadable};
+use gpupact::format::usage;
 use gpupact::format::wire::{self, Codec, Hello};
 use gpupact::protocol::*;
-use gpupact::view;
 use gpupact::webhook::review::Review;
 use serde_json::{Value, json};
 
@@ -53,6 +53,12 @@ fn key(site: &str, epoch: usize) -> RowKey {
     }
 }
 
+fn edit(ledger: &mut Ledger, change: impl FnOnce(&mut Entries)) {
+    let mut entries = ledger.row.account.entries().clone();
+    change(&mut entries);
+    ledger.row.account = entries.into();
+}
+
 fn relay() -> Relay {
     let mut relay = Relay::new(key("shelf", 0).member);
     relay.open(LinkId(0), key("desk", 0).member, Dialect::Plain);
@@ -65,7 +71,11 @@ fn a_version_1_ledger_opens_whole() {
         panic!("unreadable")
     };
     assert_eq!(
-        (read.row.share(), read.row.held(), read.row.time.total()),
+        (
+            read.row.account.share(),
+            read.row.account.held(),
+            read.row.statement.time.total()
+        ),
         (Gpus::from_milli(4500), gpus(4), GpuTime::whole(360))
     );
     assert!(read.is_enrolled() && read.held_charter().is_some() && read.reservations.len() == 2);
@@ -90,16 +100,26 @@ fn a_version_1_ledger_of_200_sites_is_packed_and_opens_whole() {
         )
     });
     large.charter.as_mut().unwrap().roster = Roster::new(entries.collect(), false);
-    large.row.given = keys().map(|key| (key, gpus(1))).collect();
+    edit(&mut large, |entries| {
+        entries.given = keys().map(|key| (key, gpus(1))).collect()
+    });
     assert_eq!(
         open(serde_json::from_str(include_str!("../fixtures/v1/packed-ledger.json")).unwrap()),
         large
     );
 
     let changes: [fn(&mut Ledger); 4] = [
-        |ledger| ledger.row.gauges.seq += 1,
-        |ledger| ledger.row.given.raise(&key("store-7", 1), gpus(2)),
-        |ledger| ledger.row.taken.raise(&key("store-7", 1), gpus(2)),
+        |ledger| ledger.row.seq += 1,
+        |ledger| {
+            edit(ledger, |entries| {
+                entries.given.raise(&key("store-7", 1), gpus(2))
+            })
+        },
+        |ledger| {
+            edit(ledger, |entries| {
+                entries.taken.raise(&key("store-7", 1), gpus(2))
+            })
+        },
         |ledger| ledger.charter.as_mut().unwrap().limit += gpus(1),
     ];
     for change in changes {
@@ -140,15 +160,22 @@ fn a_ledger_that_is_copied_edited_or_newer_is_told_apart() {
 fn a_version_1_usage_gives_back_every_bill() {
     let status: GpuUsageStatus =
         serde_json::from_str(include_str!("../fixtures/v1/usage.json")).unwrap();
-    let recalled = view::recall(&"vision".into(), &status);
+    let recalled = usage::recall(&"vision".into(), &status);
     let rows: Vec<String> = recalled
         .rows
         .iter()
-        .map(|row| format!("{} {} {}", row.key.site(), row.in_use(), row.time.total()))
+        .map(|row| {
+            format!(
+                "{} {} {}",
+                row.key.site(),
+                row.account.in_use(),
+                row.statement.time.total()
+            )
+        })
         .collect();
     assert_eq!(rows, ["bench 1 65", "shelf 3 360"]);
     assert!(
-        view::recall(&"speech".into(), &status).is_empty(),
+        usage::recall(&"speech".into(), &status).is_empty(),
         "a copy under another quota's name is no bill of that quota"
     );
 }
@@ -232,7 +259,7 @@ fn a_frame_over_a_bound_is_refused_with_that_bound() {
     );
     assert_eq!(
         refusal(json!({"key": "a/c/1", "claims": vec![[1, 1]; 17]})),
-        "more than 16 claims"
+        "more than 16 bids"
     );
     assert_eq!(
         refusal(json!({"key": "a/c/1", "later": "x".repeat(20_000)})),
@@ -249,16 +276,14 @@ fn a_relay_takes_no_more_quotas_or_rows_than_its_bounds_but_still_updates_those_
     let mut relay = relay();
     let mut hear = |quota: usize, epoch: usize, seq: u64| {
         let row = Row {
-            gauges: Gauges {
-                seq,
-                ..Gauges::default()
-            },
+            seq,
             ..Row::new(key("desk", epoch))
         };
         let update = Message::Update(
             quota.to_string().as_str().into(),
             News {
                 rows: vec![Arc::new(row)],
+                sums: Vec::new(),
                 charter: None,
             },
         );
@@ -276,14 +301,11 @@ fn a_relay_takes_no_more_quotas_or_rows_than_its_bounds_but_still_updates_those_
             Some("quota 9999 is ignored: a controller keeps at most 1024 quotas".into())
         )
     );
-    assert_eq!(
-        hear(0, 9999, 1),
-        (
-            false,
-            Some("new rows of quota 0 are ignored: a quota has at most 2048 rows".into())
-        )
-    );
-    assert_eq!(hear(0, 0, 2), (true, None));
+    // A site's latest epoch takes the place of an old one, which then has none.
+    let full = Some("rows of quota 0 are being dropped: a quota has at most 2048".to_owned());
+    assert_eq!(hear(0, 9999, 1), (true, full.clone()));
+    assert_eq!(hear(0, 0, 2), (false, full));
+    assert_eq!(hear(0, 1, 2), (true, None));
 }
 
 #[test]
@@ -296,12 +318,12 @@ fn the_largest_rows_travel_in_frames_that_fit() {
         },
         epoch: Epoch((1 << 53) - 1),
     };
-    let moves: GrowOnly<RowKey, Gpus> = (0..bounds::ROWS)
+    let moves: Moves = (0..bounds::ROWS)
         .map(|number| (long_key(number), Gpus::from_milli(i64::MAX)))
         .collect();
     let want = Want {
         urgency: Urgency::Debt,
-        reach: gpus(1),
+        total: gpus(1),
         asks: moves
             .iter()
             .map(|(key, gpus)| (key.clone(), gpus))
@@ -310,16 +332,22 @@ fn the_largest_rows_travel_in_frames_that_fit() {
     let time = (0..bounds::MONTHS as i64)
         .map(|month| (Month::of(month * 2_700_000), GpuTime::from_milli(i64::MAX)))
         .collect();
-    let gauges = Gauges {
-        want: Some(want),
-        unknown: Some(json!({"later": "x".repeat(16_000)}).to_string().into()),
-        ..Gauges::default()
-    };
     let heavy = Row {
-        given: moves.clone(),
-        taken: moves,
-        time,
-        gauges,
+        account: Entries {
+            given: moves.clone(),
+            taken: moves,
+            ..Entries::default()
+        }
+        .into(),
+        demand: Demand {
+            want: Some(want),
+            ..Demand::default()
+        },
+        statement: Statement {
+            time,
+            ..Statement::default()
+        },
+        unknown: Some(json!({"later": "x".repeat(16_000)}).to_string().into()),
         ..Row::new(long_key(0))
     };
     // Rows that are large in one way only, as well as in all.
@@ -329,11 +357,8 @@ fn the_largest_rows_travel_in_frames_that_fit() {
             ..heavy.clone()
         },
         _ => Row {
-            time: heavy.time.clone(),
-            gauges: Gauges {
-                want: None,
-                ..heavy.gauges.clone()
-            },
+            statement: heavy.statement.clone(),
+            unknown: heavy.unknown.clone(),
             ..Row::new(long_key(number))
         },
     });
@@ -342,6 +367,7 @@ fn the_largest_rows_travel_in_frames_that_fit() {
         &"vision".into(),
         &News {
             rows: rows.map(Arc::new).collect(),
+            sums: Vec::new(),
             charter: None,
         },
     );
@@ -378,6 +404,7 @@ fn charters_that_would_merge_to_an_oversized_roster_are_not_both_taken() {
                     "vision".into(),
                     News {
                         rows: Vec::new(),
+                        sums: Vec::new(),
                         charter: Some(charter),
                     },
                 ),
@@ -422,9 +449,9 @@ fn version_1_queues_folded_months_nameless_heartbeats_and_deflated_frames_read_b
     let row = &news.rows[0];
     assert_eq!(
         (
-            row.time.total(),
-            row.gauges.backlog.pods,
-            row.gauges.claims[0].queued
+            row.statement.time.total(),
+            row.demand.backlog.pods,
+            row.demand.bids[0].queued
         ),
         (GpuTime::whole(12), 3, true)
     );

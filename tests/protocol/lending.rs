@@ -153,8 +153,8 @@ fn freed_share_goes_to_a_standing_debt_in_the_write_that_frees_it() {
     world.smuggle(1, gpus(1));
     world.run(SECOND);
     world.delete_pod(0, &pod);
-    assert!(world.run_until(SECOND, |world| world.row(0).in_use() == Gpus::ZERO));
-    assert_eq!(world.row(0).share(), gpus(1));
+    assert!(world.run_until(SECOND, |world| world.row(0).account.in_use() == Gpus::ZERO));
+    assert_eq!(world.row(0).account.share(), gpus(1));
 }
 
 #[test]
@@ -192,7 +192,13 @@ fn deleting_the_quota_at_a_site_makes_its_share_lendable_and_keeps_its_history()
     world.run(SECOND);
     world.create(0, 6).unwrap();
     assert_eq!(
-        world.table(0).row(&world.row(1).key).unwrap().time.total(),
+        world
+            .table(0)
+            .row(&world.row(1).key)
+            .unwrap()
+            .statement
+            .time
+            .total(),
         GpuTime::whole(40)
     );
 }

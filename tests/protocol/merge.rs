@@ -25,6 +25,7 @@ fn table(rows: &[Row]) -> Table {
     let mut table = Table::default();
     table.merge(&News {
         rows: rows.iter().cloned().map(Arc::new).collect(),
+        sums: Vec::new(),
         charter: None,
     });
     table
@@ -40,9 +41,12 @@ fn merged(tables: &[&Table]) -> Table {
 
 fn billed(site: &str, seconds: i64) -> Table {
     table(&[Row {
-        time: [(Month::of(0), GpuTime::whole(seconds))]
-            .into_iter()
-            .collect(),
+        statement: Statement {
+            time: [(Month::of(0), GpuTime::whole(seconds))]
+                .into_iter()
+                .collect(),
+            ..Statement::default()
+        },
         ..Row::new(key(site))
     }])
 }
@@ -78,7 +82,7 @@ fn gpu_seconds_recorded_apart_add_up_to_545_in_any_order() {
         }
         for site in &sites {
             let seconds = ["shelf", "desk", "bench"]
-                .map(|name| site.row(&key(name)).unwrap().time.total().units());
+                .map(|name| site.row(&key(name)).unwrap().statement.time.total().units());
             assert_eq!((seconds, site.time().units()), ([360, 120, 65], 545));
         }
         tried += 1;
@@ -90,10 +94,14 @@ fn gpu_seconds_recorded_apart_add_up_to_545_in_any_order() {
 fn an_end_recorded_at_another_site_than_its_start_still_merges_to_3() {
     let site = |name, up, down| {
         table(&[Row {
-            pods: PnCounter {
-                up: gpus(up),
-                down: gpus(down),
-            },
+            account: Entries {
+                pods: PnCounter {
+                    started: gpus(up),
+                    ended: gpus(down),
+                },
+                ..Entries::default()
+            }
+            .into(),
             ..Row::new(key(name))
         }])
     };
@@ -104,6 +112,7 @@ fn an_end_recorded_at_another_site_than_its_start_still_merges_to_3() {
         contact: Arc::default(),
         table: merged(&[&bench, &shelf, &desk, &bench]),
         ledger: None,
+        has_twin: false,
     };
     assert_eq!(snapshot.in_use(), gpus(3));
 }
@@ -135,112 +144,69 @@ fn unknown() -> impl Strategy<Value = Option<Arc<str>>> {
     maybe(Just(Arc::from(r#"{"later":[1,{"b":2}]}"#)))
 }
 
-fn any_gauges() -> impl Strategy<Value = Gauges> {
-    let policy = (amount(), maybe(amount()), maybe(amount()))
-        .prop_map(|(min, max, resting)| Policy { min, max, resting });
-    let urgency = prop_oneof![
-        Just(Urgency::Debt),
-        Just(Urgency::Min),
-        Just(Urgency::Pods),
-        Just(Urgency::Rest)
-    ];
-    let want = (urgency, amount(), btree_map(any_key(), amount(), 0..2)).prop_map(
-        |(urgency, reach, asks)| Want {
-            urgency,
-            reach,
-            asks,
-        },
-    );
-    let echo = (any_id(), any::<u64>()).prop_map(|(charter, roster)| Echo {
-        charter,
-        roster: Digest(roster),
-    });
-    let claim =
-        (0..9_i64, amount(), any::<bool>()).prop_map(|(since_millis, gpus, queued)| Claim {
-            since_millis,
-            gpus,
-            queued,
-        });
-    let plain = (
-        0..3_u64,
-        0..2_i64,
-        amount(),
-        amount(),
-        any::<bool>(),
-        maybe(amount()),
-        amount(),
-    );
-    (
-        plain,
-        maybe(policy),
-        maybe(want),
-        maybe(echo),
-        vec(claim, 0..2),
-        unknown(),
-    )
-        .prop_map(
-            |(
-                (seq, as_of, reserved, running, waited, recalled_share, score),
-                policy,
-                want,
-                echo,
-                claims,
-                unknown,
-            )| {
-                let recent = RecentUse { score, at: as_of };
-                Gauges {
-                    seq,
-                    as_of,
-                    reserved,
-                    running,
-                    policy,
-                    recent,
-                    backlog: Backlog {
-                        pods: claims.len() as u32,
-                        gpus: score,
-                        since_millis: as_of,
-                    },
-                    claims,
-                    want,
-                    echo,
-                    waited,
-                    recalled_share,
-                    unknown,
-                }
-            },
-        )
+fn any_marks() -> impl Strategy<Value = Marks> {
+    let marks = vec(any_key().prop_map(|key| (key.member.site, key.epoch)), 0..2);
+    prop_oneof![2 => Just(Marks::default()), 1 => marks.prop_map(Marks::from_iter)]
 }
 
-fn any_row() -> impl Strategy<Value = Row> {
-    let pair = || (amount(), amount()).prop_map(|(up, down)| PnCounter { up, down });
-    let moves = || vec((any_key(), amount()), 0..3).prop_map(GrowOnly::from_iter);
+prop_compose! {
+    fn any_want()(urgency in prop::sample::select(vec![Urgency::Debt, Urgency::Min, Urgency::Pods, Urgency::Rest]),
+        total in amount(), asks in btree_map(any_key(), amount(), 0..2)) -> Want {
+        Want { urgency, total, asks }
+    }
+}
+
+prop_compose! {
+    fn any_demand()(policy in maybe((amount(), maybe(amount()), maybe(amount()))), score in amount(), at in 0..2_i64,
+        bids in vec((0..9_i64, amount(), any::<bool>()), 0..2), want in maybe(any_want())) -> Demand {
+        let bid = |(since, gpus, queued)| Bid { rank: Rank::by_age(since), gpus, queued };
+        Demand {
+            policy: policy.map(|(min, max, resting)| Policy { min, max, resting }),
+            recent: RecentUse { score, at },
+            backlog: Backlog { pods: bids.len() as u32, gpus: score, since_millis: at },
+            bids: bids.into_iter().map(bid).collect(),
+            want,
+        }
+    }
+}
+
+prop_compose! {
+    fn any_account()([started, ended, reserved, minted, burned] in prop::array::uniform5(amount()),
+        [given, taken] in prop::array::uniform2(vec((any_key(), amount()), 0..3)), cleared in any_marks(),
+        echo in maybe((any_id(), any::<u64>())), waited in any::<bool>(), recalled_share in maybe(amount())) -> Account {
+        Account::from(Entries {
+            pods: PnCounter { started, ended },
+            reserved,
+            minted,
+            burned,
+            given: given.into_iter().collect(),
+            taken: taken.into_iter().collect(),
+            cleared,
+            echo: echo.map(|(charter, roster)| Echo { charter, roster: Digest(roster) }),
+            waited,
+            recalled_share,
+        })
+    }
+}
+
+fn any_bill() -> impl Strategy<Value = Bill> {
     let billed = || {
         (0..3_i64, 0..3_i64)
             .prop_map(|(month, time)| (Month::of(month * 3_000_000), GpuTime::whole(time)))
     };
-    let time = (maybe(billed()), vec(billed(), 0..3)).prop_map(|(folded, months)| {
+    (maybe(billed()), vec(billed(), 0..3)).prop_map(|(folded, months)| {
         let mut bill = Bill::folded_at(folded);
         bill.extend(months);
         bill
-    });
-    (
-        any_key(),
-        pair(),
-        pair(),
-        moves(),
-        moves(),
-        time,
-        any_gauges(),
-    )
-        .prop_map(|(key, pods, issued, given, taken, time, gauges)| Row {
-            key,
-            pods,
-            issued,
-            given,
-            taken,
-            time,
-            gauges,
-        })
+    })
+}
+
+prop_compose! {
+    fn any_row()(key in any_key(), seq in 0..3_u64, account in any_account(), demand in any_demand(),
+        time in any_bill(), as_of in 0..2_i64, running in amount(), history in maybe(0..2_u64), unknown in unknown()) -> Row {
+        let statement = Statement { time, as_of, running };
+        Row { key, seq, account, demand, statement, history: history.map(Digest), unknown }
+    }
 }
 
 fn any_charter() -> impl Strategy<Value = Charter> {
@@ -253,8 +219,13 @@ fn any_charter() -> impl Strategy<Value = Charter> {
             },
         )
     });
-    let roster = (vec(entry, 0..3), prop::bool::weighted(0.1))
-        .prop_map(|(entries, mixed)| Roster::new(entries.into_iter().collect(), mixed));
+    let roster = (vec(entry, 0..3), prop::bool::weighted(0.1), any_marks()).prop_map(
+        |(entries, mixed, settled)| {
+            let mut roster = Roster::new(entries.into_iter().collect(), mixed);
+            roster.settle(&settled);
+            roster
+        },
+    );
     let id = prop_oneof![
         any_id(),
         (0..2_u64).prop_map(|version| CharterId {
@@ -273,12 +244,12 @@ fn any_charter() -> impl Strategy<Value = Charter> {
         roster,
     )
         .prop_map(
-            |(id, home, limit, circulation, counted, unknown, roster)| Charter {
+            |(id, home, limit, circulation, recounted, unknown, roster)| Charter {
                 id,
                 home: home.as_str().into(),
                 limit,
                 circulation,
-                counted,
+                recounted,
                 unknown,
                 roster,
             },
@@ -286,14 +257,17 @@ fn any_charter() -> impl Strategy<Value = Charter> {
 }
 
 fn any_table() -> impl Strategy<Value = Table> {
-    (vec(any_row(), 0..6), maybe(any_charter())).prop_map(|(rows, charter)| {
-        let mut table = table(&rows);
-        table.merge(&News {
-            rows: Vec::new(),
-            charter,
-        });
-        table
-    })
+    (vec(any_row(), 0..6), maybe(any_row()), maybe(any_charter())).prop_map(
+        |(rows, summed, charter)| {
+            let mut table = table(&rows);
+            table.merge(&News {
+                rows: Vec::new(),
+                sums: summed.iter().map(|row| Arc::new(Sum::of(row))).collect(),
+                charter,
+            });
+            table
+        },
+    )
 }
 
 proptest! {
@@ -314,6 +288,18 @@ proptest! {
     #[test]
     fn the_merge_is_associative(a in any_table(), b in any_table(), c in any_table()) {
         prop_assert_eq!(merged(&[&merged(&[&a, &b]), &c]), merged(&[&a, &merged(&[&b, &c])]));
+    }
+
+    #[test]
+    fn tables_that_have_heard_the_same_have_the_same_history(a in any_table(), b in any_table()) {
+        prop_assert_eq!(merged(&[&a, &b]).history(), merged(&[&b, &a]).history());
+    }
+
+    #[test]
+    fn adding_bills_loses_no_time(a in any_bill(), b in any_bill()) {
+        let mut sum = a.clone();
+        sum.add(&b);
+        prop_assert_eq!(sum.total(), a.total() + b.total());
     }
 
     #[test]

@@ -587,10 +587,10 @@ fn audit(world: &World) {
     for (at, cluster) in world.clusters.iter().enumerate() {
         let started: Gpus = cluster.pods.values().map(|pod| pod.gpus).sum();
         assert_eq!(
-            world.row(at).pods,
+            world.row(at).account.entries().pods,
             PnCounter {
-                up: started,
-                down: started
+                started: started,
+                ended: started
             },
             "starts and ends of {}",
             cluster.member
@@ -601,7 +601,7 @@ fn audit(world: &World) {
         };
         let (truth, billed) = (
             cluster.pods.values().map(time).sum::<GpuTime>(),
-            world.row(at).time.total(),
+            world.row(at).statement.time.total(),
         );
         // An accountant cannot know that it is behind, and a checkpoint is never taken back.
         let slack =

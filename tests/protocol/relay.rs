@@ -22,18 +22,20 @@ fn row(site: &str) -> Row {
 /// Publishes shelf's row with so many GPUs reserved, and returns the amounts that go out at that time.
 fn reserve(relay: &mut Relay, millis: u64, reserved: Option<i64>) -> Vec<i64> {
     if let Some(reserved) = reserved {
-        let gauges = Gauges {
-            seq: millis + 1,
+        let account = Entries {
             reserved: gpus(reserved),
-            ..Gauges::default()
-        };
+            ..Entries::default()
+        }
+        .into();
         relay.publish(
             &"vision".into(),
             &News {
                 rows: vec![Arc::new(Row {
-                    gauges,
+                    seq: millis + 1,
+                    account,
                     ..row("shelf")
                 })],
+                sums: Vec::new(),
                 charter: None,
             },
         );
@@ -44,7 +46,7 @@ fn reserve(relay: &mut Relay, millis: u64, reserved: Option<i64>) -> Vec<i64> {
     };
     let updates =
         std::iter::from_fn(|| relay.transmit(LINK, now)).filter_map(|message| match message {
-            Message::Update(_, news) => Some(news.rows[0].gauges.reserved.units()),
+            Message::Update(_, news) => Some(news.rows[0].account.reserved().units()),
             _ => None,
         });
     updates.collect()
@@ -77,13 +79,14 @@ fn a_burst_of_pods_is_told_at_a_steady_pace_and_freed_share_at_once() {
 #[test]
 fn a_site_with_a_pod_waiting_hears_every_change_at_once() {
     let (mut relay, mut desk) = (relay(), row("desk"));
-    desk.gauges.claims.push(Claim {
-        since_millis: 0,
+    desk.demand.bids.push(Bid {
+        rank: Rank::by_age(0),
         gpus: gpus(1),
         queued: false,
     });
     let news = News {
         rows: vec![Arc::new(desk)],
+        sums: Vec::new(),
         charter: None,
     };
     relay.receive(

@@ -113,6 +113,7 @@ fn bill(mut scenario: Scenario, vanish: bool) -> (GpuTime, GpuTime) {
         borrow_timeout,
         reservation_ttl,
         checkpoint_interval,
+        settled_moves_kept: bounds::SETTLED_MOVES,
     };
     let mut fleet = Fleet::new(sites.collect(), Vec::new(), settings, START - 2 * MINUTE);
 
@@ -153,7 +154,7 @@ fn bill(mut scenario: Scenario, vanish: bool) -> (GpuTime, GpuTime) {
                         .ledger(site)
                         .unwrap()
                         .row
-                        .gauges
+                        .statement
                         .as_of
                         .max((START + start) / 1000);
                     lost += if down[site] {

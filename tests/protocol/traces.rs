@@ -142,12 +142,12 @@ fn a_home_that_loses_its_ledger_before_the_first_recount_mints_once() {
         .for_each(|from| world.set_wire(from, A, Wire::Holding));
     world.apply_everywhere(6, A);
     world.run(SECOND);
-    assert!(!world.charter(B).counted);
+    assert!(!world.charter(B).recounted);
     world.wipe(A);
     world.heal_wires();
     world.deliver_held();
     world.settle();
-    assert_eq!(world.row(A).issued.up, gpus(6));
+    assert_eq!(world.row(A).account.minted(), gpus(6));
     assert_capped(world);
 }
 
@@ -215,7 +215,10 @@ fn a_second_cluster_with_the_homes_name_starts_alone_and_then_joins() {
         let twin = world.clone_cluster(A);
         world.surround(twin, Wire::Cut);
         world.settle();
-        assert_eq!((world.fill(), world.row(twin).share()), (6, Gpus::ZERO));
+        assert_eq!(
+            (world.fill(), world.row(twin).account.share()),
+            (6, Gpus::ZERO)
+        );
         world.heal_wires();
         world.run(100 * SECOND);
         assert_eq!(world.charter(B).id.term, 1);

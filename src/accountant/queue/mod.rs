@@ -26,7 +26,7 @@ use crate::protocol::{Event, Gpus, Instant, Line, PodUid, QuotaName, Turn, bound
 use crate::sync::lock;
 
 /// How much of its line a machine is shown: those that it can claim for, and those being let go.
-const SHOWN: usize = bounds::CLAIMS + CONCURRENT_RELEASES;
+const SHOWN: usize = bounds::BIDS + CONCURRENT_RELEASES;
 const CONCURRENT_RELEASES: usize = 32;
 /// A pod whose gate could not be removed stands aside for twice the reservation time, as the attempt
 /// may have left a reservation. That doubles with each failure, so many times at most.
@@ -171,7 +171,7 @@ impl Queue {
                 .map(|(quota, costs)| (quota, costs, costs.iter().copied().sum::<Gpus>()))
         };
         for (quota, _, gpus) in charges() {
-            let reach = quotas.get(quota)?.turn.reach;
+            let reach = quotas.get(quota)?.turn.largest;
             if gpus > reach {
                 return Some(Why::CannotFit {
                     quota: quota.clone(),

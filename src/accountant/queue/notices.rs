@@ -116,13 +116,9 @@ impl Why {
         let snapshot = |quota: &QuotaName| accountant.ledgers.find(quota)?.snapshot();
         let count = party.members.len();
         let note = match self {
-            Self::InLine { quota, gpus, ahead } => view::place_in_queue(
-                quota,
-                *gpus,
-                *ahead,
-                party.since_millis(),
-                &snapshot(quota)?,
-            ),
+            Self::InLine { quota, gpus, ahead } => {
+                view::place_in_queue(quota, *gpus, *ahead, party.rank(), &snapshot(quota)?)
+            }
             Self::CannotFit { quota, gpus, reach } => {
                 view::cannot_fit(quota, *gpus, *reach, &snapshot(quota)?, clock::now())
             }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::accountant::index::Index;
 use crate::accountant::namespace::Numbered;
 use crate::api::Enforcement;
-use crate::protocol::{Entrant, Gpus, Life, Party, PodUid, QuotaName, Second};
+use crate::protocol::{Entrant, Gpus, Life, Party, PodUid, QuotaName, Rank, Second};
 use crate::workload::{GpuPod, ObjectName, Rates};
 
 pub(super) struct Waiting {
@@ -34,8 +34,8 @@ impl Waiting {
         &self.members[0].uid
     }
 
-    pub fn since_millis(&self) -> i64 {
-        self.since.saturating_mul(1000)
+    pub fn rank(&self) -> Rank {
+        Rank::by_age(self.since.saturating_mul(1000))
     }
 
     pub fn party(&self, costs: &[Gpus]) -> Party {
@@ -46,7 +46,7 @@ impl Waiting {
             gpus: *gpus,
         };
         Party {
-            since_millis: self.since_millis(),
+            rank: self.rank(),
             pods: charged.map(entrant).collect(),
         }
     }

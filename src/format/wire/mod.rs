@@ -87,6 +87,9 @@ struct Inventory {
 struct Update {
     quota: String,
     rows: Vec<record::Row>,
+    /// Release 0.1.0 skips these, and keeps the rows that they stand for.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    sums: Vec<record::Row>,
     #[serde(skip_serializing_if = "Option::is_none")]
     charter: Option<record::Charter>,
 }
@@ -207,6 +210,11 @@ impl Update {
         Self {
             quota: quota.to_string(),
             rows: news.rows.iter().map(|row| record::Row::of(row)).collect(),
+            sums: news
+                .sums
+                .iter()
+                .map(|sum| record::Row::of_sum(sum))
+                .collect(),
             charter: news.charter.as_ref().map(record::Charter::of),
         }
     }
@@ -214,8 +222,14 @@ impl Update {
     fn read(self) -> Result<Message, Malformed> {
         at_most("rows", bounds::ROWS, self.rows.len())?;
         let rows = self.rows.into_iter().map(|row| row.read().map(Arc::new));
+        at_most("sums", bounds::ROWS, self.sums.len())?;
+        let sums = self
+            .sums
+            .into_iter()
+            .map(|sum| sum.read_sum().map(Arc::new));
         let news = News {
             rows: rows.collect::<Result<_, _>>()?,
+            sums: sums.collect::<Result<_, _>>()?,
             charter: self.charter.map(record::Charter::read).transpose()?,
         };
         Ok(Message::Update(record::name(&self.quota)?, news))

@@ -3,5 +3,6 @@
 pub(super) mod counter;
 pub(super) mod digest;
 pub(super) mod gpus;
+pub(super) mod marks;
 pub(super) mod names;
 pub(super) mod time;

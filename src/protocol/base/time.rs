@@ -53,15 +53,15 @@ impl Month {
     }
 
     /// Cuts a span at month ends: each month with its seconds.
-    pub fn split(mut from: Second, to: Second) -> impl Iterator<Item = (Self, i64)> {
-        std::iter::from_fn(move || {
-            (from < to).then(|| {
-                let month = Self::of(from);
-                let start = from;
-                from = month.end().map_or(to, |end| end.min(to));
-                (month, from.saturating_sub(start))
-            })
-        })
+    pub fn split(mut from: Second, to: Second) -> Vec<(Self, i64)> {
+        let mut parts = Vec::new();
+        while from < to {
+            let month = Self::of(from);
+            let end = month.end().map_or(to, |end| end.min(to));
+            parts.push((month, end.saturating_sub(from)));
+            from = end;
+        }
+        parts
     }
 
     /// Months since the year 0.
@@ -97,7 +97,7 @@ impl FromStr for Month {
     }
 }
 
-/// Answers "is it time yet?", and remembers the earliest moment for which it said no.
+/// The time of one plan, and the earliest moment at which another is due.
 #[derive(Debug)]
 pub(in crate::protocol) struct Alarm {
     pub now: Now,
@@ -109,19 +109,26 @@ impl Alarm {
         Self { now, next: None }
     }
 
-    pub fn reached(&mut self, at: Instant) -> bool {
+    /// Asks for another plan at `at`, unless that has passed.
+    pub fn wake_at(&mut self, at: Instant) {
         if at > self.now.mono {
             self.next = Some(self.next.map_or(at, |next| next.min(at)));
         }
-        at <= self.now.mono
     }
 
     /// The same for a wall-clock time. That clock can step, so it is read again within a minute.
-    pub fn reached_second(&mut self, second: Second) -> bool {
+    pub fn wake_at_second(&mut self, second: Second) {
         let millis = second
             .saturating_mul(1000)
             .saturating_sub(self.now.unix_millis);
-        self.reached(self.now.mono + Duration::from_millis(millis.clamp(0, 60_000).unsigned_abs()))
+        self.wake_at(self.now.mono + Duration::from_millis(millis.clamp(0, 60_000).unsigned_abs()));
+    }
+
+    /// Whether `at` has passed. If not, the question is asked again then.
+    #[must_use]
+    pub fn has_passed_or_wake(&mut self, at: Instant) -> bool {
+        self.wake_at(at);
+        at <= self.now.mono
     }
 }
 
@@ -136,6 +143,7 @@ mod tests {
     #[test]
     fn a_span_is_cut_at_month_ends_and_keeps_its_leap_day() {
         let parts: Vec<_> = Month::split(at("2028-01-31T23:59:50Z"), at("2028-03-01T00:00:05Z"))
+            .into_iter()
             .map(|(month, seconds)| format!("{month} {seconds}"))
             .collect();
         assert_eq!(

@@ -1,267 +1,166 @@
 //! Turns the pods that one accountant sees into starts, ends and GPU time.
 //!
-//! The meter holds totals for its whole term, and the row is raised to them. So a write that is
+//! The meter holds totals for its whole shift, and the row is raised to them. So a write that is
 //! lost, repeated or of unknown fate needs no undoing.
+//!
+//! The ledger lists no pods, so a new accountant cannot tell which of those that it finds were
+//! counted before. It calls them **inherited**, and works out how many must be new: those that
+//! still have a reservation, or else as many as they hold beyond what the row shows in use.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use crate::protocol::base::time::Alarm;
-use crate::protocol::{Digest, GpuTime, Gpus, Instant, Month, Now, PnCounter, PodUid, Row, Second};
+use crate::protocol::counting::billing::Billing;
+use crate::protocol::{
+    Census, Digest, Gpus, Handover, Instant, Life, Now, PnCounter, Pod, PodUid, Row, Second,
+    Statement,
+};
 
-/// How far back a pod that turns up in mid-term is billed. It covers a stalled watch.
+/// How far back a pod that turns up in mid-shift is billed. It covers a stalled watch.
 const LATE_SIGHTING: i64 = 60;
-/// A wall clock that moves this far against the monotonic one has been set.
-const CLOCK_STEP: i64 = 2;
-/// How far a checkpoint may be from where it should be, for a slow write or for clocks that differ a little.
-const CHECKPOINT_SLACK: i64 = 10;
-
-/// A pod that a quota selects.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Pod {
-    pub uid: PodUid,
-    /// The share that it holds.
-    pub gpus: Gpus,
-    /// What it is billed for. A claim holds its worst case, and is billed for what it was given.
-    pub billed: Gpus,
-    /// When it was bound to a node.
-    pub bound: Option<Second>,
-    pub life: Life,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Life {
-    Live,
-    /// Deleted. It holds its GPUs until then at most, and no event will mark that moment.
-    Until(Second),
-    /// Succeeded or failed, at that time if its status tells.
-    Finished(Option<Second>),
-}
-
-impl Pod {
-    /// One that is billed for all that it holds.
-    pub fn live(uid: PodUid, gpus: Gpus, bound: Option<Second>) -> Self {
-        Self {
-            uid,
-            gpus,
-            billed: gpus,
-            bound,
-            life: Life::Live,
-        }
-    }
-}
-
-impl Life {
-    pub fn is_over(self, now: Second) -> bool {
-        match self {
-            Self::Live => false,
-            Self::Until(end) => end <= now,
-            Self::Finished(_) => true,
-        }
-    }
-}
-
-/// Every pod of one quota: a complete, consistent list and all that its watch has shown since.
-#[derive(Clone, Debug)]
-pub struct Census {
-    /// When the list was begun.
-    pub began: Instant,
-    /// Nothing was listed anew: a quota or a namespace changed, and the pods were sorted again.
-    pub regrouped: bool,
-    pub scope: Digest,
-    pub pods: Vec<Pod>,
-}
-
-/// What a new accountant knows besides the ledger.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Handover {
-    /// The accountant before it was still counting at this time.
-    pub counted_until: Option<Second>,
-    /// By how many seconds its own clock differs from the API server's.
-    pub clock_error: Option<u64>,
-}
 
 #[derive(Debug)]
 pub(in crate::protocol) struct Meter {
-    /// The row's starts and ends when the term began.
+    /// The row's starts and ends when the shift began.
     base: PnCounter,
-    /// What was being billed then, and what was reserved.
-    base_running: Gpus,
-    base_reserved: Gpus,
-    /// Earlier terms have billed up to here.
-    floor: Second,
-    /// When the latest census began, and its scope.
-    pub census: Option<(Instant, Digest)>,
-    watching: bool,
+    /// The latest census.
+    pub listed: Option<Listed>,
+    is_watching: bool,
     pods: BTreeMap<PodUid, Entry>,
     /// Pods that were deleted since the last write, whose reservations may still stand.
     departed: BTreeMap<PodUid, Entry>,
+    /// When each deleted pod's grace ends.
     deadlines: BTreeSet<(Second, PodUid)>,
     in_use: Gpus,
-    running: Gpus,
-    /// Starts that this term saw happen.
+    /// Starts that this shift saw happen.
     seen_starts: Gpus,
-    /// Of the first census: the GPUs in use, and those that still had reservations.
+    /// What the inherited pods held, and what those asked for that still had reservations.
     inherited: Gpus,
     inherited_starts: Gpus,
-    bill: BTreeMap<Month, GpuTime>,
-    billed_to: Second,
-    /// The wall clock less the monotonic one, in milliseconds, when last read.
-    clock_offset: Option<i64>,
-    /// By how much the wall clock has been set in this term, forward less back.
-    stepped: Option<i64>,
+    billing: Billing,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(in crate::protocol) struct Listed {
+    pub began: Instant,
+    pub scope: Digest,
 }
 
 #[derive(Debug)]
 struct Entry {
     gpus: Gpus,
     billed: Gpus,
-    live: bool,
+    is_live: bool,
     billed_from: Option<Second>,
     deadline: Option<Second>,
-    /// It was in the first census, so an earlier term may have counted its start.
-    inherited: bool,
+    is_inherited: bool,
+}
+
+/// How a pod came into view, which bounds what it can be billed.
+#[derive(Clone, Copy)]
+struct Sighting {
+    is_inherited: bool,
+    /// It is billed from then at the earliest.
+    earliest: Second,
+    /// If it finished without saying when, it is billed until then.
+    last_watched: Second,
 }
 
 impl Meter {
     pub fn new(row: &Row) -> Self {
         Self {
-            base: row.pods,
-            base_running: row.gauges.running,
-            base_reserved: row.gauges.reserved,
-            floor: row.gauges.as_of,
-            census: None,
-            watching: false,
+            base: row.account.entries().pods,
+            listed: None,
+            is_watching: false,
             pods: BTreeMap::new(),
             departed: BTreeMap::new(),
             deadlines: BTreeSet::new(),
             in_use: Gpus::ZERO,
-            running: Gpus::ZERO,
             seen_starts: Gpus::ZERO,
             inherited: Gpus::ZERO,
             inherited_starts: Gpus::ZERO,
-            bill: row
-                .time
-                .iter()
-                .map(|(month, time)| (*month, time))
-                .collect(),
-            billed_to: row.gauges.as_of,
-            clock_offset: None,
-            stepped: None,
+            billing: Billing::new(row),
         }
     }
 
-    /// Moves the meter's own times along with a clock that has been set, so that only time that
-    /// really passes is billed.
+    /// If the wall clock has been set, moves the meter's own times along with it.
     pub fn keep_time(&mut self, now: Now) {
-        let offset = now
-            .unix_millis
-            .saturating_sub(i64::try_from(now.mono.0.as_millis()).unwrap_or(i64::MAX));
-        let step = self
-            .clock_offset
-            .replace(offset)
-            .map_or(0, |before| offset.saturating_sub(before) / 1000);
-        // Until then its times are an earlier term's, by a clock that may have been right.
-        let is_own_time = self.census.is_some() && self.billed_to <= now.second() - step + 1;
-        if step.abs() >= CLOCK_STEP && is_own_time {
-            let starts = self
-                .pods
-                .values_mut()
-                .filter_map(|entry| entry.billed_from.as_mut());
-            for time in starts.chain([
-                &mut self.billed_to,
-                &mut self.floor,
-                self.stepped.get_or_insert(0),
-            ]) {
-                *time = time.saturating_add(step);
-            }
+        let Some(step) = self.billing.follow_clock(now, self.listed.is_some()) else {
+            return;
+        };
+        for from in self
+            .pods
+            .values_mut()
+            .filter_map(|entry| entry.billed_from.as_mut())
+        {
+            *from = from.saturating_add(step);
         }
     }
 
-    /// Moves the point from which this term bills, before its first census.
-    ///
-    /// The last checkpoint of an idle quota can be months old. A pod that the first census shows may have
-    /// run for all that time outside the quota, and joined it only while no accountant watched. But every
-    /// change of what runs is stored at once. So until the last accountant stopped, just what the row shows
-    /// was running: that is billed here, and the census bills only the time since.
+    /// Call before the first census.
     pub fn take_over(&mut self, handover: Handover, checkpoint_interval: Duration, now: Second) {
-        if let Some(until) = handover
-            .counted_until
-            .filter(|until| (self.floor..=now).contains(until))
-        {
-            // One that had pods and wrote no checkpoints was not counting. Release 0.1.0 does not say so.
-            let longest_gap = checkpoint_interval.as_secs().cast_signed() + CHECKPOINT_SLACK;
-            if !(self.base_running + self.base_reserved).is_positive()
-                || until.saturating_sub(self.floor) <= longest_gap
-            {
-                self.charge(self.base_running, self.floor, until);
-                (self.floor, self.billed_to) = (until, until);
-            }
-        }
-        // A checkpoint by a clock that was ahead would stop the bill until that time came.
-        let clock_is_right = handover
-            .clock_error
-            .is_some_and(|error| error <= CHECKPOINT_SLACK.unsigned_abs());
-        if clock_is_right && self.floor > now + CHECKPOINT_SLACK {
-            (self.floor, self.billed_to) = (now, now);
-        }
+        self.billing.take_over(handover, checkpoint_interval, now);
     }
 
     /// `counted` is the scope under which the ledger last counted.
     pub fn take_census(&mut self, census: &Census, counted: Option<Digest>, now: Second) {
         self.advance(now);
-        let last_watched = self.billed_to;
-        // A pod whose cost has changed with its quota ends, and starts again at the new cost.
-        let listed: BTreeSet<(&PodUid, Gpus, Gpus)> = census
-            .pods
-            .iter()
-            .map(|pod| (&pod.uid, pod.gpus, pod.billed))
-            .collect();
-        let is_gone =
-            |(uid, entry): &(&PodUid, &Entry)| !listed.contains(&(uid, entry.gpus, entry.billed));
-        let vanished: Vec<PodUid> = self
-            .pods
-            .iter()
-            .filter(is_gone)
-            .map(|(uid, _)| uid.clone())
-            .collect();
-        for uid in &vanished {
-            self.remove(uid, now);
-        }
+        let last_watched = self.billing.billed_to();
+        self.remove_unlisted(census, now);
+
         // A pod that joins because the quota or its namespace changed owes nothing for its past.
-        let last_scope = self.census.map(|(_, scope)| scope).or(counted);
+        let last_scope = self.listed.map(|listed| listed.scope).or(counted);
         let regrouped = census.regrouped || last_scope.is_some_and(|scope| scope != census.scope);
         let earliest = if regrouped {
             now
         } else {
             last_watched - LATE_SIGHTING
         };
-        let first = self.census.replace((census.began, census.scope)).is_none();
-        self.watching = true;
+        let is_first = self.listed.is_none();
+        self.listed = Some(Listed {
+            began: census.began,
+            scope: census.scope,
+        });
+        self.is_watching = true;
         self.advance(now);
         for pod in &census.pods {
             // Nor is it a new start if it ended before it joined.
-            let inherited = first || (regrouped && pod.life.is_over(now));
-            self.record(pod, inherited, earliest, last_watched, now);
+            let is_inherited = is_first || (regrouped && pod.life.is_over(now));
+            self.record(
+                pod,
+                Sighting {
+                    is_inherited,
+                    earliest,
+                    last_watched,
+                },
+                now,
+            );
         }
     }
 
     pub fn observe(&mut self, pod: &Pod, now: Second) {
-        if self.watching {
-            self.advance(now);
-            if self
-                .pods
-                .get(&pod.uid)
-                .is_some_and(|entry| (entry.gpus, entry.billed) != (pod.gpus, pod.billed))
-            {
-                self.remove(&pod.uid, now);
-            }
-            self.record(pod, false, now - LATE_SIGHTING, now, now);
+        if !self.is_watching {
+            return;
         }
+        self.advance(now);
+        if self
+            .pods
+            .get(&pod.uid)
+            .is_some_and(|entry| !entry.costs_as(pod))
+        {
+            self.remove(&pod.uid, now);
+        }
+        let sighting = Sighting {
+            is_inherited: false,
+            earliest: now - LATE_SIGHTING,
+            last_watched: now,
+        };
+        self.record(pod, sighting, now);
     }
 
     pub fn observe_deletion(&mut self, uid: &PodUid, now: Second) {
-        if self.watching {
+        if self.is_watching {
             self.remove(uid, now);
         }
     }
@@ -269,28 +168,24 @@ impl Meter {
     /// Billing stops here, and the next census says which pods ran on.
     pub fn lose_watch(&mut self, now: Second) {
         self.advance(now);
-        self.watching = false;
+        self.is_watching = false;
     }
 
     /// Ends the deleted pods whose grace has passed.
     pub fn expire(&mut self, alarm: &mut Alarm) {
-        while let Some((at, uid)) = self.deadlines.first().cloned()
-            && alarm.reached_second(at)
-        {
+        let now = alarm.now.second();
+        while let Some((at, uid)) = self.deadlines.first().cloned() {
+            if at > now {
+                alarm.wake_at_second(at);
+                return;
+            }
             self.deadlines.pop_first();
-            self.advance(alarm.now.second());
-            self.end(
-                &uid,
-                if self.stepped > Some(0) {
-                    alarm.now.second()
-                } else {
-                    at
-                },
-            );
+            self.advance(now);
+            self.end(&uid, self.billing.believable_end(at, now));
         }
     }
 
-    /// Whether the pod has appeared. The caller holds its reservation, so no earlier term counted it.
+    /// Whether the pod has appeared. The caller holds its reservation, so no earlier shift counted it.
     pub fn redeem(&mut self, uid: &PodUid) -> bool {
         let Some(entry) = self
             .pods
@@ -299,7 +194,8 @@ impl Meter {
         else {
             return false;
         };
-        if std::mem::take(&mut entry.inherited) {
+        if entry.is_inherited {
+            entry.is_inherited = false;
             self.inherited_starts += entry.gpus;
         }
         true
@@ -310,18 +206,16 @@ impl Meter {
     }
 
     pub fn held_by(&self, uid: &PodUid) -> Option<Gpus> {
-        self.pods
-            .get(uid)
-            .filter(|entry| entry.live)
-            .map(|entry| entry.gpus)
+        let entry = self.pods.get(uid).filter(|entry| entry.is_live)?;
+        Some(entry.gpus)
     }
 
-    /// The deleted pods that are still remembered. Once a write has accounted for them, `forget` them.
+    /// The deleted pods that are still remembered. Drop them once a write has accounted for them.
     pub fn departed(&self) -> Vec<PodUid> {
         self.departed.keys().cloned().collect()
     }
 
-    pub fn forget(&mut self, departed: &[PodUid]) {
+    pub fn drop_departed(&mut self, departed: &[PodUid]) {
         for uid in departed {
             self.departed.remove(uid);
         }
@@ -331,87 +225,85 @@ impl Meter {
     pub fn count(&self, row: &mut Row, now: Second) {
         let unwatched_starts = self
             .inherited_starts
-            .max(self.inherited.above(self.base.value()));
-        let started =
-            (self.base.up + unwatched_starts + self.seen_starts).max(row.pods.down + self.in_use);
-        if started > row.pods.up {
-            row.gauges.recent.add(started - row.pods.up, now);
-            row.pods.up = started;
+            .max(self.inherited.above(self.base.in_use()));
+        let before = row.account.started();
+        row.account.count(
+            self.base.started + unwatched_starts + self.seen_starts,
+            self.in_use,
+        );
+        if row.account.started() > before {
+            row.demand.recent.add(row.account.started() - before, now);
         }
-        row.pods.down = row.pods.up - self.in_use;
-        row.gauges.running = self.running;
+        row.statement.running = self.billing.running();
     }
 
     pub fn is_watching(&self, scope: Digest) -> bool {
-        self.watching && self.census.is_some_and(|(_, counted)| counted == scope)
+        self.is_watching && self.listed.is_some_and(|listed| listed.scope == scope)
     }
 
     pub fn is_billing(&self) -> bool {
-        self.watching && self.running.is_positive()
+        self.is_watching && self.billing.running().is_positive()
     }
 
-    pub fn checkpoint(&mut self, row: &mut Row, now: Second) {
+    pub fn checkpoint(&mut self, statement: &mut Statement, now: Second) {
         self.advance(now);
-        row.time
-            .extend(self.bill.iter().map(|(month, time)| (*month, *time)));
-        row.time.fold();
-        // If the clock was set back, the next accountant's may not have been, and would bill that time again.
-        row.gauges.as_of = self.billed_to - self.stepped.unwrap_or_default().min(0);
+        self.billing.write_to(statement);
     }
 
-    /// A pod is billed from `earliest` at most, and to `unknown_end` if it finished without saying when.
-    fn record(
-        &mut self,
-        pod: &Pod,
-        inherited: bool,
-        earliest: Second,
-        unknown_end: Second,
-        now: Second,
-    ) {
+    /// A pod whose cost has changed with its quota ends too, and starts again at the new cost.
+    fn remove_unlisted(&mut self, census: &Census, now: Second) {
+        let listed: BTreeMap<&PodUid, &Pod> =
+            census.pods.iter().map(|pod| (&pod.uid, pod)).collect();
+        let mut gone = Vec::new();
+        for (uid, entry) in &self.pods {
+            if listed.get(uid).is_none_or(|pod| !entry.costs_as(pod)) {
+                gone.push(uid.clone());
+            }
+        }
+        for uid in &gone {
+            self.remove(uid, now);
+        }
+    }
+
+    fn record(&mut self, pod: &Pod, sighting: Sighting, now: Second) {
+        let Sighting {
+            is_inherited,
+            mut earliest,
+            last_watched,
+        } = sighting;
         // One that comes back at another cost has been billed until it left.
-        let earliest = if self.departed.contains_key(&pod.uid) {
-            earliest.max(unknown_end)
-        } else {
-            earliest
-        };
+        if self.departed.contains_key(&pod.uid) {
+            earliest = earliest.max(last_watched);
+        }
         let entry = self.pods.entry(pod.uid.clone()).or_insert_with(|| {
             self.in_use += pod.gpus;
-            if !inherited {
+            if !is_inherited {
                 self.seen_starts += pod.gpus;
             }
             Entry {
                 gpus: pod.gpus,
                 billed: pod.billed,
-                live: true,
+                is_live: true,
                 billed_from: None,
                 deadline: None,
-                inherited,
+                is_inherited,
             }
         });
-        if !entry.live {
+        if !entry.is_live {
             return;
         }
         if let (None, Some(bound)) = (entry.billed_from, pod.bound) {
-            let from = bound.max(earliest).max(self.floor).min(self.billed_to);
-            entry.billed_from = Some(from);
-            self.running += pod.billed;
-            self.charge(pod.billed, from, self.billed_to);
+            entry.billed_from = Some(self.billing.start(pod.billed, bound.max(earliest)));
         }
-        // By a clock that has been set forward, every end lies long ago.
-        let believable = |at: Second| {
-            if self.stepped > Some(0) {
-                at.max(unknown_end)
-            } else {
-                at
-            }
-        };
         match pod.life {
             Life::Live => {}
-            Life::Until(at) if at <= now => self.end(&pod.uid, believable(at)),
-            Life::Until(at) => self.set_deadline(&pod.uid, Some(at)),
-            Life::Finished(at) => self.end(&pod.uid, at.map_or(unknown_end, believable)),
+            Life::Until(at) if at > now => self.set_deadline(&pod.uid, Some(at)),
+            Life::Until(at) | Life::Finished(Some(at)) => {
+                self.end(&pod.uid, self.billing.believable_end(at, last_watched));
+            }
+            Life::Finished(None) => self.end(&pod.uid, last_watched),
         }
-        if inherited {
+        if is_inherited {
             self.inherited += self.held_by(&pod.uid).unwrap_or_default();
         }
     }
@@ -419,54 +311,53 @@ impl Meter {
     fn remove(&mut self, uid: &PodUid, now: Second) {
         self.advance(now);
         self.end(uid, now);
-        self.departed.extend(self.pods.remove_entry(uid));
+        if let Some(entry) = self.pods.remove(uid) {
+            self.departed.insert(uid.clone(), entry);
+        }
     }
 
     fn set_deadline(&mut self, uid: &PodUid, at: Option<Second>) {
-        let before = self
-            .pods
-            .get_mut(uid)
-            .and_then(|entry| std::mem::replace(&mut entry.deadline, at));
-        if let Some(before) = before {
+        let Some(entry) = self.pods.get_mut(uid) else {
+            return;
+        };
+        if let Some(before) = std::mem::replace(&mut entry.deadline, at) {
             self.deadlines.remove(&(before, uid.clone()));
         }
-        self.deadlines.extend(at.map(|at| (at, uid.clone())));
+        if let Some(at) = at {
+            self.deadlines.insert((at, uid.clone()));
+        }
     }
 
     fn end(&mut self, uid: &PodUid, at: Second) {
         self.set_deadline(uid, None);
-        let Some(entry) = self.pods.get_mut(uid).filter(|entry| entry.live) else {
+        let Some(entry) = self.pods.get_mut(uid).filter(|entry| entry.is_live) else {
             return;
         };
-        entry.live = false;
+        entry.is_live = false;
         self.in_use -= entry.gpus;
-        if let (Some(from), billed) = (entry.billed_from, entry.billed) {
-            self.running -= billed;
-            self.charge(Gpus::ZERO - billed, at.max(from), self.billed_to);
+        if let Some(from) = entry.billed_from {
+            self.billing.stop(entry.billed, at.max(from));
         }
     }
 
-    /// Never goes back, so a clock that does bills nothing twice.
+    /// Nothing is billed without a watch, as the pods may have ended.
     fn advance(&mut self, now: Second) {
-        if self.watching && now > self.billed_to {
-            self.charge(self.running, self.billed_to, now);
-            self.billed_to = now;
+        if self.is_watching {
+            self.billing.advance(now);
         }
     }
+}
 
-    fn charge(&mut self, gpus: Gpus, from: Second, to: Second) {
-        if gpus != Gpus::ZERO {
-            for (month, seconds) in Month::split(from, to) {
-                *self.bill.entry(month).or_default() += gpus.during(seconds);
-            }
-        }
+impl Entry {
+    fn costs_as(&self, pod: &Pod) -> bool {
+        self.gpus == pod.gpus && self.billed == pod.billed
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::{Epoch, Member, RowKey};
+    use crate::protocol::{Entries, Epoch, Member, RowKey};
 
     const DAY: Second = 86_400;
 
@@ -479,8 +370,13 @@ mod tests {
             },
             epoch: Epoch(1),
         });
-        (row.gauges.as_of, row.gauges.running, row.gauges.reserved) =
-            (as_of, Gpus::whole(running), Gpus::whole(reserved));
+        row.statement.as_of = as_of;
+        row.statement.running = Gpus::whole(running);
+        row.account = Entries {
+            reserved: Gpus::whole(reserved),
+            ..Entries::default()
+        }
+        .into();
         let pods = vec![Pod::live("pod".into(), Gpus::whole(1), Some(100))];
         let mut meter = Meter::new(&row);
         meter.take_over(handover, Duration::from_secs(30), 1000);
@@ -494,8 +390,8 @@ mod tests {
             None,
             1000,
         );
-        meter.checkpoint(&mut row, 1010);
-        row.time.total().units()
+        meter.checkpoint(&mut row.statement, 1010);
+        row.statement.time.total().units()
     }
 
     #[test]

@@ -1,3 +1,5 @@
 //! From the pods that an accountant sees to starts, ends and GPU time.
 
+mod billing;
 pub(super) mod meter;
+pub(super) mod pod;

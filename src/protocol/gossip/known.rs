@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::message::{charter_weight, row_weight};
+use super::message::{charter_weight, row_weight, sum_weight};
 use crate::protocol::{
-    BillNote, Charter, Digest, Epoch, Hasher, Member, News, QuotaName, Row, RowKey, SiteName,
+    BillNote, Charter, Digest, Epoch, Hasher, Member, News, QuotaName, Row, RowKey, SiteName, Sum,
     Table, bounds,
 };
 
@@ -15,6 +15,7 @@ pub(super) type Quotas = BTreeMap<QuotaName, Known>;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Item {
     Charter,
+    Sum(SiteName),
     Row(RowKey),
 }
 
@@ -69,6 +70,26 @@ impl Known {
         Some(merged)
     }
 
+    /// Returns whether it was news. The rows that it stands for are then `dropped`.
+    pub fn merge_sum(&mut self, sum: &Arc<Sum>) -> bool {
+        let news = News {
+            sums: vec![sum.clone()],
+            ..News::default()
+        };
+        let is_news = !self.table.merge(&news).is_empty();
+        if is_news {
+            self.record(Item::Sum(sum.last.site().clone()), sum.digest());
+        }
+        is_news
+    }
+
+    /// The rows that have left the table, and are still recorded here.
+    pub fn dropped(&self) -> Vec<Item> {
+        let has_left =
+            |item: &&Item| matches!(item, Item::Row(key) if self.table.row(key).is_none());
+        self.items().filter(has_left).cloned().collect()
+    }
+
     /// Takes an item out of the summary and the inventory. Returns whether it was in them.
     pub fn unrecord(&mut self, item: &Item) -> bool {
         let Some(digest) = self.digests.remove(item) else {
@@ -94,6 +115,13 @@ impl Known {
             Item::Charter => {
                 news.charter = self.table.charter().cloned();
                 news.charter.as_ref().map_or(0, charter_weight)
+            }
+            Item::Sum(site) => {
+                let Some(sum) = self.table.sum(site) else {
+                    return 0;
+                };
+                news.sums.push(sum.clone());
+                sum_weight(sum)
             }
             Item::Row(key) => {
                 let Some(row) = self.table.row(key) else {

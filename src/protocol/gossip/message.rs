@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::protocol::{Beat, BillNote, Charter, Digest, Instant, News, QuotaName, Row};
+use crate::protocol::{Beat, BillNote, Charter, Digest, Instant, News, QuotaName, Row, Sum};
 
 /// What the two ends of a link both understand.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -19,7 +19,7 @@ pub enum Message {
     Pulse(Vec<Beat>),
     /// One digest for each quota that the sender knows.
     Summary(BTreeMap<QuotaName, Digest>),
-    /// The digests of the sender's rows and charter: send what is not among them.
+    /// The digests of the sender's rows, sums and charter: send what is not among them.
     Inventory(QuotaName, BTreeSet<Digest>),
     Update(QuotaName, News),
     /// Stands in for updates of rows that have only billed more.
@@ -53,7 +53,8 @@ impl Message {
             Self::Inventory(_, digests) => 50 + 10 * digests.len(),
             Self::Update(_, news) => {
                 let rows: usize = news.rows.iter().map(|row| row_weight(row)).sum();
-                rows + news.charter.as_ref().map_or(0, charter_weight)
+                let sums: usize = news.sums.iter().map(|sum| sum_weight(sum)).sum();
+                rows + sums + news.charter.as_ref().map_or(0, charter_weight)
             }
             Self::Bills(quotas) => NOTE_WEIGHT * quotas.values().map(Vec::len).sum::<usize>(),
         };
@@ -62,13 +63,20 @@ impl Message {
 }
 
 pub(super) fn row_weight(row: &Row) -> usize {
-    let asks = row.gauges.want.as_ref().map_or(0, |want| want.asks.len());
-    let entries = row.given.iter().len() + row.taken.iter().len() + asks;
-    let figures = row.time.iter().len() + row.gauges.claims.len();
-    let unknown = row.gauges.unknown.as_deref().map_or(0, str::len);
+    let asks = row.demand.want.as_ref().map_or(0, |want| want.asks.len());
+    let entries = row.account.given().iter().len()
+        + row.account.taken().iter().len()
+        + asks
+        + row.account.entries().cleared.iter().len();
+    let figures = row.statement.time.iter().len() + row.demand.bids.len();
+    let unknown = row.unknown.as_deref().map_or(0, str::len);
     450 + ENTRY_WEIGHT * entries + 20 * figures + unknown
 }
 
+pub(super) fn sum_weight(sum: &Sum) -> usize {
+    200 + 20 * sum.time.iter().len()
+}
+
 pub(super) fn charter_weight(charter: &Charter) -> usize {
-    200 + ENTRY_WEIGHT * charter.roster.entries().len()
+    200 + ENTRY_WEIGHT * (charter.roster.entries().len() + charter.roster.settled().iter().len())
 }

@@ -34,11 +34,11 @@ impl BillNote {
         if row.is_recalled() {
             return None;
         }
-        let (month, time) = row.time.iter().last()?;
+        let (month, time) = row.statement.time.iter().last()?;
         Some(Self {
             site: row.key.site().clone(),
-            seq: row.gauges.seq,
-            as_of: row.gauges.as_of,
+            seq: row.seq,
+            as_of: row.statement.as_of,
             month: *month,
             time,
             check: check(row),
@@ -46,13 +46,13 @@ impl BillNote {
     }
 
     pub(super) fn read_against(&self, copy: &Row) -> Reading {
-        if copy.gauges.seq >= self.seq {
+        if copy.seq >= self.seq {
             return Reading::Stale;
         }
         let mut row = copy.clone();
-        row.gauges.seq = self.seq;
-        row.gauges.as_of = self.as_of;
-        row.time.raise(self.month, self.time);
+        row.seq = self.seq;
+        row.statement.as_of = self.as_of;
+        row.statement.time.raise(self.month, self.time);
         if check(&row) == self.check {
             Reading::Newer(row)
         } else {
@@ -63,8 +63,12 @@ impl BillNote {
 
 /// Part of the wire format. It must cover all that a row carries, which the row's digest does not.
 fn check(row: &Row) -> Digest {
-    Hasher::default()
-        .number(row.digest().0)
-        .text(row.gauges.unknown.as_deref().unwrap_or_default())
+    let mut hash = Hasher::default();
+    hash.number(row.digest().0).flag(row.history.is_some());
+    hash.number(row.history.unwrap_or_default().0);
+    for (site, epoch) in row.account.entries().cleared.iter() {
+        hash.text(site.as_str()).number(epoch.0);
+    }
+    hash.text(row.unknown.as_deref().unwrap_or_default())
         .finish()
 }

@@ -2,7 +2,7 @@
 
 use super::known::Item;
 use super::lanes::Lane;
-use crate::protocol::{Member, Row, Table, Urgency};
+use crate::protocol::{Change, Member, Row, Sum, Table, Urgency};
 
 /// A change, on its way to the links.
 pub(super) struct Push {
@@ -29,9 +29,18 @@ impl Push {
         }
     }
 
+    pub fn of_sum(sum: &Sum) -> Self {
+        Self {
+            item: Item::Sum(sum.last.site().clone()),
+            lane: Lane::Accounts,
+            concerned: Concerned::Only(Vec::new()),
+            is_paced: false,
+        }
+    }
+
     /// `table` has `row` already, in place of `before`.
     pub fn of_row(row: &Row, before: Option<&Row>, table: &Table) -> Self {
-        let lane = if before.is_some_and(|old| row.only_bills_more_than(old)) {
+        let lane = if before.is_some_and(|old| row.change_since(old) == Change::Bill) {
             Lane::Bills
         } else if before.is_some_and(is_waiting) || has_waiting_site(table) {
             Lane::Share
@@ -42,7 +51,7 @@ impl Push {
             item: Item::Row(row.key.clone()),
             lane,
             concerned: concerned(row, before, table),
-            is_paced: before.is_some_and(|old| row.only_spends_more_than(old)),
+            is_paced: before.is_some_and(|old| row.change_since(old) <= Change::Spending),
         }
     }
 }
@@ -55,22 +64,25 @@ pub(super) fn has_waiting_site(table: &Table) -> bool {
 
 /// No pod waits on the drift to resting shares, which after a cut may stir in every quota at once.
 fn is_waiting(row: &Row) -> bool {
-    let want = row.gauges.want.as_ref();
-    !row.gauges.claims.is_empty() || want.is_some_and(|want| want.urgency < Urgency::Rest)
+    let want = row.demand.want.as_ref();
+    !row.demand.bids.is_empty() || want.is_some_and(|want| want.urgency < Urgency::Rest)
 }
 
 /// The donors that the row asks, the receivers of its new gifts, and the sites with pods waiting.
 /// A new head of its queue concerns all, as it holds every site back.
 fn concerned(row: &Row, before: Option<&Row>, table: &Table) -> Concerned {
-    let head = |row: &Row| row.gauges.claims.iter().find(|bid| bid.queued).copied();
+    let head = |row: &Row| row.demand.bids.iter().find(|bid| bid.queued).copied();
     if head(row) != before.and_then(head) {
         return Concerned::All;
     }
-    let asked = row.gauges.want.iter().flat_map(|want| want.asks.keys());
-    let gifted = row.given.raised_since(before.map(|old| &old.given));
+    let asked = row.demand.want.iter().flat_map(|want| want.asks.keys());
+    let gifted = row
+        .account
+        .given()
+        .raised_since(before.map(|old| old.account.given()));
     let bidding = table
         .rows()
-        .filter(|other| !other.gauges.claims.is_empty())
+        .filter(|other| !other.demand.bids.is_empty())
         .map(|other| &other.key);
     let keys = asked.chain(gifted).chain(bidding);
     Concerned::Only(keys.map(|key| key.member.clone()).collect())

@@ -16,8 +16,8 @@ use super::note::Reading;
 use super::push::{Concerned, Push};
 use super::trickle::{RowName, Trickle};
 use crate::protocol::{
-    BillNote, Charter, Contact, Dialect, Instant, LinkId, Member, Message, News, Now, QuotaName,
-    Row, RowKey, Second, bounds,
+    BillNote, Change, Charter, Contact, Dialect, Instant, LinkId, Member, Message, News, Now,
+    QuotaName, Row, RowKey, Second, Sum, bounds,
 };
 
 /// How many links get a change at once, besides those to the sites that it concerns.
@@ -31,7 +31,7 @@ const SUMMARY_TIME_PER_ROW: Duration = Duration::from_millis(300);
 pub enum Overflow {
     #[error("quota {0} is ignored: a controller keeps at most {max} quotas", max = bounds::QUOTAS)]
     Quotas(QuotaName),
-    #[error("new rows of quota {0} are ignored: a quota has at most {max} rows", max = bounds::ROWS)]
+    #[error("rows of quota {0} are being dropped: a quota has at most {max}", max = bounds::ROWS)]
     Rows(QuotaName),
 }
 
@@ -225,6 +225,11 @@ impl Relay {
         if let Some(charter) = &news.charter {
             changed.charter = self.absorb_charter(quota, charter, from);
         }
+        for sum in &news.sums {
+            if self.absorb_sum(quota, sum, from) {
+                changed.sums.push(sum.clone());
+            }
+        }
         for row in &news.rows {
             if let Some(merged) = self.absorb_row(quota, row, from) {
                 changed.rows.push(merged);
@@ -249,18 +254,53 @@ impl Relay {
         Some(merged)
     }
 
+    /// Returns whether it was news.
+    fn absorb_sum(&mut self, quota: &QuotaName, sum: &Arc<Sum>, from: Option<LinkId>) -> bool {
+        let known = self.quotas.entry(quota.clone()).or_default();
+        if known.table.sums().len() >= bounds::ROWS && known.table.sum(sum.last.site()).is_none() {
+            self.overflow = Some(Overflow::Rows(quota.clone()));
+            return false;
+        }
+        if !known.merge_sum(sum) {
+            return false;
+        }
+        for item in known.dropped() {
+            self.remove_item(quota, &item);
+        }
+        self.push(quota, &Push::of_sum(sum), from);
+        true
+    }
+
+    /// At the bound, a row that is not past takes the place of one that is. Otherwise a site could
+    /// be shut out for good by its own old epochs. Returns whether there is room now.
+    fn make_room(&mut self, quota: &QuotaName, key: &RowKey) -> bool {
+        let known = self.quotas.entry(quota.clone()).or_default();
+        if known.table.rows().len() < bounds::ROWS || known.table.is_summed(key) {
+            return true;
+        }
+        self.overflow = Some(Overflow::Rows(quota.clone()));
+        if known.table.is_past(key) {
+            return false;
+        }
+        let Some(evicted) = known.table.evict() else {
+            return false;
+        };
+        self.remove_item(quota, &Item::Row(evicted));
+        true
+    }
+
     fn absorb_row(
         &mut self,
         quota: &QuotaName,
         row: &Arc<Row>,
         from: Option<LinkId>,
     ) -> Option<Arc<Row>> {
-        let known = self.quotas.entry(quota.clone()).or_default();
-        let before = known.table.row(&row.key).cloned();
-        if from.is_some() && before.is_none() && known.table.rows().len() >= bounds::ROWS {
-            self.overflow = Some(Overflow::Rows(quota.clone()));
+        let known = self.quotas.get(quota);
+        let before = known.and_then(|known| known.table.row(&row.key)).cloned();
+        if from.is_some() && before.is_none() && !self.make_room(quota, &row.key) {
             return None;
         }
+        let known = self.quotas.entry(quota.clone()).or_default();
         let merged = known.merge_row(row)?;
         if before.is_none() {
             self.rows += 1;
@@ -269,7 +309,7 @@ impl Relay {
             && self.rows > SMALL_FLEET
             && before
                 .as_ref()
-                .is_some_and(|old| merged.only_bills_more_than(old))
+                .is_some_and(|old| merged.change_since(old) == Change::Bill)
         {
             let name = RowName {
                 quota: quota.clone(),

@@ -2,3 +2,6 @@
 
 pub(super) mod charter;
 pub(super) mod duties;
+pub(super) mod recount;
+pub(super) mod roster;
+pub(super) mod settling;

@@ -1,7 +1,8 @@
 //! The accountant's part of a write: counting pods, and ending reservations.
 //!
 //! The Lease only suggests who counts. The ledger decides: a replica writes its own fence, then
-//! lists pods, and counts only into a ledger that still has that fence and that epoch.
+//! lists pods, and counts only into a ledger that still has that fence and that epoch. The time for
+//! which that holds is its **shift**.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -10,166 +11,160 @@ use super::Effect;
 use crate::protocol::base::time::Alarm;
 use crate::protocol::counting::meter::Meter;
 use crate::protocol::{
-    Census, Digest, Epoch, Fence, Gpus, Handover, Instant, Ledger, Now, PodName, PodUid, ReplicaId,
-    Settings, Ticket,
+    Census, Digest, Epoch, Fence, Handover, Instant, Ledger, Now, PodUid, ReplicaId, Settings,
+    Ticket,
 };
 
 /// How long to wait for a look-up before asking again.
 const LOOK_AGAIN: Duration = Duration::from_secs(5);
 
-#[derive(Default)]
 pub(super) struct Accounting {
-    leading: bool,
+    replica: ReplicaId,
+    settings: Settings,
+    is_leading: bool,
     pub handover: Handover,
-    term: Option<Term>,
+    shift: Option<Shift>,
 }
 
-struct Term {
-    id: (Epoch, Fence),
+struct Shift {
+    epoch: Epoch,
+    fence: Fence,
     /// When the fence was known to be stored. A list begun earlier may lack a pod that the
     /// accountant before had already counted.
     began: Instant,
     meter: Meter,
     expiries: BTreeMap<PodUid, Expiry>,
-    /// A pod exists that the watch has not shown: a list begun after this must settle it.
+    /// A pod exists that the watch has not shown: a list begun after this must find it.
     missed_pod_at: Option<Instant>,
     checkpoint_at: Instant,
     /// Deleted pods that the write under way accounts for.
-    settling: Vec<PodUid>,
+    departing: Vec<PodUid>,
 }
 
+/// How one reservation stands.
 struct Expiry {
     ticket: Ticket,
     /// When the reservation time has passed, on this replica's own clock.
     due: Instant,
     look_at: Instant,
-    absent: bool,
+    /// A look-up after `due` did not find the pod.
+    is_absent: bool,
 }
 
 impl Accounting {
-    pub fn set_leading(&mut self, leading: bool) {
-        self.leading = leading;
-        if !leading {
-            (self.term, self.handover) = (None, Handover::default());
+    pub fn new(replica: ReplicaId, settings: Settings) -> Self {
+        Self {
+            replica,
+            settings,
+            is_leading: false,
+            handover: Handover::default(),
+            shift: None,
+        }
+    }
+
+    pub fn set_leading(&mut self, is_leading: bool) {
+        self.is_leading = is_leading;
+        if !is_leading {
+            self.shift = None;
+            self.handover = Handover::default();
         }
     }
 
     pub fn is_counting(&self, scope: Digest) -> bool {
-        self.term
-            .as_ref()
-            .is_some_and(|term| term.meter.is_watching(scope))
+        self.meter().is_some_and(|meter| meter.is_watching(scope))
     }
 
+    /// Whether the Lease names this replica.
     pub fn is_leading(&self) -> bool {
-        self.leading
+        self.is_leading
     }
 
+    /// Whether the fence does.
     pub fn is_accountant(&self) -> bool {
-        self.term.is_some()
+        self.shift.is_some()
     }
 
     /// Whether it is the accountant, and knows every pod that earlier ones counted.
     pub fn has_listed(&self) -> bool {
-        self.term
-            .as_ref()
-            .is_some_and(|term| term.meter.census.is_some())
+        self.meter().is_some_and(|meter| meter.listed.is_some())
     }
 
     pub fn has_seen(&self, uid: &PodUid) -> bool {
-        self.term
-            .as_ref()
-            .is_some_and(|term| term.meter.has_seen(uid))
+        self.meter().is_some_and(|meter| meter.has_seen(uid))
     }
 
     pub fn with_meter(&mut self, act: impl FnOnce(&mut Meter)) {
-        if let Some(term) = &mut self.term {
-            act(&mut term.meter);
+        if let Some(shift) = &mut self.shift {
+            act(&mut shift.meter);
         }
     }
 
-    pub fn take_census(
-        &mut self,
-        census: &Census,
-        counted: Option<Digest>,
-        settings: &Settings,
-        now: Now,
-    ) {
-        if let Some(term) = self.term.as_mut().filter(|term| census.began > term.began) {
-            if term.meter.census.is_none() {
-                term.meter
-                    .take_over(self.handover, settings.checkpoint_interval, now.second());
-            }
-            term.meter.take_census(census, counted, now.second());
+    pub fn take_census(&mut self, census: &Census, counted: Option<Digest>, now: Now) {
+        let Some(shift) = &mut self.shift else { return };
+        if census.began <= shift.began {
+            return;
         }
+        if shift.meter.listed.is_none() {
+            shift.meter.take_over(
+                self.handover,
+                self.settings.checkpoint_interval,
+                now.second(),
+            );
+        }
+        shift.meter.take_census(census, counted, now.second());
     }
 
     pub fn looked_up(&mut self, uid: &PodUid, ticket: Ticket, exists: bool, now: Now) {
-        let Some(term) = &mut self.term else { return };
-        let Some(expiry) = term.expiries.get_mut(uid) else {
+        let Some(shift) = &mut self.shift else { return };
+        let Some(expiry) = shift.expiries.get_mut(uid) else {
             return;
         };
         if expiry.ticket == ticket && expiry.due <= now.mono {
-            expiry.absent = !exists;
+            expiry.is_absent = !exists;
             if exists {
-                term.missed_pod_at.get_or_insert(now.mono);
+                shift.missed_pod_at.get_or_insert(now.mono);
             }
         }
     }
 
     pub fn hasten_checkpoint(&mut self) {
-        if let Some(term) = &mut self.term {
-            term.checkpoint_at = Instant::default();
+        if let Some(shift) = &mut self.shift {
+            shift.checkpoint_at = Instant::default();
         }
     }
 
     pub fn stored(&mut self) {
-        if let Some(term) = &mut self.term {
-            term.meter.forget(&std::mem::take(&mut term.settling));
+        if let Some(shift) = &mut self.shift {
+            shift
+                .meter
+                .drop_departed(&std::mem::take(&mut shift.departing));
         }
     }
 
-    /// Keeps, begins or ends this replica's term, by what the stored ledger says.
-    pub fn follow(
-        &mut self,
-        stored: Option<&Ledger>,
-        replica: ReplicaId,
-        settings: &Settings,
-        now: Now,
-    ) {
-        let id = stored.and_then(|ledger| Some((ledger.row.key.epoch, ledger.accountant?)));
-        if self.term.as_ref().map(|term| term.id) != id {
-            self.term = None;
-        }
-        let (Some(ledger), Some(id)) = (stored, id) else {
+    /// Keeps, begins or ends this replica's shift, by what the stored ledger says.
+    pub fn follow(&mut self, stored: Option<&Ledger>, now: Now) {
+        let Some((ledger, fence)) = stored.and_then(|ledger| Some((ledger, ledger.accountant?)))
+        else {
+            self.shift = None;
             return;
         };
-        if self.term.is_none() && self.leading && id.1.replica == replica {
-            self.term = Some(Term {
-                id,
+        let epoch = ledger.row.key.epoch;
+        self.shift
+            .take_if(|shift| shift.epoch != epoch || shift.fence != fence);
+        if self.shift.is_none() && self.is_leading && fence.replica == self.replica {
+            self.shift = Some(Shift {
+                epoch,
+                fence,
                 began: now.mono,
                 meter: Meter::new(&ledger.row),
                 expiries: BTreeMap::new(),
                 missed_pod_at: None,
                 checkpoint_at: now.mono,
-                settling: Vec::new(),
+                departing: Vec::new(),
             });
         }
-        let Some(term) = &mut self.term else { return };
-        term.expiries.retain(|uid, expiry| {
-            ledger
-                .reservations
-                .get(uid)
-                .is_some_and(|held| held.ticket == expiry.ticket)
-        });
-        let due = now.mono + settings.reservation_ttl;
-        for (uid, reservation) in &ledger.reservations {
-            let expiry = Expiry {
-                ticket: reservation.ticket,
-                due,
-                look_at: due,
-                absent: false,
-            };
-            term.expiries.entry(uid.clone()).or_insert(expiry);
+        if let Some(shift) = &mut self.shift {
+            shift.time_reservations(ledger, now.mono + self.settings.reservation_ttl);
         }
     }
 
@@ -177,71 +172,98 @@ impl Accounting {
     pub fn count(
         &mut self,
         ledger: &mut Ledger,
-        replica: ReplicaId,
         scope: Digest,
-        settings: &Settings,
         alarm: &mut Alarm,
         effects: &mut Vec<Effect>,
     ) {
-        let Some(term) = &mut self.term else {
-            if self.leading {
-                let term = ledger
+        let Some(shift) = &mut self.shift else {
+            if self.is_leading {
+                let shift = ledger
                     .accountant
-                    .map_or(0, |fence| fence.term)
+                    .map_or(0, |fence| fence.shift)
                     .saturating_add(1);
-                ledger.accountant = Some(Fence { term, replica });
+                ledger.accountant = Some(Fence {
+                    shift,
+                    replica: self.replica,
+                });
             }
             return;
         };
-        let waited_at = term.began + settings.reservation_ttl;
-        let must_wait = !ledger.row.gauges.waited && alarm.reached(waited_at);
-        let after = term
-            .missed_pod_at
-            .max(must_wait.then_some(waited_at))
-            .unwrap_or(term.began);
-        if term.meter.census.is_some_and(|(began, _)| began > after) {
-            term.missed_pod_at = None;
-        } else {
-            effects.push(Effect::ListPods { after });
+        // A pod that an earlier epoch allowed may appear until the reservation time has passed. So
+        // a new epoch lists once more after that, and only then has it `waited`.
+        let waited_at = shift.began + self.settings.reservation_ttl;
+        let mut list_after = shift.missed_pod_at.unwrap_or(shift.began);
+        if !ledger.row.account.has_waited() && alarm.has_passed_or_wake(waited_at) {
+            list_after = list_after.max(waited_at);
         }
-        let Some((listed_at, _)) = term.meter.census.filter(|(_, counted)| *counted == scope)
-        else {
+        if shift
+            .meter
+            .listed
+            .is_some_and(|listed| listed.began > list_after)
+        {
+            shift.missed_pod_at = None;
+        } else {
+            effects.push(Effect::ListPods { after: list_after });
+        }
+        let Some(listed) = shift.meter.listed.filter(|listed| listed.scope == scope) else {
             return;
         };
 
-        term.meter.expire(alarm);
-        term.end_reservations(ledger, listed_at, alarm, effects);
-        term.meter.count(&mut ledger.row, alarm.now.second());
-        term.settling = term.meter.departed();
+        shift.meter.expire(alarm);
+        shift.end_reservations(ledger, listed.began, alarm, effects);
+        shift.meter.count(&mut ledger.row, alarm.now.second());
+        shift.departing = shift.meter.departed();
         ledger.counted = Some(scope);
-        ledger.row.gauges.waited |= listed_at > waited_at;
+        if listed.began > waited_at {
+            ledger.row.account.set_waited();
+        }
     }
 
     /// GPU time rides on a write that is due anyway, and otherwise waits for its interval.
-    pub fn checkpoint(
-        &mut self,
-        ledger: &mut Ledger,
-        stored: Option<&Ledger>,
-        settings: &Settings,
-        alarm: &mut Alarm,
-    ) {
-        let Some(term) = self
-            .term
+    pub fn checkpoint(&mut self, next: &mut Ledger, stored: Option<&Ledger>, alarm: &mut Alarm) {
+        let Some(shift) = self
+            .shift
             .as_mut()
-            .filter(|term| term.meter.census.is_some())
+            .filter(|shift| shift.meter.listed.is_some())
         else {
             return;
         };
-        if stored != Some(ledger) || (term.meter.is_billing() && alarm.reached(term.checkpoint_at))
+        if stored != Some(next)
+            || (shift.meter.is_billing() && alarm.has_passed_or_wake(shift.checkpoint_at))
         {
-            term.meter.checkpoint(&mut ledger.row, alarm.now.second());
-            term.checkpoint_at = alarm.now.mono + settings.checkpoint_interval;
-            alarm.reached(term.checkpoint_at);
+            shift
+                .meter
+                .checkpoint(&mut next.row.statement, alarm.now.second());
+            shift.checkpoint_at = alarm.now.mono + self.settings.checkpoint_interval;
+            alarm.wake_at(shift.checkpoint_at);
         }
+    }
+
+    fn meter(&self) -> Option<&Meter> {
+        self.shift.as_ref().map(|shift| &shift.meter)
     }
 }
 
-impl Term {
+impl Shift {
+    /// A reservation's time runs from when this replica first sees it stored under its ticket.
+    fn time_reservations(&mut self, ledger: &Ledger, due: Instant) {
+        self.expiries.retain(|uid, expiry| {
+            ledger
+                .reservations
+                .get(uid)
+                .is_some_and(|held| held.ticket == expiry.ticket)
+        });
+        for (uid, reservation) in &ledger.reservations {
+            let expiry = Expiry {
+                ticket: reservation.ticket,
+                due,
+                look_at: due,
+                is_absent: false,
+            };
+            self.expiries.entry(uid.clone()).or_insert(expiry);
+        }
+    }
+
     /// A reservation ends when its pod is counted, or when its time has passed and a consistent
     /// read begun after that lacks the pod.
     fn end_reservations(
@@ -251,39 +273,40 @@ impl Term {
         alarm: &mut Alarm,
         effects: &mut Vec<Effect>,
     ) {
-        let mut appeared = BTreeMap::<PodName, (PodUid, Gpus)>::new();
+        let mut appeared = BTreeMap::new();
         ledger.reservations.retain(|uid, reservation| {
             if self.meter.redeem(uid) {
-                appeared.extend(
-                    self.meter
-                        .held_by(uid)
-                        .map(|gpus| (reservation.name.clone(), (uid.clone(), gpus))),
-                );
+                if let Some(gpus) = self.meter.held_by(uid) {
+                    appeared.insert(reservation.name.clone(), (uid.clone(), gpus));
+                }
                 return false;
             }
             let Some(expiry) = self.expiries.get_mut(uid) else {
                 return true;
             };
-            if expiry.absent || listed_at > expiry.due {
+            if expiry.is_absent || listed_at > expiry.due {
                 return false;
             }
-            if alarm.reached(expiry.look_at) {
+            if alarm.has_passed_or_wake(expiry.look_at) {
                 expiry.look_at = alarm.now.mono + LOOK_AGAIN;
-                alarm.reached(expiry.look_at);
+                alarm.wake_at(expiry.look_at);
+                let (uid, name) = (uid.clone(), reservation.name.clone());
                 effects.push(Effect::LookUp {
-                    uid: uid.clone(),
+                    uid,
                     ticket: expiry.ticket,
-                    name: reservation.name.clone(),
+                    name,
                 });
             }
             true
         });
+        // The losers of a race for a name wait behind the pod that has it.
         for reservation in ledger.reservations.values_mut() {
-            let still_behind = reservation
+            reservation
                 .behind
-                .take()
-                .filter(|(uid, _)| self.meter.held_by(uid).is_some());
-            reservation.behind = appeared.get(&reservation.name).cloned().or(still_behind);
+                .take_if(|(uid, _)| self.meter.held_by(uid).is_none());
+            if let Some(winner) = appeared.get(&reservation.name) {
+                reservation.behind = Some(winner.clone());
+            }
         }
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::protocol::{
     Census, Config, Contact, Entrant, Handover, Instant, Ledger, Line, News, Pod, PodName, PodUid,
-    Ticket, Turn,
+    Rank, Ticket, Turn,
 };
 
 #[derive(Clone, Debug)]
@@ -113,8 +113,7 @@ pub struct Request {
     pub pod: Entrant,
     /// The pod exists, and this call removes its last gate.
     pub gated: bool,
-    /// When it arrived, by the wall clock. The oldest pod wins.
-    pub since_millis: i64,
+    pub rank: Rank,
     /// It waits for share until then.
     pub deadline: Instant,
 }

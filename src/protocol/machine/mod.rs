@@ -2,35 +2,39 @@
 //!
 //! Feed it [`Event`]s, then [`Machine::poll`] it and carry out the [`Effect`]s. It works out each
 //! write afresh from the stored ledger and all that it knows, so every step is safe to repeat, and
-//! changes that arrive together share one write.
+//! changes that arrive together share one write. `plan` is the list of those steps.
 //!
 //! **Store, then speak.** An allow that lets a pod in, or a row, is emitted in one place only,
 //! `adopt`, which is given only ledgers that the store has confirmed.
 
 mod accounting;
 mod admission;
+mod disputes;
 mod event;
 mod plan;
+mod round;
+mod store;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use accounting::Accounting;
 use admission::Admission;
-pub(super) use admission::barred;
+use disputes::Disputes;
 pub use event::{Effect, Event, Found, Refusal, Request, Verdict};
+pub(super) use round::barred;
+use store::{Pending, Store};
 
 use crate::protocol::base::time::Alarm;
+use crate::protocol::home::settling;
 use crate::protocol::records::epoch;
+use crate::protocol::share::borrowing::Borrower;
 use crate::protocol::share::lending;
-use crate::protocol::share::lending::Borrower;
 use crate::protocol::{
     Config, ConfigStamp, Contact, Digest, GpuTime, Gpus, Instant, Ledger, Member, Month, News, Now,
-    PodUid, ReplicaId, Settings, Snapshot, Table,
+    PodUid, ReplicaId, Row, Settings, Snapshot, Table, bounds,
 };
 
-/// How long to leave the store alone after it failed.
-const RETRY: Duration = Duration::from_millis(200);
 /// How long news that asks nothing of this site may wait. In a large fleet, most news is such.
 const NEWS_DELAY: Duration = Duration::from_millis(250);
 
@@ -42,20 +46,18 @@ pub struct Machine {
     contact: Arc<Contact>,
     table: Table,
     store: Store,
-    /// The stored ledger's configuration stamp, and when this replica first saw it.
-    stamp_seen: Option<(Option<ConfigStamp>, Instant)>,
-    /// When this replica last began an epoch, and the configuration that it last stamped, and when.
-    began_epoch: Option<Instant>,
-    stamped: Option<(Digest, Instant)>,
+    /// Absent until the ledger has been read.
+    stamp_seen: Option<StampSeen>,
+    disputes: Disputes,
     admission: Admission,
     accounting: Accounting,
     borrower: Borrower,
     effects: Vec<Effect>,
     wake_at: Option<Instant>,
     /// Whether an event has come that should not wait for `wake_at`.
-    stirred: bool,
+    is_stirred: bool,
     /// Whether the last plan left the site with nothing to ask, and nothing asked of it.
-    at_ease: bool,
+    is_at_ease: bool,
     /// Since when a change has been waiting to ride on another's write.
     lingering_since: Option<Instant>,
 }
@@ -67,23 +69,11 @@ struct Configured {
     as_of: Instant,
 }
 
-#[derive(Default)]
-struct Store {
-    /// The ledger as last read, written or watched.
-    ledger: Option<Arc<Ledger>>,
-    /// Whether that ledger may be carried on. If not, the next write begins an epoch.
-    sound: bool,
-    /// Whether nothing says that the store has changed since.
-    fresh: bool,
-    retry_at: Instant,
-    pending: Option<Pending>,
-}
-
-#[expect(clippy::large_enum_variant, reason = "a machine has only one")]
-enum Pending {
-    /// With all that had been heard when the read began.
-    Read(Table),
-    Write(Arc<Ledger>),
+/// The stored ledger's configuration stamp, and when this replica first saw it.
+#[derive(Clone, Copy)]
+struct StampSeen {
+    stamp: Option<ConfigStamp>,
+    at: Instant,
 }
 
 impl Machine {
@@ -97,22 +87,22 @@ impl Machine {
             table: Table::default(),
             store: Store::default(),
             stamp_seen: None,
-            began_epoch: None,
-            stamped: None,
+            disputes: Disputes::default(),
             admission: Admission::default(),
-            accounting: Accounting::default(),
+            accounting: Accounting::new(replica, settings),
             borrower: Borrower::default(),
             effects: Vec::new(),
             wake_at: None,
-            stirred: true,
-            at_ease: false,
+            is_stirred: true,
+            is_at_ease: false,
             lingering_since: None,
         }
     }
 
     pub fn handle(&mut self, event: Event, now: Now) {
         self.accounting.with_meter(|meter| meter.keep_time(now));
-        self.stirred |= !matches!(event, Event::Heard(_));
+        self.is_stirred |= !matches!(event, Event::Heard(_));
+        let (effects, second) = (&mut self.effects, now.second());
         match event {
             Event::Configured { config, as_of } => {
                 self.config = Some(Configured {
@@ -124,14 +114,15 @@ impl Machine {
             Event::Contact(contact) => self.contact = contact,
             Event::Heard(news) => self.hear(&news, now),
             Event::Recalled(news) => self.publish(&news),
-            Event::Admit(request) => self.admission.enqueue(request, &mut self.effects),
+
+            Event::Admit(request) => self.admission.enqueue(request, effects),
             Event::Line(line) => self.admission.line = Some(line),
-            Event::Release { party, ticket } => {
-                self.admission.release(party, ticket, &mut self.effects)
+            Event::Release { party, ticket } => self.admission.release(party, ticket, effects),
+            Event::Withdraw(ticket) => {
+                self.admission
+                    .withdraw(ticket, now.mono + self.settings.reservation_ttl);
             }
-            Event::Withdraw(ticket) => self
-                .admission
-                .withdraw(ticket, now.mono + self.settings.reservation_ttl),
+
             Event::Leading(leading) => {
                 self.accounting.set_leading(leading);
                 if !leading {
@@ -141,62 +132,65 @@ impl Machine {
             Event::Handover(handover) => self.accounting.handover = handover,
             Event::Census(census) => {
                 let counted = self.store.ledger.as_ref().and_then(|ledger| ledger.counted);
-                self.accounting
-                    .take_census(&census, counted, &self.settings, now);
+                self.accounting.take_census(&census, counted, now);
             }
             Event::Pod(pod) => self
                 .accounting
-                .with_meter(|meter| meter.observe(&pod, now.second())),
-            Event::PodDeleted(uid) => self
-                .accounting
-                .with_meter(|meter| meter.observe_deletion(&uid, now.second())),
-            Event::WatchLost => self
-                .accounting
-                .with_meter(|meter| meter.lose_watch(now.second())),
+                .with_meter(|meter| meter.observe(&pod, second)),
+            Event::PodDeleted(uid) => {
+                self.accounting
+                    .with_meter(|meter| meter.observe_deletion(&uid, second));
+            }
+            Event::WatchLost => self.accounting.with_meter(|meter| meter.lose_watch(second)),
             Event::Checkpoint => self.accounting.hasten_checkpoint(),
             Event::LookedUp {
                 uid,
                 ticket,
                 exists,
-            } => self.accounting.looked_up(&uid, ticket, exists, now),
-            Event::Touched => self.store.fresh = false,
+            } => {
+                self.accounting.looked_up(&uid, ticket, exists, now);
+            }
+
+            Event::Touched => self.store.is_fresh = false,
             Event::Watched(ledger) => self.watched(ledger, now),
             Event::Loaded(found) => self.loaded(found, now),
             Event::Stored => self.stored(now),
-            Event::Conflict => self.distrust(now.mono),
+            Event::Conflict => self.store.distrust(),
             Event::Ungated(pods) => {
                 self.store.pending = None;
-                self.admission.allow_ungated(&pods, &mut self.effects);
+                self.admission.allow_ungated(&pods, effects);
             }
-            Event::Failed => self.distrust(now.mono + RETRY),
+            Event::Failed => {
+                self.store.note_failure(now.mono);
+                if self.store.owes_write {
+                    self.accounting.hasten_checkpoint();
+                }
+            }
         }
     }
 
     /// What to do now. At most one `Read` or `Write` is under way at a time.
     pub fn poll(&mut self, now: Now) -> Vec<Effect> {
-        if !std::mem::take(&mut self.stirred) && self.wake_at.is_none_or(|at| at > now.mono) {
+        if !std::mem::take(&mut self.is_stirred) && self.wake_at.is_none_or(|at| at > now.mono) {
             return Vec::new();
         }
         self.accounting.with_meter(|meter| meter.keep_time(now));
         let mut alarm = Alarm::new(now);
-        if self.store.pending.is_none() && alarm.reached(self.store.retry_at) {
-            let store = &self.store;
-            let doubtful = store.sound
-                && store
-                    .ledger
-                    .as_ref()
-                    .is_some_and(|ledger| epoch::is_outdated(ledger, &self.table));
-            if !store.fresh || doubtful {
-                self.store.fresh = true;
+        self.disputes.expire(&mut alarm);
+        if self.store.pending.is_none() && alarm.has_passed_or_wake(self.store.retry_at) {
+            let sound = self.store.sound();
+            let is_in_doubt = sound.is_some_and(|ledger| epoch::is_outdated(ledger, &self.table));
+            if !self.store.is_fresh || is_in_doubt {
+                self.store.is_fresh = true;
                 self.store.pending = Some(Pending::Read(self.table.clone()));
                 self.effects.push(Effect::Read);
-            } else if let Some(next) = self.plan(&mut alarm) {
-                let next = Arc::new(next);
-                self.store.pending = Some(Pending::Write(next.clone()));
-                self.effects.push(Effect::Write {
-                    ledger: next,
-                    gated: self.admission.take_gated(),
-                });
+            } else {
+                if let Some(stored) = sound {
+                    self.publish(&settling::sums(stored, &self.table));
+                }
+                if let Some(next) = self.plan(&mut alarm) {
+                    self.write(Arc::new(next));
+                }
             }
         }
         self.wake_at = alarm.next;
@@ -220,18 +214,19 @@ impl Machine {
 
     /// Whether this replica is the accountant, and sees the quota's pods change.
     pub fn is_counting(&self) -> bool {
-        self.config
-            .as_ref()
-            .is_some_and(|configured| self.accounting.is_counting(configured.config.scope()))
+        let configured = self.config.as_ref();
+        configured.is_some_and(|configured| self.accounting.is_counting(configured.config.scope()))
+    }
+
+    /// Whether a write has failed that the machine still needs. A read that succeeds does not end that.
+    pub fn owes_write(&self) -> bool {
+        self.store.owes_write
     }
 
     /// The free share in the stored ledger.
     pub fn free(&self) -> Gpus {
-        self.store
-            .ledger
-            .as_ref()
-            .map(|ledger| ledger.row.free())
-            .unwrap_or_default()
+        let ledger = self.store.ledger.as_ref();
+        ledger.map_or(Gpus::ZERO, |ledger| ledger.row.account.free())
     }
 
     pub fn has_reserved_for(&self, uid: &PodUid) -> bool {
@@ -248,48 +243,57 @@ impl Machine {
     }
 
     pub fn snapshot(&self) -> Snapshot {
+        let config = self
+            .config
+            .as_ref()
+            .map(|configured| configured.config.clone());
         Snapshot {
             member: self.member.clone(),
-            config: self
-                .config
-                .as_ref()
-                .map(|configured| configured.config.clone())
-                .unwrap_or_default(),
+            config: config.unwrap_or_default(),
             contact: self.contact.clone(),
             table: self.table.clone(),
-            ledger: self.store.ledger.clone().filter(|_| self.store.sound),
+            ledger: self.store.sound().cloned(),
+            has_twin: self.disputes.has_twin(),
         }
     }
 
     fn hear(&mut self, news: &News, now: Now) {
         let changed = self.table.merge(news);
-        let can_wait = |ledger: &Arc<Ledger>| {
-            let (own, roster) = (
-                &ledger.row,
-                ledger.charter.as_ref().map(|charter| &charter.roster),
-            );
-            changed.rows.iter().all(|row| {
-                let is_settled = own.taken.get(&row.key) >= row.given.get(&own.key)
-                    && own.given.get(&row.key) >= row.taken.get(&own.key);
-                let is_enrolled = roster.is_some_and(|roster| roster.is_enrolled(&row.key));
-                row.key.member != self.member
-                    && is_settled
-                    && is_enrolled
-                    && !lending::calls_on(own, row)
-            })
-        };
+        // The relay keeps to the same bound, and says so.
+        while self.table.rows().len() > bounds::ROWS && self.table.evict().is_some() {}
         if changed.is_empty() {
             return;
         }
-        if self.at_ease
-            && changed.charter.is_none()
-            && self.store.ledger.as_ref().is_some_and(can_wait)
-        {
+        let only_rows = changed.charter.is_none() && changed.sums.is_empty();
+        if self.is_at_ease && only_rows && changed.rows.iter().all(|row| self.can_wait(row)) {
             let due = now.mono + NEWS_DELAY;
             self.wake_at = Some(self.wake_at.map_or(due, |at| at.min(due)));
         } else {
-            self.stirred = true;
+            self.is_stirred = true;
         }
+    }
+
+    /// Whether another site's row leaves this one nothing to take, give, enrol or doubt.
+    fn can_wait(&self, row: &Row) -> bool {
+        let Some(ledger) = &self.store.ledger else {
+            return false;
+        };
+        let own = &ledger.row;
+        let charter = ledger.charter.as_ref();
+        row.key.member != self.member
+            && !own.due_from(row).is_positive()
+            && own.account.given().get(&row.key) >= row.account.taken().get(&own.key)
+            && charter.is_some_and(|charter| charter.roster.is_enrolled(&row.key))
+            && !lending::calls_on(own, row)
+    }
+
+    fn write(&mut self, next: Arc<Ledger>) {
+        self.store.pending = Some(Pending::Write(next.clone()));
+        let gated = self.admission.take_gated();
+        self.effects.push(Effect::Write {
+            ledger: next,
+            gated,
+        });
     }
 
     fn loaded(&mut self, found: Found, now: Now) {
@@ -300,23 +304,25 @@ impl Machine {
             Found::Nothing => self.adopt(None, false, now),
             Found::Copy(ledger) => self.adopt(Some(ledger), false, now),
             Found::Ledger(ledger) => {
-                let sound =
-                    ledger.row.key.member == self.member && !epoch::is_outdated(&ledger, &heard);
-                self.adopt(Some(ledger), sound, now);
+                let key = &ledger.row.key;
+                let is_own = key.member == self.member;
+                if is_own && heard.latest_epoch(&self.member) > Some(key.epoch) {
+                    self.disputes.note_overtaken(key.epoch, now.mono);
+                }
+                let is_sound = is_own && !epoch::is_outdated(&ledger, &heard);
+                self.adopt(Some(ledger), is_sound, now);
             }
         }
     }
 
     /// A watch lags, so it cannot prove that a ledger has lost something. Any doubt takes a read.
     fn watched(&mut self, ledger: Arc<Ledger>, now: Now) {
-        let carries_on = self.store.sound
-            && self
-                .store
-                .ledger
-                .as_ref()
-                .is_some_and(|old| old.row.key == ledger.row.key);
-        self.store.fresh = carries_on && !epoch::is_outdated(&ledger, &self.table);
-        if self.store.fresh {
+        let carries_on = self
+            .store
+            .sound()
+            .is_some_and(|old| old.row.key == ledger.row.key);
+        self.store.is_fresh = carries_on && !epoch::is_outdated(&ledger, &self.table);
+        if self.store.is_fresh {
             self.adopt(Some(ledger), true, now);
         }
     }
@@ -325,42 +331,45 @@ impl Machine {
         let Some(Pending::Write(ledger)) = self.store.pending.take() else {
             return;
         };
-        if !self.store.sound {
-            self.began_epoch = Some(now.mono);
-        } else if self
-            .store
-            .ledger
-            .as_ref()
-            .is_some_and(|before| before.config != ledger.config)
-        {
-            self.stamped = ledger.config.map(|stamp| (stamp.digest, now.mono));
+        match (self.store.sound(), ledger.config) {
+            (None, _) => self.disputes.note_new_epoch(now.mono),
+            (Some(before), Some(stamp)) if before.config != ledger.config => {
+                self.disputes.note_stamp(stamp.digest, now.mono);
+            }
+            _ => {}
         }
+        self.store.note_up_to_date();
         self.accounting.stored();
         self.adopt(Some(ledger), true, now);
     }
 
-    fn adopt(&mut self, ledger: Option<Arc<Ledger>>, sound: bool, now: Now) {
-        let trusted = ledger.as_deref().filter(|_| sound);
+    /// Takes in a ledger that the store has confirmed, and only now acts on what it says.
+    fn adopt(&mut self, ledger: Option<Arc<Ledger>>, is_sound: bool, now: Now) {
+        let trusted = if is_sound { ledger.as_deref() } else { None };
         let stamp = trusted.and_then(|ledger| ledger.config);
-        let same_row = self.store.ledger.as_ref().map(|old| &old.row.key)
-            == ledger.as_ref().map(|new| &new.row.key);
-        if !same_row || self.stamp_seen.is_none_or(|(seen, _)| seen != stamp) {
-            self.stamp_seen = Some((stamp, now.mono));
+        let [old_key, new_key] =
+            [&self.store.ledger, &ledger].map(|ledger| ledger.as_ref().map(|it| &it.row.key));
+        if old_key != new_key || self.stamp_seen.is_none_or(|seen| seen.stamp != stamp) {
+            self.stamp_seen = Some(StampSeen {
+                stamp,
+                at: now.mono,
+            });
         }
-        self.accounting
-            .follow(trusted, self.replica, &self.settings, now);
+        self.accounting.follow(trusted, now);
         if let Some(ledger) = trusted {
             self.admission.allow_reserved(ledger, &mut self.effects);
         }
         // Even a ledger that cannot be carried on was true once, and its bill should live on.
         if let Some(ledger) = &ledger {
+            let rows = vec![Arc::new(ledger.row.clone())];
             self.publish(&News {
-                rows: vec![Arc::new(ledger.row.clone())],
+                rows,
                 charter: ledger.charter.clone(),
+                sums: Vec::new(),
             });
         }
         self.store.ledger = ledger;
-        self.store.sound = sound;
+        self.store.is_sound = is_sound;
     }
 
     fn publish(&mut self, news: &News) {
@@ -368,12 +377,5 @@ impl Machine {
         if !changed.is_empty() {
             self.effects.push(Effect::Publish(changed));
         }
-    }
-
-    /// A write that failed may have landed, or may yet. Nothing is planned until the store is seen again.
-    fn distrust(&mut self, retry_at: Instant) {
-        self.store.pending = None;
-        self.store.fresh = false;
-        self.store.retry_at = retry_at;
     }
 }

@@ -2,130 +2,103 @@
 
 use std::time::Duration;
 
-use super::admission::Rules;
+use super::round::Rules;
 use super::{Effect, Machine};
 use crate::protocol::base::time::Alarm;
-use crate::protocol::home::duties as home;
+use crate::protocol::home::{duties, settling};
 use crate::protocol::records::epoch;
 use crate::protocol::share::contest::Contest;
-use crate::protocol::share::lending;
-use crate::protocol::share::pool::Pool;
+use crate::protocol::share::pool::{Pool, Seat};
+use crate::protocol::share::{borrowing, lending};
 use crate::protocol::{
-    Charter, Config, ConfigStamp, Gpus, Ledger, Line, Month, Recount, Row, SiteName, bounds,
+    Change, Charter, Config, ConfigStamp, Gpus, Ledger, Line, Month, Recount, SiteName, bounds,
 };
 
 /// How long a change that frees and takes no share waits for a write to ride on. Under load, each
 /// pod then costs one write and not two.
 const LINGER: Duration = Duration::from_millis(50);
-/// Replicas that were started with different flags undo each other's epochs and stamps. This slows
-/// them down until the rollout ends.
-const DISPUTE_PAUSE: Duration = Duration::from_secs(1);
 
 impl Machine {
     /// The ledger as it should be, if that differs from the stored one.
     pub(super) fn plan(&mut self, alarm: &mut Alarm) -> Option<Ledger> {
-        self.at_ease = false;
+        self.is_at_ease = false;
         let lingering_since = self.lingering_since.take();
-        let stored = self.store.ledger.clone();
-        let sound = stored.as_deref().filter(|_| self.store.sound);
         let config = self.config.as_ref()?.config.clone();
-        if stored.is_none() && config.quota.is_none() && self.table.charter().is_none() {
+        let stored = self.store.sound().cloned();
+        let stored = stored.as_deref();
+
+        let mut next = self.first_draft(&config, alarm)?;
+        self.count_pods(&mut next, &config, alarm);
+        self.follow_charter(&mut next, &config);
+        self.share_out(&mut next, stored, &config, alarm);
+
+        if stored.is_some_and(|stored| can_linger(stored, &next)) {
+            let since = lingering_since.unwrap_or(alarm.now.mono);
+            if !alarm.has_passed_or_wake(since + LINGER) {
+                self.lingering_since = Some(since);
+                return None;
+            }
+        }
+        self.accounting.checkpoint(&mut next, stored, alarm);
+        if stored == Some(&next) {
+            self.store.note_up_to_date();
             return None;
         }
-        if sound.is_none() && !self.may_begin_epoch(stored.as_deref(), alarm) {
+        if stored.is_none_or(|stored| stored.row != next.row) {
+            next.row.seq = next.row.seq.saturating_add(1);
+        }
+        Some(next)
+    }
+
+    /// The stored ledger or a new epoch's, with this replica's configuration and the newest charter.
+    /// There is none if nothing is to be stored, or not yet.
+    fn first_draft(&mut self, config: &Config, alarm: &mut Alarm) -> Option<Ledger> {
+        if self.store.ledger.is_none() && config.quota.is_none() && self.table.charter().is_none() {
+            self.store.note_up_to_date();
             return None;
         }
-        let stamp = self.stamp_config(sound.and_then(|ledger| ledger.config), alarm)?;
-        let mut next = match sound {
-            Some(ledger) => ledger.clone(),
-            None => epoch::begin(
-                &self.member,
-                self.replica,
-                stored.as_deref(),
-                &self.table,
-                alarm.now,
-            )?,
+        if !self.store.is_sound && !self.may_begin_epoch(alarm) {
+            if self.disputes.has_twin() {
+                self.admission.refuse_all(false, alarm, &mut self.effects);
+            }
+            return None;
+        }
+        let stamp = self.stamp_to_write(alarm)?;
+        let mut next = match self.store.sound() {
+            Some(ledger) => Ledger::clone(ledger),
+            None => {
+                let found = self.store.ledger.as_deref();
+                epoch::begin(&self.member, self.replica, found, &self.table, alarm.now)?
+            }
         };
         next.config = Some(stamp);
-        next.row.gauges.policy = config.quota.as_ref().map(|quota| quota.policy);
+        next.row.demand.policy = config.quota.as_ref().map(|quota| quota.policy);
         // The table holds the stored charter merged with all that were heard.
         next.charter = self.table.charter().map(|charter| Charter {
             unknown: None,
             ..charter.clone()
         });
-
-        self.admission
-            .tidy(&mut next, self.replica, self.settings.borrow_timeout, alarm);
-        self.accounting.count(
-            &mut next,
-            self.replica,
-            config.scope(),
-            &self.settings,
-            alarm,
-            &mut self.effects,
-        );
-        next.total_reservations();
-        self.admission
-            .refuse_outdated_releases(|uid| self.accounting.has_seen(uid), &mut self.effects);
-        if let Some(charter) = &next.charter {
-            lending::take(&mut next.row, &charter.roster, &self.table);
-        }
-        home::claim(&mut next, &self.table, &config);
-        home::govern(&mut next, &self.table, &config);
-        next.row.gauges.echo = next.counted.and(next.charter.as_ref().map(Charter::echo));
-        if let Some(line) = self.line() {
-            next.row.gauges.backlog = line.backlog;
-        }
-        self.share_out(&mut next, sound, &config, alarm);
-
-        if sound.is_some_and(|stored| can_linger(stored, &next)) {
-            let since = lingering_since.unwrap_or(alarm.now.mono);
-            if !alarm.reached(since + LINGER) {
-                self.lingering_since = Some(since);
-                return None;
-            }
-        }
-        self.accounting
-            .checkpoint(&mut next, sound, &self.settings, alarm);
-        if sound.map(|ledger| &ledger.row) != Some(&next.row) {
-            next.row.gauges.seq = next.row.gauges.seq.saturating_add(1);
-        }
-        (sound != Some(&next)).then_some(next)
-    }
-
-    /// The site's queue, if this replica speaks for it.
-    fn line(&self) -> Option<&Line> {
-        self.admission
-            .line
-            .as_deref()
-            .filter(|_| self.accounting.has_listed())
+        Some(next)
     }
 
     /// While a site is being renamed, replicas of both names run. The ledger goes to the accountant's.
-    fn may_begin_epoch(&self, found: Option<&Ledger>, alarm: &mut Alarm) -> bool {
-        let renamed = found.is_some_and(|ledger| *ledger.row.key.site() != self.member.site);
-        (!renamed || self.accounting.is_leading())
-            && self
-                .began_epoch
-                .is_none_or(|at| alarm.reached(at + DISPUTE_PAUSE))
+    fn may_begin_epoch(&self, alarm: &mut Alarm) -> bool {
+        let found = self.store.ledger.as_ref();
+        let is_renamed = found.is_some_and(|ledger| *ledger.row.key.site() != self.member.site);
+        (!is_renamed || self.accounting.is_leading()) && self.disputes.may_begin_epoch(alarm)
     }
 
-    /// The stamp to write, or nothing while this replica's configuration may be the older one.
-    fn stamp_config(
-        &mut self,
-        stored: Option<ConfigStamp>,
-        alarm: &mut Alarm,
-    ) -> Option<ConfigStamp> {
+    /// Nothing while this replica's configuration may be older than the one that the ledger follows.
+    fn stamp_to_write(&mut self, alarm: &mut Alarm) -> Option<ConfigStamp> {
         let configured = self.config.as_ref()?;
+        let stored = self.store.sound().and_then(|ledger| ledger.config);
         if stored.is_some_and(|stamp| stamp.digest == configured.digest) {
             return stored;
         }
-        if self.stamped.is_some_and(|(digest, at)| {
-            digest == configured.digest && !alarm.reached(at + DISPUTE_PAUSE)
-        }) {
+        if !self.disputes.may_stamp(configured.digest, alarm) {
             return None;
         }
-        let (_, seen_at) = self.stamp_seen?;
+        let seen_at = self.stamp_seen?.at;
         if configured.as_of <= seen_at {
             self.effects.push(Effect::ReadConfig { after: seen_at });
             return None;
@@ -137,6 +110,40 @@ impl Machine {
         })
     }
 
+    /// Turns reservations into starts, or drops them, and records the pods that have ended.
+    fn count_pods(&mut self, next: &mut Ledger, config: &Config, alarm: &mut Alarm) {
+        self.admission
+            .tidy(next, self.replica, self.settings.borrow_timeout, alarm);
+        self.accounting
+            .count(next, config.scope(), alarm, &mut self.effects);
+        next.total_reservations();
+        let is_counted = |uid: &_| self.accounting.has_seen(uid);
+        self.admission
+            .refuse_outdated_releases(is_counted, &mut self.effects);
+        if let Some(line) = self.line() {
+            next.row.demand.backlog = line.backlog;
+        }
+    }
+
+    /// Takes gifts, does the home's duties if they are this site's, and echoes the charter.
+    fn follow_charter(&self, next: &mut Ledger, config: &Config) {
+        if let Some(charter) = &next.charter {
+            borrowing::take_gifts(&mut next.row, &charter.roster, &self.table);
+        }
+        duties::take_charter(next, &self.table, config);
+        duties::govern(next, &self.table, config);
+        let Some(charter) = &next.charter else { return };
+        next.row
+            .account
+            .set_echo(next.counted.map(|_| charter.echo()));
+        // Replicas may have heard different things, so only one speaks of them.
+        if self.accounting.has_listed() {
+            next.row.history = Some(self.table.history());
+            let kept = self.settings.settled_moves_kept;
+            settling::clear_moves(&mut next.row, &charter.roster, &self.table, kept);
+        }
+    }
+
     /// Spends free share in order: debts and `min` elsewhere, waiting pods, resting shares.
     fn share_out(
         &mut self,
@@ -145,148 +152,173 @@ impl Machine {
         config: &Config,
         alarm: &mut Alarm,
     ) {
-        let counted = next.counted == Some(config.scope());
-        let founded = |charter: &Charter| charter.counted || charter.circulation.is_positive();
-        let Some(charter) = next
-            .charter
-            .clone()
-            .filter(|charter| counted && next.is_enrolled() && founded(charter))
-        else {
-            let imminent = !counted || self.is_being_enrolled(next, config);
-            self.admission
-                .refuse_all(imminent, alarm, &mut self.effects);
-            next.queue.clear();
-            next.row.gauges.claims.clear();
-            next.row.gauges.want = None;
+        let Some(charter) = self.charter_to_share_under(next, config, alarm) else {
             return;
         };
         let (roster, table, contact) = (&charter.roster, &self.table, &*self.contact);
-
-        let budget_spent = config.is_budget_spent(table, alarm.now.second());
-        if let Some(next_month) = (budget_spent)
-            .then(|| Month::of(alarm.now.second()).end())
-            .flatten()
-        {
-            alarm.reached_second(next_month);
+        let second = alarm.now.second();
+        let budget_spent = config.is_budget_spent(table, second);
+        if budget_spent && let Some(next_month) = Month::of(second).end() {
+            alarm.wake_at_second(next_month);
         }
 
-        // The pool is gathered again only when this site's part in it has changed.
-        let before = next.row.clone();
-        let mut pool = Pool::gather(&before, roster, table, contact);
-        let urgent = lending::urgent_gifts(&pool, roster);
-        let after_gifts;
-        if !urgent.is_empty() {
-            urgent
-                .into_iter()
-                .for_each(|(to, gpus)| next.row.give(&to, gpus));
-            after_gifts = next.row.clone();
+        // A pool borrows its rows, so it is given copies of this site's. It is gathered again only
+        // if this site's share has changed.
+        let at_first = next.row.clone();
+        let mut pool = Pool::gather(&at_first, roster, table, contact);
+        lending::give_urgently(&mut next.row.account, &pool, roster);
+        let after_gifts = next.row.clone();
+        if after_gifts.account.share() != at_first.account.share() {
             pool = Pool::gather(&after_gifts, roster, table, contact);
         }
+
+        self.borrower.review_donors(alarm);
+        let largest = pool.largest(Seat::OWN, |donor| self.borrower.is_passed_over(donor));
         let rules = Rules {
             replica: self.replica,
             speaks_for_queue: self.line().is_some(),
-            reach: pool.largest_pod(charter.limit, budget_spent),
+            believes_queue: !self.has_lapsed(),
+            largest: if budget_spent {
+                Gpus::ZERO
+            } else {
+                largest.min(charter.limit)
+            },
             budget_spent,
         };
-        let ranking = self.admission.rank(next, &pool, &rules);
         let waiting = self
             .admission
-            .decide(next, &ranking, &rules, alarm, &mut self.effects);
-        next.row.gauges.claims = next
+            .hold_round(next, &pool, &rules, alarm, &mut self.effects);
+        let bids = &mut next.row.demand.bids;
+        *bids = next
             .queue
             .iter()
-            .chain(next.claims.values().flatten())
+            .chain(next.bids.values().flatten())
             .copied()
             .collect();
-        next.row
-            .gauges
-            .claims
-            .sort_by_key(|claim| claim.since_millis);
-        next.row.gauges.claims.truncate(bounds::CLAIMS);
+        bids.sort_by_key(|bid| bid.rank);
+        bids.truncate(bounds::BIDS);
 
-        let decided = next.row.clone();
-        pool.sites[0].row = &decided;
+        let after_round = next.row.clone();
+        pool.sites[Seat::OWN].row = &after_round;
         let contest = Contest::hold(&pool, &waiting);
-        let gifts = lending::ordinary_gifts(&pool, roster, &contest);
-        // Replicas may see different peers. So that they do not overwrite each other for ever, the
-        // want belongs to those with pods waiting, and otherwise to the accountant.
-        let had_claims = stored.is_some_and(|ledger| ledger.claims.contains_key(&self.replica));
-        let in_charge = self.accounting.is_accountant() && next.claims.is_empty();
-        if in_charge || had_claims || next.claims.contains_key(&self.replica) {
+        if self.speaks_for_want(next, stored) {
             let debt = self.debt(next, &charter, config);
-            next.row.gauges.want = self.borrower.want(&pool, &contest, debt, alarm);
+            next.row.demand.want = self.borrower.want(&pool, &contest, debt, alarm);
+        } else {
+            self.borrower.stand_down();
         }
-        for (to, gpus) in gifts {
-            next.row.give(&to, gpus);
-        }
+        lending::give_spare(&mut next.row.account, &pool, roster, &contest);
+
         let is_called_on = pool
             .others()
             .any(|(_, site)| lending::calls_on(&next.row, site.row));
-        self.at_ease = charter.counted
-            && next.row.gauges.want.is_none()
+        self.is_at_ease = charter.recounted
+            && next.row.demand.want.is_none()
             && self.admission.is_empty()
             && !is_called_on;
+    }
+
+    /// The charter, if this site can hold share. If not, it turns its pods away and asks for nothing.
+    fn charter_to_share_under(
+        &mut self,
+        next: &mut Ledger,
+        config: &Config,
+        alarm: &mut Alarm,
+    ) -> Option<Charter> {
+        let is_counted = next.counted == Some(config.scope());
+        if let Some(charter) = &next.charter
+            && (charter.recounted || charter.circulation.is_positive())
+            && is_counted
+            && next.is_enrolled()
+        {
+            return Some(charter.clone());
+        }
+        let is_imminent = !is_counted || self.is_being_enrolled(next, config);
+        self.admission
+            .refuse_all(is_imminent, alarm, &mut self.effects);
+        self.borrower.stand_down();
+        next.queue.clear();
+        next.row.demand.bids.clear();
+        next.row.demand.want = None;
+        None
+    }
+
+    /// The site's queue, if this replica speaks for it.
+    fn line(&self) -> Option<&Line> {
+        if self.accounting.has_listed() && !self.has_lapsed() {
+            self.admission.line.as_deref()
+        } else {
+            None
+        }
+    }
+
+    /// Whether the site says that it is not counting, and this replica knows no better.
+    fn has_lapsed(&self) -> bool {
+        self.contact.uncounted_since.contains_key(&self.member) && !self.is_counting()
+    }
+
+    /// Replicas may see different peers. So that they do not overwrite each other for ever, the
+    /// want belongs to those with requests waiting, and otherwise to the accountant.
+    fn speaks_for_want(&self, next: &Ledger, stored: Option<&Ledger>) -> bool {
+        let has_bids = |ledger: &Ledger| ledger.bids.contains_key(&self.replica);
+        has_bids(next)
+            || stored.is_some_and(has_bids)
+            || (self.accounting.is_accountant() && next.bids.is_empty())
     }
 
     /// An overdraft, and at the holder the excess over a lowered limit.
     fn debt(&self, ledger: &Ledger, charter: &Charter, config: &Config) -> Gpus {
         let row = &ledger.row;
-        let excess = ledger.held_charter().map_or(Gpus::ZERO, Charter::excess);
+        let overdraft = row.account.overdraft();
         // The share for pods of an earlier epoch is not with the others: the recount will mint it.
-        let recount_covers = || {
-            self.table
-                .rows()
-                .any(|other| other.key.site() == row.key.site() && self.table.is_past(&other.key))
-                && Recount::of(charter, row, &self.table, config).sum < charter.circulation
-        };
-        if row.overdraft().is_positive() && recount_covers() {
-            Gpus::ZERO
-        } else {
-            excess + row.overdraft()
+        if overdraft.is_positive()
+            && self.has_earlier_epoch()
+            && Recount::of(charter, row, &self.table, config).sum < charter.circulation
+        {
+            return Gpus::ZERO;
         }
+        overdraft + ledger.held_charter().map_or(Gpus::ZERO, Charter::excess)
+    }
+
+    fn has_earlier_epoch(&self) -> bool {
+        let site = &self.member.site;
+        self.table
+            .rows()
+            .any(|row| row.key.site() == site && self.table.is_past(&row.key))
     }
 
     /// Whether all who must act before this site can hold share are in contact.
     fn is_being_enrolled(&self, ledger: &Ledger, config: &Config) -> bool {
         let reaches =
             |site: &SiteName| *site == self.member.site || self.contact.reaches_site(site);
-        let home = ledger
-            .charter
-            .as_ref()
-            .map(|charter| &charter.home)
-            .or(config.quota.as_ref().map(|quota| &quota.home));
-        let majority =
-            config.sites.keys().filter(|site| reaches(site)).count() * 2 > config.sites.len();
-        config.admits(&self.member) && home.is_some_and(reaches) && majority
+        let by_charter = ledger.charter.as_ref().map(|charter| &charter.home);
+        let home = by_charter.or(config.quota.as_ref().map(|quota| &quota.home));
+        let in_contact = config.sites.keys().filter(|site| reaches(site)).count();
+        config.admits(&self.member)
+            && home.is_some_and(reaches)
+            && in_contact * 2 > config.sites.len()
     }
 }
 
 /// Whether `next` only counts pods that had reservations, bills them, or resizes the backlog.
 fn can_linger(stored: &Ledger, next: &Ledger) -> bool {
-    let (old, new) = (&stored.row.gauges, &next.row.gauges);
+    let (old, new) = (&stored.row, &next.row);
     let has_changed = next.reservations.len() < stored.reservations.len()
-        || (new.running, new.backlog) != (old.running, old.backlog);
-    let reserves = next
-        .reservations
-        .iter()
-        .any(|(uid, held)| stored.reservations.get(uid) != Some(held));
-    if !has_changed || reserves || next.row.held() != stored.row.held() {
+        || new.statement.running != old.statement.running
+        || new.demand.backlog != old.demand.backlog;
+    let is_new = |(uid, held)| stored.reservations.get(uid) != Some(held);
+    if !has_changed
+        || next.reservations.iter().any(is_new)
+        || new.account.held() != old.account.held()
+    {
         return false;
     }
-    let mut rest = Ledger {
-        row: Row {
-            pods: stored.row.pods,
-            ..next.row.clone()
-        },
-        reservations: stored.reservations.clone(),
-        ..next.clone()
-    };
-    let gauges = &mut rest.row.gauges;
-    (
-        gauges.reserved,
-        gauges.running,
-        gauges.recent,
-        gauges.backlog,
-    ) = (old.reserved, old.running, old.recent, old.backlog);
+    let mut rest = next.clone();
+    rest.row.demand.backlog = old.demand.backlog;
+    if rest.row.change_since(old) == Change::Share {
+        return false;
+    }
+    rest.row = old.clone();
+    rest.reservations = stored.reservations.clone();
     rest == *stored
 }

@@ -1,6 +1,6 @@
 //! The pods that wait behind a gate at one site, as one quota's machine is told of them.
 
-use crate::protocol::{Gpus, PodName, PodUid};
+use crate::protocol::{Gpus, PodName, PodUid, Rank};
 
 /// A pod that asks to be admitted.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -13,7 +13,7 @@ pub struct Entrant {
 /// One pod, or a group that goes together. It is known by the UID of its first.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Party {
-    pub since_millis: i64,
+    pub rank: Rank,
     pub pods: Vec<Entrant>,
 }
 
@@ -39,7 +39,7 @@ pub struct Turn {
     /// The parties whose share is here, and is being kept for them.
     pub ready: Vec<PodUid>,
     /// The largest party that could go once running pods have ended. A larger one blocks no one.
-    pub reach: Gpus,
+    pub largest: Gpus,
 }
 
 impl Party {

@@ -1,11 +1,10 @@
 //! When a ledger can no longer be trusted, and what replaces it.
 //!
-//! A site that has forgotten what it gave away would spend it twice. So it never repairs a row: it
-//! starts another, with no share, and a recount mints what the old one had.
+//! A site that has lost track of what it gave away would spend it twice. So it never repairs a row:
+//! it starts another, with no share, and a recount mints what the old one had.
 
-use crate::protocol::{
-    Epoch, Gauges, Hasher, Ledger, Member, Now, ReplicaId, Row, RowKey, Second, Table,
-};
+use crate::protocol::records::row::Move;
+use crate::protocol::{Epoch, Hasher, Ledger, Member, Now, ReplicaId, Row, RowKey, Second, Table};
 
 const RANDOM_PART: u64 = 1_000_000;
 
@@ -22,20 +21,9 @@ pub(in crate::protocol) fn is_outdated(ledger: &Ledger, heard: &Table) -> bool {
     let row = &ledger.row;
     let lost_row = heard
         .row(&row.key)
-        .is_some_and(|copy| !accounts_for(row, copy));
-    let lost_charter = heard.charter().is_some_and(|copy| {
-        copy.id.holder == row.key
-            && ledger
-                .charter
-                .as_ref()
-                .is_none_or(|stored| stored.terms() < copy.terms())
-    });
-    let lost_gift = heard.unsettled(row).into_iter().any(|(from, to)| {
-        *from == row.key
-            && heard
-                .row(to)
-                .is_some_and(|other| other.taken.get(from) > row.given.get(to))
-    });
+        .is_some_and(|copy| !row.follows_from(copy));
+    let lost_charter = has_lost_charter(ledger, heard);
+    let lost_gift = has_lost_gift(ledger, heard);
     heard.is_past(&row.key) || lost_row || lost_charter || lost_gift
 }
 
@@ -48,45 +36,75 @@ pub(in crate::protocol) fn begin(
     heard: &Table,
     now: Now,
 ) -> Option<Ledger> {
-    let latest = heard.latest_epoch(member);
-    let enrolled = heard
-        .charter()
-        .and_then(|charter| charter.roster.entries().get(member))
-        .map(|entry| entry.epoch);
-    let after = latest
-        .max(enrolled)
-        .map_or(0, |epoch| epoch.0 / RANDOM_PART + 1);
-    let random = Hasher::default()
+    let earliest_second = last_epoch(member, heard).map_or(0, |epoch| epoch.0 / RANDOM_PART + 1);
+    let second = now.second().unsigned_abs().max(earliest_second);
+    let mut random = Hasher::default();
+    random
         .number(replica.0)
-        .number(now.mono.0.as_micros() as u64)
-        .finish()
-        .0;
-    let epoch = now
-        .second()
-        .unsigned_abs()
-        .max(after)
+        .number(now.mono.0.as_micros() as u64);
+    let epoch = second
         .saturating_mul(RANDOM_PART)
-        .saturating_add(random % RANDOM_PART);
+        .saturating_add(random.finish().0 % RANDOM_PART);
+    if epoch >= Epoch::END {
+        return None;
+    }
 
     let mut ledger = Ledger::new(Row::new(RowKey {
         member: member.clone(),
         epoch: Epoch(epoch),
     }));
     // An old row may have billed further than anyone here knows, so the new one starts from now.
-    ledger.row.gauges.as_of = now.second();
+    ledger.row.statement.as_of = now.second();
+    // Pods that the old ledger allowed may still appear.
     if let Some(previous) = previous.filter(|previous| previous.row.key.member == *member) {
         ledger.reservations = previous.reservations.clone();
         ledger.total_reservations();
     }
-    (epoch < Epoch::END).then_some(ledger)
+    Some(ledger)
 }
 
-fn accounts_for(row: &Row, copy: &Row) -> bool {
-    // A sibling of a later release adds fields that this one does not read from the ledger.
-    let known = || Gauges {
-        unknown: None,
-        ..copy.gauges.clone()
+/// The epoch that a new one must come after, whatever the clock says.
+fn last_epoch(member: &Member, heard: &Table) -> Option<Epoch> {
+    let summed = heard.sum(&member.site).map(|sum| sum.last.epoch);
+    let mut last = heard.latest_epoch(member).max(summed);
+    if let Some(charter) = heard.charter() {
+        let enrolled = charter
+            .roster
+            .entries()
+            .get(member)
+            .map(|entry| entry.epoch);
+        last = last
+            .max(enrolled)
+            .max(charter.roster.settled().get(&member.site));
+    }
+    last
+}
+
+/// Whether this row once wrote a later charter than the one that it has.
+fn has_lost_charter(ledger: &Ledger, heard: &Table) -> bool {
+    let Some(copy) = heard
+        .charter()
+        .filter(|copy| copy.id.holder == ledger.row.key)
+    else {
+        return false;
     };
-    row.covers_counters(copy)
-        && (copy.gauges.seq < row.gauges.seq || row.gauges == copy.gauges || row.gauges == known())
+    ledger
+        .charter
+        .as_ref()
+        .is_none_or(|stored| stored.content() < copy.content())
+}
+
+/// Whether a peer has taken more from this row than it remembers giving.
+fn has_lost_gift(ledger: &Ledger, heard: &Table) -> bool {
+    let row = &ledger.row;
+    for Move { from, to } in heard.in_flight(row) {
+        if *from == row.key
+            && let Some(receiver) = heard.row(to)
+            && receiver.account.taken().get(from) > row.account.given().get(to)
+            && !row.account.entries().cleared.include(to)
+        {
+            return true;
+        }
+    }
+    false
 }

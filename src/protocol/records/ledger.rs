@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::protocol::{Charter, Claim, Digest, Gpus, PodName, PodUid, ReplicaId, Row, Ticket};
+use crate::protocol::{
+    Bid, Charter, Digest, Entrant, Gpus, PodName, PodUid, ReplicaId, Row, Ticket, bounds,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Ledger {
@@ -10,10 +12,10 @@ pub struct Ledger {
     pub charter: Option<Charter>,
     /// Pods that were allowed and have not been counted yet.
     pub reservations: BTreeMap<PodUid, Reservation>,
-    /// Each replica's oldest waiting pods, so that its siblings leave their share alone.
-    pub claims: BTreeMap<ReplicaId, Vec<Claim>>,
-    /// The oldest pods behind a gate. The accountant writes it.
-    pub queue: Vec<Claim>,
+    /// Each replica's first waiting requests, so that its siblings leave their share alone.
+    pub bids: BTreeMap<ReplicaId, Vec<Bid>>,
+    /// The first pods behind a gate. The accountant writes it.
+    pub queue: Vec<Bid>,
     pub accountant: Option<Fence>,
     pub config: Option<ConfigStamp>,
     /// The scope under which the pods were last counted. Absent until this epoch has counted them.
@@ -35,7 +37,8 @@ pub struct Reservation {
 /// Which replica may count pods.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fence {
-    pub term: u64,
+    /// Rises each time that a replica takes the fence.
+    pub shift: u64,
     pub replica: ReplicaId,
 }
 
@@ -47,13 +50,26 @@ pub struct ConfigStamp {
     pub changes: u64,
 }
 
+/// What the reservations hold for each pod name. Only one pod can have a name at a time, so creates
+/// that race for one are charged once, for the largest.
+#[derive(Default)]
+pub(in crate::protocol) struct Charges(BTreeMap<PodName, Gpus>);
+
+impl Charges {
+    /// What these pods add to the charges that their names already carry.
+    pub fn cost(&self, pods: &[Entrant]) -> Gpus {
+        let paid = |pod: &Entrant| self.0.get(&pod.name).copied().unwrap_or_default();
+        pods.iter().map(|pod| pod.gpus.above(paid(pod))).sum()
+    }
+}
+
 impl Ledger {
     pub fn new(row: Row) -> Self {
         Self {
             row,
             charter: None,
             reservations: BTreeMap::new(),
-            claims: BTreeMap::new(),
+            bids: BTreeMap::new(),
             queue: Vec::new(),
             accountant: None,
             config: None,
@@ -74,21 +90,76 @@ impl Ledger {
             .filter(|charter| charter.id.holder == self.row.key)
     }
 
-    /// What the reservations hold for each name. Only one pod can have a name, so the largest counts.
-    pub(in crate::protocol) fn charges(&self) -> BTreeMap<PodName, Gpus> {
-        let mut charges = BTreeMap::<PodName, Gpus>::new();
+    /// The charges that a new pod may ride on. A reservation that came from an earlier epoch has no
+    /// share behind it, so while the site is overdrawn there are none.
+    pub(in crate::protocol) fn prepaid(&self) -> Charges {
+        if self.row.account.overdraft().is_positive() {
+            Charges::default()
+        } else {
+            self.charges()
+        }
+    }
+
+    pub(in crate::protocol) fn has_room_for(&self, pods: &[Entrant]) -> bool {
+        let new = pods
+            .iter()
+            .filter(|pod| !self.reservations.contains_key(&pod.uid));
+        self.reservations.len() + new.count() <= bounds::RESERVATIONS
+    }
+
+    /// Reserves for all of `pods` if the account has the share, and otherwise for none. Returns
+    /// whether it had. `prepaid` is kept up to date.
+    #[must_use]
+    pub(in crate::protocol) fn reserve(
+        &mut self,
+        pods: &[Entrant],
+        ticket: Ticket,
+        prepaid: &mut Charges,
+    ) -> bool {
+        if !self.row.account.reserve(prepaid.cost(pods)) {
+            return false;
+        }
+        let mut replaces_a_charge = false;
+        for pod in pods {
+            let earlier = self.reservations.get(&pod.uid);
+            // The API server can retry a create under another generated name, which frees the first.
+            replaces_a_charge |= earlier.is_some_and(|held| {
+                held.name != pod.name || held.gpus > pod.gpus || held.behind.is_some()
+            });
+            let reservation = Reservation {
+                name: pod.name.clone(),
+                gpus: pod.gpus,
+                ticket,
+                renewed: earlier.is_some(),
+                behind: None,
+            };
+            self.reservations.insert(pod.uid.clone(), reservation);
+            let charge = prepaid.0.entry(pod.name.clone()).or_default();
+            *charge = pod.gpus.max(*charge);
+        }
+        if replaces_a_charge {
+            *prepaid = self.charges();
+            self.total_reservations();
+        }
+        true
+    }
+
+    /// Brings the account into line with the reservations, after some have ended.
+    pub(in crate::protocol) fn total_reservations(&mut self) {
+        let reserved = self.charges().0.into_values().sum();
+        self.row.account.set_reserved(reserved);
+    }
+
+    fn charges(&self) -> Charges {
+        let mut charges = Charges::default();
         for reservation in self.reservations.values() {
             let shared = reservation
                 .behind
                 .as_ref()
                 .map_or(Gpus::ZERO, |(_, gpus)| *gpus);
-            let charge = charges.entry(reservation.name.clone()).or_default();
+            let charge = charges.0.entry(reservation.name.clone()).or_default();
             *charge = reservation.gpus.above(shared).max(*charge);
         }
         charges
-    }
-
-    pub(in crate::protocol) fn total_reservations(&mut self) {
-        self.row.gauges.reserved = self.charges().into_values().sum();
     }
 }

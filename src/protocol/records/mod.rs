@@ -1,7 +1,13 @@
 //! What a site says about a quota, what it stores, and what it has heard.
+//!
+//! It says three things, each with its own lifetime. Its `account` keeps the cap, and goes when
+//! its epoch is settled. Its `demand` steers idle share, and lapses when it stops counting. Its
+//! `statement` is the bill, and stays. They travel together as a `row`.
 
-pub(super) mod bill;
+pub(super) mod account;
+pub(super) mod demand;
 pub(super) mod epoch;
 pub(super) mod ledger;
 pub(super) mod row;
+pub(super) mod statement;
 pub(super) mod table;

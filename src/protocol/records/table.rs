@@ -1,29 +1,43 @@
-//! All that a replica has heard of one quota: every row and the charter, merged.
+//! All that a replica has heard of one quota: the rows, the sums and the charter, merged.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use crate::protocol::{Charter, Epoch, GpuTime, Member, Month, Row, RowKey};
+use crate::protocol::records::row::Move;
+use crate::protocol::{
+    Bill, Charter, Digest, Epoch, GpuTime, Hasher, Member, Month, Row, RowKey, SiteName, Sum,
+};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default)]
 pub struct Table {
+    /// None that a sum stands for.
     rows: BTreeMap<RowKey, Arc<Row>>,
+    sums: BTreeMap<SiteName, Arc<Sum>>,
     charter: Option<Charter>,
-    /// Each donor and receiver whose rows here disagree on what has moved. They are few, however
-    /// many sites have lent to each other.
-    unsettled: BTreeSet<(RowKey, RowKey)>,
+    /// Each donor and receiver whose rows here may disagree on what has moved. They are few,
+    /// however many sites have lent to each other.
+    in_flight: BTreeSet<(RowKey, RowKey)>,
+    history: Digest,
 }
 
-/// Some rows of one quota, and perhaps its charter.
+/// Part of one quota's table.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct News {
     pub rows: Vec<Arc<Row>>,
+    pub sums: Vec<Arc<Sum>>,
     pub charter: Option<Charter>,
 }
 
 impl News {
     pub fn is_empty(&self) -> bool {
-        self.rows.is_empty() && self.charter.is_none()
+        self.rows.is_empty() && self.sums.is_empty() && self.charter.is_none()
+    }
+}
+
+/// The other fields are worked out from these.
+impl PartialEq for Table {
+    fn eq(&self, other: &Self) -> bool {
+        self.rows == other.rows && self.sums == other.sums && self.charter == other.charter
     }
 }
 
@@ -31,44 +45,26 @@ impl Table {
     /// Joins `news`, and returns what it changed, as it now stands.
     pub fn merge(&mut self, news: &News) -> News {
         let mut changed = News::default();
-        for row in &news.rows {
-            let merged = match self.rows.get(&row.key) {
-                Some(known) if Arc::ptr_eq(known, row) || known.covers(row) => continue,
-                Some(known) if !row.covers(known) => {
-                    let mut merged = Row::clone(known);
-                    merged.merge(row);
-                    Arc::new(merged)
-                }
-                _ => row.clone(),
-            };
-            let before = self.rows.insert(row.key.clone(), merged.clone());
-            for (from, to) in merged.moves_since(before.as_deref()) {
-                let given = self
-                    .rows
-                    .get(from)
-                    .map(|donor| donor.given.get(to))
-                    .unwrap_or_default();
-                let taken = self
-                    .rows
-                    .get(to)
-                    .map(|receiver| receiver.taken.get(from))
-                    .unwrap_or_default();
-                let pair = (from.clone(), to.clone());
-                _ = if given == taken {
-                    self.unsettled.remove(&pair)
-                } else {
-                    self.unsettled.insert(pair)
-                };
-            }
-            changed.rows.push(merged);
-        }
         if let Some(charter) = &news.charter {
-            let mut merged = self.charter.clone().unwrap_or_else(|| charter.clone());
-            merged.merge(charter);
-            if self.charter.as_ref() != Some(&merged) {
-                changed.charter = Some(merged.clone());
-                self.charter = Some(merged);
+            changed.charter = self.merge_charter(charter);
+        }
+        for sum in &news.sums {
+            if self.merge_sum(sum) {
+                changed.sums.push(sum.clone());
             }
+        }
+        let mut history_changed = !changed.is_empty();
+        if history_changed {
+            self.drop_settled_moves();
+        }
+        for row in &news.rows {
+            if let Some(merged) = self.merge_row(row) {
+                history_changed |= self.is_history(&row.key);
+                changed.rows.push(merged);
+            }
+        }
+        if history_changed {
+            self.rehash_history();
         }
         changed
     }
@@ -76,6 +72,7 @@ impl Table {
     pub fn everything(&self) -> News {
         News {
             rows: self.rows.values().cloned().collect(),
+            sums: self.sums.values().cloned().collect(),
             charter: self.charter.clone(),
         }
     }
@@ -92,6 +89,26 @@ impl Table {
         self.rows.values()
     }
 
+    pub fn sum(&self, site: &SiteName) -> Option<&Arc<Sum>> {
+        self.sums.get(site)
+    }
+
+    pub fn sums(&self) -> impl ExactSizeIterator<Item = &Arc<Sum>> {
+        self.sums.values()
+    }
+
+    /// Whether a sum has taken this row's place.
+    pub fn is_summed(&self, key: &RowKey) -> bool {
+        self.sum(key.site())
+            .is_some_and(|sum| sum.last.epoch >= key.epoch)
+    }
+
+    /// A digest of the sums, and of the rows that are to go into them. Sites that have the same can
+    /// let those rows go, and no bill that one of them has seen is lost.
+    pub fn history(&self) -> Digest {
+        self.history
+    }
+
     /// The latest epoch of `member` that has a row here or holds the charter. A holder's row can be
     /// lost while its charter lives on.
     pub fn latest_epoch(&self, member: &Member) -> Option<Epoch> {
@@ -101,9 +118,8 @@ impl Table {
         };
         let row = self.rows.range(..=last).next_back().map(|(key, _)| key);
         let holder = self.charter.as_ref().map(|charter| &charter.id.holder);
-        row.into_iter()
-            .chain(holder)
-            .filter(|key| key.member == *member)
+        let keys = [row, holder].into_iter().flatten();
+        keys.filter(|key| key.member == *member)
             .map(|key| key.epoch)
             .max()
     }
@@ -111,58 +127,156 @@ impl Table {
     /// Whether the row is retired, or is about to be because its cluster has a later one.
     pub fn is_past(&self, key: &RowKey) -> bool {
         self.latest_epoch(&key.member) > Some(key.epoch)
-            || self
-                .charter
-                .as_ref()
-                .is_some_and(|charter| charter.roster.is_retired(key))
+            || self.is_retired(key)
+            || self.is_summed(key)
     }
 
     /// The rows that are not past.
     pub fn current(&self) -> impl Iterator<Item = &Arc<Row>> {
-        self.latest().filter(|row| {
-            self.charter
-                .as_ref()
-                .is_none_or(|charter| !charter.roster.is_retired(&row.key))
-        })
+        self.latest().filter(|row| !self.is_retired(&row.key))
     }
 
     /// The row of each cluster's latest epoch.
     pub(in crate::protocol) fn latest(&self) -> impl Iterator<Item = &Arc<Row>> {
         let holder = self.charter.as_ref().map(|charter| &charter.id.holder);
-        let followers = self.rows.keys().skip(1).map(Some).chain([None]);
+        let next_keys = self.rows.keys().skip(1).map(Some).chain([None]);
         self.rows
             .values()
-            .zip(followers)
+            .zip(next_keys)
             .filter_map(move |(row, next)| {
                 let is_later =
                     |key: &RowKey| key.epoch > row.key.epoch && key.member == row.key.member;
-                (!next.is_some_and(is_later) && !holder.is_some_and(is_later)).then_some(row)
+                let is_latest = !next.is_some_and(is_later) && !holder.is_some_and(is_later);
+                is_latest.then_some(row)
             })
     }
 
-    /// Each donor and receiver whose rows may disagree, with `own` in place of the copy here.
-    pub(in crate::protocol) fn unsettled<'a>(
-        &'a self,
-        own: &'a Row,
-    ) -> BTreeSet<(&'a RowKey, &'a RowKey)> {
-        let copy = self.row(&own.key).map(AsRef::as_ref);
-        let lost = copy
-            .into_iter()
-            .flat_map(|copy| copy.moves_since(Some(own)));
-        self.unsettled
+    /// The moves on which donor and receiver may disagree, with `own` in place of its copy here.
+    pub(in crate::protocol) fn in_flight<'a>(&'a self, own: &'a Row) -> BTreeSet<Move<'a>> {
+        let mut moves: BTreeSet<Move<'a>> = self
+            .in_flight
             .iter()
-            .map(|(from, to)| (from, to))
-            .chain(own.moves_since(copy))
-            .chain(lost)
-            .collect()
+            .map(|(from, to)| Move { from, to })
+            .collect();
+        let copy = self.row(&own.key).map(AsRef::as_ref);
+        moves.extend(own.moves_since(copy));
+        if let Some(copy) = copy {
+            moves.extend(copy.moves_since(Some(own)));
+        }
+        moves
+    }
+
+    /// For a table at its bound: drops the past row that has billed least, and returns its key.
+    pub(in crate::protocol) fn evict(&mut self) -> Option<RowKey> {
+        let past = self.rows().filter(|row| self.is_past(&row.key));
+        let key = past
+            .min_by_key(|row| row.statement.time.total())?
+            .key
+            .clone();
+        self.rows.remove(&key);
+        self.rehash_history();
+        Some(key)
+    }
+
+    /// Every bill, with its site: those of the rows, and those of the sums.
+    pub fn bills(&self) -> impl Iterator<Item = (&SiteName, &Bill)> {
+        let of_rows = self.rows().map(|row| (row.key.site(), &row.statement.time));
+        of_rows.chain(self.sums().map(|sum| (sum.last.site(), &sum.time)))
     }
 
     pub fn time_in(&self, month: Month) -> GpuTime {
-        self.rows().map(|row| row.time.get(month)).sum()
+        self.bills().map(|(_, bill)| bill.get(month)).sum()
     }
 
-    /// Over all rows, for all time.
+    /// Over all sites, for all time.
     pub fn time(&self) -> GpuTime {
-        self.rows().map(|row| row.time.total()).sum()
+        self.bills().map(|(_, bill)| bill.total()).sum()
+    }
+
+    fn is_retired(&self, key: &RowKey) -> bool {
+        self.charter
+            .as_ref()
+            .is_some_and(|charter| charter.roster.is_retired(key))
+    }
+
+    fn is_history(&self, key: &RowKey) -> bool {
+        self.charter
+            .as_ref()
+            .is_some_and(|charter| charter.roster.is_history(key))
+    }
+
+    fn merge_charter(&mut self, charter: &Charter) -> Option<Charter> {
+        let mut merged = self.charter.clone().unwrap_or_else(|| charter.clone());
+        merged.merge(charter);
+        if self.charter.as_ref() == Some(&merged) {
+            return None;
+        }
+        self.charter = Some(merged);
+        self.charter.clone()
+    }
+
+    fn merge_sum(&mut self, sum: &Arc<Sum>) -> bool {
+        let site = sum.last.site();
+        if self.sum(site).is_some_and(|known| !sum.outranks(known)) {
+            return false;
+        }
+        self.sums.insert(site.clone(), sum.clone());
+        self.rows
+            .retain(|key, _| key.site() != site || key.epoch > sum.last.epoch);
+        true
+    }
+
+    fn merge_row(&mut self, row: &Arc<Row>) -> Option<Arc<Row>> {
+        let merged = match self.rows.get(&row.key) {
+            None if self.is_summed(&row.key) => return None,
+            Some(known) if Arc::ptr_eq(known, row) || known.covers(row) => return None,
+            Some(known) if !row.covers(known) => {
+                let mut merged = Row::clone(known);
+                merged.merge(row);
+                Arc::new(merged)
+            }
+            _ => row.clone(),
+        };
+        let before = self.rows.insert(row.key.clone(), merged.clone());
+        for Move { from, to } in merged.moves_since(before.as_deref()) {
+            let given = self.row(from).map(|donor| donor.account.given().get(to));
+            let taken = self
+                .row(to)
+                .map(|receiver| receiver.account.taken().get(from));
+            let pair = (from.clone(), to.clone());
+            if given == taken || self.is_gone(from) || self.is_gone(to) {
+                self.in_flight.remove(&pair);
+            } else {
+                self.in_flight.insert(pair);
+            }
+        }
+        Some(merged)
+    }
+
+    /// Whether nothing will ever be heard of this row, or move to or from it, again.
+    fn is_gone(&self, key: &RowKey) -> bool {
+        self.is_summed(key) && self.is_retired(key)
+    }
+
+    fn drop_settled_moves(&mut self) {
+        let mut moves = std::mem::take(&mut self.in_flight);
+        moves.retain(|(from, to)| !self.is_gone(from) && !self.is_gone(to));
+        self.in_flight = moves;
+    }
+
+    fn rehash_history(&mut self) {
+        let mut hash = Hasher::default();
+        let mut is_empty = true;
+        let unsummed = self.rows().filter(|row| self.is_history(&row.key));
+        let digests = unsummed.map(|row| Sum::of(row).digest());
+        for digest in digests.chain(self.sums().map(|sum| sum.digest())) {
+            hash.number(digest.0);
+            is_empty = false;
+        }
+        self.history = if is_empty {
+            Digest::default()
+        } else {
+            hash.finish()
+        };
     }
 }

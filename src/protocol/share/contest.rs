@@ -1,114 +1,163 @@
-//! Which waiting pods get the pool's idle share: the oldest that fit.
+//! Which waiting pods get the pool's idle share: the first by rank that fit.
 //!
-//! Every site runs this on the same claims in the same order. So of two sites that each need the
+//! Every site runs this on the same bids in the same order. So of two sites that each need the
 //! other's last GPU, one yields, and they cannot swap for ever. A queued pod that does not fit yet
-//! keeps all idle share from younger ones, wherever it lies, so no share has to move until it fits.
+//! keeps all idle share from those behind it, wherever it lies, so no share has to move until it fits.
+//!
+//! Say that 3 GPUs are idle, and four bids are ranked like this:
+//!
+//! | bid | idle before it | outcome |
+//! |---|---|---|
+//! | 2 GPUs, a request | 3 | `Won` |
+//! | 2 GPUs, a request | 1 | `Outranked`: it waits, as the first may yet fail |
+//! | 4 GPUs, queued | 1 | `Hopeless` for now. It will fit when pods end, so it keeps the 1 |
+//! | 3 GPUs, a request | 0 | `Behind`: it would need the GPU that the queue keeps |
 
-use crate::protocol::share::pool::Pool;
-use crate::protocol::{Claim, Gpus, Urgency, bounds};
+use crate::protocol::share::pool::{BySeat, Pool, Seat, Standing};
+use crate::protocol::{Bid, Gpus, Urgency, bounds};
 
 pub(in crate::protocol) struct Contest {
-    /// For each of this site's claims, in the order given.
+    /// For each of this site's bids, in the order given.
     pub outcomes: Vec<Outcome>,
-    /// For each site of the pool, the GPUs that its winning claims need.
-    pub won: Vec<Gpus>,
+    /// The GPUs that each site's winning bids need.
+    pub won: BySeat<Gpus>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::protocol) enum Outcome {
     Won,
-    /// It would fit but for older claims, which may yet fail.
+    /// It would fit but for bids before it, which may yet fail.
     Outranked,
-    /// It would fit but for older pods in a queue, which will not give up.
+    /// It would fit but for queued pods before it, which will not give up.
     Behind,
     /// The pool's idle share is too small for it.
     Hopeless,
 }
 
+struct Entry {
+    bid: Bid,
+    seat: Seat,
+    /// Its place among its site's bids.
+    place: usize,
+}
+
+/// The idle share that no bid has taken yet.
+struct Idle {
+    /// What any site's pods may use.
+    common: Gpus,
+    /// What only each site's own may use.
+    private: BySeat<Gpus>,
+}
+
 impl Contest {
-    /// `own` are this site's claims; the others' come from their rows.
-    pub fn hold(pool: &Pool<'_>, own: &[Claim]) -> Self {
-        let theirs = pool.others().flat_map(|(index, site)| {
-            site.row
-                .gauges
-                .claims
-                .iter()
-                .map(move |claim| (index, 0, *claim))
-        });
-        let mut claims: Vec<(usize, usize, Claim)> = own
-            .iter()
-            .enumerate()
-            .map(|(place, claim)| (0, place, *claim))
-            .chain(theirs)
-            .collect();
+    /// `own` are this site's bids; the others' come from their rows.
+    pub fn hold(pool: &Pool<'_>, own: &[Bid]) -> Self {
         let mut contest = Self {
             outcomes: vec![Outcome::Hopeless; own.len()],
-            won: vec![Gpus::ZERO; pool.sites.len()],
+            won: pool.sites.map(|_| Gpus::ZERO),
         };
-        if claims.is_empty() {
+        let entries = ranked(pool, own);
+        if entries.is_empty() {
             return contest;
         }
-        claims.sort_by_key(|(index, _, claim)| (claim.since_millis, &pool.sites[*index].row.key));
-
-        let lendable: Gpus = pool.sites.iter().map(|site| site.lendable()).sum();
-        let mut common = lendable.above(pool.sites.iter().map(|site| site.urgent_need()).sum());
-        // What only the site's own pods may use: share under its `min`. An overdraft that no want
-        // is repaying makes it negative.
-        let mut private: Vec<Gpus> = (pool.sites.iter())
-            .map(|site| {
-                let for_min = site
-                    .row
-                    .gauges
-                    .want
-                    .as_ref()
-                    .is_some_and(|want| want.urgency == Urgency::Min);
-                let balance = site.share - site.row.held() - site.lendable();
-                let with_want = balance + site.urgent_need().min(lendable);
-                if for_min {
-                    with_want
-                } else {
-                    with_want.min(balance.max(Gpus::ZERO))
-                }
-            })
-            .collect();
-        let most = common + private[0];
-        // How much of `most` the queues have taken so far.
+        let mut idle = Idle::of(pool);
+        let idle_at_first = idle.open_to(Seat::OWN);
+        // How much of that the queues have taken or kept so far.
         let mut queued = Gpus::ZERO;
-        let mut seen = vec![0; pool.sites.len()];
+        let mut bids_seen = pool.sites.map(|_| 0);
 
-        for (index, place, claim) in claims {
-            let borrowed = claim.gpus.above(private[index]);
-            let wins = borrowed <= common;
-            if index == 0 {
-                contest.outcomes[place] = match claim.gpus {
+        for Entry { bid, seat, place } in entries {
+            let idle_before = idle.open_to(Seat::OWN);
+            let wins = idle.take(seat, bid.gpus);
+            if wins {
+                contest.won[seat] += bid.gpus;
+            }
+            if seat == Seat::OWN {
+                contest.outcomes[place] = match bid.gpus {
                     _ if wins => Outcome::Won,
-                    gpus if gpus + queued <= most => Outcome::Outranked,
-                    gpus if gpus <= most => Outcome::Behind,
+                    gpus if gpus + queued <= idle_at_first => Outcome::Outranked,
+                    gpus if gpus <= idle_at_first => Outcome::Behind,
                     _ => Outcome::Hopeless,
                 };
             }
-            let before = common + private[0];
-            if wins {
-                common -= borrowed;
-                private[index] = private[index].above(claim.gpus);
-                contest.won[index] += claim.gpus;
-            }
-            seen[index] += 1;
-            if claim.queued {
-                // A full list may hide more pods as old, so nothing younger goes until it has moved on.
-                if seen[index] == bounds::CLAIMS || (!wins && claim.gpus <= pool.reach(index)) {
-                    common = Gpus::ZERO;
-                    private[index] = private[index].min(Gpus::ZERO);
+            bids_seen[seat] += 1;
+            if bid.queued {
+                // A full list may hide more pods of this rank, so nothing later goes until it has moved on.
+                let may_hide_more = bids_seen[seat] == bounds::BIDS;
+                if may_hide_more || (!wins && bid.gpus <= pool.largest(seat, |_| false)) {
+                    idle.keep_all_for(seat);
                 }
-                queued += before.above(common + private[0]);
+                queued += idle_before.above(idle.open_to(Seat::OWN));
             }
         }
         contest
     }
 
     /// What a site can lend to pods elsewhere once its own winners are served.
-    pub fn spare(&self, pool: &Pool<'_>, index: usize) -> Gpus {
-        let site = &pool.sites[index];
-        site.lendable().min(site.free().above(self.won[index]))
+    pub fn spare(&self, pool: &Pool<'_>, seat: Seat) -> Gpus {
+        let site = &pool.sites[seat];
+        site.lendable().min(site.free().above(self.won[seat]))
+    }
+
+    /// Whether nothing more urgent than a resting share has a use for idle share.
+    pub fn is_quiet(&self, pool: &Pool<'_>) -> bool {
+        let has_need = |site: &Standing<'_>| site.urgent_need().is_positive();
+        !self.won.total().is_positive() && !pool.sites.values().any(has_need)
+    }
+}
+
+/// All bids of the pool, in the order on which every site agrees.
+fn ranked(pool: &Pool<'_>, own: &[Bid]) -> Vec<Entry> {
+    let mut entries = Vec::new();
+    for (seat, site) in pool.sites.iter() {
+        let bids = if seat == Seat::OWN { own } else { site.bids() };
+        for (place, &bid) in bids.iter().enumerate() {
+            entries.push(Entry { bid, seat, place });
+        }
+    }
+    entries.sort_by_key(|entry| (entry.bid.rank, &pool.sites[entry.seat].row.key));
+    entries
+}
+
+impl Idle {
+    /// Debts and each `min` come before any pod.
+    fn of(pool: &Pool<'_>) -> Self {
+        let lendable = pool.sites.map(Standing::lendable).total();
+        let urgent = pool.sites.map(Standing::urgent_need).total();
+        Self {
+            common: lendable.above(urgent),
+            private: pool.sites.map(|site| private_share(site, lendable)),
+        }
+    }
+
+    fn open_to(&self, seat: Seat) -> Gpus {
+        self.common + self.private[seat]
+    }
+
+    /// Takes `gpus` for a pod at `seat`, private share first. Returns whether there was enough.
+    fn take(&mut self, seat: Seat, gpus: Gpus) -> bool {
+        let borrowed = gpus.above(self.private[seat]);
+        let fits = borrowed <= self.common;
+        if fits {
+            self.common -= borrowed;
+            self.private[seat] = self.private[seat].above(gpus);
+        }
+        fits
+    }
+
+    fn keep_all_for(&mut self, seat: Seat) {
+        self.common = Gpus::ZERO;
+        self.private[seat] = self.private[seat].min(Gpus::ZERO);
+    }
+}
+
+/// A site's idle share under its `min`, with what is about to be lent to fill that. An overdraft
+/// makes it negative, unless a want is already repaying it out of the common share.
+fn private_share(site: &Standing<'_>, lendable: Gpus) -> Gpus {
+    let balance = site.share - site.row.account.held() - site.lendable();
+    let with_want = balance + site.urgent_need().min(lendable);
+    match &site.row.demand.want {
+        Some(want) if want.urgency == Urgency::Min => with_want,
+        _ => with_want.min(balance.max(Gpus::ZERO)),
     }
 }

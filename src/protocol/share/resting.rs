@@ -5,98 +5,116 @@
 
 use std::cmp::Reverse;
 
-use crate::protocol::share::pool::Pool;
+use crate::protocol::share::pool::{BySeat, Pool, Seat};
 use crate::protocol::{Gpus, RowKey};
 
 /// Added to each site's recent use, so that a fleet with none spreads its share evenly.
 const BASE_WEIGHT: Gpus = Gpus::whole(1);
 
-/// The share that each site of the pool should have.
-pub(in crate::protocol) fn targets(pool: &Pool<'_>) -> Vec<Gpus> {
-    let sites = &pool.sites;
-    let mut targets: Vec<Gpus> = sites.iter().map(|site| site.row.kept()).collect();
-    let mut idle = sites
-        .iter()
+/// The share that each site of the pool should have: what it keeps, then its `restingShare`, then
+/// a part of the rest by recent use.
+pub(in crate::protocol) fn targets(pool: &Pool<'_>) -> BySeat<Gpus> {
+    let mut targets = pool.sites.map(|site| site.row.kept());
+    let idle = pool
+        .sites
         .map(|site| site.share)
-        .sum::<Gpus>()
-        .above(targets.iter().copied().sum());
+        .total()
+        .above(targets.total());
 
-    let gaps: Vec<Gpus> = (sites.iter().zip(&targets))
-        .map(|(site, target)| {
-            site.policy()
-                .capped(site.policy().resting.unwrap_or_default())
-                .above(*target)
-        })
-        .collect();
-    let missing: Gpus = gaps.iter().copied().sum();
-    let parts = if missing <= idle {
-        gaps.clone()
+    let gaps = pool.sites.map(|site| {
+        let policy = site.policy();
+        policy
+            .capped(policy.resting.unwrap_or_default())
+            .above(site.row.kept())
+    });
+    let parts = if gaps.total() <= idle {
+        gaps.map(|gap| *gap)
     } else {
         apportion(pool, idle, &gaps)
     };
-    for ((target, part), gap) in targets.iter_mut().zip(parts).zip(gaps) {
-        *target += part.min(gap);
+    for (seat, part) in parts.iter() {
+        targets[seat] += gaps[seat].min(*part);
     }
-    idle = idle.above(missing);
+    spread_by_use(pool, idle.above(gaps.total()), &mut targets);
+    targets
+}
 
-    // The rest goes by recent use. What a `max` cuts off is shared out again among the others.
-    let latest = sites
-        .iter()
-        .map(|site| site.row.gauges.recent.at)
-        .max()
-        .unwrap_or_default();
-    let mut weights: Vec<Gpus> = (sites.iter())
-        .map(|site| match site.row.gauges.policy {
-            Some(policy) if policy.resting.is_none() => {
-                site.row.gauges.recent.score_at(latest) + BASE_WEIGHT
-            }
-            _ => Gpus::ZERO,
-        })
-        .collect();
+/// What a site should ask for to come to its target. Only a `restingShare` moves fractions of a GPU.
+pub(in crate::protocol) fn gap(pool: &Pool<'_>, targets: &BySeat<Gpus>, seat: Seat) -> Gpus {
+    let site = &pool.sites[seat];
+    let gap = targets[seat].above(site.share);
+    if site.policy().resting.is_some() {
+        gap
+    } else {
+        gap.truncated()
+    }
+}
+
+/// Adds `idle` to the targets of the sites that have no `restingShare`. What a `max` cuts off is
+/// shared out again among the others.
+fn spread_by_use(pool: &Pool<'_>, mut idle: Gpus, targets: &mut BySeat<Gpus>) {
+    let times = pool.sites.values().map(|site| site.row.demand.recent.at);
+    let latest = times.max().unwrap_or_default();
+    let mut weights = pool.sites.map(|site| match site.row.demand.policy {
+        Some(policy) if policy.resting.is_none() => {
+            site.row.demand.recent.score_at(latest) + BASE_WEIGHT
+        }
+        _ => Gpus::ZERO,
+    });
     loop {
-        let mut capped = false;
-        for (index, part) in apportion(pool, idle, &weights).into_iter().enumerate() {
-            let fitted = sites[index]
-                .policy()
-                .capped(targets[index] + part)
-                .above(targets[index])
-                .truncated();
-            targets[index] += fitted;
+        let mut was_cut = false;
+        for (seat, &part) in apportion(pool, idle, &weights).iter() {
+            let allowed = pool.sites[seat].policy().capped(targets[seat] + part);
+            let fitted = allowed.above(targets[seat]).truncated();
+            targets[seat] += fitted;
             idle -= fitted;
             if fitted < part {
-                weights[index] = Gpus::ZERO;
-                capped = true;
+                weights[seat] = Gpus::ZERO;
+                was_cut = true;
             }
         }
-        if !capped {
-            return targets;
+        if !was_cut {
+            return;
         }
     }
 }
 
+/// What is left of a site's part once the whole GPUs are taken out. The least gets an odd GPU first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Remainder<'a> {
+    size: Reverse<i128>,
+    key: &'a RowKey,
+}
+
 /// Divides the whole GPUs of `gpus` by `weights`; the largest remainders get the odd ones.
-fn apportion(pool: &Pool<'_>, gpus: Gpus, weights: &[Gpus]) -> Vec<Gpus> {
+fn apportion(pool: &Pool<'_>, gpus: Gpus, weights: &BySeat<Gpus>) -> BySeat<Gpus> {
+    let mut parts = weights.map(|_| Gpus::ZERO);
     let total: i128 = weights
-        .iter()
+        .values()
         .map(|weight| i128::from(weight.milli()))
         .sum();
-    if total <= 0 {
-        return vec![Gpus::ZERO; weights.len()];
+    if total <= 0 || gpus.units() == 0 {
+        return parts;
     }
-    let exact = |index: usize| i128::from(gpus.units()) * i128::from(weights[index].milli());
-    let mut parts: Vec<i64> = (0..weights.len())
-        .map(|index| (exact(index) / total) as i64)
-        .collect();
-    let mut order: Vec<usize> = (0..weights.len()).collect();
-    order.sort_by_key(|index| -> (Reverse<i128>, &RowKey) {
-        (Reverse(exact(*index) % total), &pool.sites[*index].row.key)
-    });
-    let odd = gpus.units() - parts.iter().sum::<i64>();
-    for index in order
-        .into_iter()
-        .take(usize::try_from(odd).unwrap_or_default())
-    {
-        parts[index] += 1;
+    let mut remainders = Vec::new();
+    for (seat, weight) in weights.iter() {
+        let exact = i128::from(gpus.units()) * i128::from(weight.milli());
+        parts[seat] = Gpus::whole((exact / total) as i64);
+        let key = &pool.sites[seat].row.key;
+        remainders.push((
+            Remainder {
+                size: Reverse(exact % total),
+                key,
+            },
+            seat,
+        ));
     }
-    parts.into_iter().map(Gpus::whole).collect()
+    let odd = usize::try_from(gpus.units() - parts.total().units()).unwrap_or_default();
+    if odd < remainders.len() {
+        remainders.select_nth_unstable_by(odd, |(one, _), (other, _)| one.cmp(other));
+    }
+    for (_, seat) in remainders.into_iter().take(odd) {
+        parts[seat] += Gpus::whole(1);
+    }
+    parts
 }

@@ -16,6 +16,7 @@ const SETTINGS: Settings = Settings {
     borrow_timeout: Duration::from_secs(2),
     reservation_ttl: Duration::from_secs(45),
     checkpoint_interval: Duration::from_secs(30),
+    settled_moves_kept: bounds::SETTLED_MOVES,
 };
 
 /// Each direction of a link.
@@ -174,7 +175,7 @@ impl Net {
                 gpus: Gpus::whole(gpus),
             },
             gated: false,
-            since_millis: now.unix_millis,
+            rank: Rank::by_age(now.unix_millis),
             deadline: now.mono + SETTINGS.borrow_timeout,
         };
         self.sites[at].tell(quota, Event::Admit(request), now);

@@ -88,7 +88,7 @@ fn rows(sites: std::ops::Range<usize>, seq: u64) -> News {
             member: member(site),
             epoch: Epoch(1),
         });
-        row.gauges.seq = seq;
+        row.seq = seq;
         Arc::new(row)
     };
     News {
@@ -170,12 +170,12 @@ fn a_link_that_is_full_of_what_pods_wait_on_still_carries_every_quotas_other_row
     net.connect(0, 1, THIN);
     let bidding = |seq| {
         let mut news = rows(0..1, seq);
-        let bid = Claim {
-            since_millis: 0,
+        let bid = Bid {
+            rank: Rank::by_age(0),
             gpus: Gpus::whole(1),
             queued: true,
         };
-        Arc::make_mut(&mut news.rows[0]).gauges.claims.push(bid);
+        Arc::make_mut(&mut news.rows[0]).demand.bids.push(bid);
         news
     };
     for seq in 1..300 {
@@ -229,7 +229,8 @@ fn a_bill_that_does_not_fit_the_peers_copy_is_not_believed_and_brings_the_whole_
         let mut news = rows(0..1, seq);
         for (month, time) in (0..).zip(months) {
             let row = Arc::make_mut(&mut news.rows[0]);
-            row.time
+            row.statement
+                .time
                 .raise(Month::of(month * 2_700_000), GpuTime::whole(*time));
         }
         news

@@ -155,7 +155,7 @@ impl World {
                     ticket,
                     pod,
                     gated,
-                    since_millis: now.unix_millis,
+                    rank: Rank::by_age(now.unix_millis),
                     deadline,
                 }),
             );

@@ -194,5 +194,6 @@ fn settings() -> Settings {
         borrow_timeout: Duration::from_micros(BORROW_TIMEOUT),
         reservation_ttl: Duration::from_micros(RESERVATION_TTL),
         checkpoint_interval: Duration::from_secs(10),
+        settled_moves_kept: bounds::SETTLED_MOVES,
     }
 }

@@ -195,6 +195,7 @@ impl World {
         let table = self.process(id).machine.snapshot().table;
         self.clusters[at].usage = News {
             rows: table.rows().map(|row| Arc::new(row.recalled())).collect(),
+            sums: Vec::new(),
             charter: None,
         };
     }
@@ -272,7 +273,11 @@ impl World {
     pub fn shares(&self) -> Vec<i64> {
         self.existing()
             .into_iter()
-            .map(|at| self.clusters[at].row().map_or(0, |row| row.share().units()))
+            .map(|at| {
+                self.clusters[at]
+                    .row()
+                    .map_or(0, |row| row.account.share().units())
+            })
             .collect()
     }
 }

@@ -30,7 +30,7 @@ impl World {
             }
         };
         let party = Party {
-            since_millis: self.second() * 1000,
+            rank: Rank::by_age(self.second() * 1000),
             pods: sizes.iter().enumerate().map(entrant).collect(),
         };
         note!(self, "{} queues {party:?}", self.clusters[at].member);
@@ -78,7 +78,7 @@ impl World {
         let backlog = Backlog {
             pods: parties.iter().map(|party| party.pods.len() as u32).sum(),
             gpus: parties.iter().map(Party::gpus).sum(),
-            since_millis: parties.first().map_or(0, |party| party.since_millis),
+            since_millis: parties.first().map_or(0, |party| party.rank.since_millis()),
         };
         let line = Arc::new(Line { parties, backlog });
         if self.process_mut(id).line.replace(line.clone()).as_ref() != Some(&line) {

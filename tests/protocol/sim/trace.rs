@@ -6,9 +6,9 @@ use gpupact::protocol::*;
 
 /// One line of a trace.
 pub fn describe(ledger: &Ledger) -> String {
-    let (row, gauges) = (&ledger.row, &ledger.row.gauges);
+    let row = &ledger.row;
     let short = |key: &RowKey| format!("{}.{:03}", key.member, key.epoch.0 % 1000);
-    let moves = |counter: &GrowOnly<RowKey, Gpus>| {
+    let moves = |counter: &Moves| {
         counter
             .iter()
             .map(|(key, gpus)| format!("{}={gpus} ", short(key)))
@@ -17,17 +17,17 @@ pub fn describe(ledger: &Ledger) -> String {
     let mut line = format!(
         "{}: share {} use {} reserved {}",
         short(&row.key),
-        row.share(),
-        row.in_use(),
-        gauges.reserved
+        row.account.share(),
+        row.account.in_use(),
+        row.account.reserved()
     );
     _ = write!(
         line,
         " | given {}| taken {}",
-        moves(&row.given),
-        moves(&row.taken)
+        moves(row.account.given()),
+        moves(row.account.taken())
     );
-    if let Some(want) = &gauges.want {
+    if let Some(want) = &row.demand.want {
         let asks = want
             .asks
             .iter()
@@ -36,24 +36,24 @@ pub fn describe(ledger: &Ledger) -> String {
         _ = write!(
             line,
             "| wants {} for {:?} from {}",
-            want.reach - row.taken.total(),
+            want.total - row.account.taken().total(),
             want.urgency,
             moves(&asks)
         );
     }
     _ = write!(
         line,
-        "| claims {} echo {} waited {}",
-        gauges.claims.len(),
-        gauges.echo.is_some(),
-        gauges.waited
+        "| bids {} echo {} waited {}",
+        row.demand.bids.len(),
+        row.account.echo().is_some(),
+        row.account.has_waited()
     );
     if let Some(Charter {
         id,
         home,
         limit,
         circulation,
-        counted,
+        recounted,
         roster,
         ..
     }) = &ledger.charter
@@ -67,7 +67,7 @@ pub fn describe(ledger: &Ledger) -> String {
         );
         _ = write!(
             line,
-            ", {circulation} of {limit}, counted {counted}, mixed {}, enrolled",
+            ", {circulation} of {limit}, recounted {recounted}, mixed {}, enrolled",
             roster.mixed()
         );
         roster

@@ -43,7 +43,10 @@ impl World {
     pub(in crate::sim) fn excuse_rollback(&mut self, at: usize, restored: &Ledger) {
         let (old, row) = (&restored.row, restored.row.key.clone());
         let latest = &self.oracle.rows[&row];
-        let pods = self.clusters[at].held(self.second()).above(old.in_use()) + self.pending(at);
+        let pods = self.clusters[at]
+            .held(self.second())
+            .above(old.account.in_use())
+            + self.pending(at);
         let is_stray = self.oracle.replaced.contains(&row) || self.oracle.is_retired(&row);
         let share = if is_stray {
             self.share_with_gifts(restored)
@@ -62,8 +65,8 @@ impl World {
                 .values()
                 .filter(has_forgotten)
                 .map(|donor| latest.due_from(donor));
-            (latest.given.total() - old.given.total())
-                + (latest.issued.down - old.issued.down)
+            (latest.account.given().total() - old.account.given().total())
+                + (latest.account.burned() - old.account.burned())
                 + void_gifts.sum()
         };
 
@@ -127,7 +130,7 @@ impl World {
             {
                 self.grant(
                     excuse.exception,
-                    next.row.given.get(row) - stored.given.get(row),
+                    next.row.account.given().get(row) - stored.account.given().get(row),
                     excuse.cause.clone(),
                 );
             }
@@ -139,9 +142,7 @@ impl World {
         // A founding knows of no share at all. It is blind if there was an earlier one, and every
         // site that answered had forgotten it.
         let remembers_another = self.existing().into_iter().any(|at| {
-            let echo = self.clusters[at]
-                .row()
-                .and_then(|row| row.gauges.echo.as_ref());
+            let echo = self.clusters[at].row().and_then(|row| row.account.echo());
             self.oracle.records[at].reigns.len() > 1
                 && echo.is_some_and(|echo| echo.roster == charter.roster.digest())
         });
@@ -182,7 +183,7 @@ impl World {
     }
 
     fn note_second_home(&mut self, exception: Exception, at: usize, ledger: &Ledger) {
-        if let Some(charter) = ledger.held_charter().filter(|charter| charter.counted) {
+        if let Some(charter) = ledger.held_charter().filter(|charter| charter.recounted) {
             let cause = Cause::SecondHome {
                 at,
                 row: ledger.row.key.clone(),

@@ -27,7 +27,7 @@ impl World {
             "the sites disagree"
         );
 
-        let shares: Gpus = sites.iter().map(|at| self.row(*at).share()).sum();
+        let shares: Gpus = sites.iter().map(|at| self.row(*at).account.share()).sum();
         assert_eq!(shares, limit, "the shares do not add up to the limit");
         for &at in &sites {
             let (ledger, name) = (
@@ -37,22 +37,25 @@ impl World {
             let (row, charter) = (&ledger.row, self.charter(at));
             assert!(ledger.is_enrolled(), "{name} is not enrolled");
             assert!(
-                charter.counted && charter.limit == limit && charter.circulation == limit,
+                charter.recounted && charter.limit == limit && charter.circulation == limit,
                 "{name} has {charter:?}"
             );
             assert_eq!(
-                row.in_use(),
+                row.account.in_use(),
                 self.clusters[at].held(self.second()),
                 "{name} miscounts its pods"
             );
             assert!(
-                ledger.reservations.is_empty() && ledger.claims.is_empty(),
+                ledger.reservations.is_empty() && ledger.bids.is_empty(),
                 "pods still wait at {name}"
             );
-            assert!(!row.overdraft().is_positive(), "{name} is still overdrawn");
+            assert!(
+                !row.account.overdraft().is_positive(),
+                "{name} is still overdrawn"
+            );
             // A `min` stands open for as long as pods elsewhere hold the share.
             assert!(
-                row.gauges
+                row.demand
                     .want
                     .as_ref()
                     .is_none_or(|want| want.urgency == Urgency::Min && want.asks.is_empty()),

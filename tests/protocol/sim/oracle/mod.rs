@@ -96,7 +96,7 @@ impl World {
         let (mut held, mut shares, mut within_reach) = (Gpus::ZERO, Gpus::ZERO, Gpus::ZERO);
         for (cluster, record) in self.clusters.iter().zip(&self.oracle.records) {
             let (share, held_here) = (
-                cluster.row().map_or(Gpus::ZERO, Row::share),
+                cluster.row().map_or(Gpus::ZERO, |row| row.account.share()),
                 cluster.held(now),
             );
             held += held_here;
@@ -142,15 +142,20 @@ impl World {
             return;
         };
         let heard = self.process(id).machine.snapshot().table;
+        let own = stored.account.entries();
+        let has_lost =
+            |to: &RowKey, gpus: Gpus| gpus > own.given.get(to) && !own.cleared.include(to);
         let lost_own = heard.row(key).is_some_and(|copy| {
-            copy.gauges.seq > stored.gauges.seq
-                || !stored.given.covers(&copy.given)
-                || !stored.issued.covers(copy.issued)
-                || !stored.pods.covers(copy.pods)
+            let theirs = copy.account.entries();
+            copy.seq > stored.seq
+                || theirs.given.iter().any(|(to, gpus)| has_lost(to, gpus))
+                || theirs.minted > own.minted
+                || theirs.burned > own.burned
+                || !own.pods.covers(theirs.pods)
         });
         let lost_gift = heard
             .rows()
-            .any(|other| other.taken.get(key) > stored.given.get(&other.key));
+            .any(|other| has_lost(&other.key, other.account.taken().get(key)));
         let is_retired = heard
             .charter()
             .is_some_and(|charter| charter.roster.is_retired(key));
@@ -201,8 +206,10 @@ impl World {
         if let Some(stored) = stored {
             self.excuse_late_gifts(&stored.row, next);
         }
-        let has_minted =
-            next.row.issued.up > stored.map_or(Gpus::ZERO, |stored| stored.row.issued.up);
+        let has_minted = next.row.account.minted()
+            > stored.map_or(Gpus::ZERO, |stored| {
+                minted_once_cleared(&stored.row, &next.row)
+            });
         if has_minted {
             self.note_stray_mint(at, key);
             self.excuse_blind_mint(
@@ -227,8 +234,13 @@ impl World {
         spec_version: u64,
     ) {
         for (member, entry) in before.into_iter().flat_map(Roster::entries) {
+            let is_settled = roster.settled().get(&member.site) > Some(entry.epoch)
+                && self.oracle.is_retired(&RowKey {
+                    member: member.clone(),
+                    epoch: entry.epoch,
+                });
             assert!(
-                roster.entries().get(member) >= Some(entry),
+                is_settled || roster.entries().get(member) >= Some(entry),
                 "a roster forgot {member}"
             );
         }
@@ -286,9 +298,20 @@ fn reign(charter: &Charter) -> Reign {
 fn without_bill(ledger: &Ledger) -> Ledger {
     let mut ledger = ledger.clone();
     (
-        ledger.row.time,
-        ledger.row.gauges.as_of,
-        ledger.row.gauges.seq,
+        ledger.row.statement.time,
+        ledger.row.statement.as_of,
+        ledger.row.seq,
     ) = Default::default();
     ledger
+}
+
+/// What `stored` would show as minted, had it only cleared what `next` has.
+fn minted_once_cleared(stored: &Row, next: &Row) -> Gpus {
+    let cleared = &next.account.entries().cleared;
+    let taken = stored
+        .account
+        .taken()
+        .iter()
+        .filter(|(from, _)| cleared.include(from));
+    stored.account.minted() + taken.map(|(_, gpus)| gpus).sum()
 }

@@ -50,7 +50,7 @@ impl World {
                 .is_some_and(|it| it.roster.is_retired(&donor.key))
         };
         let donors = self.oracle.rows.values().filter(|donor| !is_retired(donor));
-        ledger.row.share() + donors.map(|donor| ledger.row.due_from(donor)).sum()
+        ledger.row.account.share() + donors.map(|donor| ledger.row.due_from(donor)).sum()
     }
 
     /// The ledger that a cluster may carry on.
@@ -90,7 +90,7 @@ impl World {
             overdrafts += self.claimed(at).above(share);
             if let Some(charter) = ledger
                 .and_then(Ledger::held_charter)
-                .filter(|charter| charter.counted)
+                .filter(|charter| charter.recounted)
             {
                 accounted_for = accounted_for.min(charter.circulation);
             }

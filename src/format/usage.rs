@@ -1,0 +1,182 @@
+//! The entries of a `GpuUsage`. They are for people to read, and are also read back after a restart,
+//! which is how the bill of a site that is gone lives on.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+
+use crate::api::{FoldedUsage, GpuUsageStatus, QueueUsage, SiteUsage, parse_quantity};
+use crate::protocol::{
+    Backlog, Bill, Epoch, GpuTime, Gpus, Hasher, Member, News, PnCounter, QuotaName, Row, RowKey,
+    Second, Snapshot, Statement, Sum,
+};
+
+/// One for each row and each sum, by site, cluster and epoch.
+pub fn entries(quota: &QuotaName, snapshot: &Snapshot) -> Vec<SiteUsage> {
+    let mut entries = Vec::new();
+    for sum in snapshot.table.sums() {
+        entries.push(SiteUsage {
+            settled: true,
+            ..retired_entry(quota, &sum.to_row())
+        });
+    }
+    for row in snapshot.table.rows() {
+        entries.push(if snapshot.is_retired(&row.key) {
+            retired_entry(quota, row)
+        } else {
+            current_entry(quota, row, snapshot)
+        });
+    }
+    entries.sort_by(|one, other| {
+        (&one.name, &one.cluster_id, one.epoch).cmp(&(&other.name, &other.cluster_id, other.epoch))
+    });
+    entries
+}
+
+/// The rows and sums that `status` vouches for.
+pub fn recall(quota: &QuotaName, status: &GpuUsageStatus) -> News {
+    let mut news = News::default();
+    for entry in &status.sites {
+        let Some(row) = read_entry(entry) else {
+            continue;
+        };
+        if checksum(quota, &row) != entry.checksum {
+            continue;
+        }
+        if entry.settled && entry.retired {
+            news.sums.push(Arc::new(Sum::of(&row)));
+        } else {
+            news.rows.push(Arc::new(row));
+        }
+    }
+    news
+}
+
+/// As a recalled row. Its checksum is not checked.
+pub fn read_entry(entry: &SiteUsage) -> Option<Row> {
+    let amount = |text: &str| parse_quantity(text).ok();
+    let member = Member {
+        site: entry.name.as_str().into(),
+        cluster: entry.cluster_id.as_str().into(),
+    };
+    let key = RowKey {
+        member,
+        epoch: Epoch(entry.epoch.cast_unsigned()),
+    };
+    let pods = PnCounter {
+        started: amount(&entry.started)?,
+        ended: amount(&entry.ended)?,
+    };
+    let mut time = Bill::default();
+    if let Some(FoldedUsage {
+        through,
+        milli_gpu_seconds,
+    }) = &entry.earlier
+    {
+        time = Bill::folded_at(Some((
+            through.parse().ok()?,
+            GpuTime::from_milli(*milli_gpu_seconds),
+        )));
+    }
+    for (month, milli) in &entry.milli_gpu_seconds {
+        time.raise(month.parse().ok()?, GpuTime::from_milli(*milli));
+    }
+    let statement = Statement {
+        time,
+        as_of: entry.as_of.0.as_second(),
+        running: amount(entry.running.as_deref().unwrap_or("0"))?,
+    };
+    Some(Row::recalled_from(
+        key,
+        pods,
+        amount(&entry.reserved)?,
+        amount(&entry.share)?,
+        statement,
+    ))
+}
+
+/// A retired row's share is void, or has been minted again elsewhere.
+fn retired_entry(quota: &QuotaName, row: &Row) -> SiteUsage {
+    let (account, bill) = (&row.account, &row.statement.time);
+    SiteUsage {
+        name: row.key.site().to_string(),
+        cluster_id: row.key.member.cluster.to_string(),
+        epoch: row.key.epoch.0.cast_signed(),
+        retired: true,
+        settled: false,
+        silent: false,
+        started: account.started().to_string(),
+        ended: account.ended().to_string(),
+        in_use: account.in_use().to_string(),
+        reserved: account.reserved().to_string(),
+        running: None,
+        min: None,
+        queue: None,
+        share: Gpus::ZERO.to_string(),
+        overdraft: Gpus::ZERO.to_string(),
+        gpu_seconds: bill.total().units(),
+        milli_gpu_seconds: bill
+            .iter()
+            .map(|(month, time)| (month.to_string(), time.milli()))
+            .collect(),
+        earlier: bill.folded().map(|(month, time)| FoldedUsage {
+            through: month.to_string(),
+            milli_gpu_seconds: time.milli(),
+        }),
+        as_of: time(row.statement.as_of),
+        checksum: checksum(quota, row),
+    }
+}
+
+fn current_entry(quota: &QuotaName, row: &Row, snapshot: &Snapshot) -> SiteUsage {
+    let if_any = |gpus: Gpus| gpus.is_positive().then(|| gpus.to_string());
+    SiteUsage {
+        retired: false,
+        silent: !snapshot.reaches(&row.key.member),
+        running: if_any(row.statement.running),
+        min: if_any(row.demand.min_share()),
+        queue: queue(row, snapshot),
+        share: row.account.share().max(Gpus::ZERO).to_string(),
+        overdraft: row.account.overdraft().to_string(),
+        ..retired_entry(quota, row)
+    }
+}
+
+fn queue(row: &Row, snapshot: &Snapshot) -> Option<QueueUsage> {
+    let Backlog {
+        pods,
+        gpus,
+        since_millis,
+    } = row.demand.backlog;
+    if pods == 0 {
+        return None;
+    }
+    let queued = snapshot.bids(row).iter().filter(|bid| bid.queued);
+    Some(QueueUsage {
+        pods: pods.into(),
+        gpus: gpus.to_string(),
+        since: time(since_millis / 1000),
+        next: queued.map(|bid| bid.gpus.to_string()).collect(),
+    })
+}
+
+fn time(second: Second) -> Time {
+    Time(Timestamp::from_second(second).unwrap_or_default())
+}
+
+/// Covers what would spread to other sites for good: the key and the counters.
+fn checksum(quota: &QuotaName, row: &Row) -> String {
+    let bill = &row.statement.time;
+    let mut hash = Hasher::default();
+    hash.text(quota.as_str()).key(&row.key);
+    hash.gpus(row.account.started()).gpus(row.account.ended());
+    for (month, time) in bill
+        .iter()
+        .map(|(month, time)| (*month, time))
+        .chain(bill.folded())
+    {
+        hash.signed(month.ordinal()).signed(time.milli());
+    }
+    format!("{:08x}", hash.finish().0 as u32)
+}

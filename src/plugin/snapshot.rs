@@ -1,0 +1,105 @@
+//! What the controller knows, as far as the objects that it writes tell it. The plugin judges from
+//! this with the webhook's own code, and needs no right to create a pod.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::api::{GpuSite, GpuUsageStatus, SiteUsage, parse_quantity};
+use crate::format::usage::read_entry;
+use crate::protocol::{
+    Account, Bid, Config, Contact, Entries, Instant, Ledger, News, Now, Policy, Rank, Row,
+    Snapshot, Table,
+};
+
+pub fn snapshot_of(
+    ledger: Arc<Ledger>,
+    usage: &GpuUsageStatus,
+    config: Config,
+    sites: &[GpuSite],
+    now: Now,
+) -> Snapshot {
+    let mut ledger = Arc::unwrap_or_clone(ledger);
+    ledger.row.account = without_moves(&ledger.row.account);
+    let mut rows = vec![Arc::new(ledger.row.clone())];
+    let mut contact = Contact::default();
+    for entry in &usage.sites {
+        let Some(row) = stand_in(entry).filter(|row| row.key != ledger.row.key) else {
+            continue;
+        };
+        let member = row.key.member.clone();
+        if entry.silent {
+            if let Some(at) = last_heard(entry, sites, now) {
+                contact.silent_since.insert(member, Some(at));
+            }
+        } else if !entry.retired {
+            contact.silent_since.insert(member, None);
+        }
+        rows.push(Arc::new(row));
+    }
+    let mut table = Table::default();
+    table.merge(&News {
+        rows,
+        charter: ledger.charter.clone(),
+        sums: Vec::new(),
+    });
+    Snapshot {
+        member: ledger.row.key.member.clone(),
+        config,
+        contact: Arc::new(contact),
+        table,
+        ledger: Some(Arc::new(ledger)),
+        has_twin: false,
+    }
+}
+
+fn last_heard(entry: &SiteUsage, sites: &[GpuSite], now: Now) -> Option<Instant> {
+    let site = sites
+        .iter()
+        .find(|site| site.metadata.name.as_ref() == Some(&entry.name))?;
+    let heard_at = site.status.as_ref()?.last_heard.as_ref()?.0.as_second();
+    let silence = now.second().saturating_sub(heard_at).max(0).unsigned_abs();
+    Some(Instant(
+        now.mono.0.saturating_sub(Duration::from_secs(silence)),
+    ))
+}
+
+/// A row with the entry's share, use and queue.
+fn stand_in(entry: &SiteUsage) -> Option<Row> {
+    let mut row = read_entry(entry)?;
+    row.seq = 1;
+    row.account = without_moves(&row.account);
+    let min = parse_quantity(entry.min.as_deref().unwrap_or("0")).ok()?;
+    row.demand.policy = Some(Policy {
+        min,
+        ..Policy::default()
+    });
+    if let Some(queue) = &entry.queue {
+        let rank = Rank::by_age(queue.since.0.as_millisecond());
+        for gpus in queue
+            .next
+            .iter()
+            .filter_map(|gpus| parse_quantity(gpus).ok())
+        {
+            row.demand.bids.push(Bid {
+                rank,
+                gpus,
+                queued: true,
+            });
+        }
+    }
+    Some(row)
+}
+
+/// The same share as one figure. A `GpuUsage` keeps no moves, so any that stayed in one account
+/// would seem to be in flight.
+fn without_moves(account: &Account) -> Account {
+    let entries = Entries {
+        pods: account.entries().pods,
+        reserved: account.reserved(),
+        minted: account.share(),
+        echo: account.echo().cloned(),
+        waited: account.has_waited(),
+        ..Entries::default()
+    };
+    entries.into()
+}

@@ -1,0 +1,158 @@
+//! The GPU time of one accountant's shift.
+//!
+//! All running GPUs are billed together, up to one moment that moves with the clock. News of a pod
+//! comes a little late, so a start adds the time between it and that moment, and an end takes it off.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::protocol::{GpuTime, Gpus, Handover, Month, Now, Row, Second, Statement};
+
+/// A wall clock that moves this far against the monotonic one has been set.
+const CLOCK_STEP: i64 = 2;
+/// How far a checkpoint may be from where it should be, for a slow write or for clocks that differ a little.
+const CHECKPOINT_SLACK: i64 = 10;
+
+#[derive(Debug)]
+pub(super) struct Billing {
+    months: BTreeMap<Month, GpuTime>,
+    running: Gpus,
+    billed_to: Second,
+    /// Earlier shifts have billed up to here, so nothing before it is billed again.
+    floor: Second,
+    /// What the row showed as running, and as reserved, when the shift began.
+    was_running: Gpus,
+    was_reserved: Gpus,
+    /// The wall clock less the monotonic one, in milliseconds, when last read.
+    clock_offset: Option<i64>,
+    /// By how many seconds the wall clock has been set in this shift, forward less back.
+    stepped: i64,
+}
+
+impl Billing {
+    pub fn new(row: &Row) -> Self {
+        let statement = &row.statement;
+        Self {
+            months: statement
+                .time
+                .iter()
+                .map(|(month, time)| (*month, time))
+                .collect(),
+            running: Gpus::ZERO,
+            billed_to: statement.as_of,
+            floor: statement.as_of,
+            was_running: statement.running,
+            was_reserved: row.account.reserved(),
+            clock_offset: None,
+            stepped: 0,
+        }
+    }
+
+    pub fn running(&self) -> Gpus {
+        self.running
+    }
+
+    pub fn billed_to(&self) -> Second {
+        self.billed_to
+    }
+
+    /// Moves its times along with a clock that has been set, so that only time that really passes is
+    /// billed. Returns by how much.
+    ///
+    /// Until this shift has billed anything, its times are an earlier shift's, by a clock that may
+    /// have been right. Those stay.
+    pub fn follow_clock(&mut self, now: Now, has_begun: bool) -> Option<i64> {
+        let mono_millis = i64::try_from(now.mono.0.as_millis()).unwrap_or(i64::MAX);
+        let offset = now.unix_millis.saturating_sub(mono_millis);
+        let before = self.clock_offset.replace(offset)?;
+        let step = offset.saturating_sub(before) / 1000;
+        let is_own_time = has_begun && self.billed_to <= now.second() - step + 1;
+        if step.abs() < CLOCK_STEP || !is_own_time {
+            return None;
+        }
+        for time in [&mut self.billed_to, &mut self.floor, &mut self.stepped] {
+            *time = time.saturating_add(step);
+        }
+        Some(step)
+    }
+
+    /// Moves the point from which this shift bills, before its first census.
+    ///
+    /// The last checkpoint of an idle quota can be months old. A pod that the first census shows may
+    /// have run for all that time outside the quota, and joined it only while no accountant watched.
+    /// But every change of what runs is stored at once. So until the last accountant stopped, just
+    /// what the row shows was running: that is billed here, and the census bills only the time since.
+    pub fn take_over(&mut self, handover: Handover, checkpoint_interval: Duration, now: Second) {
+        if let Some(until) = handover.counted_until
+            && (self.floor..=now).contains(&until)
+        {
+            // One that had pods and wrote no checkpoints was not counting. Release 0.1.0 does not say so.
+            let had_pods = (self.was_running + self.was_reserved).is_positive();
+            let longest_gap = checkpoint_interval.as_secs().cast_signed() + CHECKPOINT_SLACK;
+            if !had_pods || until.saturating_sub(self.floor) <= longest_gap {
+                self.charge(self.was_running, self.floor, until);
+                self.begin_at(until);
+            }
+        }
+        // A checkpoint by a clock that was ahead would stop the bill until that time came.
+        let clock_is_right = handover
+            .clock_error
+            .is_some_and(|error| error <= CHECKPOINT_SLACK.unsigned_abs());
+        if clock_is_right && self.floor > now + CHECKPOINT_SLACK {
+            self.begin_at(now);
+        }
+    }
+
+    /// Never goes back, so a clock that does bills nothing twice.
+    pub fn advance(&mut self, now: Second) {
+        if now > self.billed_to {
+            self.charge(self.running, self.billed_to, now);
+            self.billed_to = now;
+        }
+    }
+
+    /// Bills `gpus` from `since` on. Returns from when it did.
+    pub fn start(&mut self, gpus: Gpus, since: Second) -> Second {
+        let from = since.max(self.floor).min(self.billed_to);
+        self.running += gpus;
+        self.charge(gpus, from, self.billed_to);
+        from
+    }
+
+    pub fn stop(&mut self, gpus: Gpus, at: Second) {
+        self.running -= gpus;
+        self.charge(Gpus::ZERO - gpus, at, self.billed_to);
+    }
+
+    /// When a pod ended that says that it did `at`. The API server's times all lie long ago by a
+    /// clock that has been set forward, so the pod is then taken to have run until it was last watched.
+    pub fn believable_end(&self, at: Second, last_watched: Second) -> Second {
+        if self.stepped > 0 {
+            at.max(last_watched)
+        } else {
+            at
+        }
+    }
+
+    pub fn write_to(&self, statement: &mut Statement) {
+        statement
+            .time
+            .extend(self.months.iter().map(|(month, time)| (*month, *time)));
+        statement.time.fold();
+        // If the clock was set back, the next accountant's may not have been, and would bill that time again.
+        statement.as_of = self.billed_to - self.stepped.min(0);
+    }
+
+    fn begin_at(&mut self, second: Second) {
+        self.floor = second;
+        self.billed_to = second;
+    }
+
+    fn charge(&mut self, gpus: Gpus, from: Second, to: Second) {
+        if gpus != Gpus::ZERO {
+            for (month, seconds) in Month::split(from, to) {
+                *self.months.entry(month).or_default() += gpus.during(seconds);
+            }
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! Two writers that undo each other's work, and how they are slowed down.
+//!
+//! Replicas that were started with different flags each replace the other's epoch or configuration
+//! stamp, until their rollout ends. Worse is a **twin**: a second cluster with this one's name and
+//! ID, such as a restored snapshot beside its original. Each hears the other's later epoch, takes
+//! its own ledger for outdated, and begins a later one still. Neither can know which is the true
+//! one, so both go on, ever more slowly, and say why.
+
+use std::time::Duration;
+
+use crate::protocol::base::time::Alarm;
+use crate::protocol::{Digest, Epoch, Instant};
+
+/// The least time between two epochs of one replica, and between two stamps of one configuration.
+const PAUSE: Duration = Duration::from_secs(1);
+/// The wait for a new epoch after being overtaken once, twice, and so on. Once is no twin: a ledger
+/// that was rolled back to an earlier epoch is overtaken too.
+const TWIN_PAUSES: [Duration; 4] = [
+    Duration::ZERO,
+    Duration::from_secs(10),
+    Duration::from_secs(30),
+    Duration::from_secs(60),
+];
+/// A twin that still ran would have overtaken this site again by now.
+const TWIN_GONE_AFTER: Duration = Duration::from_secs(150);
+
+#[derive(Default)]
+pub(super) struct Disputes {
+    began_epoch_at: Option<Instant>,
+    stamped: Option<Stamped>,
+    overtaken: Option<Overtaken>,
+}
+
+struct Stamped {
+    digest: Digest,
+    at: Instant,
+}
+
+/// The last time that the stored ledger proved older than another of this same cluster.
+struct Overtaken {
+    epoch: Epoch,
+    at: Instant,
+    /// How often that had happened just before.
+    repeats: usize,
+}
+
+impl Disputes {
+    pub fn note_new_epoch(&mut self, now: Instant) {
+        self.began_epoch_at = Some(now);
+    }
+
+    pub fn note_stamp(&mut self, digest: Digest, now: Instant) {
+        self.stamped = Some(Stamped { digest, at: now });
+    }
+
+    pub fn note_overtaken(&mut self, epoch: Epoch, now: Instant) {
+        let repeats = match &self.overtaken {
+            Some(last) if last.epoch == epoch => return,
+            Some(last) => last.repeats + 1,
+            None => 0,
+        };
+        self.overtaken = Some(Overtaken {
+            epoch,
+            at: now,
+            repeats,
+        });
+    }
+
+    pub fn expire(&mut self, alarm: &mut Alarm) {
+        self.overtaken
+            .take_if(|last| alarm.has_passed_or_wake(last.at + TWIN_GONE_AFTER));
+    }
+
+    pub fn has_twin(&self) -> bool {
+        self.overtaken.as_ref().is_some_and(|last| last.repeats > 0)
+    }
+
+    pub fn may_begin_epoch(&self, alarm: &mut Alarm) -> bool {
+        let after_own = self.began_epoch_at.map(|at| at + PAUSE);
+        let after_twin = self
+            .overtaken
+            .as_ref()
+            .map(|last| last.at + TWIN_PAUSES[last.repeats.min(TWIN_PAUSES.len() - 1)]);
+        after_own
+            .max(after_twin)
+            .is_none_or(|at| alarm.has_passed_or_wake(at))
+    }
+
+    pub fn may_stamp(&self, digest: Digest, alarm: &mut Alarm) -> bool {
+        match &self.stamped {
+            Some(last) if last.digest == digest => alarm.has_passed_or_wake(last.at + PAUSE),
+            _ => true,
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! A statement: the GPU time that one site has used of one quota. No pod waits for it, and it
+//! outlives the account beside it.
+
+use std::collections::BTreeMap;
+
+use crate::protocol::{Digest, GpuTime, Gpus, Hasher, Month, PnCounter, Row, RowKey, Second};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Statement {
+    pub time: Bill,
+    /// GPU time is billed up to here.
+    pub as_of: Second,
+    /// The part of the GPUs in use that is bound to nodes, and so is being billed.
+    pub running: Gpus,
+}
+
+/// GPU time by month. Old months are folded into one figure, so a bill does not grow with age.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Bill {
+    /// The sum of every month up to and including this one. The later fold wins a merge.
+    folded: Option<(Month, GpuTime)>,
+    /// Only months after the fold, and never a zero.
+    months: BTreeMap<Month, GpuTime>,
+}
+
+/// All that is kept of a site's settled epochs. The home writes it, and it replaces their rows.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Sum {
+    /// It stands for this row, and for every row of the same site with an earlier epoch.
+    pub last: RowKey,
+    pub pods: PnCounter,
+    pub time: Bill,
+    /// When the last of them stopped billing.
+    pub as_of: Second,
+}
+
+impl Bill {
+    /// How many months with use a bill keeps apart.
+    pub const MONTHS_KEPT: usize = 25;
+
+    pub fn folded_at(folded: Option<(Month, GpuTime)>) -> Self {
+        Self {
+            folded,
+            months: BTreeMap::new(),
+        }
+    }
+
+    pub fn folded(&self) -> Option<(Month, GpuTime)> {
+        self.folded
+    }
+
+    pub fn get(&self, month: Month) -> GpuTime {
+        self.months.get(&month).copied().unwrap_or_default()
+    }
+
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&Month, GpuTime)> {
+        self.months.iter().map(|(month, time)| (month, *time))
+    }
+
+    pub fn total(&self) -> GpuTime {
+        self.folded_time() + self.months.values().copied().sum()
+    }
+
+    pub fn raise(&mut self, month: Month, to: GpuTime) {
+        if !self.holds(month, to) {
+            self.months.insert(month, to);
+        }
+    }
+
+    /// For the bill's writer alone, which knows that each month's figure is its last.
+    pub fn fold(&mut self) {
+        while self.months.len() > Self::MONTHS_KEPT
+            && let Some((month, time)) = self.months.pop_first()
+        {
+            self.folded = Some((month, time + self.folded_time()));
+        }
+    }
+
+    /// Joins another copy of the same bill.
+    pub fn merge(&mut self, other: &Self) {
+        self.folded = self.folded.max(other.folded);
+        if let Some((last, _)) = self.folded {
+            self.months.retain(|month, _| *month > last);
+        }
+        for (month, time) in other.iter() {
+            self.raise(*month, time);
+        }
+    }
+
+    /// Whether merging `other` would change nothing.
+    pub fn covers(&self, other: &Self) -> bool {
+        self.folded >= other.folded && other.iter().all(|(month, time)| self.holds(*month, time))
+    }
+
+    /// Adds a bill for other pods. A month that either has folded is folded in the result.
+    pub fn add(&mut self, other: &Self) {
+        for (month, time) in other.iter() {
+            *self.months.entry(*month).or_default() += time;
+        }
+        if let Some((last, _)) = self.folded.max(other.folded) {
+            let old = self.months.extract_if(..=last, |_, _| true);
+            let old: GpuTime = old.map(|(_, time)| time).sum();
+            self.folded = Some((last, old + self.folded_time() + other.folded_time()));
+        }
+        self.fold();
+    }
+
+    /// Part of a row's digest, and so of the wire format.
+    pub(super) fn feed(&self, hash: &mut Hasher) {
+        for (month, time) in self.iter() {
+            hash.signed(month.ordinal()).signed(time.milli());
+        }
+        if let Some((month, time)) = self.folded {
+            hash.text("folded")
+                .signed(month.ordinal())
+                .signed(time.milli());
+        }
+    }
+
+    fn folded_time(&self) -> GpuTime {
+        self.folded.map_or(GpuTime::ZERO, |(_, time)| time)
+    }
+
+    fn holds(&self, month: Month, time: GpuTime) -> bool {
+        time <= self.get(month) || self.folded.is_some_and(|(last, _)| month <= last)
+    }
+}
+
+impl Extend<(Month, GpuTime)> for Bill {
+    fn extend<I: IntoIterator<Item = (Month, GpuTime)>>(&mut self, months: I) {
+        for (month, time) in months {
+            self.raise(month, time);
+        }
+    }
+}
+
+impl FromIterator<(Month, GpuTime)> for Bill {
+    fn from_iter<I: IntoIterator<Item = (Month, GpuTime)>>(months: I) -> Self {
+        let mut bill = Self::default();
+        bill.extend(months);
+        bill
+    }
+}
+
+impl Sum {
+    /// The sum of one row.
+    pub fn of(row: &Row) -> Self {
+        Self {
+            last: row.key.clone(),
+            pods: row.account.entries().pods,
+            time: row.statement.time.clone(),
+            as_of: row.statement.as_of,
+        }
+    }
+
+    /// Adds a row of a later epoch.
+    pub fn add(&mut self, row: &Row) {
+        self.last = row.key.clone();
+        self.pods.started += row.account.started();
+        self.pods.ended += row.account.ended();
+        self.time.add(&row.statement.time);
+        self.as_of = self.as_of.max(row.statement.as_of);
+    }
+
+    /// As one row with no share, which is how a `GpuUsage` lists it.
+    pub fn to_row(&self) -> Row {
+        let statement = Statement {
+            time: self.time.clone(),
+            as_of: self.as_of,
+            running: Gpus::ZERO,
+        };
+        Row::recalled_from(
+            self.last.clone(),
+            self.pods,
+            Gpus::ZERO,
+            Gpus::ZERO,
+            statement,
+        )
+    }
+
+    /// Of two sums for one site, the one that goes further wins. Two homes can each have written
+    /// one that goes as far, and then the larger does.
+    pub fn outranks(&self, other: &Self) -> bool {
+        let order = |sum: &Self| (sum.last.epoch, sum.time.total(), sum.digest());
+        order(self) > order(other)
+    }
+
+    /// Part of the wire format.
+    pub fn digest(&self) -> Digest {
+        let mut hash = Hasher::default();
+        hash.text("sum").key(&self.last).signed(self.as_of);
+        hash.gpus(self.pods.started).gpus(self.pods.ended);
+        self.time.feed(&mut hash);
+        hash.finish()
+    }
+}

@@ -1,0 +1,219 @@
+//! The receiver's side of a move: what to want, from whom, and taking what was given.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::protocol::base::time::Alarm;
+use crate::protocol::records::row::Move;
+use crate::protocol::share::contest::Contest;
+use crate::protocol::share::pool::{Pool, Seat};
+use crate::protocol::share::resting;
+use crate::protocol::{Gpus, Instant, Roster, Row, RowKey, Table, Urgency, Want};
+
+/// How long a site is below its resting share before it asks, so that a burst of pods ends first.
+const DRIFT_DELAY: Duration = Duration::from_secs(1);
+/// How long a donor has to answer before another is asked in its place.
+const PATIENCE: Duration = Duration::from_millis(500);
+/// A queued pod keeps idle share from others while it waits for a donor. One that has not answered
+/// in this time is passed over for `PASSED_OVER_FOR`: the queue goes on as if it had no share.
+const LAST_PATIENCE: Duration = Duration::from_secs(10);
+const PASSED_OVER_FOR: Duration = Duration::from_secs(20);
+
+/// Takes every gift that `table` shows.
+pub(in crate::protocol) fn take_gifts(own: &mut Row, roster: &Roster, table: &Table) {
+    let mut donors = Vec::new();
+    for Move { from, to } in table.in_flight(own) {
+        if *to == own.key
+            && let Some(donor) = table.row(from)
+        {
+            donors.push(donor);
+        }
+    }
+    for donor in donors {
+        own.account.take(&own.key, donor, roster);
+    }
+}
+
+/// Decides what this site wants, and from whom.
+#[derive(Debug, Default)]
+pub(in crate::protocol) struct Borrower {
+    below_target_since: Option<Instant>,
+    /// The donors that owe an answer.
+    asked: BTreeMap<RowKey, Asked>,
+    /// Those that the last want for pods named, and since when every want has.
+    awaited: BTreeMap<RowKey, Instant>,
+    /// Until when.
+    passed_over: BTreeMap<RowKey, Instant>,
+}
+
+#[derive(Debug)]
+struct Asked {
+    at: Instant,
+    /// What had been taken from it by then. Any more is an answer.
+    taken: Gpus,
+}
+
+/// A possible donor. The least is asked first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Candidate<'a> {
+    is_slow: bool,
+    is_new: bool,
+    spare: Reverse<Gpus>,
+    key: &'a RowKey,
+}
+
+impl Borrower {
+    /// The site's most urgent need. Lesser ones get their turn when it is met.
+    pub fn want(
+        &mut self,
+        pool: &Pool<'_>,
+        contest: &Contest,
+        debt: Gpus,
+        alarm: &mut Alarm,
+    ) -> Option<Want> {
+        let own = pool.own();
+        let is_overdrawn = own.row.account.overdraft().is_positive();
+        let for_min = own.policy().min.above(own.share);
+        let won = contest.won[Seat::OWN];
+        let for_pods = (own.row.account.held() + won).above(own.share);
+        let drifting_since = self.below_target_since.take();
+
+        let want = if debt.is_positive() {
+            let spare = |seat| pool.sites[seat].free();
+            Some(self.ask(pool, Urgency::Debt, debt, spare, alarm))
+        } else if for_min.is_positive() && !is_overdrawn {
+            let spare = |seat| pool.sites[seat].lendable();
+            Some(self.ask(pool, Urgency::Min, for_min, spare, alarm))
+        } else if won.is_positive() && for_pods.is_positive() {
+            let spare = |seat| contest.spare(pool, seat);
+            Some(self.ask(pool, Urgency::Pods, for_pods, spare, alarm))
+        } else if contest.is_quiet(pool) && !is_overdrawn {
+            self.drift(pool, drifting_since, alarm)
+        } else {
+            None
+        };
+        self.await_answers(want.as_ref(), alarm);
+        want
+    }
+
+    /// Passes over the donors whose time is up, and gives another chance to those whose turn it is.
+    pub fn review_donors(&mut self, alarm: &mut Alarm) {
+        self.passed_over
+            .retain(|_, until| !alarm.has_passed_or_wake(*until));
+        let until = alarm.now.mono + PASSED_OVER_FOR;
+        for (donor, since) in &self.awaited {
+            if !self.passed_over.contains_key(donor)
+                && alarm.has_passed_or_wake(*since + LAST_PATIENCE)
+            {
+                self.passed_over.insert(donor.clone(), until);
+                alarm.wake_at(until);
+            }
+        }
+        self.awaited
+            .retain(|donor, _| !self.passed_over.contains_key(donor));
+    }
+
+    /// For a plan in which this replica does not say what the site wants.
+    pub fn stand_down(&mut self) {
+        self.awaited.clear();
+    }
+
+    pub fn is_passed_over(&self, donor: &RowKey) -> bool {
+        self.passed_over.contains_key(donor)
+    }
+
+    fn await_answers(&mut self, want: Option<&Want>, alarm: &mut Alarm) {
+        let before = std::mem::take(&mut self.awaited);
+        let Some(want) = want else {
+            self.asked.clear();
+            return;
+        };
+        if want.urgency != Urgency::Pods {
+            return;
+        }
+        for donor in want.asks.keys() {
+            // An answer begins a new wait, with a new entry in `asked`.
+            let last_answer = self.asked.get(donor).map(|asked| asked.at);
+            let since = before.get(donor).copied().unwrap_or(alarm.now.mono);
+            let since = since.max(last_answer.unwrap_or_default());
+            alarm.wake_at(since + LAST_PATIENCE);
+            self.awaited.insert(donor.clone(), since);
+        }
+    }
+
+    fn drift(
+        &mut self,
+        pool: &Pool<'_>,
+        since: Option<Instant>,
+        alarm: &mut Alarm,
+    ) -> Option<Want> {
+        let targets = resting::targets(pool);
+        let gap = resting::gap(pool, &targets, Seat::OWN);
+        if !gap.is_positive() {
+            return None;
+        }
+        let since = since.unwrap_or(alarm.now.mono);
+        self.below_target_since = Some(since);
+        if !alarm.has_passed_or_wake(since + DRIFT_DELAY) {
+            return None;
+        }
+        let spare = |seat| pool.sites[seat].share.above(targets[seat]);
+        Some(self.ask(pool, Urgency::Rest, gap, spare, alarm))
+    }
+
+    /// Asks few donors: those already asked, then the richest, and last those slow to answer.
+    fn ask(
+        &mut self,
+        pool: &Pool<'_>,
+        urgency: Urgency,
+        gpus: Gpus,
+        spare: impl Fn(Seat) -> Gpus,
+        alarm: &mut Alarm,
+    ) -> Want {
+        let taken = pool.own().row.account.taken();
+        self.asked
+            .retain(|donor, asked| taken.get(donor) == asked.taken);
+        let mut candidates = Vec::new();
+        for (seat, site) in pool.others() {
+            if spare(seat).is_positive() {
+                let asked = self.asked.get(&site.row.key);
+                candidates.push(Candidate {
+                    is_slow: asked
+                        .is_some_and(|asked| alarm.has_passed_or_wake(asked.at + PATIENCE)),
+                    is_new: asked.is_none(),
+                    spare: Reverse(spare(seat)),
+                    key: &site.row.key,
+                });
+            }
+        }
+        candidates.sort();
+
+        let mut want = Want {
+            urgency,
+            total: taken.total() + gpus,
+            asks: BTreeMap::new(),
+        };
+        let mut missing = gpus;
+        for Candidate {
+            spare: Reverse(spare),
+            key,
+            ..
+        } in candidates
+        {
+            if !missing.is_positive() {
+                break;
+            }
+            let part = spare.min(missing);
+            missing -= part;
+            want.asks.insert(key.clone(), taken.get(key) + part);
+            let first_ask = Asked {
+                at: alarm.now.mono,
+                taken: taken.get(key),
+            };
+            let asked = self.asked.entry(key.clone()).or_insert(first_ask);
+            alarm.wake_at(asked.at + PATIENCE);
+        }
+        want
+    }
+}
