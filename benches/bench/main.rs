@@ -12,7 +12,7 @@ mod traffic;
 
 use std::fmt::Display;
 
-const SECTIONS: [&str; 10] = [
+const SECTIONS: [&str; 11] = [
     "admission",
     "floor",
     "borrow",
@@ -22,6 +22,7 @@ const SECTIONS: [&str; 10] = [
     "quotas",
     "pods",
     "traffic",
+    "simulate",
     "refusals",
 ];
 
@@ -73,6 +74,7 @@ async fn main() {
             "quotas" => scale::quotas().await,
             "pods" => scale::pods().await,
             "traffic" => traffic::run(),
+            "simulate" => refusals::time_to_simulate(),
             _ => refusals::run(),
         }
     }

@@ -25,14 +25,7 @@ pub struct Case {
 }
 
 pub fn run() {
-    let Ok(path) = std::env::var("TRACE") else {
-        return println!(
-            "not run: give TRACE=openb_pod_list_default.csv, as docs/performance.md says"
-        );
-    };
-    let bytes = std::fs::read(&path).unwrap_or_else(|error| panic!("cannot read {path}: {error}"));
-    let trace = Trace::read(&bytes, Hints::default())
-        .unwrap_or_else(|error| panic!("cannot read {path}: {error}"));
+    let Some(trace) = trace() else { return };
     let seeds = std::env::var("SEEDS").unwrap_or_else(|_| "101".to_owned());
     let seeds: Vec<u64> = seeds
         .split(',')
@@ -96,4 +89,35 @@ pub fn run() {
     if let Ok(path) = std::env::var("PLOT") {
         std::fs::write(path, plot::draw(&cases)).expect("a place for the plot");
     }
+}
+
+/// How the time of `simulate` grows with the fleet, when each site is cut off a tenth of the time.
+pub fn time_to_simulate() {
+    let Some(trace) = trace() else { return };
+    let [small, large] = [20, 200].map(|sites| {
+        let mut scenario = Scenario::dealt(trace.jobs.clone(), sites, Spread::Uniform, 101);
+        scenario.add_random_outages(0.1, 101);
+        let began = std::time::Instant::now();
+        for policy in Policy::ALL {
+            replay(&scenario, Gpus::whole(64), policy, drop);
+        }
+        began.elapsed().as_secs_f64()
+    });
+    report(
+        "simulate with outages, 200 sites",
+        format!("{large:.1} s = {:.1}x", large / small),
+        format!("20 sites: {small:.2} s"),
+    );
+}
+
+fn trace() -> Option<Trace> {
+    let Ok(path) = std::env::var("TRACE") else {
+        println!("not run: give TRACE=openb_pod_list_default.csv, as docs/performance.md says");
+        return None;
+    };
+    let bytes = std::fs::read(&path).unwrap_or_else(|error| panic!("cannot read {path}: {error}"));
+    Some(
+        Trace::read(&bytes, Hints::default())
+            .unwrap_or_else(|error| panic!("cannot read {path}: {error}")),
+    )
 }

@@ -48,4 +48,5 @@ pub use records::row::{Change, Row};
 pub use records::statement::{Bill, Statement, Sum};
 pub use records::table::{News, Table};
 pub use share::rank::Rank;
+pub use share::resting::below_resting_target;
 pub use snapshot::Snapshot;

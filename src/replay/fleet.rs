@@ -6,21 +6,31 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Millis;
+use super::network::{Concerned, Network};
 use crate::protocol::{
     Census, Config, Contact, Effect, Entrant, Event, Found, Gpus, Instant, Ledger, Life, Machine,
     Member, News, Now, Pod, PodUid, Rank, ReplicaId, Request, Settings, Snapshot, Ticket, Verdict,
+    below_resting_target,
 };
 
 pub struct Fleet {
     sites: Vec<Site>,
-    /// Sites that run elsewhere, and are always in contact.
-    outsiders: Vec<Member>,
+    /// Each site's place in `sites`.
+    places: BTreeMap<Member, usize>,
     settings: Settings,
+    network: Network,
+    /// Whom a connected site reaches. It takes in the outsiders: sites that run elsewhere.
+    contact: Contact,
+    /// A copy of that for the machines, if it is up to date.
+    shared_contact: Option<Arc<Contact>>,
+    contact_version: u64,
+    /// Whether a row or a link has changed since the resting targets were last looked at.
+    targets_may_have_moved: bool,
     began: Millis,
     now: Millis,
     /// Keeps apart the readings of the monotonic clock within one millisecond.
     steps: u64,
-    /// Sites that have had an event since they were last polled.
+    /// Sites that are to be polled.
     stirred: VecDeque<usize>,
     signals: Vec<Signal>,
 }
@@ -36,11 +46,19 @@ struct Site {
     member: Member,
     config: Config,
     /// Absent while the controller is down.
-    machine: Option<Machine>,
+    machine: Option<Box<Machine>>,
     ledger: Option<Arc<Ledger>>,
     pods: BTreeMap<PodUid, Pod>,
-    cut_off: bool,
+    is_cut_off: bool,
     is_stirred: bool,
+    /// What the machine said when it was last polled.
+    is_at_ease: bool,
+    wake_at: Option<Millis>,
+    /// How far it has caught up with the network, and with contact. Zero is contact with no one.
+    heard: u64,
+    contact_version: u64,
+    /// News that concerns it came while it was cut off.
+    has_missed_news: bool,
 }
 
 impl Fleet {
@@ -51,32 +69,36 @@ impl Fleet {
         settings: Settings,
         now: Millis,
     ) -> Self {
-        let site = |(member, config)| Site {
-            member,
-            config,
-            machine: None,
-            ledger: None,
-            pods: BTreeMap::new(),
-            cut_off: false,
-            is_stirred: false,
-        };
-        let (sites, stirred, signals) = (
-            sites.into_iter().map(site).collect(),
-            VecDeque::new(),
-            Vec::new(),
-        );
+        let places = sites
+            .iter()
+            .enumerate()
+            .map(|(at, (member, _))| (member.clone(), at));
+        let silent_since = outsiders.into_iter().map(|member| (member, None)).collect();
         let mut fleet = Self {
-            sites,
-            outsiders,
+            places: places.collect(),
+            sites: sites
+                .into_iter()
+                .map(|(member, config)| Site::new(member, config))
+                .collect(),
             settings,
+            network: Network::default(),
+            contact: Contact {
+                silent_since,
+                ..Contact::default()
+            },
+            shared_contact: None,
+            contact_version: 1,
+            targets_may_have_moved: false,
             began: now,
             now,
             steps: 0,
-            stirred,
-            signals,
+            stirred: VecDeque::new(),
+            signals: Vec::new(),
         };
-        (0..fleet.sites.len()).for_each(|at| fleet.boot(at));
-        fleet.connect();
+        for at in 0..fleet.sites.len() {
+            fleet.boot(at);
+        }
+        fleet.run_until_idle();
         fleet
     }
 
@@ -92,8 +114,11 @@ impl Fleet {
         self.sites[at].ledger.as_deref()
     }
 
-    pub fn snapshot(&self, at: usize) -> Option<Snapshot> {
-        self.sites[at].machine.as_ref().map(Machine::snapshot)
+    /// What the site knows once it has caught up.
+    pub fn snapshot(&mut self, at: usize) -> Option<Snapshot> {
+        self.stir(at);
+        self.run_until_idle();
+        Some(self.sites[at].machine.as_ref()?.snapshot())
     }
 
     /// Runs the timers up to `time`.
@@ -103,47 +128,36 @@ impl Fleet {
 
     /// Runs the next timer, or moves on to `limit` and returns false if there is none before it.
     pub fn step(&mut self, limit: Millis) -> bool {
-        let began = self.began;
-        let due = |site: &Site| {
-            Some(began + site.machine.as_ref()?.wake_at()?.0.as_millis() as Millis + 1)
+        let next = self.sites.iter().filter_map(|site| site.wake_at).min();
+        let Some(next) = next.filter(|next| *next <= limit) else {
+            self.move_clock(limit);
+            return false;
         };
-        let next = self
-            .sites
-            .iter()
-            .filter_map(due)
-            .min()
-            .filter(|next| *next <= limit);
-        self.move_clock(next.unwrap_or(limit));
+        self.move_clock(next);
         for at in 0..self.sites.len() {
-            if next.is_some() && due(&self.sites[at]) == next {
+            if self.sites[at].wake_at == Some(next) {
                 self.stir(at);
             }
         }
-        self.settle();
-        next.is_some()
+        self.run_until_idle();
+        true
     }
 
     /// Asks for a pod. Its answer is a signal, now or by the borrow timeout.
     pub fn admit(&mut self, at: usize, ticket: Ticket, uid: &PodUid, gpus: Gpus) {
-        let (pod, now) = (
-            Entrant {
+        let now = self.clock();
+        let request = Request {
+            ticket,
+            pod: Entrant {
                 uid: uid.clone(),
                 name: uid.as_str().into(),
                 gpus,
             },
-            self.clock(),
-        );
-        let deadline = now.mono + self.settings.borrow_timeout;
-        self.tell(
-            at,
-            Event::Admit(Request {
-                ticket,
-                pod,
-                gated: false,
-                rank: Rank::by_age(now.unix_millis),
-                deadline,
-            }),
-        );
+            gated: false,
+            rank: Rank::by_age(now.unix_millis),
+            deadline: now.mono + self.settings.borrow_timeout,
+        };
+        self.tell(at, Event::Admit(request));
     }
 
     /// A pod appears, bound to a node or not.
@@ -172,131 +186,192 @@ impl Fleet {
         self.tell(at, Event::PodDeleted(uid.clone()));
     }
 
-    pub fn set_cut_off(&mut self, sites: impl IntoIterator<Item = usize>, cut_off: bool) {
-        let sites: Vec<usize> = sites.into_iter().collect();
-        sites
-            .iter()
-            .for_each(|at| self.sites[*at].cut_off = cut_off);
-        sites.into_iter().for_each(|at| self.catch_up(at));
-        self.connect();
+    pub fn lose_ledger(&mut self, at: usize) {
+        self.sites[at].ledger = None;
+        self.tell(at, Event::Touched);
+    }
+
+    pub fn set_cut_off(&mut self, sites: impl IntoIterator<Item = usize>, is_cut_off: bool) {
+        for at in sites {
+            self.sites[at].is_cut_off = is_cut_off;
+            self.rewire(at);
+        }
+        self.run_until_idle();
     }
 
     /// As `kill -9` does.
     pub fn stop(&mut self, at: usize) {
         self.sites[at].machine = None;
-        self.connect();
+        self.sites[at].wake_at = None;
+        self.rewire(at);
+        self.run_until_idle();
     }
 
     pub fn start(&mut self, at: usize) {
         self.boot(at);
-        self.catch_up(at);
-        self.connect();
+        self.run_until_idle();
     }
 
     /// News from the outsiders.
     pub fn hear(&mut self, news: &News) {
         self.spread(news);
-        self.settle();
+        self.run_until_idle();
     }
 
     fn boot(&mut self, at: usize) {
-        let (as_of, replica) = (
-            self.clock().mono,
-            ReplicaId(self.now.unsigned_abs() ^ (at as u64) << 48),
-        );
+        let as_of = self.clock().mono;
+        let replica = ReplicaId(self.now.unsigned_abs() ^ (at as u64) << 48);
         let site = &mut self.sites[at];
-        site.machine = Some(Machine::new(site.member.clone(), replica, self.settings));
+        site.machine = Some(Box::new(Machine::new(
+            site.member.clone(),
+            replica,
+            self.settings,
+        )));
+        site.heard = 0;
+        site.contact_version = 0;
         let config = site.config.clone();
-        [Event::Configured { config, as_of }, Event::Leading(true)]
-            .into_iter()
-            .for_each(|event| self.send(at, event));
+        self.send(at, Event::Configured { config, as_of });
+        self.send(at, Event::Leading(true));
+        self.stir(at);
+        self.rewire(at);
     }
 
-    /// A site that is back swaps all that it knows with the others.
-    fn catch_up(&mut self, at: usize) {
-        let other =
-            (0..self.sites.len()).find(|other| *other != at && self.sites[*other].is_connected());
-        let Some(other) = other.filter(|_| self.sites[at].is_connected()) else {
-            return;
-        };
-        for snapshot in [self.snapshot(at), self.snapshot(other)]
-            .into_iter()
-            .flatten()
-        {
-            self.spread(&snapshot.table.everything());
+    /// The site has joined the network, or left it.
+    fn rewire(&mut self, at: usize) {
+        let site = &mut self.sites[at];
+        self.contact_version += 1;
+        self.shared_contact = None;
+        if site.is_connected() {
+            self.contact.silent_since.insert(site.member.clone(), None);
+            let has_missed_news = std::mem::take(&mut site.has_missed_news);
+            if let Some(ledger) = site.ledger.clone() {
+                let rows = vec![Arc::new(ledger.row.clone())];
+                self.spread(&News {
+                    rows,
+                    charter: ledger.charter.clone(),
+                    sums: Vec::new(),
+                });
+            }
+            if has_missed_news {
+                self.stir(at);
+            }
+        } else {
+            self.contact.silent_since.remove(&site.member);
+            if !site.is_at_ease {
+                self.stir(at);
+            }
         }
-    }
-
-    fn connect(&mut self) {
-        let connected = self
-            .sites
-            .iter()
-            .filter(|site| site.is_connected())
-            .map(|site| &site.member);
-        let silent_since = connected
-            .chain(&self.outsiders)
-            .map(|member| (member.clone(), None))
-            .collect();
-        let (together, alone) = (
-            Arc::new(Contact {
-                silent_since,
-                ..Contact::default()
-            }),
-            Arc::<Contact>::default(),
-        );
-        for at in 0..self.sites.len() {
-            self.send(
-                at,
-                Event::Contact(if self.sites[at].cut_off {
-                    alone.clone()
-                } else {
-                    together.clone()
-                }),
-            );
-        }
-        self.settle();
+        self.note_change();
     }
 
     fn spread(&mut self, news: &News) {
-        for at in 0..self.sites.len() {
+        let Some(concerned) = self.network.publish(news) else {
+            return;
+        };
+        let concerned: Vec<usize> = match concerned {
+            Concerned::All => (0..self.sites.len()).collect(),
+            Concerned::Only(members) => members
+                .iter()
+                .filter_map(|member| self.places.get(member))
+                .copied()
+                .collect(),
+        };
+        for at in concerned {
             if self.sites[at].is_connected() {
-                self.send(at, Event::Heard(news.clone()));
+                self.stir(at);
+            } else {
+                self.sites[at].has_missed_news = true;
+            }
+        }
+        self.note_change();
+    }
+
+    /// Any change may matter to a site that waits for something.
+    fn note_change(&mut self) {
+        self.targets_may_have_moved = true;
+        for at in 0..self.sites.len() {
+            if !self.sites[at].is_at_ease && self.sites[at].is_connected() {
+                self.stir(at);
             }
         }
     }
 
     fn tell(&mut self, at: usize, event: Event) {
         self.send(at, event);
-        self.settle();
+        self.stir(at);
+        self.run_until_idle();
     }
 
     fn send(&mut self, at: usize, event: Event) {
         let now = self.clock();
         if let Some(machine) = &mut self.sites[at].machine {
             machine.handle(event, now);
-            self.stir(at);
         }
     }
 
     fn stir(&mut self, at: usize) {
-        if !std::mem::replace(&mut self.sites[at].is_stirred, true) {
+        if !self.sites[at].is_stirred {
+            self.sites[at].is_stirred = true;
             self.stirred.push_back(at);
         }
     }
 
-    fn settle(&mut self) {
-        while let Some(at) = self.stirred.pop_front() {
-            let now = self.clock();
-            self.sites[at].is_stirred = false;
-            for effect in self.sites[at]
-                .machine
-                .as_mut()
-                .map(|machine| machine.poll(now))
-                .unwrap_or_default()
-            {
-                if let Some(answer) = self.perform(at, effect) {
-                    self.send(at, answer);
+    fn run_until_idle(&mut self) {
+        loop {
+            while let Some(at) = self.stirred.pop_front() {
+                self.sites[at].is_stirred = false;
+                self.catch_up(at);
+                self.poll(at);
+            }
+            if !std::mem::take(&mut self.targets_may_have_moved) {
+                return;
+            }
+            for member in below_resting_target(&self.network.table, &self.contact) {
+                if let Some(&at) = self.places.get(&member) {
+                    self.stir(at);
                 }
+            }
+        }
+    }
+
+    fn catch_up(&mut self, at: usize) {
+        let is_connected = self.sites[at].is_connected();
+        let version = if is_connected {
+            self.contact_version
+        } else {
+            0
+        };
+        if std::mem::replace(&mut self.sites[at].contact_version, version) != version {
+            let contact = if is_connected {
+                self.shared_contact
+                    .get_or_insert_with(|| Arc::new(self.contact.clone()))
+                    .clone()
+            } else {
+                Arc::default()
+            };
+            self.send(at, Event::Contact(contact));
+        }
+        if is_connected {
+            let heard = std::mem::replace(&mut self.sites[at].heard, self.network.version());
+            self.send(at, Event::Heard(self.network.news_since(heard)));
+        }
+    }
+
+    fn poll(&mut self, at: usize) {
+        let now = self.clock();
+        let site = &mut self.sites[at];
+        let Some(machine) = &mut site.machine else {
+            return;
+        };
+        let effects = machine.poll(now);
+        site.is_at_ease = machine.is_at_ease();
+        site.wake_at = machine
+            .wake_at()
+            .map(|wake| self.began + wake.0.as_millis() as Millis + 1);
+        for effect in effects {
+            if let Some(answer) = self.perform(at, effect) {
+                self.send(at, answer);
+                self.stir(at);
             }
         }
     }
@@ -305,68 +380,79 @@ impl Fleet {
         let now = self.clock().mono;
         let site = &mut self.sites[at];
         match effect {
-            Effect::Read => {
-                return Some(Event::Loaded(
-                    site.ledger.clone().map_or(Found::Nothing, Found::Ledger),
-                ));
-            }
+            Effect::Read => Some(Event::Loaded(
+                site.ledger.clone().map_or(Found::Nothing, Found::Ledger),
+            )),
             Effect::Write { ledger, .. } => {
                 site.ledger = Some(ledger);
-                return Some(Event::Stored);
+                Some(Event::Stored)
             }
-            Effect::ReadConfig { .. } => {
-                return Some(Event::Configured {
-                    config: site.config.clone(),
-                    as_of: now,
-                });
+            Effect::ReadConfig { .. } => Some(Event::Configured {
+                config: site.config.clone(),
+                as_of: now,
+            }),
+            Effect::ListPods { .. } => Some(Event::Census(Census {
+                began: now,
+                regrouped: false,
+                scope: site.config.scope(),
+                pods: site.pods.values().cloned().collect(),
+            })),
+            Effect::LookUp { uid, ticket, .. } => Some(Event::LookedUp {
+                exists: site.pods.contains_key(&uid),
+                uid,
+                ticket,
+            }),
+            Effect::Answer(ticket, verdict) => {
+                self.signals.push(Signal::Answered(ticket, verdict));
+                None
             }
-            Effect::ListPods { .. } => {
-                let (scope, pods) = (site.config.scope(), site.pods.values().cloned().collect());
-                return Some(Event::Census(Census {
-                    began: now,
-                    regrouped: false,
-                    scope,
-                    pods,
-                }));
-            }
-            Effect::LookUp { uid, ticket, .. } => {
-                return Some(Event::LookedUp {
-                    exists: site.pods.contains_key(&uid),
-                    uid,
-                    ticket,
-                });
-            }
-            Effect::Answer(ticket, verdict) => self.signals.push(Signal::Answered(ticket, verdict)),
             Effect::Publish(news) => {
                 if site.is_connected() {
                     self.spread(&news);
                 }
                 self.signals.push(Signal::Published { site: at, news });
+                None
             }
-            Effect::Turn(_) => {}
+            Effect::Turn(_) => None,
         }
-        None
     }
 
     fn move_clock(&mut self, time: Millis) {
         if time > self.now {
-            (self.now, self.steps) = (time, 0);
+            self.now = time;
+            self.steps = 0;
         }
     }
 
     fn clock(&mut self) -> Now {
         self.steps = (self.steps + 1).min(999_999);
-        let mono = Duration::from_millis((self.now - self.began).unsigned_abs())
-            + Duration::from_nanos(self.steps);
+        let elapsed = Duration::from_millis((self.now - self.began).unsigned_abs());
         Now {
-            mono: Instant(mono),
+            mono: Instant(elapsed + Duration::from_nanos(self.steps)),
             unix_millis: self.now,
         }
     }
 }
 
 impl Site {
+    fn new(member: Member, config: Config) -> Self {
+        Self {
+            member,
+            config,
+            machine: None,
+            ledger: None,
+            pods: BTreeMap::new(),
+            is_cut_off: false,
+            is_stirred: false,
+            is_at_ease: false,
+            wake_at: None,
+            heard: 0,
+            contact_version: 0,
+            has_missed_news: false,
+        }
+    }
+
     fn is_connected(&self) -> bool {
-        self.machine.is_some() && !self.cut_off
+        self.machine.is_some() && !self.is_cut_off
     }
 }

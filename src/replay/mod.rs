@@ -2,6 +2,7 @@
 //! `kubectl gpupact simulate` and the benchmarks both use it.
 
 mod fleet;
+mod network;
 mod policies;
 mod scenario;
 pub mod trace;

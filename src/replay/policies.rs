@@ -59,125 +59,156 @@ pub fn replay(
     policy: Policy,
     mut progress: impl FnMut(f64),
 ) -> Tally {
-    let (timeline, count) = (scenario.timeline(), scenario.sites.len());
+    let timeline = scenario.timeline();
     let began = timeline.first().map_or(0, |(time, _)| *time);
-    let mut fleet = (policy == Policy::Gpupact).then(|| found(scenario, limit));
-    let (mut held, mut outages) = (vec![Gpus::ZERO; count], vec![0_u32; count]);
-    let mut ended_unheard = vec![Gpus::ZERO; count];
-    let (mut tally, mut running) = (Tally::default(), vec![false; scenario.jobs.len()]);
+    let mut run = Run {
+        scenario,
+        limit,
+        policy,
+        fleet: (policy == Policy::Gpupact).then(|| found(scenario, limit)),
+        sites: vec![Site::default(); scenario.sites.len()],
+        is_running: vec![false; scenario.jobs.len()],
+        tally: Tally::default(),
+    };
     for (done, (time, happening)) in timeline.iter().enumerate() {
         if done % 64 == 0 {
             progress(done as f64 / timeline.len() as f64);
         }
-        fleet
-            .iter_mut()
-            .for_each(|fleet| fleet.advance_to(FOUNDING + time - began));
+        if let Some(fleet) = &mut run.fleet {
+            fleet.advance_to(FOUNDING + time - began);
+        }
         match *happening {
-            Happening::Cut(site) | Happening::Healed(site) => {
-                outages[site] = if *happening == Happening::Cut(site) {
-                    outages[site] + 1
-                } else {
-                    outages[site] - 1
-                };
-                fleet
-                    .iter_mut()
-                    .for_each(|fleet| fleet.set_cut_off([site], outages[site] > 0));
-                if outages[site] == 0 {
-                    ended_unheard[site] = Gpus::ZERO;
-                }
-            }
-            Happening::Start(place) => {
-                let job @ Job { gpus, site, .. } = &scenario.jobs[place];
-                let has_room = held.iter().copied().sum::<Gpus>() + *gpus <= limit;
-                running[place] = match &mut fleet {
-                    Some(fleet) => admit(fleet, place, job),
-                    None if policy == Policy::Hub => {
-                        outages[*site] == 0
-                            && held.iter().chain(&ended_unheard).copied().sum::<Gpus>() + *gpus
-                                <= limit
-                    }
-                    None => held[*site] + *gpus <= Gpus::from_milli(limit.milli() / count as i64),
-                };
-                if running[place] {
-                    debug_assert!(has_room, "the cap is broken");
-                    held[*site] += *gpus;
-                    tally.admitted += 1;
-                } else {
-                    tally.refused += 1;
-                    tally.refused_needlessly += usize::from(has_room);
-                }
-            }
-            Happening::End(place) | Happening::PromptEnd(place) if running[place] => {
-                let Job { gpus, site, .. } = scenario.jobs[place];
-                held[site] -= gpus;
-                ended_unheard[site] += if outages[site] > 0 { gpus } else { Gpus::ZERO };
-                fleet
-                    .iter_mut()
-                    .for_each(|fleet| fleet.delete(site, &uid(place)));
-            }
-            Happening::End(_) | Happening::PromptEnd(_) => {}
+            Happening::Cut(site) => run.set_outages(site, run.sites[site].outages + 1),
+            Happening::Healed(site) => run.set_outages(site, run.sites[site].outages - 1),
+            Happening::Start(place) => run.start(place),
+            Happening::End(place) | Happening::PromptEnd(place) => run.end(place),
         }
     }
-    tally
+    run.tally
+}
+
+struct Run<'a> {
+    scenario: &'a Scenario,
+    limit: Gpus,
+    policy: Policy,
+    /// Absent for the models.
+    fleet: Option<Fleet>,
+    sites: Vec<Site>,
+    /// For each job.
+    is_running: Vec<bool>,
+    tally: Tally,
+}
+
+#[derive(Clone, Default)]
+struct Site {
+    held: Gpus,
+    /// Outages can overlap.
+    outages: u32,
+    /// What has ended while it was cut off. A hub still counts that.
+    ended_unheard: Gpus,
+}
+
+impl Run<'_> {
+    fn set_outages(&mut self, site: usize, outages: u32) {
+        self.sites[site].outages = outages;
+        if outages == 0 {
+            self.sites[site].ended_unheard = Gpus::ZERO;
+        }
+        if let Some(fleet) = &mut self.fleet {
+            fleet.set_cut_off([site], outages > 0);
+        }
+    }
+
+    fn start(&mut self, place: usize) {
+        let job = &self.scenario.jobs[place];
+        let site = &self.sites[job.site];
+        let held: Gpus = self.sites.iter().map(|site| site.held).sum();
+        let has_room = held + job.gpus <= self.limit;
+        let is_admitted = if let Some(fleet) = &mut self.fleet {
+            admit(fleet, place, job)
+        } else if self.policy == Policy::Hub {
+            let unheard: Gpus = self.sites.iter().map(|site| site.ended_unheard).sum();
+            site.outages == 0 && held + unheard + job.gpus <= self.limit
+        } else {
+            site.held + job.gpus <= Gpus::from_milli(self.limit.milli() / self.sites.len() as i64)
+        };
+        self.is_running[place] = is_admitted;
+        if is_admitted {
+            debug_assert!(has_room, "the cap is broken");
+            self.sites[job.site].held += job.gpus;
+            self.tally.admitted += 1;
+        } else {
+            self.tally.refused += 1;
+            self.tally.refused_needlessly += usize::from(has_room);
+        }
+    }
+
+    fn end(&mut self, place: usize) {
+        if !self.is_running[place] {
+            return;
+        }
+        let job = &self.scenario.jobs[place];
+        let site = &mut self.sites[job.site];
+        site.held -= job.gpus;
+        if site.outages > 0 {
+            site.ended_unheard += job.gpus;
+        }
+        if let Some(fleet) = &mut self.fleet {
+            fleet.delete(job.site, &uid(place));
+        }
+    }
 }
 
 fn found(scenario: &Scenario, limit: Gpus) -> Fleet {
-    let listings = Arc::new(
-        scenario
-            .sites
-            .iter()
-            .map(|(name, _)| (name.clone(), Listing::default()))
-            .collect(),
-    );
-    let sites = scenario.sites.iter().map(|(name, min)| {
-        let (home, policy) = (
-            scenario.sites[0].0.clone(),
-            protocol::Policy {
+    let listings = scenario
+        .sites
+        .iter()
+        .map(|(name, _)| (name.clone(), Listing::default()));
+    let listings = Arc::new(listings.collect());
+    let mut sites = Vec::new();
+    for (name, min) in &scenario.sites {
+        let quota = Quota {
+            limit,
+            home: scenario.sites[0].0.clone(),
+            policy: protocol::Policy {
                 min: *min,
                 ..Default::default()
             },
-        );
-        let quota = Quota {
-            limit,
-            home,
-            policy,
             budget: None,
             scope: Digest(1),
         };
-        (
-            Member {
-                site: name.clone(),
-                cluster: "c".into(),
-            },
+        let member = Member {
+            site: name.clone(),
+            cluster: "c".into(),
+        };
+        sites.push((
+            member,
             Config {
                 quota: Some(quota),
                 sites: Arc::clone(&listings),
             },
-        )
-    });
-    Fleet::new(sites.collect(), Vec::new(), SETTINGS, 0)
+        ));
+    }
+    Fleet::new(sites, Vec::new(), SETTINGS, 0)
 }
 
+/// Asks for the job's pod, and creates it if it is allowed. Returns whether it was.
 fn admit(fleet: &mut Fleet, place: usize, job: &Job) -> bool {
     fleet.admit(job.site, Ticket(place as u64), &uid(place), job.gpus);
     let deadline = fleet.now() + SETTINGS.borrow_timeout.as_millis() as Millis + 10;
-    let admitted = loop {
-        let answer = |signal: Signal| {
+    loop {
+        for signal in fleet.take_signals() {
             if let Signal::Answered(_, verdict) = signal {
-                Some(verdict.is_ok())
-            } else {
-                None
+                if verdict.is_ok() {
+                    fleet.land(job.site, &uid(place), job.gpus, false);
+                }
+                return verdict.is_ok();
             }
-        };
-        match fleet.take_signals().into_iter().find_map(answer) {
-            None if fleet.step(deadline) => {}
-            answer => break answer.unwrap_or_default(),
         }
-    };
-    if admitted {
-        fleet.land(job.site, &uid(place), job.gpus, false);
+        if !fleet.step(deadline) {
+            return false;
+        }
     }
-    admitted
 }
 
 fn uid(place: usize) -> PodUid {

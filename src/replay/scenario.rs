@@ -71,8 +71,9 @@ impl Scenario {
         };
         if let Ok(choice) = WeightedIndex::new((1..=sites).map(weight)) {
             let mut rng = StdRng::seed_from_u64(seed);
-            jobs.iter_mut()
-                .for_each(|job| job.site = choice.sample(&mut rng));
+            for job in &mut jobs {
+                job.site = choice.sample(&mut rng);
+            }
         }
         let sites = (1..=sites)
             .map(|number| (format!("site-{number}").as_str().into(), Gpus::ZERO))
@@ -86,9 +87,13 @@ impl Scenario {
 
     /// Cuts each site off for about `part` of the time, below 1, in random spells.
     pub fn add_random_outages(&mut self, part: f64, seed: u64) {
-        let (span, mut rng) = (self.span(), StdRng::seed_from_u64(!seed));
+        if part <= 0.0 {
+            return;
+        }
+        let span = self.span();
+        let mut rng = StdRng::seed_from_u64(!seed);
         let mean_gap = (SPELL.start() + SPELL.end()) as f64 / 2.0 * (1.0 - part) / part;
-        for site in (0..self.sites.len()).filter(|_| part > 0.0) {
+        for site in 0..self.sites.len() {
             let mut to = *span.start();
             while let from =
                 to.saturating_add((-mean_gap * (1.0 - rng.random::<f64>()).ln()) as Millis)
@@ -113,18 +118,17 @@ impl Scenario {
 
     /// The most that the pods would hold at once with no limit.
     pub fn peak(&self) -> Gpus {
-        let held = self
-            .timeline()
-            .into_iter()
-            .scan(Gpus::ZERO, |held, (_, happening)| {
-                match happening {
-                    Happening::Start(job) => *held += self.jobs[job].gpus,
-                    Happening::End(job) | Happening::PromptEnd(job) => *held -= self.jobs[job].gpus,
-                    Happening::Cut(_) | Happening::Healed(_) => {}
-                }
-                Some(*held)
-            });
-        held.max().unwrap_or_default()
+        let mut held = Gpus::ZERO;
+        let mut peak = Gpus::ZERO;
+        for (_, happening) in self.timeline() {
+            match happening {
+                Happening::Start(job) => held += self.jobs[job].gpus,
+                Happening::End(job) | Happening::PromptEnd(job) => held -= self.jobs[job].gpus,
+                Happening::Cut(_) | Happening::Healed(_) => {}
+            }
+            peak = peak.max(held);
+        }
+        peak
     }
 
     pub(super) fn timeline(&self) -> Vec<(Millis, Happening)> {

@@ -42,7 +42,7 @@ async fn expect_recovery(site: &Site) {
 }
 
 /// Gives one rule of a role other verbs, and returns the patch that undoes it.
-async fn restrict(site: &Site, role: &str, resource: &str, verb: &str) -> Value {
+pub async fn restrict(site: &Site, role: &str, resource: &str, verb: &str) -> Value {
     let rules = site.get(role).await["rules"].take();
     let has = |rule: &Value, field: &str, item: &str| {
         rule[field].as_array().unwrap().contains(&json!(item))

@@ -27,6 +27,7 @@ mod rotation;
 mod sharing;
 mod stale;
 mod thin_link;
+mod trouble;
 mod vendors;
 
 use harness::{Builder, Fleet, Refusal, Site, gpu_pod};

@@ -10,7 +10,7 @@ use crate::*;
 const GATE: &str = "gpupact.internal/quota";
 const JOBS: &str = "/apis/batch/v1/namespaces/vision/jobs";
 
-async fn queueing(names: &[&str], limit: u64, controllers: Option<&str>) -> Fleet {
+pub async fn queueing(names: &[&str], limit: u64, controllers: Option<&str>) -> Fleet {
     let fleet = fleet().start(names).await;
     for (site, controllers) in fleet.sites.iter().zip(controllers.into_iter().cycle()) {
         site.plane.start_controllers(controllers);
@@ -46,7 +46,7 @@ fn holds_gpus(pod: &Value) -> bool {
     !is_gated(pod) && pod["status"]["phase"] != "Succeeded"
 }
 
-async fn starts(site: &Site, pod: &str) {
+pub async fn starts(site: &Site, pod: &str) {
     wait_until(&format!("whether {pod} is gated"), false, async || {
         is_gated(&site.try_get(pod).await.unwrap())
     })
@@ -54,7 +54,7 @@ async fn starts(site: &Site, pod: &str) {
 }
 
 /// Waits for an event of the pod, which must still be gated then, and returns its message.
-async fn is_told(site: &Site, pod: &str, reason: &str) -> String {
+pub async fn is_told(site: &Site, pod: &str, reason: &str) -> String {
     let events = format!(
         "/api/v1/namespaces/vision/events?fieldSelector=reason={reason},involvedObject.name={}",
         pod.rsplit('/').next().unwrap()

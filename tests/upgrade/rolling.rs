@@ -4,15 +4,17 @@
 //! shelf (home) ---- desk ---- bench
 //! ```
 //!
-//! Shelf and bench hear each other only through desk, which upgrades last. Each site has two replicas.
+//! Shelf and bench hear each other only through desk, which stays on the release until the load is
+//! over. Each site has two replicas.
 
 use std::cell::Cell;
 
 use futures::future::join_all;
-use harness::{Builder, Fleet, LinkState, Site, wait_for};
+use harness::{Builder, Fleet, LinkState, Site, wait_for, wait_until};
+use serde_json::{Value, json};
 
 use crate::pods::replace;
-use crate::workloads::Workloads;
+use crate::workloads::{SHARED, Workloads};
 use crate::{load, outputs, pods, release, today};
 
 #[tokio::test]
@@ -24,6 +26,7 @@ async fn a_fleet_of_the_last_release_upgrades_under_load_and_no_create_fails_and
         .replicas(2)
         .flag("--borrow-timeout=6s")
         .flag("--checkpoint-interval=2s")
+        .flag("--reservation-ttl=10s")
         .start(&["shelf", "desk", "bench"])
         .await;
     for site in &fleet.sites {
@@ -59,10 +62,51 @@ async fn a_fleet_of_the_last_release_upgrades_under_load_and_no_create_fails_and
         .await;
     }
     outputs::wait_until_the_plugins_agree(&fleet).await;
+    settle_once_the_last_site_is_new(&fleet).await;
+}
+
+/// A lost ledger is recounted beside a site of the release, and its row stays until that site is upgraded.
+async fn settle_once_the_last_site_is_new(fleet: &Fleet) {
+    let (shelf, desk, bench) = (&fleet["shelf"], &fleet["desk"], &fleet["bench"]);
+    let entries_of_bench = async |site: &Site| {
+        let usage = site.usage(SHARED).await;
+        let entries = usage["sites"].as_array().unwrap().iter();
+        let of_bench = entries.filter(|entry| entry["name"] == "bench");
+        of_bench
+            .map(|entry| json!([entry["retired"], entry["settled"]]))
+            .collect::<Value>()
+    };
+    let billed = shelf.usage(SHARED).await["gpuSeconds"].take();
+    bench.delete(&format!("gpuledgers/{SHARED}")).await;
+    let unsettled = json!([[true, null], [null, null]]);
+    wait_until("bench's new epoch", unsettled.clone(), async || {
+        entries_of_bench(shelf).await
+    })
+    .await;
+    fleet.wait_for_shares(SHARED, &[2, 2, 2], 0).await;
+    assert_eq!(entries_of_bench(shelf).await, unsettled);
+    assert_eq!(
+        shelf.usage(SHARED).await["waitingForUpgrade"],
+        json!(["desk"])
+    );
+
+    tokio::join!(apply_todays_manifests(desk), apply_todays_manifests(bench));
+    for replica in &desk.replicas {
+        replace(desk, replica, &today()).await;
+    }
+    for site in [shelf, desk] {
+        let settled = json!([[true, true], [null, null]]);
+        wait_until("bench's old epoch", settled, async || {
+            entries_of_bench(site).await
+        })
+        .await;
+        assert_eq!(site.usage(SHARED).await["gpuSeconds"], billed);
+    }
+    fleet.wait_for_shares(SHARED, &[2, 2, 2], 0).await;
 }
 
 async fn upgrade(fleet: &Fleet, workloads: &mut Workloads<'_>) {
-    let (shelf, desk, bench) = (&fleet["shelf"], &fleet["desk"], &fleet["bench"]);
+    let (shelf, bench) = (&fleet["shelf"], &fleet["bench"]);
 
     // Only the image changes at bench, as where the manifests are kept in Git.
     for replica in &bench.replicas {
@@ -96,12 +140,6 @@ async fn upgrade(fleet: &Fleet, workloads: &mut Workloads<'_>) {
     workloads
         .check("shelf and bench are new, and the relay between them is old")
         .await;
-
-    tokio::join!(apply_todays_manifests(desk), apply_todays_manifests(bench));
-    for replica in &desk.replicas {
-        replace(desk, replica, &today()).await;
-    }
-    workloads.check("every site is new").await;
 }
 
 async fn apply_todays_manifests(site: &Site) {

@@ -121,7 +121,9 @@ spec:
                 format: int64
                 type: integer
               sites:
-                description: "One entry for each row: a site has one for each epoch, which is one life of its ledger."
+                description: >-
+                  One entry for each epoch of each site, which is one life of its ledger. Old
+                  ones are summed into one.
                 items:
                   properties:
                     asOf:
@@ -220,6 +222,9 @@ spec:
                         the site is in contact.
                       nullable: true
                       type: string
+                    settled:
+                      description: The entry is the sum of this epoch and all of the site's earlier ones.
+                      type: boolean
                     share:
                       description: The site's part of the limit.
                       type: string
@@ -252,6 +257,13 @@ spec:
               stranded:
                 description: Idle share at silent sites, when they were last heard.
                 type: string
+              waitingForUpgrade:
+                description: >-
+                  The sites that run release 0.1.0. Until they are upgraded, old epochs are not
+                  settled and the quota cannot be forgotten.
+                items:
+                  type: string
+                type: array
             required:
             - gpuHours
             - gpuSeconds

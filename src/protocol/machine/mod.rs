@@ -56,7 +56,6 @@ pub struct Machine {
     wake_at: Option<Instant>,
     /// Whether an event has come that should not wait for `wake_at`.
     is_stirred: bool,
-    /// Whether the last plan left the site with nothing to ask, and nothing asked of it.
     is_at_ease: bool,
     /// Since when a change has been waiting to ride on another's write.
     lingering_since: Option<Instant>,
@@ -216,6 +215,11 @@ impl Machine {
     pub fn is_counting(&self) -> bool {
         let configured = self.config.as_ref();
         configured.is_some_and(|configured| self.accounting.is_counting(configured.config.scope()))
+    }
+
+    /// Whether the last plan left the site with nothing to ask, and nothing asked of it.
+    pub fn is_at_ease(&self) -> bool {
+        self.is_at_ease
     }
 
     /// Whether a write has failed that the machine still needs. A read that succeeds does not end that.

@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 
 use crate::protocol::share::pool::{BySeat, Pool, Seat};
-use crate::protocol::{Gpus, RowKey};
+use crate::protocol::{Contact, Gpus, Member, RowKey, Table};
 
 /// Added to each site's recent use, so that a fleet with none spreads its share evenly.
 const BASE_WEIGHT: Gpus = Gpus::whole(1);
@@ -48,6 +48,25 @@ pub(in crate::protocol) fn gap(pool: &Pool<'_>, targets: &BySeat<Gpus>, seat: Se
     } else {
         gap.truncated()
     }
+}
+
+/// The sites in `contact` that would ask for resting share if they knew all of `table`. A replay
+/// works that out once for the whole fleet, and lets the others sleep.
+pub fn below_resting_target(table: &Table, contact: &Contact) -> Vec<Member> {
+    let Some(charter) = table.charter() else {
+        return Vec::new();
+    };
+    let is_in_pool = |key: &RowKey| contact.reaches(&key.member) && charter.roster.is_enrolled(key);
+    let Some(any) = table.rows().find(|row| is_in_pool(&row.key)) else {
+        return Vec::new();
+    };
+    let pool = Pool::gather(any, &charter.roster, table, contact);
+    let targets = targets(&pool);
+    let below = pool
+        .sites
+        .iter()
+        .filter(|(seat, _)| gap(&pool, &targets, *seat).is_positive());
+    below.map(|(_, site)| site.row.key.member.clone()).collect()
 }
 
 /// Adds `idle` to the targets of the sites that have no `restingShare`. What a `max` cuts off is

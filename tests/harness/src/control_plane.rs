@@ -205,6 +205,11 @@ impl ControlPlane {
 
     /// Rolls etcd back to the snapshot, revision and all, and starts the API server again.
     pub async fn restore_snapshot(&self) {
+        self.restore_snapshot_of(self).await;
+    }
+
+    /// The same from another cluster's snapshot, of which this one then is a copy.
+    pub async fn restore_snapshot_of(&self, original: &Self) {
         self.kill_api_server();
         kill(&mut self.etcd.lock().expect("etcd"));
         std::fs::remove_dir_all(self.dir.join("etcd")).expect("etcd's data");
@@ -214,7 +219,7 @@ impl ControlPlane {
             .command(find_tool("etcdutl").unwrap_or_else(|| tool("etcdctl")));
         command
             .args(["snapshot", "restore"])
-            .arg(self.dir.join("snapshot.db"))
+            .arg(original.dir.join("snapshot.db"))
             .args(self.member_flags());
         self.sandbox.run(command).await.ok();
         self.start_etcd();

@@ -3,4 +3,5 @@
 mod codec;
 mod contact;
 mod net;
+mod settling;
 mod thin;

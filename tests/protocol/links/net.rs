@@ -62,6 +62,8 @@ pub struct Wire {
     pub log: Vec<(Millis, Message)>,
     /// The longest that a frame has waited in the buffers.
     pub longest_wait: Millis,
+    /// All that it has carried, headers included.
+    pub bytes: usize,
     writer: Codec,
     reader: Codec,
     free_at_micros: u64,
@@ -107,6 +109,7 @@ impl Net {
                 is_dead: false,
                 log: Vec::new(),
                 longest_wait: 0,
+                bytes: 0,
                 writer: Codec::new(path.dialect),
                 reader: Codec::default(),
                 free_at_micros: 0,
@@ -190,8 +193,31 @@ impl Net {
         self.sites[at].tell(quota, Event::Pod(pod), now);
     }
 
+    pub fn end(&mut self, at: usize, quota: &QuotaName, ticket: Ticket) {
+        let (uid, now) = (ticket.0.to_string().as_str().into(), self.clock(at));
+        self.sites[at].tell(quota, Event::PodDeleted(uid), now);
+    }
+
+    /// Returns what was lost.
+    pub fn lose_ledger(&mut self, at: usize, quota: &QuotaName) -> Arc<Ledger> {
+        let now = self.clock(at);
+        let keeper = self.sites[at].quotas.get_mut(quota).unwrap();
+        keeper.machine.handle(Event::Touched, now);
+        keeper.ledger.take().unwrap()
+    }
+
+    /// As from the site's `GpuUsage`.
+    pub fn hear(&mut self, at: usize, quota: &QuotaName, news: &News) {
+        let now = self.clock(at);
+        self.sites[at].tell(quota, Event::Recalled(news.clone()), now);
+    }
+
+    pub fn snapshot(&self, at: usize, quota: &QuotaName) -> Snapshot {
+        self.sites[at].quotas[quota].machine.snapshot()
+    }
+
     pub fn table(&self, at: usize, quota: &QuotaName) -> Table {
-        self.sites[at].quotas[quota].machine.snapshot().table
+        self.snapshot(at, quota).table
     }
 
     pub fn run(&mut self, span: Millis) {
@@ -245,6 +271,7 @@ impl Wire {
             return;
         }
         let bytes = frame.len() + OVERHEAD * frame.len().div_ceil(1400);
+        self.bytes += bytes;
         let begins = self.free_at_micros.max(now * 1000);
         self.longest_wait = self.longest_wait.max(begins / 1000 - now);
         self.free_at_micros = begins + bytes as u64 * 1_000_000 / self.path.bytes_a_second;
@@ -295,7 +322,7 @@ impl Keeper {
                 config: self.config.clone(),
                 as_of: now.mono,
             },
-            // The last list is taken before any test starts a pod.
+            // No test has a pod running while a list is taken.
             Effect::ListPods { .. } => Event::Census(Census {
                 began: now.mono,
                 regrouped: false,
