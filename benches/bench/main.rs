@@ -2,6 +2,7 @@
 //! says how to read them.
 
 mod admission;
+mod costs;
 mod load;
 mod phantoms;
 mod plot;
@@ -14,6 +15,7 @@ use std::fmt::Display;
 
 const SECTIONS: [&str; 11] = [
     "admission",
+    "replicas",
     "floor",
     "borrow",
     "idle",
@@ -46,7 +48,7 @@ fn median(mut figures: Vec<f64>) -> f64 {
 }
 
 fn fleet() -> harness::Builder {
-    harness::Builder::new(env!("CARGO_BIN_EXE_gpupact"))
+    harness::Builder::new(env!("CARGO_BIN_EXE_gpupact")).stock_servers()
 }
 
 #[tokio::main]
@@ -65,8 +67,9 @@ async fn main() {
     {
         println!("\n# {section}");
         match section {
-            "admission" => admission::against_resource_quota().await,
-            "floor" => admission::floor().await,
+            "admission" => admission::one_replica().await,
+            "replicas" => admission::two_replicas().await,
+            "floor" => admission::no_quota().await,
             "borrow" => admission::borrowing().await,
             "idle" => admission::idle_writes().await,
             "queue" => queue::run().await,

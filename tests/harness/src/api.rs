@@ -166,6 +166,15 @@ impl Api {
         .expect("a new namespace");
     }
 
+    /// A service account's token, for 30 days.
+    pub(crate) async fn token_of(&self, namespace: &str, account: &str) -> String {
+        let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token");
+        let request = json!({"spec": {"expirationSeconds": 30 * 86_400}});
+        let answer = self.post(&path, &request).await.expect("a token");
+        let token = answer["status"]["token"].as_str().expect("a token");
+        token.to_owned()
+    }
+
     /// Returns the pod's path.
     pub async fn create_pod(&self, namespace: &str, pod: &Value) -> Result<String, Refusal> {
         let pods = format!("/api/v1/namespaces/{namespace}/pods");

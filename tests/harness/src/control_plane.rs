@@ -5,15 +5,33 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
-use crate::sandbox::{Sandbox, find_tool, kill, tool};
+use crate::sandbox::{Sandbox, cpu_time, find_tool, kill, tool};
 use crate::{Api, Authority, wait_for};
 
 /// A starting API server takes a whole core, and would starve the fleets of other tests.
 static STARTING: Semaphore = Semaphore::const_new(2);
+
+/// For the Go programs, which spend much of a short life collecting garbage, and waking a second
+/// thread that finds no work.
+const THRIFTY_GO: [(&str, &str); 3] = [
+    ("GOGC", "400"),
+    ("GOMEMLIMIT", "1536MiB"),
+    ("GOMAXPROCS", "1"),
+];
+
+/// How the servers are run. It changes what they cost, and nothing that they answer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Tuning {
+    /// With less CPU for more memory, and an etcd that does not wait for the disk.
+    Thrifty,
+    /// As in a real cluster.
+    Stock,
+}
 
 pub struct ControlPlane {
     pub admin: Api,
@@ -26,6 +44,7 @@ pub struct ControlPlane {
     etcd_client: String,
     etcd_peer: String,
     flags: Vec<String>,
+    tuning: Tuning,
     /// By namespace.
     tenants: tokio::sync::Mutex<BTreeMap<String, Api>>,
     etcd: Mutex<Option<Child>>,
@@ -36,7 +55,12 @@ pub struct ControlPlane {
 
 impl ControlPlane {
     /// `name` is unique in the sandbox, and `flags` go to the API server.
-    pub async fn start(sandbox: Arc<Sandbox>, name: &str, flags: Vec<String>) -> Self {
+    pub async fn start(
+        sandbox: Arc<Sandbox>,
+        name: &str,
+        flags: Vec<String>,
+        tuning: Tuning,
+    ) -> Self {
         let dir = sandbox.dir().join(name);
         let token = format!("{:032x}", rand::random::<u128>());
         let accounts = crate::pki::new_key();
@@ -60,6 +84,7 @@ impl ControlPlane {
             etcd_client: format!("http://{}", sandbox.address()),
             etcd_peer: format!("http://{}", sandbox.address()),
             flags,
+            tuning,
             sandbox,
             tenants: Default::default(),
             etcd: Mutex::default(),
@@ -79,6 +104,11 @@ impl ControlPlane {
     /// Its entry in a kubeconfig.
     pub fn cluster(&self) -> Value {
         cluster_entry(self.address, &self.dir)
+    }
+
+    /// What the API server and etcd have used together.
+    pub fn cpu_time(&self) -> Duration {
+        cpu_time(&self.api_server) + cpu_time(&self.etcd)
     }
 
     pub fn kill_api_server(&self) {
@@ -166,16 +196,8 @@ impl ControlPlane {
             .post(accounts, &json!({"metadata": {"name": name}}))
             .await
             .expect("a new account");
-        let token = self
-            .admin
-            .post(&format!("{accounts}/{name}/token"), &json!({"spec": {}}))
-            .await
-            .expect("a token");
-        let config = kubeconfig(&[(
-            &self.name,
-            self.cluster(),
-            token["status"]["token"].as_str().unwrap_or_default(),
-        )]);
+        let token = self.admin.token_of("default", name).await;
+        let config = kubeconfig(&[(&self.name, self.cluster(), &token)]);
         self.sandbox
             .write(&format!("{}/{name}.kubeconfig", self.name), config)
     }
@@ -251,6 +273,9 @@ impl ControlPlane {
             "--advertise-client-urls",
             &self.etcd_client,
         ]);
+        if self.tuning == Tuning::Thrifty {
+            command.arg("--unsafe-no-fsync");
+        }
         // etcd before 3.5 refuses to start on Arm without this.
         command.env("ETCD_UNSUPPORTED_ARCH", "arm64");
         self.keep(&self.etcd, command, "etcd");
@@ -264,7 +289,10 @@ impl ControlPlane {
         ]
     }
 
-    fn keep(&self, place: &Mutex<Option<Child>>, command: Command, program: &str) {
+    fn keep(&self, place: &Mutex<Option<Child>>, mut command: Command, program: &str) {
+        if self.tuning == Tuning::Thrifty {
+            command.envs(THRIFTY_GO);
+        }
         *place.lock().expect("a process") = Some(
             self.sandbox
                 .spawn(command, &format!("{}-{program}.log", self.name)),

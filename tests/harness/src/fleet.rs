@@ -8,7 +8,7 @@ use std::sync::Arc;
 use futures::future::join_all;
 use serde_json::{Value, json};
 
-use crate::control_plane::kubeconfig;
+use crate::control_plane::{Tuning, kubeconfig};
 use crate::link::Link;
 use crate::sandbox::{Output, Sandbox, tool};
 use crate::{Authority, LinkState, Site, wait_until};
@@ -21,6 +21,7 @@ pub struct Builder {
     pub(crate) replicas: usize,
     pub(crate) flags: Vec<String>,
     pub(crate) server_flags: Vec<String>,
+    pub(crate) tuning: Tuning,
     pub(crate) peers: bool,
     pub(crate) api_proxy: bool,
     pub(crate) client_certificate: bool,
@@ -49,6 +50,7 @@ impl Builder {
             replicas: 1,
             flags,
             server_flags,
+            tuning: Tuning::Thrifty,
             peers: true,
             api_proxy: false,
             client_certificate: false,
@@ -86,6 +88,15 @@ impl Builder {
     pub fn server_flag(mut self, flag: &str) -> Self {
         self.server_flags.push(flag.to_owned());
         self
+    }
+
+    /// Runs etcd and the API servers as a real cluster does, for measuring. Otherwise they are tuned
+    /// to cost little.
+    pub fn stock_servers(self) -> Self {
+        Self {
+            tuning: Tuning::Stock,
+            ..self
+        }
     }
 
     /// No peer certificates and no `GpuSite`s.

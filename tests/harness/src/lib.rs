@@ -34,7 +34,7 @@ pub use replica::Replica;
 pub use sandbox::{Output, Sandbox, tool};
 pub use site::Site;
 pub use tls::connect_tls;
-pub use webhooks::{MUTATING, VALIDATING, serve_mutations};
+pub use webhooks::{Allowers, MUTATING, VALIDATING, serve_mutations};
 
 /// How long any condition may take. It is generous, as it only decides when a test gives up.
 pub const PATIENCE: Duration = Duration::from_secs(90);

@@ -7,14 +7,12 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream, UnixListener};
-use tokio_rustls::TlsAcceptor;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::Credentials;
+use crate::tls::acceptor;
 
 const SOCKS5: u8 = 5;
 
@@ -159,16 +157,4 @@ async fn counted_text(client: &mut impl Stream) -> io::Result<String> {
     let mut bytes = vec![0; client.read_u8().await?.into()];
     client.read_exact(&mut bytes).await?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())
-}
-
-#[expect(deprecated, reason = "the product uses ring too")]
-fn acceptor(identity: &Credentials) -> TlsAcceptor {
-    let chain = vec![
-        CertificateDer::from_pem_slice(identity.certificate.as_bytes()).expect("a certificate"),
-    ];
-    let key = PrivateKeyDer::from_pem_slice(identity.key.as_bytes()).expect("a key");
-    let config = rustls::ServerConfig::builder()
-        .with_no_client_auth()
-        .with_single_cert(chain, key);
-    TlsAcceptor::from(Arc::new(config.expect("valid credentials")))
 }

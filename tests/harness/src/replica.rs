@@ -4,12 +4,13 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use crate::link::Endpoints;
-use crate::sandbox::{Output, Sandbox, kill};
+use crate::sandbox::{Output, Sandbox, cpu_time, kill};
 use crate::{wait_for, wait_until};
 
 pub struct Replica {
@@ -75,6 +76,10 @@ impl Replica {
             .nth(1)?
             .parse()
             .ok()
+    }
+
+    pub fn cpu_time(&self) -> Duration {
+        cpu_time(&self.process)
     }
 
     pub fn is_running(&self) -> bool {

@@ -7,6 +7,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::Mutex;
+use std::time::Duration;
 
 /// Ports come from below the ephemeral range, so that no outgoing connection takes one first.
 const PORTS: std::ops::Range<u16> = 20_000..32_000;
@@ -211,6 +212,19 @@ pub fn tool(name: &str) -> PathBuf {
     find_tool(name).unwrap_or_else(|| {
         panic!("{name} is not in KUBEBUILDER_ASSETS or on PATH: run `make tools` to install it")
     })
+}
+
+/// What a running process has used, in user mode and in the kernel. It needs Linux.
+pub fn cpu_time(process: &Mutex<Option<Child>>) -> Duration {
+    const TICK: Duration = Duration::from_millis(10);
+    let id = process.lock().expect("a process").as_ref().map(Child::id);
+    let stat = std::fs::read_to_string(format!("/proc/{}/stat", id.expect("a running process")));
+    let stat = stat.expect("the figures of a process");
+    let (_name, figures) = stat.rsplit_once(") ").expect("a name");
+    let user_and_kernel = figures.split(' ').skip(11).take(2);
+    user_and_kernel
+        .map(|ticks| TICK * ticks.parse().expect("a number"))
+        .sum()
 }
 
 /// Ends a process at once, as `kill -9` does.

@@ -61,14 +61,14 @@ impl Site {
             tunnel = Some(crate::proxy::serve_at(&socket, service.address));
             server_flags.push(egress_flag(&sandbox, id, &socket));
         }
-        let plane = ControlPlane::start(sandbox.clone(), id, server_flags).await;
-        let kubectl =
-            async |arguments: &str| kubectl(&sandbox, &plane.kubeconfig, arguments).await.ok();
+        let plane = ControlPlane::start(sandbox.clone(), id, server_flags, builder.tuning).await;
         for (flag, dir) in [("-f", "crds"), ("-k", "deploy")] {
             let mut apply = sandbox.command(tool("kubectl"));
+            // Reading the schemas would be most of kubectl's work. The tests of installing and
+            // upgrading apply the same files with validation.
             apply
                 .env("KUBECONFIG", &plane.kubeconfig)
-                .args(["apply", flag])
+                .args(["apply", "--validate=false", flag])
                 .arg(builder.manifests.join(dir));
             sandbox.run(apply).await.ok();
         }
@@ -77,12 +77,11 @@ impl Site {
         }
         wait_for("the CRDs", async || plane.admin.try_get("gpusites").await).await;
 
-        let token =
-            kubectl("create token gpupact --namespace gpupact-system --duration 720h").await;
+        let token = plane.admin.token_of("gpupact-system", "gpupact").await;
         let write_config = |cluster: Value| {
             sandbox.write(
                 &format!("{id}/gpupact.kubeconfig"),
-                kubeconfig(&[(id, cluster, token.trim())]),
+                kubeconfig(&[(id, cluster, &token)]),
             )
         };
         let config = write_config(plane.cluster());
@@ -191,7 +190,11 @@ impl Site {
 
     /// `arguments` are split at spaces, and paths are relative to the repository.
     pub async fn kubectl(&self, arguments: &str) -> Output {
-        kubectl(&self.sandbox, &self.plane.kubeconfig, arguments).await
+        let mut command = self.sandbox.command(tool("kubectl"));
+        command
+            .env("KUBECONFIG", &self.plane.kubeconfig)
+            .args(arguments.split(' '));
+        self.sandbox.run(command).await
     }
 
     /// Takes peer connections at `address` too, for as long as the result is kept.
@@ -300,14 +303,6 @@ impl Site {
         )
         .await;
     }
-}
-
-async fn kubectl(sandbox: &Sandbox, kubeconfig: &PathBuf, arguments: &str) -> Output {
-    let mut command = sandbox.command(tool("kubectl"));
-    command
-        .env("KUBECONFIG", kubeconfig)
-        .args(arguments.split(' '));
-    sandbox.run(command).await
 }
 
 /// A flag that has the API server make its calls into the cluster through the proxy at `socket`.

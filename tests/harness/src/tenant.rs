@@ -54,13 +54,5 @@ pub(crate) async fn enrol(admin: &Api, namespace: &str) -> String {
     })
     .await;
 
-    let request = json!({"spec": {"expirationSeconds": 30 * 86_400}});
-    let token = admin
-        .post(&format!("{accounts}/{TENANT}/token"), &request)
-        .await
-        .expect("a token");
-    token["status"]["token"]
-        .as_str()
-        .expect("a token")
-        .to_owned()
+    admin.token_of(namespace, TENANT).await
 }

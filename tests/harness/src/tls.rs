@@ -1,4 +1,4 @@
-//! Dialling a controller as a peer or a caller of the webhook would.
+//! TLS: dialling a controller as a peer or a caller of the webhook would, and the harness's own servers.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -6,6 +6,7 @@ use std::sync::Arc;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::net::TcpStream;
+use tokio_rustls::TlsAcceptor;
 use tokio_rustls::client::TlsStream;
 
 use crate::Credentials;
@@ -40,4 +41,16 @@ pub async fn connect_tls(
     tokio_rustls::TlsConnector::from(Arc::new(config))
         .connect(name.to_owned().try_into().expect("a host name"), stream)
         .await
+}
+
+#[expect(deprecated, reason = "the product uses ring too")]
+pub(crate) fn acceptor(identity: &Credentials) -> TlsAcceptor {
+    let chain = vec![
+        CertificateDer::from_pem_slice(identity.certificate.as_bytes()).expect("a certificate"),
+    ];
+    let key = PrivateKeyDer::from_pem_slice(identity.key.as_bytes()).expect("a key");
+    let config = rustls::ServerConfig::builder()
+        .with_no_client_auth()
+        .with_single_cert(chain, key);
+    TlsAcceptor::from(Arc::new(config.expect("valid credentials")))
 }
