@@ -20,9 +20,11 @@ use crate::sync::lock;
 /// How long the other side has to finish a TLS handshake and, between peers, to say who it is.
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const BACKLOG: i32 = 1024;
+/// Accepting fails for want of file descriptors, which no retry at once would find.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
-/// What closes each, by order of arrival.
+/// For each stranger, in the order of their arrival, the token that closes its connection.
 type Strangers = Arc<Mutex<BTreeMap<u64, CancellationToken>>>;
 
 /// The most connections that may be open.
@@ -93,12 +95,12 @@ impl Listener {
             let (stream, from) = match self.socket.accept().await {
                 Ok(accepted) => accepted,
                 Err(error) => {
-                    self.warn(&format!("cannot take a connection: {error}"));
-                    tokio::time::sleep(Duration::from_millis(100)).await;
+                    self.warn_now_and_then(&format!("cannot take a connection: {error}"));
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
                     continue;
                 }
             };
-            if let Some(place) = self.find_place().await {
+            if let Some(place) = self.make_place().await {
                 _ = stream.set_nodelay(true);
                 return Accepted {
                     stream,
@@ -109,19 +111,20 @@ impl Listener {
         }
     }
 
-    async fn find_place(&mut self) -> Option<Place> {
+    /// Closes the oldest stranger if the listener is full. If it has none, there is no place.
+    async fn make_place(&mut self) -> Option<Place> {
         if self.permits.available_permits() == 0
             || lock(&self.strangers).len() >= self.bounds.strangers
         {
             let Some((_, oldest)) = lock(&self.strangers).pop_first() else {
-                self.warn(&format!(
+                self.warn_now_and_then(&format!(
                     "refusing connections, as {} are open already",
                     self.bounds.all
                 ));
                 return None;
             };
             oldest.cancel();
-            self.warn(
+            self.warn_now_and_then(
                 "too many connections are open; closing the oldest that has not shown who it is",
             );
         }
@@ -137,7 +140,7 @@ impl Listener {
         })
     }
 
-    fn warn(&mut self, warning: &str) {
+    fn warn_now_and_then(&mut self, warning: &str) {
         if Instant::now() >= self.next_warning {
             self.next_warning = Instant::now() + WARNING_INTERVAL;
             tracing::warn!(purpose = self.purpose, "{warning}");

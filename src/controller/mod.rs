@@ -31,7 +31,7 @@ use crate::pki::{CallerCheck, PeerTls, PkiError, SelfSigned, WebhookTls};
 use crate::protocol::{ClusterId, Event, Member};
 use crate::reconciler::Reconciler;
 use crate::registration::Registration;
-use crate::webhook::{self, Admitter};
+use crate::webhook::{self, Admitter, Steering};
 
 /// The API server gives up on a create after this long.
 const CREATE_DEADLINE: Duration = Duration::from_secs(34);
@@ -202,6 +202,7 @@ async fn start(options: &Options) -> Result<Running, StartError> {
     .start()
     .await;
     let listener = Listener::bind(options.webhook_listen, "the webhook", webhook::CONNECTIONS)?;
+    let steering = Steering::new(leadership.clone(), health.lease.subscribe());
 
     let [resign, drain, stop] = [(); 3].map(|()| CancellationToken::new());
     let (leases, address) = (
@@ -256,6 +257,7 @@ async fn start(options: &Options) -> Result<Running, StartError> {
         tls,
         routes,
         admitter,
+        steering,
         drain.clone(),
         stop.clone(),
     ));

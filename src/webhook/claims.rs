@@ -9,28 +9,36 @@ use kube::Api;
 use kube::api::PostParams;
 
 use super::Admitter;
+use super::admit::Case;
 use super::review::{self, Answer, Review};
+use crate::clock;
 use crate::cluster::call_within;
 use crate::protocol::Gpus;
 use crate::workload::{Claim, DeviceClaim, GpuPod, Nodes, ObjectName, Rates};
 
 impl Admitter {
     pub(super) async fn admit_claim(&self, review: &Review<Claim>, allowed: Duration) -> Answer {
-        if review.operation != "CREATE" {
+        if !review.is_create() {
             return Answer::ALLOW;
         }
-        let (claim, began) = (review.object.read(), tokio::time::Instant::now());
+        let began = clock::mono();
+        let claim = review.object.read();
         let pod = self.pod_behind(&claim, review, allowed / 4).await;
         let cost = |rates: &Rates, nodes: &Nodes| {
-            rates.claim_cost(
-                &claim,
-                pod.as_ref()
-                    .map_or(Gpus::ZERO, |pod| rates.cost(pod, nodes)),
-                nodes,
-            )
+            let paid = pod
+                .as_ref()
+                .map_or(Gpus::ZERO, |pod| rates.cost(pod, nodes));
+            rates.claim_cost(&claim, paid, nodes)
         };
-        self.admit(review, &cost, None, allowed.saturating_sub(began.elapsed()))
-            .await
+        let arrived = clock::now();
+        self.admit(Case {
+            review,
+            arrived,
+            allowed: allowed.saturating_sub(arrived.mono.since(began)),
+            cost: &cost,
+            flaw: None,
+        })
+        .await
     }
 
     /// The pod that has already paid, if a scheduler is making this claim for its extended resources.
@@ -41,7 +49,10 @@ impl Admitter {
         review: &Review<Claim>,
         limit: Duration,
     ) -> Option<GpuPod> {
-        let (name, uid) = claim.owner.as_ref().filter(|_| claim.says_extended)?;
+        if !claim.says_extended {
+            return None;
+        }
+        let (name, uid) = claim.owner.as_ref()?;
         review::check("owner", name, 253).ok()?;
         let binding = ResourceAttributes {
             verb: Some("create".to_owned()),
@@ -57,21 +68,20 @@ impl Admitter {
             resource_attributes: Some(binding),
             ..SubjectAccessReviewSpec::default()
         };
-        let (question, params) = (
-            SubjectAccessReview {
-                spec,
-                ..SubjectAccessReview::default()
-            },
-            PostParams::default(),
-        );
+        let question = SubjectAccessReview {
+            spec,
+            ..SubjectAccessReview::default()
+        };
+        let params = PostParams::default();
         let reviews = Api::<SubjectAccessReview>::all(self.client.clone());
         let (access, pod) = tokio::join!(
             call_within(limit, reviews.create(&params, &question)),
             ObjectName::pod(&review.namespace, name).read(&self.client, limit)
         );
-        let may_bind = access.ok()?.status?.allowed;
-        pod.ok()??
-            .gpu_pod()
-            .filter(|pod| may_bind && pod.uid == *uid && pod.awaits_claim())
+        if !access.ok()?.status?.allowed {
+            return None;
+        }
+        let pod = pod.ok()??.gpu_pod();
+        pod.filter(|pod| pod.uid == *uid && pod.awaits_claim())
     }
 }

@@ -6,25 +6,20 @@ use std::time::Duration;
 
 use kube::Client;
 
+use super::shared_read::SharedRead;
 use crate::clock;
 use crate::cluster::{self, CallError, Labelled};
-use crate::protocol::Instant;
 use crate::sync::lock;
 use crate::workload::Labels;
 
 /// Beyond this many namespaces, all are forgotten.
 const REMEMBERED: usize = 4096;
 
+type Known = SharedRead<Arc<Labels>>;
+
 pub(super) struct Namespaces {
     client: Client,
     known: Mutex<HashMap<String, Arc<Known>>>,
-}
-
-#[derive(Default)]
-struct Known {
-    /// When the last read began, and what it found.
-    last: Mutex<Option<(Instant, Arc<Labels>)>>,
-    reading: tokio::sync::Mutex<()>,
 }
 
 impl Namespaces {
@@ -37,36 +32,18 @@ impl Namespaces {
 
     /// As last read, which may be long ago.
     pub fn guess(&self, name: &str) -> Option<Arc<Labels>> {
-        lock(&lock(&self.known).get(name)?.last)
-            .clone()
-            .map(|(_, labels)| labels)
+        lock(&self.known).get(name)?.last()
     }
 
     /// As of a read that began after this call. Calls that wait together share one.
     pub async fn read(&self, name: &str, limit: Duration) -> Result<Arc<Labels>, CallError> {
-        let (asked, known) = (clock::mono(), self.entry(name));
         let read = async {
-            let _turn = known.reading.lock().await;
-            if let Some((_, labels)) = lock(&known.last)
-                .clone()
-                .filter(|(began, _)| *began > asked)
-            {
-                return Ok(labels);
-            }
-            let began = clock::mono();
             let found =
                 cluster::get::<Labelled>(&self.client, "/api/v1/namespaces", name, limit).await?;
-            let labels = Arc::new(
-                found
-                    .map(|namespace| namespace.metadata.labels)
-                    .unwrap_or_default(),
-            );
-            *lock(&known.last) = Some((began, labels.clone()));
-            Ok(labels)
+            let labels = found.map(|namespace| namespace.metadata.labels);
+            Ok(Arc::new(labels.unwrap_or_default()))
         };
-        tokio::time::timeout(limit, read)
-            .await
-            .map_err(|_| CallError::TimedOut(limit))?
+        self.entry(name).after(clock::mono(), limit, read).await
     }
 
     fn entry(&self, name: &str) -> Arc<Known> {

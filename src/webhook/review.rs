@@ -12,6 +12,8 @@ use crate::workload::{Claim, Kind, Metadata, ObjectName, Pod};
 
 /// What the API server waits by default.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+/// The most that a webhook configuration may ask for.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase", bound = "T: Subject")]
@@ -101,9 +103,9 @@ impl<T: Subject> Review<T> {
     pub fn decode(body: &[u8]) -> Result<Self, InvalidReview> {
         let review = Self::decode_unnamed(body)?;
         let metadata = review.object.metadata();
-        check("name", &metadata.name, 253)
-            .and(check("UID", &metadata.uid, 64))
-            .map(|()| review)
+        check("name", &metadata.name, 253)?;
+        check("UID", &metadata.uid, 64)?;
+        Ok(review)
     }
 
     pub fn decode_unnamed(body: &[u8]) -> Result<Self, InvalidReview> {
@@ -112,7 +114,12 @@ impl<T: Subject> Review<T> {
             request: R,
         }
         let review = serde_json::from_str::<Envelope<Self>>(&decode::whole(body)?)?.request;
-        check("namespace", &review.namespace, 63).map(|()| review)
+        check("namespace", &review.namespace, 63)?;
+        Ok(review)
+    }
+
+    pub fn is_create(&self) -> bool {
+        self.operation == "CREATE"
     }
 
     pub fn name(&self) -> ObjectName<'_> {
@@ -144,7 +151,7 @@ impl<T: Subject> Review<T> {
     }
 }
 
-/// These go into the ledger and into URLs.
+/// Names and UIDs go into the ledger and into URLs, so they must be as Kubernetes would make them.
 pub(super) fn check(field: &'static str, text: &str, longest: usize) -> Result<(), InvalidReview> {
     let plain = text
         .bytes()
@@ -152,21 +159,22 @@ pub(super) fn check(field: &'static str, text: &str, longest: usize) -> Result<(
     let fits = plain
         && text.len() <= longest
         && text.starts_with(|first: char| first.is_ascii_alphanumeric());
-    fits.then_some(()).ok_or(InvalidReview::Field(field))
+    if !fits {
+        return Err(InvalidReview::Field(field));
+    }
+    Ok(())
 }
 
 /// How long the API server will wait, from a query such as `timeout=10s`.
 pub fn time_allowed(query: Option<&str>) -> Duration {
-    let value = query
-        .unwrap_or_default()
-        .split('&')
-        .find_map(|pair| pair.strip_prefix("timeout="));
-    let parsed = value
-        .and_then(|text| text.parse::<jiff::SignedDuration>().ok())
-        .map(|span| span.unsigned_abs());
-    parsed
-        .unwrap_or(DEFAULT_TIMEOUT)
-        .min(Duration::from_secs(30))
+    #[derive(Deserialize)]
+    struct Query {
+        timeout: jiff::SignedDuration,
+    }
+    match serde_urlencoded::from_str::<Query>(query.unwrap_or_default()) {
+        Ok(query) => query.timeout.unsigned_abs().min(LONGEST_TIMEOUT),
+        Err(_) => DEFAULT_TIMEOUT,
+    }
 }
 
 #[cfg(test)]

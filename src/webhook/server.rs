@@ -11,18 +11,19 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures::StreamExt;
 use hyper::Request;
-use hyper::body::{Body, Incoming};
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::{GracefulShutdown, Watcher};
 use serde::Deserialize;
 use tokio::net::TcpStream;
-use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
-use super::Admitter;
+use super::bodies::Bodies;
 use super::review::{self, InvalidReview, Review};
+use super::{Admitter, Steering};
+use crate::clock;
 use crate::net::{Accepted, Bounds, HANDSHAKE_TIMEOUT, Listener, Place};
 use crate::pki::WebhookTls;
 use crate::registration::{Route, Routes};
@@ -32,10 +33,6 @@ pub const CONNECTIONS: Bounds = Bounds {
     all: 4096,
     strangers: 4096,
 };
-/// etcd takes objects of up to 1.5 MiB, JSON can spell each byte in six, and a review can carry two.
-const MAX_BODY: usize = 19 * 1024 * 1024;
-/// The most that all bodies being read may take together.
-const BODY_MEMORY: usize = 32 * 1024 * 1024;
 const BODY_TIMEOUT: Duration = Duration::from_secs(5);
 /// For the rest of a body that is turned down.
 const DISCARD_TIMEOUT: Duration = Duration::from_secs(3);
@@ -46,13 +43,18 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 /// Kept back from the API server's deadline, so that a refusal reaches it in time.
 const MARGIN: Duration = Duration::from_millis(500);
 
-type Rejection = (StatusCode, String);
+/// A call that is no review, or that is not ours to answer.
+struct Rejection {
+    status: StatusCode,
+    message: String,
+}
 
 struct Server {
     tls: WebhookTls,
     routes: Arc<Routes>,
     admitter: Admitter,
-    body_memory: Semaphore,
+    steering: Steering,
+    bodies: Bodies,
     draining: CancellationToken,
 }
 
@@ -69,6 +71,7 @@ pub async fn serve(
     tls: WebhookTls,
     routes: Arc<Routes>,
     admitter: Admitter,
+    steering: Steering,
     draining: CancellationToken,
     stop: CancellationToken,
 ) {
@@ -76,22 +79,22 @@ pub async fn serve(
         tls,
         routes,
         admitter,
-        body_memory: Semaphore::new(BODY_MEMORY),
+        steering,
+        bodies: Bodies::new(),
         draining,
     });
     let graceful = GracefulShutdown::new();
-    while let Some(Accepted {
-        stream,
-        from,
-        place,
-    }) = stop.run_until_cancelled(listener.accept()).await
-    {
-        let (server, watcher, place) = (server.clone(), graceful.watcher(), Arc::new(place));
-        tokio::spawn(async move {
-            place
-                .hold(server.converse(stream, from, place.clone(), watcher))
-                .await
-        });
+    while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
+        let Accepted {
+            stream,
+            from,
+            place,
+        } = accepted;
+        let place = Arc::new(place);
+        let conversation = server
+            .clone()
+            .converse(stream, from, place.clone(), graceful.watcher());
+        tokio::spawn(async move { place.hold(conversation).await });
     }
     drop(listener);
     _ = tokio::time::timeout(DRAIN_TIMEOUT, graceful.shutdown()).await;
@@ -113,13 +116,12 @@ impl Server {
             Err(_) => return tracing::debug!(%from, "a webhook handshake timed out"),
         };
         let service = service_fn(move |request| {
-            let (server, place) = (self.clone(), place.clone());
+            let server = self.clone();
+            let place = place.clone();
             async move {
                 let mut response = server.answer(request, &place).await.into_response();
                 if server.draining.is_cancelled() {
-                    response
-                        .headers_mut()
-                        .insert(header::CONNECTION, HeaderValue::from_static("close"));
+                    close_after(&mut response);
                 }
                 Ok::<_, Infallible>(response)
             }
@@ -140,26 +142,15 @@ impl Server {
     ) -> Result<Response, Rejection> {
         let arrived = tokio::time::Instant::now();
         let Some(route) = self.routes.find(request.uri().path()).await else {
-            return Err((
-                StatusCode::NOT_FOUND,
-                "no webhook configuration names this path".to_owned(),
-            ));
+            let problem = "no webhook configuration names this path";
+            return Err(Rejection::new(StatusCode::NOT_FOUND, problem));
         };
         place.trust();
         let pending = self.routes.begin_call();
         let allowed =
             review::time_allowed(request.uri().query()).saturating_sub(MARGIN + arrived.elapsed());
         let mut body = axum::body::Body::new(request.into_body()).into_data_stream();
-        let too_slow = |_| {
-            Err((
-                StatusCode::REQUEST_TIMEOUT,
-                "the body did not arrive in time".to_owned(),
-            ))
-        };
-        let call = match tokio::time::timeout(BODY_TIMEOUT, self.read(&mut body, route))
-            .await
-            .unwrap_or_else(too_slow)
-        {
+        let call = match self.read(&mut body, route).await {
             Ok(call) => call,
             Err(rejection) => {
                 // An API server that is cut off while it writes reports that, with the path, and not our answer.
@@ -170,7 +161,8 @@ impl Server {
                 return Err(rejection);
             }
         };
-        let response = match call {
+        let may_write = call.may_write();
+        let review = match call {
             Call::ValidatePod(review) => {
                 review.respond(self.admitter.admit_pod(&review, allowed).await)
             }
@@ -180,35 +172,49 @@ impl Server {
             Call::MutatePod(review) => review.respond(self.admitter.gate(&review, allowed).await),
         };
         pending.answered();
-        Ok(Json(response).into_response())
+        let mut response = Json(review).into_response();
+        if may_write && self.steering.take_close(clock::now()) {
+            close_after(&mut response);
+        }
+        Ok(response)
     }
 
     async fn read(&self, body: &mut BodyDataStream, route: Route) -> Result<Call, Rejection> {
-        let too_large = || {
-            (
-                StatusCode::PAYLOAD_TOO_LARGE,
-                format!("a review may have at most {MAX_BODY} bytes"),
-            )
+        let Ok(whole) = tokio::time::timeout(BODY_TIMEOUT, self.bodies.read(body)).await else {
+            let problem = "the body did not arrive in time";
+            return Err(Rejection::new(StatusCode::REQUEST_TIMEOUT, problem));
         };
-        let declared = Body::size_hint(body).exact().unwrap_or(MAX_BODY as u64);
-        let size = u32::try_from(declared)
-            .ok()
-            .filter(|size| *size as usize <= MAX_BODY)
-            .ok_or_else(too_large)?;
-        let _memory = self.body_memory.acquire_many(size).await;
-        let mut whole = Vec::with_capacity(size as usize);
-        while let Some(part) = body.next().await {
-            let part = part.map_err(|error| (StatusCode::BAD_REQUEST, error.to_string()))?;
-            if whole.len() + part.len() > MAX_BODY {
-                return Err(too_large());
-            }
-            whole.extend_from_slice(&part);
+        let whole = whole.map_err(|error| Rejection::new(error.status(), error))?;
+        Call::decode(&whole.bytes, route)
+            .map_err(|error| Rejection::new(StatusCode::BAD_REQUEST, error))
+    }
+}
+
+impl Rejection {
+    fn new(status: StatusCode, problem: impl ToString) -> Self {
+        Self {
+            status,
+            message: problem.to_string(),
         }
-        Call::decode(&whole, route).map_err(|error| (StatusCode::BAD_REQUEST, error.to_string()))
+    }
+}
+
+impl IntoResponse for Rejection {
+    fn into_response(self) -> Response {
+        (self.status, self.message).into_response()
     }
 }
 
 impl Call {
+    /// Whether answering it can take a write to a ledger.
+    fn may_write(&self) -> bool {
+        match self {
+            Self::ValidatePod(review) => !review.dry_run,
+            Self::ValidateClaim(review) => !review.dry_run,
+            Self::MutatePod(_) => false,
+        }
+    }
+
     fn decode(body: &[u8], route: Route) -> Result<Self, InvalidReview> {
         match route {
             Route::ValidatePods => Review::decode(body).map(Self::ValidatePod),
@@ -217,6 +223,12 @@ impl Call {
             Route::Any => Self::decode(body, route_of(body)?),
         }
     }
+}
+
+fn close_after(response: &mut Response) {
+    response
+        .headers_mut()
+        .insert(header::CONNECTION, HeaderValue::from_static("close"));
 }
 
 /// Which webhook a review is for. A new pod gets its UID after the mutating step, and before the validating one.

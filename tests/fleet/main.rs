@@ -26,6 +26,7 @@ mod resources;
 mod rotation;
 mod sharing;
 mod stale;
+mod steering;
 mod thin_link;
 mod trouble;
 mod vendors;
