@@ -7,10 +7,15 @@ endif
 
 IMAGE ?= localhost/gpupact:$(shell sed -n 's/^appVersion: //p' deploy/chart/Chart.yaml)
 CONTROL_PLANE := etcd kube-apiserver kubectl
+NODE := kube-controller-manager kube-scheduler kube-proxy kubelet
+LINTERS := shellcheck actionlint cargo-deny
+# Found as cargo finds them, so that a new one cannot be left out.
+TESTS := $(patsubst tests/%/main.rs,%,$(wildcard tests/*/main.rs)) $(patsubst tests/%.rs,%,$(wildcard tests/*.rs))
+OFFLINE_TESTS := $(filter-out fleet node upgrade,$(TESTS))
 # The simulator is much faster with its own crate optimised, and the rest need not be rebuilt.
 OPTIMISED := --config profile.dev.package.gpupact.opt-level=2
 
-.PHONY: help demo test test-upgrade test-node lint generate check-generated image simulate chaos mutants fuzz bench tools rust
+.PHONY: help demo test test-offline test-fleet test-binaries test-upgrade test-node lint generate check-generated image simulate chaos mutants fuzz bench tools tools-for-ci rust
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
@@ -23,18 +28,29 @@ demo: rust ## Play the story on three real control planes; KEEP=1 leaves them ru
 test: rust tools ## Run every test that needs no root and no earlier release; KUBERNETES=1.30.3 picks a version
 	cargo test --locked
 
+test-offline: rust ## Run the part of those that starts no API server
+	cargo test --locked --lib $(addprefix --test ,$(OFFLINE_TESTS))
+
+test-fleet: rust tools ## Run the part that does
+	cargo test --locked --test fleet
+
+# All that the tests run, so that none has to wait for a compiler beside it.
+test-binaries: rust
+	cargo test --locked --no-run --lib $(addprefix --test ,$(TESTS))
+	scripts/last-release
+
 test-upgrade: rust ## Build the last release from git history, and upgrade a fleet of it under load
 	@scripts/tools $(CONTROL_PLANE) helm
 	scripts/last-release
 	cargo test --locked --test upgrade
 
 test-node: rust ## As root: build the image, and install, upgrade and remove it on a real node
-	@scripts/tools $(CONTROL_PLANE) kube-controller-manager kube-scheduler kube-proxy kubelet helm
+	@scripts/tools $(CONTROL_PLANE) $(NODE) helm
 	cargo test --locked --test node --no-run
 	PROFILE=$(or $(PROFILE),dev) scripts/with-node cargo test --locked --offline --test node -- --nocapture --test-threads 1
 
 lint: rust ## Check formatting, clippy, scripts, workflows, the chart and the dependencies' licences
-	@scripts/tools shellcheck actionlint cargo-deny helm
+	@scripts/tools $(LINTERS) helm
 	cargo fmt --all --check
 	cargo clippy --locked --all-targets -- --deny warnings
 	cargo clippy --locked --test node --test upgrade -- --deny warnings
@@ -75,6 +91,9 @@ bench: rust ## Measure speed, size and needless refusals; ONLY picks sections, a
 
 tools: ## Find or install the programs that the tests run
 	@scripts/tools $(CONTROL_PLANE) etcdctl kube-controller-manager kube-scheduler helm prometheus promtool
+
+tools-for-ci: tools
+	@scripts/tools $(NODE) $(LINTERS)
 
 rust:
 	@command -v cargo >/dev/null || { echo "cargo is missing: install Rust 1.95 or later from https://rustup.rs" >&2; exit 1; }
