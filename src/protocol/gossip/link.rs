@@ -18,6 +18,8 @@ use crate::protocol::{
 const PACE: Duration = Duration::from_millis(100);
 /// The least time from a summary, or from the last of the repair that it led to, to the next.
 pub(super) const REPAIR_PAUSE: Duration = Duration::from_secs(5);
+/// The most that a summary is put off. A peer that drops rows at a bound asks for them without end.
+const LONGEST_REPAIR: Duration = Duration::from_secs(600);
 /// The weight at which a message ends, however large the window. It is well inside a frame.
 const LARGEST_PORTION: usize = 32 * 1024;
 
@@ -42,6 +44,8 @@ pub(super) struct Link {
     pace_at: Instant,
     pulse_at: Instant,
     summary_at: Instant,
+    /// No repair puts the summary off beyond this.
+    summary_by: Instant,
     owes_summary: bool,
     /// The quotas whose inventory is owed, and the one that went last.
     inventories: BTreeSet<QuotaName>,
@@ -64,6 +68,7 @@ impl Link {
             pace_at: Instant::default(),
             pulse_at: Instant::default(),
             summary_at: Instant::default(),
+            summary_by: Instant::default(),
             owes_summary: false,
             inventories: BTreeSet::new(),
             last_inventory: None,
@@ -177,11 +182,12 @@ impl Link {
             self.lanes.take_from(&mut self.paced);
         }
         if self.summary_at <= now {
-            if self.lanes.has(Lane::Repair) {
+            if self.lanes.has(Lane::Repair) && now < self.summary_by {
                 self.put_off_summary(now);
             } else {
                 self.owes_summary = true;
                 self.summary_at = now + summary_interval;
+                self.summary_by = self.summary_at + LONGEST_REPAIR;
             }
         }
         if !self.can_send() {
@@ -238,7 +244,7 @@ impl Link {
 
     /// A summary sent while a repair is under way would find the same gaps, and fill them twice.
     fn put_off_summary(&mut self, now: Instant) {
-        self.summary_at = self.summary_at.max(now + REPAIR_PAUSE);
+        self.summary_at = self.summary_at.max(now + REPAIR_PAUSE).min(self.summary_by);
     }
 
     fn repair(&mut self, quotas: &Quotas, now: Instant) -> Option<Message> {

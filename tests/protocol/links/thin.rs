@@ -249,3 +249,49 @@ fn a_bill_that_does_not_fit_the_peers_copy_is_not_believed_and_brings_the_whole_
     assert_eq!(whole_rows_after(billed(3, &[25, 5])), first + 1);
     assert_eq!(whole_rows_after(billed(4, &[25, 15])), first + 1);
 }
+
+#[test]
+fn a_peer_that_asks_for_repair_without_end_still_gets_a_summary() {
+    let mut net = Net::new(2);
+    net.sites[0].relay.publish(&quota(0), &rows(0..1, 1));
+    net.connect(0, 1, FAST);
+    for _ in 0..310 {
+        net.run(2000);
+        let inventory = Message::Inventory(quota(0), BTreeSet::new());
+        let now = net.clock(0);
+        net.sites[0].relay.receive(LinkId(1), inventory, now);
+    }
+    let log = net.wires[&(0, 1)].log.iter();
+    let summaries = log.filter(|(_, message)| matches!(message, Message::Summary(_)));
+    assert_eq!(summaries.count(), 2);
+}
+
+#[test]
+fn in_a_large_fleet_an_edge_site_passes_on_only_the_bills_that_a_hub_cannot_get_itself() {
+    // Sites 0 and 1 are hubs, 2 is the edge site, and 3 dials both hubs.
+    let mut net = Net::new(4);
+    for (edge, hub) in [(2, 0), (2, 1), (3, 0), (3, 1)] {
+        net.connect(edge, hub, FAST);
+    }
+    net.sites[0].relay.publish(&quota(1), &rows(10..310, 1));
+    let bill = |net: &mut Net, seq: u64| {
+        let mut news = rows(3..4, seq);
+        let time = &mut Arc::make_mut(&mut news.rows[0]).statement.time;
+        time.raise(Month::of(0), GpuTime::whole(seq.cast_signed()));
+        net.sites[3].relay.publish(&quota(0), &news);
+        net.run(13_000);
+    };
+    let notes = |net: &Net, from: usize, to: usize| {
+        let log = net.wires[&(from, to)].log.iter();
+        log.filter(|(_, message)| matches!(message, Message::Bills(_)))
+            .count()
+    };
+    bill(&mut net, 1);
+    bill(&mut net, 2);
+    assert!(notes(&net, 0, 2) + notes(&net, 1, 2) > 0);
+    assert_eq!([notes(&net, 2, 0), notes(&net, 2, 1)], [0, 0]);
+
+    net.cut(3, 1);
+    bill(&mut net, 3);
+    assert_eq!([notes(&net, 2, 0), notes(&net, 2, 1)], [0, 1]);
+}
