@@ -2,7 +2,7 @@
 
 use futures::{SinkExt, StreamExt};
 use gpupact::format::wire::{self, Hello};
-use gpupact::protocol::{Member, Message};
+use gpupact::protocol::{Dialect, Member, Message};
 use harness::{Authority, Credentials, connect_tls, wait_for};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -16,11 +16,16 @@ use crate::*;
 
 type Frames = Framed<TlsStream<TcpStream>, LengthDelimitedCodec>;
 
+/// In the plain dialect, as the tests send no receipts.
 fn hello(site: &str) -> Hello {
-    Hello::new(Member {
+    let member = Member {
         site: site.into(),
         cluster: "impostor".into(),
-    })
+    };
+    Hello {
+        dialect: Dialect::Plain,
+        ..Hello::new(member)
+    }
 }
 
 /// Dials shelf and greets it. Returns the connection if shelf sends anything at all.
