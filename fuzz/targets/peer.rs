@@ -58,11 +58,10 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
             continue;
         };
         site.handle(Event::Heard(news));
-        let (ticket, gpus) = (Ticket(turn as u64), Gpus::whole(2));
-        let (uid, name) = (
-            turn.to_string().as_str().into(),
-            turn.to_string().as_str().into(),
-        );
+        let ticket = Ticket(turn as u64);
+        let gpus = Gpus::whole(2);
+        let uid = turn.to_string().as_str().into();
+        let name = turn.to_string().as_str().into();
         site.handle(Event::Admit(Request {
             ticket,
             pod: Entrant { uid, name, gpus },

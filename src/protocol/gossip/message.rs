@@ -15,6 +15,7 @@ pub enum Dialect {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[expect(clippy::large_enum_variant, reason = "messages are sent, not kept")]
 pub enum Message {
     Pulse(Vec<Beat>),
     /// One digest for each quota that the sender knows.
