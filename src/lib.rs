@@ -17,6 +17,7 @@ pub mod webhook;
 pub mod workload;
 
 mod accountant;
+mod archive;
 mod catalog;
 mod clock;
 mod connect;

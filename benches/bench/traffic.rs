@@ -261,6 +261,7 @@ impl Traffic {
         let kind = match message {
             Message::Pulse(_) => "heartbeats",
             Message::Summary(_) | Message::Inventory(..) => "digests",
+            Message::ArchiveDigests(_) | Message::ArchiveLines(_) => "the archive",
             Message::Update(..) => "whole rows",
             Message::Bills(_) => "bills",
             _ => "marks and receipts",

@@ -2,6 +2,9 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+/// An annotation of a `GpuLedger` that asks for its quota to be forgotten.
+pub const FORGET: &str = "gpupact.internal/forget";
+
 /// The ledger. It is in the spec because backup tools drop a status.
 #[derive(
     Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, CustomResource,

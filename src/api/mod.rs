@@ -1,5 +1,6 @@
 //! The custom resources. A field's comment is its documentation in `kubectl explain`.
 
+mod archive;
 mod condition;
 mod ledger;
 mod quantity;
@@ -11,8 +12,9 @@ mod usage;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
 
+pub use archive::{GpuArchive, GpuArchiveSpec};
 pub use condition::{Condition, carry_transition_times};
-pub use ledger::{GpuLedger, GpuLedgerSpec};
+pub use ledger::{FORGET, GpuLedger, GpuLedgerSpec};
 pub use quantity::{InvalidQuantity, Quantity, parse_quantity};
 pub use quota::{
     Budget, Enforcement, GpuQuota, GpuQuotaSpec, GpuQuotaStatus, MAX_LIMIT, SitePolicy,
@@ -23,6 +25,7 @@ pub use usage::{
     FoldedUsage, GpuUsage, GpuUsageStatus, LocalUsage, MonthUsage, QueueUsage, SiteUsage,
 };
 
+/// Those that the controller cannot run without.
 pub fn crds() -> [CustomResourceDefinition; 4] {
     [
         site::crd(),
@@ -30,4 +33,9 @@ pub fn crds() -> [CustomResourceDefinition; 4] {
         GpuUsage::crd(),
         GpuLedger::crd(),
     ]
+}
+
+/// Those that came after release 0.1.0. `helm upgrade` installs none, so only their features need them.
+pub fn optional_crds() -> [CustomResourceDefinition; 1] {
+    [GpuArchive::crd()]
 }

@@ -51,6 +51,9 @@ pub struct GpuUsageStatus {
     /// The sites that run release 0.1.0. Until they are upgraded, old epochs are not settled and the quota cannot be forgotten.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub waiting_for_upgrade: Vec<String>,
+    /// Only if this site does not have the GpuQuota: the sites in contact that do. The quota cannot be forgotten while there are any.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub still_applied_at: Vec<String>,
     /// This site's part.
     pub here: LocalUsage,
     /// The last 25 months (UTC) that saw any use.

@@ -19,13 +19,14 @@ use tokio_util::sync::CancellationToken;
 use tracing_subscriber::EnvFilter;
 
 use crate::accountant::Accountant;
+use crate::archive::Keeper;
 use crate::catalog::{self, Catalog};
 use crate::cluster::{self, CallError, Election, Events, Follower, Leadership};
 use crate::connect::{ConnectError, Connection};
 use crate::gossip::{self, Gossip};
 use crate::health::Health;
 use crate::ledger::{self, Ledgers, Outlets};
-use crate::metrics::Metrics;
+use crate::metrics::{Metrics, Sources};
 use crate::net::{BindError, Listener};
 use crate::pki::{CallerCheck, PeerTls, PkiError, SelfSigned, WebhookTls};
 use crate::protocol::{ClusterId, Event, Member};
@@ -84,15 +85,18 @@ pub fn init_logging(format: LogFormat) {
 }
 
 pub async fn run(options: Options) -> Result<(), StartError> {
-    let (mut terminate, mut interrupt) = (
-        signal(SignalKind::terminate())?,
-        signal(SignalKind::interrupt())?,
-    );
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let mut stopped = async || {
-        tokio::select! { _ = terminate.recv() => options.shutdown_delay, _ = interrupt.recv() => Duration::ZERO }
+        tokio::select! {
+            _ = terminate.recv() => options.shutdown_delay,
+            _ = interrupt.recv() => Duration::ZERO,
+        }
     };
-    let running =
-        tokio::select! { running = start(&options) => running?, _ = stopped() => return Ok(()) };
+    let running = tokio::select! {
+        running = start(&options) => running?,
+        _ = stopped() => return Ok(()),
+    };
     let delay = stopped().await;
     tokio::select! { () = running.stop(delay) => {}, _ = stopped() => {} }
     Ok(())
@@ -104,10 +108,8 @@ async fn start(options: &Options) -> Result<Running, StartError> {
             "--reservation-ttl is not above the 34s that a create can take, so a slow one could pass the limit"
         );
     }
-    let (metrics, ready) = (
-        Arc::new(Metrics::new(options.site.to_string())),
-        Arc::new(AtomicBool::new(false)),
-    );
+    let metrics = Arc::new(Metrics::new(options.site.to_string()));
+    let ready = Arc::new(AtomicBool::new(false));
     let peer_tls = options
         .peer_tls_dir
         .as_deref()
@@ -152,6 +154,8 @@ async fn start(options: &Options) -> Result<Running, StartError> {
         outages: health.outages.clone(),
     };
     tokio::spawn(catalog::run(follower, publish, has_peers));
+    let keeper = Keeper::start(client.clone(), ledgers.clone(), outlets.exchange.clone()).await;
+    tokio::spawn(keeper.run());
     tokio::spawn(ledger::follow(client.clone(), ledgers.clone()));
     _ = catalog.wait_for(|catalog| catalog.is_read()).await;
 
@@ -162,7 +166,11 @@ async fn start(options: &Options) -> Result<Running, StartError> {
     );
     let (events, send_events) = Events::new(client.clone(), &identity);
     let (lead, leadership) = watch::channel(Leadership::default());
-    metrics.read_from(ledgers.clone(), health.clone(), leadership.clone());
+    metrics.read_from(Sources {
+        ledgers: ledgers.clone(),
+        health: health.clone(),
+        leadership: leadership.clone(),
+    });
     tokio::spawn(health.clone().run(
         ledgers.clone(),
         outlets.exchange.clone(),
@@ -205,14 +213,11 @@ async fn start(options: &Options) -> Result<Running, StartError> {
     let steering = Steering::new(leadership.clone(), health.lease.subscribe());
 
     let [resign, drain, stop] = [(); 3].map(|()| CancellationToken::new());
-    let (leases, address) = (
-        Api::namespaced(client.clone(), &namespace),
-        options.sibling_address(),
-    );
+
     let election = Election::new(
-        leases,
+        Api::namespaced(client.clone(), &namespace),
         identity,
-        address,
+        options.sibling_address(),
         health.lease.clone(),
         health.progress.subscribe(),
     );

@@ -134,9 +134,10 @@ impl Options {
 }
 
 fn site_name(text: &str) -> Result<SiteName, &'static str> {
-    is_name(text)
-        .then(|| text.into())
-        .ok_or("a site's name has up to 63 lower-case letters, digits, dashes and dots")
+    if !is_name(text) {
+        return Err("a site's name has up to 63 lower-case letters, digits, dashes and dots");
+    }
+    Ok(text.into())
 }
 
 fn duration(text: &str) -> Result<Duration, &'static str> {

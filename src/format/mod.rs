@@ -1,6 +1,7 @@
 //! The stored and wire formats. Both are JSON, carry a version, and are apart from the protocol's
 //! types, so that those can change while these stay readable.
 
+pub mod archive;
 mod deflate;
 mod record;
 pub mod stored;

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use kube::{Client, ResourceExt};
 
-use super::Ledgers;
-use crate::api::GpuLedger;
+use super::{Handle, Ledgers};
+use crate::api::{FORGET, GpuLedger};
 use crate::cluster::{Change, Follower};
-use crate::protocol::QuotaName;
+use crate::format::stored;
+use crate::protocol::{Event, Found, QuotaName};
 use crate::sync;
 
 pub async fn follow(client: Client, ledgers: Arc<Ledgers>) -> Infallible {
@@ -24,16 +25,22 @@ pub async fn follow(client: Client, ledgers: Arc<Ledgers>) -> Infallible {
     let watch = follower.follow::<GpuLedger, GpuLedger, _>(Some, |change| match change {
         Change::Listed { items, .. } => {
             for ledger in &items {
-                ledgers.open(&name(ledger));
+                ledgers.open(&name(ledger), |handle| pass_on_request(handle, ledger));
             }
             // After a gap, an old version may be one that a restore brought back.
             for handle in ledgers.all() {
                 handle.doubt_store();
             }
         }
-        Change::Applied(ledger) => ledgers.open(&name(&ledger)).saw(ledger),
+        Change::Applied(ledger) => ledgers.open(&name(&ledger), |handle| {
+            pass_on_request(handle, &ledger);
+            handle.saw(ledger.clone());
+        }),
         Change::Deleted(ledger) => {
             if let Some(handle) = ledgers.find(&name(&ledger)) {
+                if let Ok(Found::Ledger(last) | Found::Copy(last)) = stored::open(&ledger) {
+                    handle.send(Event::LedgerDeleted(last.row.key.epoch));
+                }
                 handle.doubt_store();
             }
         }
@@ -43,4 +50,9 @@ pub async fn follow(client: Client, ledgers: Arc<Ledgers>) -> Infallible {
         never = configure => never,
         never = watch => never,
     }
+}
+
+fn pass_on_request(handle: &Handle, ledger: &GpuLedger) {
+    let is_asked = ledger.annotations().contains_key(FORGET);
+    handle.send(Event::AskedToForget(is_asked));
 }

@@ -10,25 +10,28 @@ use tokio::sync::{Notify, oneshot};
 
 use crate::api::GpuLedger;
 use crate::protocol::{
-    Entrant, Event, GpuTime, Gpus, Instant, Machine, PodUid, QuotaName, Refusal, Request, Snapshot,
-    Ticket, Turn, Verdict,
+    Effect, Entrant, Event, GpuTime, Gpus, Instant, Machine, PodUid, QuotaName, Refusal, Request,
+    Snapshot, Ticket, Tombstone, Turn, Verdict,
 };
 use crate::sync::lock;
 use crate::{clock, view};
 
 pub struct Handle {
     pub name: QuotaName,
-    pub(super) state: Mutex<State>,
-    pub(super) wake: Notify,
+    state: Mutex<State>,
+    wake: Notify,
 }
 
-pub(super) struct State {
-    pub machine: Machine,
+struct State {
+    machine: Machine,
     waiters: HashMap<Ticket, oneshot::Sender<Result<(), Refused>>>,
-    pub turn: Turn,
+    turn: Turn,
     /// What the watch last showed, if the task has not looked at it yet.
     watched: Option<Watched>,
-    pub problem: Option<Problem>,
+    problem: Option<Problem>,
+    /// Whether the store has answered since. The problem ends once no write is owed either.
+    has_answered: bool,
+    is_closed: bool,
     /// Since when this replica does not count the quota's pods, or cannot store its count.
     uncounted_since: Option<Instant>,
 }
@@ -85,6 +88,8 @@ impl Handle {
                 turn: Turn::default(),
                 watched: None,
                 problem: None,
+                has_answered: false,
+                is_closed: false,
                 uncounted_since: Some(clock::mono()),
             }),
             wake: Notify::new(),
@@ -98,11 +103,7 @@ impl Handle {
             state.uncounted_since = None;
         }
         state.machine.handle(event, clock::now());
-        if state.machine.is_counting() && state.problem.is_none() {
-            state.uncounted_since = None;
-        } else {
-            state.uncounted_since.get_or_insert_with(clock::mono);
-        }
+        state.review();
         self.wake.notify_one();
     }
 
@@ -183,7 +184,8 @@ impl Handle {
         tokio::select! {
             Ok(verdict) = verdict => verdict.map(|()| reserved),
             () = clock::sleep_until(Some(give_up)) => {
-                Err(Refused::Unavailable(self.problem().unwrap_or_else(|| view::LEDGER_SLOW.to_owned())))
+                let problem = self.problem().unwrap_or_else(|| view::LEDGER_SLOW.to_owned());
+                Err(Refused::Unavailable(problem))
             }
         }
     }
@@ -197,6 +199,72 @@ impl Handle {
             .snapshot()
             .judge(gpus, clock::now())
             .map_err(|refusal| state.refused(refusal))
+    }
+
+    pub fn tombstone_due(&self) -> Option<Tombstone> {
+        lock(&self.state).machine.tombstone_due(clock::now())
+    }
+
+    pub fn is_blank(&self) -> bool {
+        lock(&self.state).machine.is_blank(clock::now())
+    }
+}
+
+/// For the registry, the watch and the task.
+impl Handle {
+    /// Ends the task if nothing is left of the quota. Returns whether it did.
+    pub(super) fn close_if_spent(&self) -> bool {
+        let mut state = lock(&self.state);
+        if state.watched.is_none() && state.machine.is_spent(clock::now()) {
+            state.is_closed = true;
+            self.wake.notify_one();
+        }
+        state.is_closed
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        lock(&self.state).is_closed
+    }
+
+    pub(super) fn poll(&self, watched: Option<Event>) -> Vec<Effect> {
+        let mut state = lock(&self.state);
+        if let Some(event) = watched {
+            state.machine.handle(event, clock::now());
+        }
+        let effects = state.machine.poll(clock::now());
+        state.review();
+        effects
+    }
+
+    pub(super) fn take_effects(&self) -> Vec<Effect> {
+        lock(&self.state).machine.take_effects()
+    }
+
+    pub(super) async fn wait_for_work(&self) {
+        let wake_at = lock(&self.state).machine.wake_at();
+        tokio::select! {
+            () = self.wake.notified() => {}
+            () = clock::sleep_until(wake_at) => {}
+        }
+    }
+
+    pub(super) fn set_turn(&self, turn: Turn) {
+        lock(&self.state).turn = turn;
+    }
+
+    /// Returns whether this is news.
+    pub(super) fn set_problem(&self, problem: Problem) -> bool {
+        let mut state = lock(&self.state);
+        state.has_answered = false;
+        let is_news = state.problem.as_ref() != Some(&problem);
+        state.problem = Some(problem);
+        is_news
+    }
+
+    /// Passes on the answer to a read or a write that reached the store.
+    pub(super) fn report_answer(&self, event: Event) {
+        lock(&self.state).has_answered = true;
+        self.send(event);
     }
 
     /// The watch shows this. After a deletion or a gap, a read is due whatever follows.
@@ -233,6 +301,18 @@ impl Handle {
 }
 
 impl State {
+    /// After anything that may have changed the machine.
+    fn review(&mut self) {
+        if self.has_answered && !self.machine.owes_write() {
+            self.problem = None;
+        }
+        if self.machine.is_counting() && self.problem.is_none() {
+            self.uncounted_since = None;
+        } else {
+            self.uncounted_since.get_or_insert_with(clock::mono);
+        }
+    }
+
     fn check_usable(&self) -> Result<(), Refused> {
         match &self.problem {
             Some(problem) if problem.lasting => Err(Refused::Unavailable(problem.message.clone())),

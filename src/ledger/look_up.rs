@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use futures::{StreamExt, TryStreamExt};
+use futures::StreamExt;
 use kube::Client;
 use tokio::sync::Semaphore;
 
@@ -16,19 +16,17 @@ static OVERDUE: Semaphore = Semaphore::const_new(CONCURRENT_READS);
 
 /// Those of the pods that have no gate any more, or are gone.
 pub(super) async fn ungated(client: &Client, pods: Vec<Entrant>) -> Result<Vec<PodUid>, CallError> {
-    let read = |pod: Entrant| async move {
-        Ok(gates(client, &pod.uid, &pod.name)
-            .await?
-            .is_none_or(|gates| !gates.any())
-            .then_some(pod.uid))
-    };
-    let found = futures::stream::iter(pods)
+    let read = |pod: Entrant| async move { (gates(client, &pod.uid, &pod.name).await, pod.uid) };
+    let mut reads = futures::stream::iter(pods)
         .map(read)
         .buffer_unordered(CONCURRENT_READS);
-    found
-        .try_filter_map(|uid| std::future::ready(Ok(uid)))
-        .try_collect()
-        .await
+    let mut ungated = Vec::new();
+    while let Some((gates, uid)) = reads.next().await {
+        if gates?.is_none_or(|gates| !gates.any()) {
+            ungated.push(uid);
+        }
+    }
+    Ok(ungated)
 }
 
 /// For a pod whose reservation time has passed. The machine asks again if no answer comes, so this

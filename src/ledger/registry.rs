@@ -7,7 +7,9 @@ use kube::Client;
 
 use super::{Handle, Outlets, task};
 use crate::catalog::{Catalog, CatalogReceiver};
-use crate::protocol::{Contact, Event, Machine, Member, News, QuotaName, ReplicaId, Settings};
+use crate::protocol::{
+    Archive, Contact, Event, Machine, Member, News, QuotaName, ReplicaId, Settings,
+};
 use crate::sync::lock;
 
 pub struct Ledgers {
@@ -57,9 +59,44 @@ impl Ledgers {
         lock(&self.state).handles.get(quota).cloned()
     }
 
-    /// Starts the quota's task if it has none. Only for one who has seen an object or a row of it.
-    pub fn open(&self, quota: &QuotaName) -> Arc<Handle> {
-        self.open_in(&mut lock(&self.state), quota)
+    /// For one who has seen an object or a row of the quota: starts its task if it has none, and
+    /// tells it. If that task was closed meanwhile, a new one is told again.
+    pub fn open(&self, quota: &QuotaName, tell: impl Fn(&Handle)) {
+        loop {
+            let handle = self.open_in(&mut lock(&self.state), quota);
+            tell(&handle);
+            if !handle.is_closed() {
+                return;
+            }
+        }
+    }
+
+    /// Ends the quota's task and drops its handle, if nothing is left of it.
+    pub fn close_if_spent(&self, quota: &QuotaName) {
+        let mut state = lock(&self.state);
+        if state
+            .handles
+            .get(quota)
+            .is_some_and(|it| it.close_if_spent())
+        {
+            state.handles.remove(quota);
+            tracing::info!(%quota, "nothing is left of the quota here");
+        }
+    }
+
+    /// Acts on an archive that this site has stored.
+    ///
+    /// The machines drop what is void before the relay does. In the other order, the relay could pass
+    /// on a new life's charter just once, to a machine that merges it into the old one and drops both.
+    pub fn adopt_archive(&self, stored: &Archive) {
+        let state = lock(&self.state);
+        for (name, handle) in &state.handles {
+            if let Some(tombstone) = stored.tombstone(name) {
+                handle.send(Event::Forgotten(tombstone));
+            }
+        }
+        let exchange = &self.outlets.exchange;
+        exchange.with_relay_then_wake(|relay| relay.adopt_archive(stored));
     }
 
     pub fn all(&self) -> Vec<Arc<Handle>> {
@@ -75,7 +112,7 @@ impl Ledgers {
 
     /// Passes on what a peer has said, also of a quota that is new here.
     pub fn hear(&self, quota: &QuotaName, news: News) {
-        self.open(quota).send(Event::Heard(news));
+        self.open(quota, |handle| handle.send(Event::Heard(news.clone())));
     }
 
     pub fn broadcast(&self, event: &Event) {
@@ -129,6 +166,10 @@ impl Ledgers {
         let handle = Arc::new(Handle::new(name.clone(), machine));
         handle.send(Event::Contact(state.contact.clone()));
         handle.send(Event::Leading(state.leading));
+        let exchange = &self.outlets.exchange;
+        if let Some(tombstone) = exchange.with_relay(|relay| relay.archive().tombstone(name)) {
+            handle.send(Event::Forgotten(tombstone));
+        }
         if state.catalog.is_read() {
             handle.send(configured(&state.catalog, name));
         }

@@ -6,7 +6,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry;
 use kube::api::{ObjectMeta, PostParams};
 use kube::{Api, Client};
 
-use crate::api::GpuLedger;
+use crate::api::{FORGET, GpuLedger};
 use crate::cluster::{self, CallError, Identity, Object, call};
 use crate::format::stored::{self, Encoder, Unreadable};
 use crate::protocol::{Event, Found, Ledger, QuotaName};
@@ -118,54 +118,48 @@ impl Store {
     }
 
     pub async fn write(&mut self, ledger: &Ledger) -> Result<(), StoreError> {
-        let params = PostParams::default();
-        let metadata = match self.metadata.clone() {
+        let mut metadata = match self.metadata.clone() {
             Some(metadata) => metadata,
-            None => {
-                let created = call(self.api.create(
-                    &params,
-                    &GpuLedger::new(self.name.as_str(), stored::empty()),
-                ))
-                .await;
-                if created.as_ref().is_err_and(|error| error.has_code(404)) {
-                    return Err(StoreError::NoCrd);
-                }
-                let created = swapped(created)?;
-                self.remember(created.metadata.clone());
-                created.metadata
+            None => self.create_empty().await?,
+        };
+        if let Some(managed_fields) = &mut metadata.managed_fields {
+            // An empty entry clears them, and the API server then stops tracking them.
+            *managed_fields = vec![ManagedFieldsEntry::default()];
+        }
+        // A request to forget was not meant for a quota that has come back, or for a new epoch.
+        if let Some(annotations) = &mut metadata.annotations
+            && (ledger.row.demand.policy.is_some() || ledger.counted.is_none())
+        {
+            annotations.remove(FORGET);
+        }
+        let uid = metadata.uid.as_deref().unwrap_or_default();
+        let spec = self.encoder.encode(ledger, uid);
+        let object = GpuLedger { metadata, spec };
+        let replace = cluster::replace(&self.api, self.name.as_str(), None, &object);
+        match call(replace).await {
+            Ok(metadata) => {
+                self.failed_writes = 0;
+                self.remember(metadata);
+                Ok(())
             }
-        };
-        let spec = self
-            .encoder
-            .encode(ledger, metadata.uid.as_deref().unwrap_or_default());
-        // An empty entry clears the managed fields, and the API server then stops tracking them.
-        let managed_fields = metadata
-            .managed_fields
-            .as_ref()
-            .map(|_| vec![ManagedFieldsEntry::default()]);
-        let object = GpuLedger {
-            metadata: ObjectMeta {
-                managed_fields,
-                ..metadata
-            },
-            spec,
-        };
-        let written = swapped(
-            call(cluster::replace(
-                &self.api,
-                self.name.as_str(),
-                None,
-                &object,
-            ))
-            .await,
-        );
-        self.failed_writes = if written.is_ok() {
-            0
-        } else {
-            self.failed_writes + 1
-        };
-        self.remember(written?);
-        Ok(())
+            Err(error) => {
+                self.failed_writes += 1;
+                Err(failed_swap(error))
+            }
+        }
+    }
+
+    /// A ledger names its object's UID, so the object must exist first.
+    async fn create_empty(&mut self) -> Result<ObjectMeta, StoreError> {
+        let empty = GpuLedger::new(self.name.as_str(), stored::empty());
+        match call(self.api.create(&PostParams::default(), &empty)).await {
+            Ok(created) => {
+                self.remember(created.metadata.clone());
+                Ok(created.metadata)
+            }
+            Err(error) if error.has_code(404) => Err(StoreError::NoCrd),
+            Err(error) => Err(failed_swap(error)),
+        }
     }
 
     fn remember(&mut self, metadata: ObjectMeta) {
@@ -176,12 +170,10 @@ impl Store {
     }
 }
 
-fn swapped<T>(result: Result<T, CallError>) -> Result<T, StoreError> {
-    result.map_err(|error| {
-        if error.has_code(409) || error.has_code(404) {
-            StoreError::Conflict
-        } else {
-            error.into()
-        }
-    })
+fn failed_swap(error: CallError) -> StoreError {
+    if error.has_code(409) || error.has_code(404) {
+        StoreError::Conflict
+    } else {
+        error.into()
+    }
 }

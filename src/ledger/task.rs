@@ -9,15 +9,11 @@ use tokio::sync::Notify;
 use super::handle::{Problem, Watched};
 use super::store::{Store, StoreError};
 use super::{Changes, Exchange, Handle, look_up};
-use crate::clock;
 use crate::cluster::Resync;
-use crate::protocol::{Effect, Event, Instant, Member, RowKey};
-use crate::sync::lock;
+use crate::protocol::{Effect, Entrant, Epoch, Event, Ledger, Member};
 
 /// How long to leave a ledger of a later release alone before looking again.
 const NEWER_RETRY: Duration = Duration::from_secs(5);
-/// A machine that still has something to write asks again within this time of its next read.
-const RETRY_WINDOW: Duration = Duration::from_millis(500);
 
 /// Where the machines' effects go, but for reads and writes. Each has one part at its other end.
 #[derive(Clone)]
@@ -46,134 +42,111 @@ impl Outlets {
     }
 }
 
-pub(super) async fn drive(client: Client, outlets: Outlets, handle: Arc<Handle>) {
-    let mut store = Store::new(client.clone(), handle.name.clone());
-    let mut row: Option<RowKey> = None;
-    // A read that succeeds says nothing of a write that failed. That problem ends with the next write that
-    // lands, or at `moot_at` if the machine has asked for no other by then.
-    let (mut write_failed, mut moot_at) = (false, None::<Instant>);
-    loop {
-        let event = handle.take_watched().and_then(|watched| match watched {
-            Watched::Stored(object) => store.follow(*object),
-            Watched::Unknown => Some(Event::Touched),
-        });
-        let (effects, wake_at) = {
-            let mut state = lock(&handle.state);
-            event
-                .into_iter()
-                .for_each(|event| state.machine.handle(event, clock::now()));
-            (state.machine.poll(clock::now()), state.machine.wake_at())
-        };
-        outlets.changes.mark(&handle.name);
+struct Task {
+    client: Client,
+    outlets: Outlets,
+    handle: Arc<Handle>,
+    store: Store,
+    /// The last epoch whose beginning was logged.
+    announced: Option<Epoch>,
+}
 
-        // The machine asks for at most one read or write, and nothing else may wait behind it.
-        let mut call = None;
-        for effect in effects {
-            call = perform(&client, &outlets, &handle, effect).or(call);
-        }
-        let is_write = matches!(call, Some(Effect::Write { .. }));
-        let outcome = match call {
-            Some(Effect::Write { ledger, gated }) => match look_up::ungated(&client, gated).await {
-                Err(error) => Err(StoreError::Gated(error)),
-                Ok(pods) if !pods.is_empty() => Ok(Event::Ungated(pods)),
-                Ok(_) => store.write(&ledger).await.map(|()| {
-                    let key = &ledger.row.key;
-                    if ledger.counted.is_none() && row.replace(key.clone()).as_ref() != Some(key) {
-                        tracing::info!(quota = %handle.name, epoch = key.epoch.0, "began a new ledger, with no share");
-                    }
-                    Event::Stored
-                }),
-            },
-            Some(_) => store.read().await.map(Event::Loaded),
-            None if moot_at.is_some_and(|at| at <= clock::mono()) => {
-                write_failed = false;
-                Ok(Event::Touched)
-            }
-            None => {
-                let wake_at = wake_at.into_iter().chain(moot_at).min();
-                tokio::select! { () = handle.wake.notified() => {}, () = clock::sleep_until(wake_at) => {} }
-                continue;
-            }
+/// Ends when the handle is closed.
+pub(super) async fn drive(client: Client, outlets: Outlets, handle: Arc<Handle>) {
+    let mut task = Task {
+        store: Store::new(client.clone(), handle.name.clone()),
+        client,
+        outlets,
+        handle,
+        announced: None,
+    };
+    while !task.handle.is_closed() {
+        task.step().await;
+    }
+}
+
+impl Task {
+    async fn step(&mut self) {
+        let watched = match self.handle.take_watched() {
+            Some(Watched::Stored(object)) => self.store.follow(*object),
+            Some(Watched::Unknown) => Some(Event::Touched),
+            None => None,
         };
-        if is_write {
-            write_failed = outcome
-                .as_ref()
-                .is_err_and(|error| !matches!(error, StoreError::Conflict));
-        }
-        if is_write && write_failed {
-            // A checkpoint that failed would otherwise wait out its interval, and seem moot.
-            handle.send(Event::Checkpoint);
-        }
-        moot_at = (write_failed && outcome.is_ok()).then(|| clock::mono() + RETRY_WINDOW);
-        match outcome {
-            Ok(loaded) if write_failed => handle.send(loaded),
-            outcome => report(&outlets, &handle, outcome).await,
-        }
+        let effects = self.handle.poll(watched);
+        self.outlets.changes.mark(&self.handle.name);
+
+        let outcome = match self.perform(effects) {
+            Some(Effect::Write { ledger, gated }) => self.write(&ledger, gated).await,
+            Some(_) => self.store.read().await.map(Event::Loaded),
+            None => return self.handle.wait_for_work().await,
+        };
+        self.report(outcome).await;
 
         // The pods that waited for this write have their answers before the next is planned.
-        let effects = lock(&handle.state).machine.take_effects();
-        effects
-            .into_iter()
-            .for_each(|effect| _ = perform(&client, &outlets, &handle, effect));
+        self.perform(self.handle.take_effects());
         tokio::task::yield_now().await;
     }
-}
 
-/// Hands back the effects that need the store.
-fn perform(
-    client: &Client,
-    outlets: &Outlets,
-    handle: &Arc<Handle>,
-    effect: Effect,
-) -> Option<Effect> {
-    match effect {
-        Effect::Read | Effect::Write { .. } => return Some(effect),
-        Effect::Answer(ticket, verdict) => handle.answer(ticket, verdict),
-        Effect::Turn(turn) => {
-            lock(&handle.state).turn = turn;
-            outlets.queue_change.notify_one();
+    /// Hands back the read or write, of which there is at most one: nothing else may wait behind it.
+    fn perform(&self, effects: Vec<Effect>) -> Option<Effect> {
+        let Self {
+            outlets, handle, ..
+        } = self;
+        let mut call = None;
+        for effect in effects {
+            match effect {
+                Effect::Read | Effect::Write { .. } => call = Some(effect),
+                Effect::Answer(ticket, verdict) => handle.answer(ticket, verdict),
+                Effect::Turn(turn) => {
+                    handle.set_turn(turn);
+                    outlets.queue_change.notify_one();
+                }
+                Effect::Publish(news) => {
+                    let exchange = &outlets.exchange;
+                    exchange.with_relay_then_wake(|relay| relay.publish(&handle.name, &news));
+                }
+                Effect::ReadConfig { after } => outlets.config_resync.after(after),
+                Effect::ListPods { after } => outlets.pod_resync.after(after),
+                Effect::LookUp { uid, ticket, name } => {
+                    let client = self.client.clone();
+                    tokio::spawn(look_up::overdue(client, handle.clone(), uid, ticket, name));
+                }
+            }
         }
-        Effect::Publish(news) => outlets
-            .exchange
-            .with_relay_then_wake(|relay| relay.publish(&handle.name, &news)),
-        Effect::ReadConfig { after } => outlets.config_resync.after(after),
-        Effect::ListPods { after } => outlets.pod_resync.after(after),
-        Effect::LookUp { uid, ticket, name } => {
-            _ = tokio::spawn(look_up::overdue(
-                client.clone(),
-                handle.clone(),
-                uid,
-                ticket,
-                name,
-            ))
-        }
+        call
     }
-    None
-}
 
-async fn report(outlets: &Outlets, handle: &Handle, outcome: Result<Event, StoreError>) {
-    let newer = matches!(outcome, Err(StoreError::Newer(_)));
-    let (event, problem) = match outcome {
-        Ok(event) => (event, None),
-        Err(StoreError::Conflict) => (Event::Conflict, None),
-        Err(error) => (
-            Event::Failed,
-            Some(Problem {
-                message: error.to_string(),
-                lasting: newer,
-            }),
-        ),
-    };
-    if std::mem::replace(&mut lock(&handle.state).problem, problem.clone()) != problem
-        && let Some(Problem {
-            message: problem, ..
-        }) = problem
-    {
-        tracing::warn!(quota = %handle.name, problem, "the quota cannot admit pods");
+    async fn write(&mut self, ledger: &Ledger, gated: Vec<Entrant>) -> Result<Event, StoreError> {
+        let ungated = look_up::ungated(&self.client, gated).await;
+        let ungated = ungated.map_err(StoreError::Gated)?;
+        if !ungated.is_empty() {
+            return Ok(Event::Ungated(ungated));
+        }
+        self.store.write(ledger).await?;
+        let epoch = ledger.row.key.epoch;
+        if ledger.counted.is_none() && self.announced != Some(epoch) {
+            self.announced = Some(epoch);
+            let quota = &self.handle.name;
+            tracing::info!(%quota, epoch = epoch.0, "began a new ledger, with no share");
+        }
+        Ok(Event::Stored)
     }
-    if newer {
-        outlets.changes.mark(&handle.name);
-        tokio::time::sleep(NEWER_RETRY).await;
+
+    async fn report(&self, outcome: Result<Event, StoreError>) {
+        let error = match outcome {
+            Ok(event) => return self.handle.report_answer(event),
+            Err(StoreError::Conflict) => return self.handle.report_answer(Event::Conflict),
+            Err(error) => error,
+        };
+        let lasting = matches!(error, StoreError::Newer(_));
+        let message = error.to_string();
+        if self.handle.set_problem(Problem { message, lasting }) {
+            tracing::warn!(quota = %self.handle.name, problem = %error, "the quota cannot admit pods");
+        }
+        if lasting {
+            self.outlets.changes.mark(&self.handle.name);
+            tokio::time::sleep(NEWER_RETRY).await;
+        }
+        self.handle.send(Event::Failed);
     }
-    handle.send(event);
 }

@@ -4,6 +4,7 @@ mod authority;
 mod completion;
 mod doctor;
 mod explain;
+mod forget;
 mod helm;
 mod output;
 mod reading;
@@ -62,6 +63,9 @@ enum Command {
     Report(report::Arguments),
     /// Replay a history of pods under a limit, to choose one before you enforce it
     Simulate(simulate::Arguments),
+    /// Forget a quota that has been deleted
+    #[command(subcommand)]
+    Quota(forget::Command),
     /// The fleet's certificate authority, whose key stays with you
     #[command(subcommand)]
     Ca(authority::Command),
@@ -112,22 +116,24 @@ pub async fn run() -> ExitCode {
         Command::Report(arguments) => report::run(arguments, &target).await,
         Command::Simulate(arguments) => simulate::run(&arguments),
         Command::Ungate(arguments) => ungate::run(arguments, &target).await,
+        Command::Quota(command) => forget::run(command, &target).await,
         Command::Ca(command) => authority::run(command),
         Command::Site(command) => site::run(command, &target).await,
         Command::Doctor(arguments) => doctor::run(arguments, &target).await,
         Command::Completion { shell } => output::print(&completion::script(shell)),
     };
-    let Err(failure) = outcome else {
-        return ExitCode::SUCCESS;
-    };
-    if !matches!(failure, Failure::No) {
-        eprintln!("error: {failure}");
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(Failure::No) => ExitCode::from(1),
+        Err(Failure::Refused(why)) => {
+            eprintln!("error: {why}");
+            ExitCode::from(1)
+        }
+        Err(Failure::CouldNotTell(why)) => {
+            eprintln!("error: {why}");
+            ExitCode::from(2)
+        }
     }
-    ExitCode::from(if matches!(failure, Failure::CouldNotTell(_)) {
-        2
-    } else {
-        1
-    })
 }
 
 impl Target {

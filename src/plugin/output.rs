@@ -1,6 +1,6 @@
 //! What the commands print.
 
-use std::io::{ErrorKind, Write};
+use std::io::{ErrorKind, IsTerminal, Write};
 
 use clap::{Args, ValueEnum};
 use serde::Serialize;
@@ -95,6 +95,21 @@ pub(super) fn print_and_check_reader(text: &str) -> Result<bool, Failure> {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
         Err(error) => Err(Failure::CouldNotTell(format!("cannot print: {error}"))),
     }
+}
+
+pub(super) fn confirm(question: &str) -> Result<bool, Failure> {
+    if !std::io::stdin().is_terminal() {
+        return Err(Failure::Refused(
+            "there is no terminal to ask on: give --yes".to_owned(),
+        ));
+    }
+    eprint!("{question} [y/N] ");
+    let answer = std::io::stdin()
+        .lines()
+        .next()
+        .and_then(Result::ok)
+        .unwrap_or_default();
+    Ok(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
 }
 
 /// The terminal's, or 80 for a pipe.

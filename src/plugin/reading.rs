@@ -7,7 +7,7 @@ use kube::{Api, Client, ResourceExt};
 
 use super::{Failure, site};
 use crate::api::{GpuQuota, GpuSite, GpuUsage, GpuUsageStatus, SiteUsage, parse_quantity};
-use crate::cluster::{LEASE, Progress, abandoned_for, call, renewed_at};
+use crate::cluster::{CallError, LEASE, Progress, abandoned_for, call, renewed_at};
 use crate::format::is_name;
 use crate::protocol::{GpuTime, Gpus, Month, Second};
 use crate::view;
@@ -33,73 +33,63 @@ impl Reading {
         namespace: &str,
         only: Option<&str>,
     ) -> Result<Self, Failure> {
+        let mut reading = Self::take_even_if_absent(client, namespace, only).await?;
+        if let Some(name) = only {
+            reading.keep_only(name)?;
+        }
+        Ok(reading)
+    }
+
+    /// With the usage of one quota or of all, and with every `GpuQuota`.
+    pub async fn take_even_if_absent(
+        client: &Client,
+        namespace: &str,
+        only: Option<&str>,
+    ) -> Result<Self, Failure> {
+        let usages = Api::<GpuUsage>::all(client.clone());
+        let quotas = Api::<GpuQuota>::all(client.clone());
+        let sites = Api::<GpuSite>::all(client.clone());
+        let leases = Api::<Lease>::namespaced(client.clone(), namespace);
         let all = ListParams::default();
-        let (usages, quotas) = (
-            Api::<GpuUsage>::all(client.clone()),
-            Api::<GpuQuota>::all(client.clone()),
-        );
-        let (sites, leases) = (
-            Api::<GpuSite>::all(client.clone()),
-            Api::<Lease>::namespaced(client.clone(), namespace),
-        );
-        let named = only.map_or_else(ListParams::default, |name| {
-            all.clone().fields(&format!("metadata.name={name}"))
-        });
+        let named = ListParams {
+            field_selector: only.map(|name| format!("metadata.name={name}")),
+            ..ListParams::default()
+        };
         let (usages, quotas, sites, lease) = tokio::join!(
             call(usages.list(&named)),
             call(quotas.list(&all)),
             call(sites.list(&all)),
             call(leases.get(LEASE))
         );
-        let unreadable = |error: crate::cluster::CallError| match error.has_code(403) {
-            true => Failure::CouldNotTell(format!(
-                "{error}. Ask to be bound to the ClusterRole gpupact-view"
-            )),
-            false => site::missing_crds(error),
-        };
-        let usages = usages
-            .map_err(unreadable)?
-            .into_iter()
-            .filter_map(|usage| Some((usage.name_any(), usage.status?)));
-        let unread_lease = lease.as_ref().err().map(|error| match error.has_code(404) {
-            true => format!(
-                "no gpupact has run in the namespace {namespace}. -n says where gpupact is installed; to pick a team, \
-                 name its quota"
-            ),
-            false => format!("cannot tell whether the controller runs: {error}"),
-        });
-        // With the default, a script that was written for an install elsewhere still gets its figures.
-        if let Some(problem) = unread_lease.clone()
-            && lease.as_ref().is_err_and(|error| error.has_code(404))
-            && namespace != super::INSTALL_NAMESPACE
-        {
-            return Err(Failure::CouldNotTell(problem));
-        }
-        let mut reading = Self {
+        let usages = usages.map_err(unreadable)?.into_iter();
+        let usages = usages.filter_map(|usage| Some((usage.name_any(), usage.status?)));
+        Ok(Self {
+            unread_lease: match &lease {
+                Ok(_) => None,
+                Err(error) => Some(tolerate_unread_lease(error, namespace)?),
+            },
             progress: lease.as_ref().map(Progress::read).unwrap_or_default(),
-            unread_lease,
             usages: usages.collect(),
             quotas: quotas.map_err(unreadable)?.items,
             sites: sites.map_err(unreadable)?.items,
             alive_at: lease.as_ref().ok().and_then(renewed_at),
             now: Timestamp::now().as_second(),
-        };
-        if let Some(name) = only {
-            if reading.usages.is_empty() && reading.quota(name).is_none() {
-                let known = Some(view::list(
-                    reading.quotas.iter().map(ResourceExt::name_any),
-                    ", ",
-                ));
-                let known = known
-                    .filter(|names| !names.is_empty())
-                    .unwrap_or_else(|| "none".to_owned());
-                return Err(Failure::CouldNotTell(format!(
-                    "there is no GpuQuota named {name} here; there are: {known}"
-                )));
+        })
+    }
+
+    /// Fails if there is neither a quota nor a usage of that name.
+    pub fn keep_only(&mut self, name: &str) -> Result<(), Failure> {
+        if self.usages.is_empty() && self.quota(name).is_none() {
+            let mut known = view::list(self.quotas.iter().map(ResourceExt::name_any), ", ");
+            if known.is_empty() {
+                known.push_str("none");
             }
-            reading.quotas.retain(|quota| quota.name_any() == name);
+            return Err(Failure::CouldNotTell(format!(
+                "there is no GpuQuota named {name} here; there are: {known}"
+            )));
         }
-        Ok(reading)
+        self.quotas.retain(|quota| quota.name_any() == name);
+        Ok(())
     }
 
     pub fn quota(&self, name: &str) -> Option<&GpuQuota> {
@@ -116,15 +106,8 @@ impl Reading {
 
     /// When a silent site was last heard.
     pub fn last_heard(&self, name: &str) -> Option<Second> {
-        Some(
-            self.site(name)?
-                .status
-                .as_ref()?
-                .last_heard
-                .as_ref()?
-                .0
-                .as_second(),
-        )
+        let status = self.site(name)?.status.as_ref()?;
+        Some(status.last_heard.as_ref()?.0.as_second())
     }
 
     /// Since when a site is not counting its pods, if it has said so.
@@ -164,11 +147,39 @@ impl Reading {
     }
 }
 
+fn unreadable(error: CallError) -> Failure {
+    if error.has_code(403) {
+        Failure::CouldNotTell(format!(
+            "{error}. Ask to be bound to the ClusterRole gpupact-view"
+        ))
+    } else {
+        site::missing_crds(error)
+    }
+}
+
+/// The warning to give, or a failure if the user has named a namespace that gpupact is not in.
+fn tolerate_unread_lease(error: &CallError, namespace: &str) -> Result<String, Failure> {
+    if !error.has_code(404) {
+        return Ok(format!("cannot tell whether the controller runs: {error}"));
+    }
+    let problem = format!(
+        "no gpupact has run in the namespace {namespace}. -n says where gpupact is installed; to \
+         pick a team, name its quota"
+    );
+    // With the default, a script that was written for an install elsewhere still gets its figures.
+    if namespace == super::INSTALL_NAMESPACE {
+        Ok(problem)
+    } else {
+        Err(Failure::CouldNotTell(problem))
+    }
+}
+
 /// Unlike a site's, it may be a number.
 pub(super) fn quota_name(text: &str) -> Result<String, &'static str> {
-    is_name(text)
-        .then(|| text.to_owned())
-        .ok_or("a quota's name has up to 63 lower-case letters, digits, dashes and dots")
+    if !is_name(text) {
+        return Err("a quota's name has up to 63 lower-case letters, digits, dashes and dots");
+    }
+    Ok(text.to_owned())
 }
 
 /// One row's GPU time in a month.

@@ -1,14 +1,13 @@
 //! `site retire`: says what it would do, then asks.
 
 use std::collections::BTreeSet;
-use std::io::IsTerminal;
 
 use clap::Args;
 use kube::api::{ListParams, Patch, PatchParams};
 use kube::{Api, ResourceExt};
 use serde_json::json;
 
-use super::output::Change;
+use super::output::{Change, confirm};
 use super::{Failure, Target, site};
 use crate::api::{GpuQuota, GpuSite, GpuSiteSpec, GpuUsage};
 use crate::cluster::call;
@@ -53,7 +52,11 @@ pub(super) async fn run(
     print_recount(&name, &sites);
 
     if !change.dry_run {
-        if !yes && !confirm(&name)? {
+        if !yes
+            && !confirm(&format!(
+                "Are the pods and the controller of {name} gone for good?"
+            ))?
+        {
             return Err(Failure::Refused("nothing was changed".to_owned()));
         }
         let patch = Patch::Merge(json!({"spec": {"retired": true}}));
@@ -135,19 +138,4 @@ fn print_recount(name: &str, sites: &[GpuSite]) {
             "Warning: {name} is in contact now. Any pod that it goes on running is beyond the limit."
         );
     }
-}
-
-fn confirm(name: &str) -> Result<bool, Failure> {
-    if !std::io::stdin().is_terminal() {
-        return Err(Failure::Refused(
-            "there is no terminal to ask on: give --yes".to_owned(),
-        ));
-    }
-    eprint!("Are the pods and the controller of {name} gone for good? [y/N] ");
-    let answer = std::io::stdin()
-        .lines()
-        .next()
-        .and_then(Result::ok)
-        .unwrap_or_default();
-    Ok(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
 }

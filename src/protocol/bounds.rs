@@ -16,3 +16,7 @@ pub const REQUESTS: usize = 1024;
 pub const BIDS: usize = 16;
 /// Moves with settled rows that an account keeps apart, before it clears them all.
 pub const SETTLED_MOVES: usize = 16;
+/// Lines for the archive that have been heard and cannot be stored.
+pub const UNSTORED_LINES: usize = 100_000;
+/// New lines of the archive that wait for one link. Beyond that, it notes only where they belong.
+pub const QUEUED_LINES: usize = 1024;

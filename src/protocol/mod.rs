@@ -9,11 +9,13 @@
 //! | what one write does | `machine/plan.rs` |
 //! | which pod goes first | `share/rank.rs`, then `share/contest.rs` |
 //! | how old epochs leave | `home/settling.rs` |
+//! | how a whole quota leaves | `forgetting/mod.rs` |
 
 mod base;
 pub mod bounds;
 mod config;
 mod counting;
+mod forgetting;
 mod gossip;
 mod home;
 mod machine;
@@ -32,6 +34,8 @@ pub use base::names::{
 pub use base::time::{Instant, Month, Now, Second};
 pub use config::{Config, Listing, Policy, Quota, Settings};
 pub use counting::pod::{Census, Handover, Life, Pod};
+pub use forgetting::archive::{Archive, ArchiveLine, FinalBill, Subject};
+pub use forgetting::tombstone::{Sifted, Tombstone};
 pub use gossip::contact::{Beat, Contact, LinkId, PULSE_INTERVAL, SILENCE};
 pub use gossip::message::{Dialect, Message, Receipt};
 pub use gossip::note::BillNote;

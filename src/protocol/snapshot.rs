@@ -82,6 +82,19 @@ impl Snapshot {
         outdated
     }
 
+    /// The other sites in contact that have the quota.
+    pub fn sites_in_contact_with_quota(&self) -> Vec<SiteName> {
+        let has_quota = |row: &&Row| {
+            row.demand.policy.is_some()
+                && row.key.member != self.member
+                && self.reaches(&row.key.member)
+        };
+        self.current()
+            .filter(has_quota)
+            .map(|row| row.key.site().clone())
+            .collect()
+    }
+
     /// Whether `member` is this site or in contact with it.
     pub fn reaches(&self, member: &Member) -> bool {
         *member == self.member || self.contact.reaches(member)

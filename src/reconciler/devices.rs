@@ -2,15 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
+
+use tokio::sync::watch;
 
 use super::{PAUSE, Reconciler};
 use crate::catalog::Catalog;
 use crate::cluster::Follower;
-use crate::sync::lock;
+use crate::sync::{self, lock};
 use crate::view::{self, Finding};
-use crate::workload::{Hardware, Node, Offers, device_classes};
+use crate::workload::{Hardware, Interception, Node, Offers, device_classes};
 
 /// Device classes are few and seldom change, so they are not watched.
 const CLASS_INTERVAL: Duration = Duration::from_secs(10);
@@ -22,87 +24,108 @@ struct Survey {
     classes: Option<Result<Vec<String>, String>>,
 }
 
+struct Inputs {
+    survey: Survey,
+    catalog: Arc<Catalog>,
+    interception: Option<Interception>,
+}
+
 impl Reconciler {
     pub(super) async fn survey_devices(&self) -> Infallible {
-        let (offers, follower) = (Mutex::new(Survey::default()), Follower::new(&self.client));
+        let survey = watch::Sender::new(Survey::default());
+        let follower = Follower::new(&self.client);
         let keep = |node: Node| Some(node.offer());
         let nodes = follower.follow_path(Node::PATH, false, keep, |change| {
-            Offers::follow(&mut lock(&offers).resources, change)
+            survey.send_modify(|survey| Offers::follow(&mut survey.resources, change));
         });
-        let classes = async {
-            loop {
-                let listed = device_classes(&self.client).await;
-                // After a passing failure, the last list stands.
-                if listed
-                    .as_ref()
-                    .err()
-                    .is_none_or(|error| error.has_code(403))
-                    || lock(&offers).classes.is_none()
-                {
-                    lock(&offers).classes = Some(listed.map_err(|error| error.to_string()));
-                }
-                tokio::time::sleep(CLASS_INTERVAL).await;
-            }
-        };
-        let compare = async {
-            let mut compared: Option<(Survey, Arc<Catalog>)> = None;
-            let mut interception = self.interception.subscribe();
-            loop {
-                let (offers, catalog) = (lock(&offers).clone(), self.catalog.borrow().clone());
-                let is_same = compared.as_ref().is_some_and(|(old_offers, old)| {
-                    let same_specs = catalog
-                        .quotas
-                        .keys()
-                        .all(|name| catalog.has_same_spec(old, name));
-                    *old_offers == offers && Arc::ptr_eq(&old.nodes, &catalog.nodes) && same_specs
-                });
-                if interception.borrow_and_update().has_changed() || !is_same {
-                    self.compare(&offers, &catalog);
-                    compared = Some((offers, catalog));
-                }
-                tokio::time::sleep(PAUSE / 2).await;
-            }
-        };
-        tokio::select! { never = nodes => never, never = classes => never, never = compare => never }
+        tokio::select! {
+            never = nodes => never,
+            never = self.list_classes(&survey) => never,
+            never = self.compare_on_change(survey.subscribe()) => never,
+        }
     }
 
-    fn compare(&self, offers: &Survey, catalog: &Catalog) {
-        let Survey {
-            resources: Some(resources),
-            classes: Some(classes),
-        } = offers
-        else {
+    async fn list_classes(&self, survey: &watch::Sender<Survey>) -> Infallible {
+        loop {
+            let listed = device_classes(&self.client).await;
+            // After a passing failure, the last list stands.
+            let may_pass = listed.as_ref().is_err_and(|error| !error.has_code(403));
+            if !may_pass || survey.borrow().classes.is_none() {
+                let classes = listed.map_err(|error| error.to_string());
+                survey.send_modify(|survey| survey.classes = Some(classes));
+            }
+            tokio::time::sleep(CLASS_INTERVAL).await;
+        }
+    }
+
+    /// Most changes are of some status, and leave all that is compared as it was.
+    async fn compare_on_change(&self, mut surveys: watch::Receiver<Survey>) -> Infallible {
+        let mut catalogs = self.catalog.clone();
+        let mut interceptions = self.interception.subscribe();
+        let mut compared: Option<Inputs> = None;
+        loop {
+            let inputs = Inputs {
+                survey: surveys.borrow_and_update().clone(),
+                catalog: catalogs.borrow_and_update().clone(),
+                interception: interceptions.borrow_and_update().clone().ok().flatten(),
+            };
+            if !compared.is_some_and(|before| inputs.are_as(&before)) {
+                self.compare(&inputs);
+            }
+            compared = Some(inputs);
+            // Nodes come in bursts.
+            tokio::time::sleep(PAUSE / 2).await;
+            tokio::select! {
+                () = sync::changed(&mut surveys) => {}
+                () = sync::changed(&mut catalogs) => {}
+                () = sync::changed(&mut interceptions) => {}
+            }
+        }
+    }
+
+    fn compare(&self, inputs: &Inputs) {
+        let Inputs {
+            survey,
+            catalog,
+            interception,
+        } = inputs;
+        let (Some(resources), Some(classes)) = (&survey.resources, &survey.classes) else {
             return;
         };
         let listed_classes = classes.clone().unwrap_or_default();
         let hardware = Hardware::new(catalog.nodes.clone(), resources, listed_classes);
-        let (site, interception) = (
-            self.member.site.as_str(),
-            self.interception.borrow().clone().ok().flatten(),
-        );
+        let site = self.member.site.as_str();
         let mut findings = BTreeMap::new();
         for (name, quota) in &catalog.quotas {
-            let known = view::devices_known(&view::device_gaps(
-                Some(&quota.spec),
-                site,
-                &hardware,
-                interception.as_ref(),
-            ));
+            let gaps = view::device_gaps(Some(&quota.spec), site, &hardware, interception.as_ref());
+            let mut finding = view::devices_known(&gaps);
             // The role of an earlier release has no right to them, and it still counts every claim.
-            let finding = match (known, classes) {
-                (Ok(_), Err(problem)) => Ok(Finding::new(
-                    "NodesOnly",
-                    format!(
-                        "It has a rate for all that nodes offer here. DeviceClasses cannot be listed: {problem}."
-                    ),
-                )),
-                (known, _) => known,
-            };
+            if let (Ok(_), Err(problem)) = (&finding, classes) {
+                let message = format!(
+                    "It has a rate for all that nodes offer here. DeviceClasses cannot be listed: \
+                     {problem}."
+                );
+                finding = Ok(Finding::new("NodesOnly", message));
+            }
             if lock(&self.devices).get(name) != Some(&finding) {
                 self.changes.mark(name);
             }
             findings.insert(name.clone(), finding);
         }
         *lock(&self.devices) = findings;
+    }
+}
+
+impl Inputs {
+    fn are_as(&self, before: &Self) -> bool {
+        let mut quotas = self
+            .catalog
+            .quotas
+            .keys()
+            .chain(before.catalog.quotas.keys());
+        self.survey == before.survey
+            && self.interception == before.interception
+            && Arc::ptr_eq(&self.catalog.nodes, &before.catalog.nodes)
+            && quotas.all(|name| self.catalog.has_same_spec(&before.catalog, name))
     }
 }

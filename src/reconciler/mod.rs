@@ -113,19 +113,13 @@ impl Reconciler {
             if marked.all {
                 names.extend(self.ledgers.all().iter().map(|handle| handle.name.clone()));
             }
-            let is_new = |name: &QuotaName, quota| {
-                before
-                    .as_ref()
-                    .and_then(|old| old.quotas.get(name))
-                    .is_none_or(|old| !Arc::ptr_eq(old, quota))
-            };
-            names.extend(
-                catalog
-                    .quotas
-                    .iter()
-                    .filter(|(name, quota)| is_new(name, quota))
-                    .map(|(name, _)| name.clone()),
-            );
+            for (name, quota) in &catalog.quotas {
+                let old = before.as_ref().and_then(|old| old.quotas.get(name));
+                if old.is_none_or(|old| !Arc::ptr_eq(old, quota)) {
+                    names.insert(name.clone());
+                }
+            }
+            usages.tidy();
             futures::stream::iter(names)
                 .for_each_concurrent(CONCURRENT_WRITES, |name| {
                     self.report(name, &catalog, usages)
@@ -133,13 +127,16 @@ impl Reconciler {
                 .await;
             before = Some(catalog);
             tokio::time::sleep(PAUSE).await;
-            tokio::select! { () = self.changes.wait() => {}, () = sync::changed(&mut catalogs) => {} }
+            tokio::select! {
+                () = self.changes.wait() => {}
+                () = sync::changed(&mut catalogs) => {}
+            }
         }
     }
 
     async fn report(&self, name: QuotaName, catalog: &Catalog, usages: &usage::Usages) {
         let Some(handle) = self.ledgers.find(&name) else {
-            return;
+            return self.health.set_unwritten(&name, None);
         };
         let mut outcome = usages.write(&handle).await;
         let problem = outcome.as_ref().err().filter(|error| !error.has_code(409));
@@ -163,33 +160,25 @@ impl Reconciler {
         conditions: &[Condition],
         before: &[Condition],
     ) {
-        let is_new = |new: &&Condition| {
-            !before
-                .iter()
-                .any(|old| old.type_ == new.type_ && old.reason == new.reason)
-        };
-        for Condition {
-            type_,
-            status,
-            reason,
-            message,
-            ..
-        } in conditions.iter().filter(is_new)
-        {
-            tracing::info!(
-                name = object.meta().name,
-                condition = type_,
+        for new in conditions {
+            let Condition {
+                type_,
                 status,
                 reason,
-                "{message}"
-            );
-            // An object's first status is often a step on its way, and no cause for a warning.
-            self.events.record(
-                object,
-                status != "True" && !before.is_empty(),
-                reason,
                 message,
-            );
+                ..
+            } = new;
+            if before
+                .iter()
+                .any(|old| old.type_ == *type_ && old.reason == *reason)
+            {
+                continue;
+            }
+            let name = &object.meta().name;
+            tracing::info!(name, condition = type_, status, reason, "{message}");
+            // An object's first status is often a step on its way, and no cause for a warning.
+            let is_warning = status != "True" && !before.is_empty();
+            self.events.record(object, is_warning, reason, message);
         }
     }
 }

@@ -115,10 +115,8 @@ impl Reconciler {
                 format!("The webhook's configuration cannot be read: {problem}."),
             )),
         };
-        let (counted, devices) = (
-            self.health.counted(&handle.name),
-            lock(&self.devices).get(&handle.name).cloned(),
-        );
+        let counted = self.health.counted(&handle.name);
+        let devices = lock(&self.devices).get(&handle.name).cloned();
         let budget = handle
             .budget()
             .map(|(used, budget)| view::within_budget(used, budget));
@@ -126,10 +124,14 @@ impl Reconciler {
             ("Ready", &report.ready),
             ("LimitInEffect", &report.limit_in_effect),
             ("Enforced", &enforced),
+            ("Counted", &counted),
         ];
-        findings.push(("Counted", &counted));
-        findings.extend(devices.as_ref().map(|devices| ("DevicesKnown", devices)));
-        findings.extend(budget.as_ref().map(|budget| ("WithinBudget", budget)));
+        if let Some(devices) = &devices {
+            findings.push(("DevicesKnown", devices));
+        }
+        if let Some(budget) = &budget {
+            findings.push(("WithinBudget", budget));
+        }
         let waiting: BTreeSet<_> = findings
             .iter()
             .filter_map(|(_, finding)| finding.as_ref().err())

@@ -22,16 +22,17 @@ impl Reconciler {
         loop {
             // First, so that a new accountant has made its connections before it calls anyone silent.
             tokio::time::sleep(PAUSE).await;
-            let (catalog, contact) = (self.catalog.borrow().clone(), self.ledgers.contact());
+            let catalog = self.catalog.borrow().clone();
+            let contact = self.ledgers.contact();
             for (place, (name, site)) in catalog.sites.iter().enumerate() {
                 let before = site.status.clone().unwrap_or_default();
                 let connected = self.connection(name, site, &contact, place);
                 let mut status = GpuSiteStatus {
                     cluster_ids: self.clusters(name, &contact, &before),
-                    last_heard: connected
-                        .as_ref()
-                        .err()
-                        .and_then(|_| last_heard(name, &contact, &before)),
+                    last_heard: match connected {
+                        Ok(_) => None,
+                        Err(_) => last_heard(name, &contact, &before),
+                    },
                     conditions: conditions(
                         &[("Connected", &connected)],
                         site.metadata.generation,
@@ -63,7 +64,7 @@ impl Reconciler {
         contact: &Contact,
         place: usize,
     ) -> Result<Finding, Finding> {
-        let (me, exchange) = (&self.member, &self.exchange);
+        let me = &self.member;
         let finding = |reason, message: &str| Finding::new(reason, message.to_owned());
         let clusters = contact
             .reached()
@@ -106,7 +107,8 @@ impl Reconciler {
                 "It has no address, and has not dialled any site that is in contact.",
             ))
         } else {
-            let problem = exchange
+            let problem = self
+                .exchange
                 .problem(name)
                 .map(|problem| format!(" Dialling {problem}."))
                 .unwrap_or_default();
@@ -123,14 +125,11 @@ impl Reconciler {
             .chain([&self.member])
             .filter(|member| member.site == *name);
         let mut ids: Vec<String> = present.map(|member| member.cluster.to_string()).collect();
-        ids.extend(
-            before
-                .cluster_ids
-                .iter()
-                .filter(|id| !ids.contains(id))
-                .cloned()
-                .collect::<Vec<_>>(),
-        );
+        for id in &before.cluster_ids {
+            if !ids.contains(id) {
+                ids.push(id.clone());
+            }
+        }
         ids.truncate(CLUSTERS_KEPT);
         ids
     }
@@ -143,6 +142,9 @@ fn not_counted(
     contact: &Contact,
     before: &GpuSiteStatus,
 ) -> Option<Condition> {
+    if site.spec.retired {
+        return None;
+    }
     // A cluster that was replaced never takes its word back.
     let speaks = |member: &Member| {
         member.site == *name && (contact.reaches(member) || !contact.reaches_site(name))
@@ -153,14 +155,12 @@ fn not_counted(
         .filter(|(member, _)| speaks(member))
         .map(|(_, since)| *since)
         .min();
-    let Some(since) = said.filter(|_| !site.spec.retired) else {
-        let last_word = before
-            .conditions
-            .iter()
-            .find(|condition| condition.type_ == "Counted");
-        return last_word
-            .filter(|_| !contact.reaches_site(name) && !site.spec.retired)
-            .cloned();
+    let Some(since) = said else {
+        if contact.reaches_site(name) {
+            return None;
+        }
+        let mut last_words = before.conditions.iter();
+        return last_words.find(|it| it.type_ == "Counted").cloned();
     };
     let finding = Finding::new(
         "NotCounting",

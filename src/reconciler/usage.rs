@@ -17,8 +17,8 @@ use crate::sync::lock;
 use crate::{clock, format, view};
 
 /// A write costs the API server in step with its rows, so a large object is written less often.
-const REST_PER_ROW: Duration = Duration::from_millis(20);
-const LONGEST_REST: Duration = Duration::from_secs(5);
+const PAUSE_PER_ROW: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 pub(super) struct Usages {
     client: Client,
@@ -27,7 +27,7 @@ pub(super) struct Usages {
     /// Each object as last read or written, for as long as the watch shows no other version.
     known: Mutex<HashMap<QuotaName, GpuUsage>>,
     /// When each may be written again.
-    resting: Mutex<HashMap<QuotaName, Instant>>,
+    paused_until: Mutex<HashMap<QuotaName, Instant>>,
 }
 
 impl Usages {
@@ -37,49 +37,56 @@ impl Usages {
             ledgers,
             changes,
             known: Mutex::default(),
-            resting: Mutex::default(),
+            paused_until: Mutex::default(),
         }
     }
 
     /// Has an object written again if someone else changes or deletes it.
     pub async fn watch(&self) -> Infallible {
-        let seen = |Labelled { metadata }: Labelled, deleted: bool| {
-            let name = QuotaName::from(metadata.name.as_str());
-            if !deleted {
-                // It may be the last copy of a bill.
-                self.ledgers.open(&name);
-            }
-            let mut known = lock(&self.known);
-            if deleted
-                || known
-                    .get(&name)
-                    .is_none_or(|usage| usage.resource_version() != Some(metadata.resource_version))
-            {
-                known.remove(&name);
-                self.changes.mark(&name);
-            }
-        };
-        Follower::new(&self.client)
-            .follow::<GpuUsage, _, _>(Some, |change| match change {
-                Change::Listed { items, .. } => {
-                    lock(&self.known)
-                        .drain()
-                        .for_each(|(name, _)| self.changes.mark(&name));
-                    items.into_iter().for_each(|usage| seen(usage, false));
+        let on_change = |change: Change<Labelled>| match change {
+            Change::Listed { items, .. } => {
+                lock(&self.known).clear();
+                self.changes.mark_all();
+                for usage in &items {
+                    self.saw(usage);
                 }
-                Change::Applied(usage) => seen(usage, false),
-                Change::Deleted(usage) => seen(usage, true),
-                Change::Lost => {}
-            })
-            .await
+            }
+            Change::Applied(usage) => self.saw(&usage),
+            Change::Deleted(usage) => self.doubt(&usage.metadata.name.as_str().into()),
+            Change::Lost => {}
+        };
+        let follower = Follower::new(&self.client);
+        follower.follow::<GpuUsage, _, _>(Some, on_change).await
+    }
+
+    fn saw(&self, Labelled { metadata }: &Labelled) {
+        let name = QuotaName::from(metadata.name.as_str());
+        // It may be the last copy of a bill.
+        self.ledgers.open(&name, |_| {});
+        let known = lock(&self.known)
+            .get(&name)
+            .and_then(|it| it.resource_version());
+        if known.as_ref() != Some(&metadata.resource_version) {
+            self.doubt(&name);
+        }
+    }
+
+    /// The object is read again before it is next written.
+    fn doubt(&self, name: &QuotaName) {
+        lock(&self.known).remove(name);
+        self.changes.mark(name);
+    }
+
+    /// Drops what is remembered of quotas that are forgotten, and of pauses that are over.
+    pub fn tidy(&self) {
+        lock(&self.known).retain(|name, _| self.ledgers.find(name).is_some());
+        lock(&self.paused_until).retain(|_, until| *until > clock::mono());
     }
 
     pub async fn write(&self, handle: &Handle) -> Result<(), CallError> {
-        let (api, name) = (Api::<GpuUsage>::all(self.client.clone()), &handle.name);
-        if lock(&self.resting)
-            .get(name)
-            .is_some_and(|until| *until > clock::mono())
-        {
+        let api = Api::<GpuUsage>::all(self.client.clone());
+        let name = &handle.name;
+        if lock(&self.paused_until).get(name) > Some(&clock::mono()) {
             self.changes.mark(name);
             return Ok(());
         }
@@ -101,18 +108,13 @@ impl Usages {
         };
         if usage.status.as_ref() != Some(&status) {
             lock(&self.known).remove(name);
-            let rest =
-                REST_PER_ROW.saturating_mul(u32::try_from(status.sites.len()).unwrap_or(u32::MAX));
+            let rows = u32::try_from(status.sites.len()).unwrap_or(u32::MAX);
+            let pause = PAUSE_PER_ROW.saturating_mul(rows).min(LONGEST_PAUSE);
             usage.status = Some(status);
             usage.metadata.managed_fields = None;
-            usage.metadata = call(cluster::replace(
-                &api,
-                name.as_str(),
-                Some("status"),
-                &usage,
-            ))
-            .await?;
-            lock(&self.resting).insert(name.clone(), clock::mono() + rest.min(LONGEST_REST));
+            let replace = cluster::replace(&api, name.as_str(), Some("status"), &usage);
+            usage.metadata = call(replace).await?;
+            lock(&self.paused_until).insert(name.clone(), clock::mono() + pause);
         }
         lock(&self.known).insert(name.clone(), usage);
         Ok(())

@@ -35,6 +35,7 @@ pub fn usage(quota: &QuotaName, snapshot: &Snapshot) -> GpuUsageStatus {
             .iter()
             .map(ToString::to_string)
             .collect(),
+        still_applied_at: still_applied_at(snapshot),
         here: LocalUsage {
             name: snapshot.member.site.to_string(),
             in_use: here(Account::in_use),
@@ -44,6 +45,14 @@ pub fn usage(quota: &QuotaName, snapshot: &Snapshot) -> GpuUsageStatus {
         months: months(snapshot),
         sites: format::usage::entries(quota, snapshot),
     }
+}
+
+fn still_applied_at(snapshot: &Snapshot) -> Vec<String> {
+    if snapshot.config.quota.is_some() {
+        return Vec::new();
+    }
+    let sites = snapshot.sites_in_contact_with_quota();
+    sites.iter().map(ToString::to_string).collect()
 }
 
 /// `2/3`

@@ -39,7 +39,7 @@ async fn the_controller_may_do_no_more_than_it_needs() {
         "create pods",
         "list secrets -n gpupact-system",
         "update gpuquotas",
-        "delete gpuledgers",
+        "delete gpuarchives",
         "get secrets",
     ] {
         let answer = site

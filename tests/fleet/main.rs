@@ -12,6 +12,7 @@ mod connecting;
 mod counting;
 mod devices;
 mod doctor;
+mod forgetting;
 mod guards;
 mod joining;
 mod lapses;

@@ -4,6 +4,7 @@ mod billing;
 mod charter;
 mod counting;
 mod exceptions;
+mod forgetting;
 mod formats;
 mod lending;
 mod links;

@@ -14,9 +14,9 @@ use pulse::Pulses;
 use serde::{Deserialize, Serialize};
 use tick::{Tick, Ticks};
 
-use super::Malformed;
 use super::deflate::{deflate, inflate};
 use super::record::{self, at_most};
+use super::{Malformed, archive};
 use crate::protocol::{
     Beat, BillNote, Dialect, Digest, GpuTime, Instant, Message, News, QuotaName, Receipt, Second,
     bounds,
@@ -50,7 +50,7 @@ pub struct Codec {
 
 /// Has one kind of content. A frame with none is of a later release, and is skipped.
 #[derive(Serialize, Deserialize, Default)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct Frame {
     #[serde(skip_serializing_if = "Option::is_none")]
     pulse: Option<pulse::Named>,
@@ -70,6 +70,10 @@ struct Frame {
     /// By quota.
     #[serde(skip_serializing_if = "Option::is_none")]
     bills: Option<BTreeMap<String, Vec<Note>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    archive_digests: Option<Vec<u64>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    archive_lines: Option<Vec<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     mark: Option<u64>,
     /// A mark, and when it arrived, in milliseconds from any start.
@@ -129,6 +133,12 @@ impl Codec {
                     bills.insert(quota.to_string(), notes.iter().map(Note::of).collect());
                 }
             }
+            Message::ArchiveDigests(digests) => {
+                frame.archive_digests = Some(digests.iter().map(|digest| digest.0).collect());
+            }
+            Message::ArchiveLines(lines) => {
+                frame.archive_lines = Some(lines.iter().map(archive::write_line).collect());
+            }
             Message::Mark(mark) => frame.mark = Some(*mark),
             Message::Receipt(Receipt { mark, arrived }) => {
                 let millis = u64::try_from(arrived.0.as_millis()).unwrap_or(u64::MAX);
@@ -179,6 +189,11 @@ impl Codec {
             update.read()?
         } else if let Some(quotas) = frame.bills {
             read_bills(quotas)?
+        } else if let Some(digests) = frame.archive_digests {
+            Message::ArchiveDigests(digests.into_iter().map(Digest).collect())
+        } else if let Some(lines) = frame.archive_lines {
+            let lines = lines.iter().map(|line| archive::read_line(line));
+            Message::ArchiveLines(lines.collect::<Result<_, _>>()?)
         } else if let Some(mark) = frame.mark {
             Message::Mark(mark)
         } else if let Some((mark, millis)) = frame.receipt {

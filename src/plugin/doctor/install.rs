@@ -21,7 +21,7 @@ impl Doctor<'_> {
     pub(super) async fn check_crds(&mut self) -> Result<bool, CallError> {
         let missing = cluster::missing_crds(&self.client).await?;
         if missing.is_empty() {
-            self.pass("CRDs", "all four are installed");
+            self.pass("CRDs", "all that the controller needs are installed");
         } else {
             let detail = format!("missing: {}", list(&missing, ", "));
             self.fail("CRDs", detail, "kubectl apply -f crds/");

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use super::archivist::{Archivist, Feed};
 use super::known::{Item, Known, Quotas};
 use super::lanes::{Lane, Lanes, after};
 use super::message::NOTE_WEIGHT;
@@ -34,6 +35,7 @@ pub(super) enum When {
 pub(super) struct Link {
     pub peer: Member,
     pub sweep: Sweep,
+    pub archive: Feed,
     /// Only a peer of the lean dialect sends receipts, so only then is there a window.
     window: Option<Window>,
     receipt: Option<Receipt>,
@@ -60,6 +62,7 @@ impl Link {
         Self {
             peer,
             sweep,
+            archive: Feed::default(),
             window: (dialect == Dialect::Lean).then(Window::new),
             receipt: None,
             lanes: Lanes::default(),
@@ -174,6 +177,7 @@ impl Link {
     pub fn next_message(
         &mut self,
         quotas: &Quotas,
+        archivist: &Archivist,
         summary_interval: Duration,
         now: Instant,
     ) -> Option<Message> {
@@ -195,6 +199,10 @@ impl Link {
         }
         let waiting: Vec<Lane> = self.waiting_lanes().collect();
         let message = match self.lanes.choose(&waiting)? {
+            Lane::Repair if !self.has_quotas_to_repair() => {
+                let portion = self.portion();
+                self.archive.next_message(archivist, portion)
+            }
             Lane::Repair => self.repair(quotas, now),
             Lane::Bills if self.window.is_some() => self.notes(quotas),
             lane => self.update(lane, quotas),
@@ -221,10 +229,14 @@ impl Link {
     }
 
     fn waiting_lanes(&self) -> impl Iterator<Item = Lane> {
-        let compares = self.owes_summary || !self.inventories.is_empty();
+        let compares = self.has_quotas_to_repair() || !self.archive.is_empty();
         Lane::ALL
             .into_iter()
             .filter(move |lane| self.lanes.has(*lane) || (*lane == Lane::Repair && compares))
+    }
+
+    fn has_quotas_to_repair(&self) -> bool {
+        self.owes_summary || !self.inventories.is_empty() || self.lanes.has(Lane::Repair)
     }
 
     fn can_send(&self) -> bool {

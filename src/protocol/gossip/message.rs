@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::protocol::{Beat, BillNote, Charter, Digest, Instant, News, QuotaName, Row, Sum};
+use super::archivist::LINE_WEIGHT;
+use crate::protocol::{
+    ArchiveLine, Beat, BillNote, Charter, Digest, Instant, News, QuotaName, Row, Sum,
+};
 
 /// What the two ends of a link both understand.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -25,6 +28,9 @@ pub enum Message {
     Update(QuotaName, News),
     /// Stands in for updates of rows that have only billed more.
     Bills(BTreeMap<QuotaName, Vec<BillNote>>),
+    /// One for each part of the sender's archive: send the parts that differ.
+    ArchiveDigests(Vec<Digest>),
+    ArchiveLines(Vec<ArchiveLine>),
     /// A place in the stream. The receiver answers with a receipt.
     Mark(u64),
     Receipt(Receipt),
@@ -50,6 +56,8 @@ impl Message {
     pub(super) fn weight(&self) -> usize {
         let content = match self {
             Self::Pulse(_) | Self::Mark(_) | Self::Receipt(_) => 0,
+            Self::ArchiveDigests(digests) => 10 * digests.len(),
+            Self::ArchiveLines(lines) => LINE_WEIGHT * lines.len(),
             Self::Summary(quotas) => 20 * quotas.len(),
             Self::Inventory(_, digests) => 50 + 10 * digests.len(),
             Self::Update(_, news) => {

@@ -4,6 +4,7 @@
 //! is. Each [`link`] queues the names of what it owes in [`lanes`], and sends as its [`window`]
 //! allows. [`heartbeats`] pass beside all that, and tell which sites are in [`contact`].
 
+mod archivist;
 pub(super) mod contact;
 mod heartbeats;
 mod known;

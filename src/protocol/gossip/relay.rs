@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::archivist::{Archivist, Feed};
 use super::heartbeats::{Hasten, Heartbeats};
 use super::known::{Item, Known, Quotas};
 use super::lanes::Lane;
@@ -33,19 +34,22 @@ pub enum Overflow {
     Quotas(QuotaName),
     #[error("rows of quota {0} are being dropped: a quota has at most {max}", max = bounds::ROWS)]
     Rows(QuotaName),
+    #[error("news of forgotten quotas is dropped: {max} lines wait to be stored", max = bounds::UNSTORED_LINES)]
+    Archive,
 }
 
 pub struct Relay {
     own: Member,
-    quotas: Quotas,
-    links: BTreeMap<LinkId, Link>,
+    pub(super) quotas: Quotas,
+    pub(super) links: BTreeMap<LinkId, Link>,
+    pub(super) archivist: Archivist,
     heartbeats: Heartbeats,
     /// Over all quotas.
     rows: usize,
     trickle: Trickle,
     /// Rotates the fan-out over the links.
     turn: usize,
-    overflow: Option<Overflow>,
+    pub(super) overflow: Option<Overflow>,
 }
 
 impl Relay {
@@ -55,6 +59,7 @@ impl Relay {
             own,
             quotas: Quotas::new(),
             links: BTreeMap::new(),
+            archivist: Archivist::default(),
             rows: 0,
             trickle: Trickle::default(),
             turn: 0,
@@ -64,7 +69,9 @@ impl Relay {
 
     pub fn open(&mut self, id: LinkId, peer: Member, dialect: Dialect) {
         let sweep = self.trickle.join(id);
-        self.links.insert(id, Link::new(peer, dialect, sweep));
+        let mut link = Link::new(peer, dialect, sweep);
+        link.archive = Feed::new(&self.archivist, dialect);
+        self.links.insert(id, link);
     }
 
     pub fn close(&mut self, id: LinkId) {
@@ -125,6 +132,8 @@ impl Relay {
                     link.take_inventory(&quota, &theirs, known, now.mono);
                 }
             }
+            Message::ArchiveDigests(theirs) => link.archive.take_digests(&theirs, &self.archivist),
+            Message::ArchiveLines(lines) => self.note_lines(&lines),
             Message::Update(quota, news) => heard.push((quota, news)),
             Message::Bills(quotas) => {
                 for (quota, notes) in quotas {
@@ -151,7 +160,7 @@ impl Relay {
             return Some(signal);
         }
         if !link.begin_pulse(now.mono) {
-            return link.next_message(&self.quotas, summary_interval, now.mono);
+            return link.next_message(&self.quotas, &self.archivist, summary_interval, now.mono);
         }
         // Every site pushes its own bills on all of its links.
         let gets_elsewhere = |key: &RowKey| self.heartbeats.peer_hears(id, &key.member, now.mono);
@@ -216,6 +225,8 @@ impl Relay {
     /// Merges `news`, passes on what it changed, and returns that. What this site itself has stored
     /// comes from no link, and no bound applies to it.
     fn absorb(&mut self, quota: &QuotaName, news: &News, from: Option<LinkId>) -> News {
+        let alive = self.sift(quota, news);
+        let news = alive.as_ref().unwrap_or(news);
         let mut changed = News::default();
         let is_full = self.quotas.len() >= bounds::QUOTAS && !self.quotas.contains_key(quota);
         if from.is_some() && is_full && !news.is_empty() {

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use crate::protocol::{
-    Census, Config, Contact, Entrant, Handover, Instant, Ledger, Line, News, Pod, PodName, PodUid,
-    Rank, Ticket, Turn,
+    Census, Config, Contact, Entrant, Epoch, Handover, Instant, Ledger, Line, News, Pod, PodName,
+    PodUid, Rank, Ticket, Tombstone, Turn,
 };
 
 #[derive(Clone, Debug)]
@@ -49,6 +49,13 @@ pub enum Event {
         ticket: Ticket,
         exists: bool,
     },
+
+    /// Whether the operator has asked for the quota to be forgotten.
+    AskedToForget(bool),
+    /// Someone has deleted the ledger, which had this epoch.
+    LedgerDeleted(Epoch),
+    /// This site has stored the tombstone.
+    Forgotten(Tombstone),
 
     /// Someone else has changed the stored ledger.
     Touched,

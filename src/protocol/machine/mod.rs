@@ -11,6 +11,7 @@ mod accounting;
 mod admission;
 mod disputes;
 mod event;
+mod forgetting;
 mod plan;
 mod round;
 mod store;
@@ -22,6 +23,7 @@ use accounting::Accounting;
 use admission::Admission;
 use disputes::Disputes;
 pub use event::{Effect, Event, Found, Refusal, Request, Verdict};
+use forgetting::Forgetting;
 pub(super) use round::barred;
 use store::{Pending, Store};
 
@@ -49,6 +51,7 @@ pub struct Machine {
     /// Absent until the ledger has been read.
     stamp_seen: Option<StampSeen>,
     disputes: Disputes,
+    forgetting: Forgetting,
     admission: Admission,
     accounting: Accounting,
     borrower: Borrower,
@@ -87,6 +90,7 @@ impl Machine {
             store: Store::default(),
             stamp_seen: None,
             disputes: Disputes::default(),
+            forgetting: Forgetting::default(),
             admission: Admission::default(),
             accounting: Accounting::new(replica, settings),
             borrower: Borrower::default(),
@@ -100,7 +104,7 @@ impl Machine {
 
     pub fn handle(&mut self, event: Event, now: Now) {
         self.accounting.with_meter(|meter| meter.keep_time(now));
-        self.is_stirred |= !matches!(event, Event::Heard(_));
+        self.is_stirred |= !matches!(event, Event::Heard(_) | Event::AskedToForget(_));
         let (effects, second) = (&mut self.effects, now.second());
         match event {
             Event::Configured { config, as_of } => {
@@ -150,6 +154,10 @@ impl Machine {
                 self.accounting.looked_up(&uid, ticket, exists, now);
             }
 
+            Event::AskedToForget(is_asked) => self.forgetting.is_asked = is_asked,
+            Event::LedgerDeleted(epoch) => self.forgetting.note_deletion(epoch, now.mono),
+            Event::Forgotten(tombstone) => self.forget(tombstone, now),
+
             Event::Touched => self.store.is_fresh = false,
             Event::Watched(ledger) => self.watched(ledger, now),
             Event::Loaded(found) => self.loaded(found, now),
@@ -176,6 +184,7 @@ impl Machine {
         self.accounting.with_meter(|meter| meter.keep_time(now));
         let mut alarm = Alarm::new(now);
         self.disputes.expire(&mut alarm);
+        self.review_standing(&mut alarm);
         if self.store.pending.is_none() && alarm.has_passed_or_wake(self.store.retry_at) {
             let sound = self.store.sound();
             let is_in_doubt = sound.is_some_and(|ledger| epoch::is_outdated(ledger, &self.table));
@@ -262,7 +271,7 @@ impl Machine {
     }
 
     fn hear(&mut self, news: &News, now: Now) {
-        let changed = self.table.merge(news);
+        let changed = self.merge_alive(news);
         // The relay keeps to the same bound, and says so.
         while self.table.rows().len() > bounds::ROWS && self.table.evict().is_some() {}
         if changed.is_empty() {
@@ -349,6 +358,7 @@ impl Machine {
 
     /// Takes in a ledger that the store has confirmed, and only now acts on what it says.
     fn adopt(&mut self, ledger: Option<Arc<Ledger>>, is_sound: bool, now: Now) {
+        let is_sound = is_sound && !self.forgetting.voids(ledger.as_deref());
         let trusted = if is_sound { ledger.as_deref() } else { None };
         let stamp = trusted.and_then(|ledger| ledger.config);
         let [old_key, new_key] =
@@ -377,7 +387,8 @@ impl Machine {
     }
 
     fn publish(&mut self, news: &News) {
-        let changed = self.table.merge(news);
+        self.publish_void(news);
+        let changed = self.merge_alive(news);
         if !changed.is_empty() {
             self.effects.push(Effect::Publish(changed));
         }

@@ -53,7 +53,9 @@ impl Machine {
     /// The stored ledger or a new epoch's, with this replica's configuration and the newest charter.
     /// There is none if nothing is to be stored, or not yet.
     fn first_draft(&mut self, config: &Config, alarm: &mut Alarm) -> Option<Ledger> {
-        if self.store.ledger.is_none() && config.quota.is_none() && self.table.charter().is_none() {
+        let found = self.store.ledger.as_deref();
+        let has_ledger = found.is_some() && !self.forgetting.voids(found);
+        if !has_ledger && config.quota.is_none() && self.table.charter().is_none() {
             self.store.note_up_to_date();
             return None;
         }
@@ -68,7 +70,15 @@ impl Machine {
             Some(ledger) => Ledger::clone(ledger),
             None => {
                 let found = self.store.ledger.as_deref();
-                epoch::begin(&self.member, self.replica, found, &self.table, alarm.now)?
+                let void = self.forgetting.tombstone.map(|it| it.through);
+                epoch::begin(
+                    &self.member,
+                    self.replica,
+                    found,
+                    &self.table,
+                    void,
+                    alarm.now,
+                )?
             }
         };
         next.config = Some(stamp);
@@ -85,7 +95,9 @@ impl Machine {
     fn may_begin_epoch(&self, alarm: &mut Alarm) -> bool {
         let found = self.store.ledger.as_ref();
         let is_renamed = found.is_some_and(|ledger| *ledger.row.key.site() != self.member.site);
-        (!is_renamed || self.accounting.is_leading()) && self.disputes.may_begin_epoch(alarm)
+        (!is_renamed || self.accounting.is_leading())
+            && self.disputes.may_begin_epoch(alarm)
+            && !self.forgetting.holds_back_epoch(alarm)
     }
 
     /// Nothing while this replica's configuration may be older than the one that the ledger follows.
@@ -131,6 +143,10 @@ impl Machine {
             borrowing::take_gifts(&mut next.row, &charter.roster, &self.table);
         }
         duties::take_charter(next, &self.table, config);
+        if let (Some(charter), Some(_)) = (&mut next.charter, self.forgetting.tombstone) {
+            // A site that is cut off may still hold share of the forgotten life, so all must answer.
+            charter.roster.mix();
+        }
         duties::govern(next, &self.table, config);
         let Some(charter) = &next.charter else { return };
         next.row

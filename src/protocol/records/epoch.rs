@@ -9,6 +9,12 @@ use crate::protocol::{Epoch, Hasher, Ledger, Member, Now, ReplicaId, Row, RowKey
 const RANDOM_PART: u64 = 1_000_000;
 
 impl Epoch {
+    /// No epoch that begins in this second is lower.
+    pub fn first_of(second: Second) -> Self {
+        let epoch = second.unsigned_abs().saturating_mul(RANDOM_PART);
+        Self(epoch.min(Self::END - 1))
+    }
+
     /// When it began, by its site's clock.
     pub fn began(self) -> Second {
         (self.0 / RANDOM_PART).cast_signed()
@@ -34,9 +40,11 @@ pub(in crate::protocol) fn begin(
     replica: ReplicaId,
     previous: Option<&Ledger>,
     heard: &Table,
+    void_through: Option<Epoch>,
     now: Now,
 ) -> Option<Ledger> {
-    let earliest_second = last_epoch(member, heard).map_or(0, |epoch| epoch.0 / RANDOM_PART + 1);
+    let last = last_epoch(member, heard).max(void_through);
+    let earliest_second = last.map_or(0, |epoch| epoch.0 / RANDOM_PART + 1);
     let second = now.second().unsigned_abs().max(earliest_second);
     let mut random = Hasher::default();
     random

@@ -1,0 +1,104 @@
+//! How far the site has counted, and when this replica last saw that move on.
+
+use std::time::Duration;
+
+use super::PATIENCE;
+use crate::protocol::{Instant, Now, Second};
+
+pub(super) struct Pace {
+    pub counted_until: Option<Second>,
+    moved_at: Instant,
+    /// What the Lease said when it was last looked at.
+    last_told: Option<Second>,
+}
+
+impl Pace {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            counted_until: None,
+            moved_at: now,
+            last_told: None,
+        }
+    }
+
+    /// Takes the Lease's word, if that has changed.
+    ///
+    /// Only the first word is judged by the wall clock. If it is old, counting has stood still since
+    /// before this process began: one that is restarted again and again gets no new patience.
+    pub fn hear(&mut self, told: Option<Second>, now: Now) {
+        if told == self.last_told {
+            return;
+        }
+        let is_old =
+            |at: Second| now.second().saturating_sub(at) > PATIENCE.as_secs().cast_signed();
+        let starts_behind = self.counted_until.is_none() && told.is_some_and(is_old);
+        self.last_told = told;
+        self.counted_until = told;
+        self.moved_at = if starts_behind {
+            Instant::default()
+        } else {
+            now.mono
+        };
+    }
+
+    /// This replica is the accountant, and has counted everything up to now.
+    pub fn advance(&mut self, now: Now) {
+        self.counted_until = Some(now.second());
+        self.moved_at = now.mono;
+    }
+
+    pub fn has_stood_for(&self, patience: Duration, now: Instant) -> bool {
+        now.since(self.moved_at) > patience
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(second: Second) -> Now {
+        Now {
+            mono: Instant(Duration::from_secs(second.unsigned_abs())),
+            unix_millis: second * 1000,
+        }
+    }
+
+    fn is_behind(pace: &Pace, second: Second) -> bool {
+        pace.has_stood_for(PATIENCE, at(second).mono)
+    }
+
+    #[test]
+    fn a_lease_that_is_renewed_with_the_same_word_does_not_move_the_count_on() {
+        let mut pace = Pace::new(at(100).mono);
+        pace.hear(Some(99), at(100));
+        pace.hear(Some(99), at(114));
+        assert!(!is_behind(&pace, 115) && is_behind(&pace, 116));
+        pace.hear(Some(116), at(117));
+        assert!(!is_behind(&pace, 117));
+    }
+
+    #[test]
+    fn a_restart_brings_no_new_patience() {
+        let mut pace = Pace::new(at(100).mono);
+        pace.hear(Some(80), at(100));
+        assert!(is_behind(&pace, 100));
+    }
+
+    #[test]
+    fn an_accountant_with_a_slow_clock_is_believed_once_it_moves_on() {
+        let mut pace = Pace::new(at(100).mono);
+        pace.hear(Some(40), at(100));
+        pace.hear(Some(42), at(102));
+        assert!(!is_behind(&pace, 102));
+    }
+
+    #[test]
+    fn an_unchanged_lease_does_not_undo_the_accountants_own_count() {
+        let mut pace = Pace::new(at(100).mono);
+        pace.hear(Some(99), at(100));
+        pace.advance(at(120));
+        pace.hear(Some(99), at(121));
+        assert_eq!(pace.counted_until, Some(120));
+        assert!(!is_behind(&pace, 121));
+    }
+}

@@ -1,0 +1,214 @@
+//! `quota forget`: asks the controller to, by an annotation on the ledger, and waits until it has.
+
+use std::time::{Duration, Instant};
+
+use clap::{Args, Subcommand};
+use kube::api::{Patch, PatchParams, PostParams};
+use kube::{Api, Client, ResourceExt};
+use serde_json::json;
+
+use super::reading::quota_name;
+use super::{Failure, Target, output, site};
+use crate::api::{FORGET, GpuLedger, GpuQuota, GpuUsage, GpuUsageStatus};
+use crate::archive;
+use crate::cluster::call;
+use crate::format::stored;
+use crate::view::list;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// A `GpuUsage` can still name a site at which the quota was deleted so long ago.
+const USAGE_LAG: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+#[derive(Subcommand)]
+pub(super) enum Command {
+    /// Remove a deleted quota's ledger, usage and metrics at every site. Its bill stays in `report`
+    Forget(Arguments),
+}
+
+#[derive(Args)]
+pub(super) struct Arguments {
+    /// The quota's name
+    #[arg(value_parser = quota_name)]
+    name: String,
+    /// Do not ask
+    #[arg(long, short)]
+    yes: bool,
+}
+
+/// One quota at one site.
+struct Quota {
+    client: Client,
+    name: String,
+}
+
+/// What a site has of a quota.
+struct Objects {
+    has_quota: bool,
+    has_ledger: bool,
+    is_asked: bool,
+    usage: Option<GpuUsageStatus>,
+}
+
+pub(super) async fn run(
+    Command::Forget(arguments): Command,
+    target: &Target,
+) -> Result<(), Failure> {
+    let name = &arguments.name;
+    let quota = Quota {
+        client: target.connect().await?,
+        name: name.clone(),
+    };
+    let objects = quota.wait_until(async |_| Ok(true)).await?;
+    if !archive::is_served(&quota.client).await? {
+        return Err(Failure::Refused(
+            "the CRD gpuarchives.gpupact.internal, which would keep the bill, is not installed: \
+             run `kubectl apply -f crds/` at every site"
+                .to_owned(),
+        ));
+    }
+    if objects.are_gone() {
+        let archive = archive::read_pages(&quota.client).await?.archive;
+        return match archive.tombstone(&name.as_str().into()) {
+            Some(_) => output::print(&format!("{name} was forgotten already.\n")),
+            None => Err(Failure::Refused(format!(
+                "there is no GpuLedger or GpuUsage named {name} here"
+            ))),
+        };
+    }
+    eprint!("{}", objects.describe(name));
+    if !arguments.yes && !output::confirm(&format!("Forget {name}?"))? {
+        return Err(Failure::Refused("nothing was changed".to_owned()));
+    }
+
+    if !objects.has_ledger {
+        quota.create_empty_ledger().await?;
+    }
+    let insist = async |objects: &Objects| {
+        // A controller that has not yet seen the quota go takes the request off again.
+        if objects.has_ledger && !objects.is_asked {
+            quota.annotate(Some("true")).await?;
+        }
+        Ok(objects.are_gone())
+    };
+    match quota.wait_until(insist).await {
+        Ok(_) => output::print(&format!(
+            "{name} is forgotten. Its bill stays in `kubectl gpupact report {name}`.\n"
+        )),
+        Err(refused @ Failure::Refused(_)) => {
+            quota.annotate(None).await?;
+            Err(refused)
+        }
+        Err(failure) => Err(failure),
+    }
+}
+
+impl Quota {
+    /// Calls `is_done` only while there is no obstacle, and refuses if one lasts.
+    async fn wait_until(
+        &self,
+        is_done: impl AsyncFn(&Objects) -> Result<bool, Failure>,
+    ) -> Result<Objects, Failure> {
+        let began = Instant::now();
+        let mut last_unhindered = began;
+        while began.elapsed() < TIMEOUT {
+            let objects = self.read().await?;
+            match objects.obstacle(&self.name) {
+                Some(obstacle) if objects.has_quota || last_unhindered.elapsed() > USAGE_LAG => {
+                    return Err(Failure::Refused(obstacle));
+                }
+                Some(_) => {}
+                None if is_done(&objects).await? => return Ok(objects),
+                None => last_unhindered = Instant::now(),
+            }
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+        Err(Failure::CouldNotTell(format!(
+            "{} is still here after {}s. The request stands. See that the controller runs, is not \
+             release 0.1.0 and has this release's ClusterRole: its log says what it lacks",
+            self.name,
+            TIMEOUT.as_secs()
+        )))
+    }
+
+    async fn read(&self) -> Result<Objects, Failure> {
+        let quotas = Api::<GpuQuota>::all(self.client.clone());
+        let ledgers = Api::<GpuLedger>::all(self.client.clone());
+        let usages = Api::<GpuUsage>::all(self.client.clone());
+        let (quota, ledger, usage) = tokio::try_join!(
+            call(quotas.get_metadata_opt(&self.name)),
+            call(ledgers.get_metadata_opt(&self.name)),
+            call(usages.get_opt(&self.name)),
+        )
+        .map_err(site::missing_crds)?;
+        Ok(Objects {
+            has_quota: quota.is_some(),
+            has_ledger: ledger.is_some(),
+            is_asked: ledger.is_some_and(|it| it.annotations().contains_key(FORGET)),
+            usage: usage.map(|usage| usage.status.unwrap_or_default()),
+        })
+    }
+
+    /// Where only the usage is left, an empty ledger carries the request.
+    async fn create_empty_ledger(&self) -> Result<(), Failure> {
+        let ledgers = Api::<GpuLedger>::all(self.client.clone());
+        let empty = GpuLedger::new(&self.name, stored::empty());
+        match call(ledgers.create(&PostParams::default(), &empty)).await {
+            Err(error) if !error.has_code(409) => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+
+    async fn annotate(&self, value: Option<&str>) -> Result<(), Failure> {
+        let ledgers = Api::<GpuLedger>::all(self.client.clone());
+        let patch = Patch::Merge(json!({"metadata": {"annotations": {FORGET: value}}}));
+        match call(ledgers.patch(&self.name, &PatchParams::default(), &patch)).await {
+            // Someone else has had it forgotten meanwhile.
+            Err(error) if !error.has_code(404) => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Objects {
+    fn are_gone(&self) -> bool {
+        !self.has_ledger && self.usage.is_none()
+    }
+
+    fn obstacle(&self, name: &str) -> Option<String> {
+        if self.has_quota {
+            return Some(format!(
+                "the GpuQuota {name} exists here: delete it at every site first"
+            ));
+        }
+        let usage = self.usage.as_ref()?;
+        if !usage.still_applied_at.is_empty() {
+            let sites = list(&usage.still_applied_at, ", ");
+            return Some(format!(
+                "the GpuQuota {name} still exists at {sites}: delete it there first"
+            ));
+        }
+        if !usage.waiting_for_upgrade.is_empty() {
+            let sites = list(&usage.waiting_for_upgrade, ", ");
+            return Some(format!(
+                "release 0.1.0 cannot forget a quota: first upgrade {sites}"
+            ));
+        }
+        None
+    }
+
+    fn describe(&self, name: &str) -> String {
+        let mut text = format!(
+            "This removes the ledger, the usage and the metrics of {name} at every site, and keeps \
+             its bill.\nA new quota of that name will wait until every site has answered.\n"
+        );
+        let entries = self.usage.iter().flat_map(|usage| &usage.sites);
+        let silent: Vec<&String> = entries.filter(|it| it.silent).map(|it| &it.name).collect();
+        if !silent.is_empty() {
+            let sites = list(silent, ", ");
+            text +=
+                &format!("These sites are silent, and will follow when they return: {sites}.\n");
+        }
+        text
+    }
+}

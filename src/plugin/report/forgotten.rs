@@ -1,0 +1,76 @@
+//! The bills of forgotten quotas, which are in the site's archive.
+
+use kube::Client;
+
+use super::completeness;
+use super::lines::{Figures, Heading};
+use super::{Failure, Months, Reading};
+use crate::archive;
+use crate::format::usage;
+use crate::protocol::{Archive, ArchiveLine, Epoch, GpuTime, Month, QuotaName};
+
+/// Of one quota or of all, with a warning for each part that cannot be read.
+pub(super) async fn read(
+    client: &Client,
+    only: Option<&str>,
+) -> Result<(Archive, Vec<String>), Failure> {
+    if !archive::is_served(client).await? {
+        return Ok(Default::default());
+    }
+    let lacking = |cause: String| format!("forgotten quotas may be missing: {cause}");
+    let pages = match archive::read_pages(client).await {
+        Err(error) if error.has_code(403) => {
+            return Ok((Archive::default(), vec![lacking(error.to_string())]));
+        }
+        pages => pages?,
+    };
+    let mut warnings = Vec::new();
+    for (page, problem) in &pages.unreadable {
+        warnings.push(lacking(format!("gpuarchive/{page} is not read: {problem}")));
+    }
+    let is_wanted = |line: &&ArchiveLine| only.is_none_or(|name| line.quota.as_str() == name);
+    Ok((pages.archive.lines().filter(is_wanted).collect(), warnings))
+}
+
+/// For a moment a void row is in both places, and must count once.
+pub(super) fn move_void_entries(reading: &mut Reading, archive: &mut Archive) {
+    for (name, status) in &mut reading.usages {
+        let quota = QuotaName::from(name.as_str());
+        let Some(tombstone) = archive.tombstone(&quota) else {
+            continue;
+        };
+        let void = tombstone.sift(&usage::recall(&quota, status)).void;
+        archive.extend(&ArchiveLine::of_bills(&quota, &void));
+        let entries = &mut status.sites;
+        entries.retain(|entry| !tombstone.voids(Epoch(entry.epoch.cast_unsigned())));
+    }
+}
+
+/// A site is listed if it used the quota in that month, or has not been heard since the quota was
+/// forgotten and may yet say so.
+pub(super) fn add_figures(
+    figures: &mut Figures,
+    reading: &Reading,
+    archive: &Archive,
+    months: Months,
+) {
+    for quota in archive.quotas() {
+        let mut bill = archive.bill(quota);
+        if let Some(tombstone) = archive.tombstone(quota) {
+            let forgotten_at = tombstone.through.began().min(reading.now);
+            for site in completeness::sites_silent_since(forgotten_at, reading) {
+                let sites = bill.entry(Month::of(forgotten_at)).or_default();
+                sites.entry(site.into()).or_insert(GpuTime::ZERO);
+            }
+        }
+        for (month, sites) in bill {
+            if matches!(months, Months::One(wanted) if wanted != month) {
+                continue;
+            }
+            for (site, time) in sites {
+                let until = completeness::of_forgotten(site.as_str(), reading);
+                figures.add(Heading::new(month, quota, site), time, until);
+            }
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! What marks the end of one life of a quota.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::protocol::{Charter, Epoch, Ledger, News, Now, Table};
+
+/// A tombstone reaches this far into the future, for epochs that begin while it travels, and for
+/// clocks that are a little ahead.
+const MARGIN: Duration = Duration::from_secs(60);
+
+/// Rows of this epoch or an earlier one are **void**, and so is a charter that one of them holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Tombstone {
+    pub through: Epoch,
+}
+
+/// News, parted by a tombstone.
+#[derive(Default)]
+pub struct Sifted {
+    pub alive: News,
+    pub void: News,
+}
+
+impl Tombstone {
+    /// The least one that makes all of `table` void.
+    pub fn over(table: &Table) -> Self {
+        let mut epochs: Vec<Epoch> = table.rows().map(|row| row.key.epoch).collect();
+        epochs.extend(table.sums().map(|sum| sum.last.epoch));
+        if let Some(charter) = table.charter() {
+            epochs.push(charter.id.holder.epoch);
+            epochs.extend(charter.roster.entries().values().map(|entry| entry.epoch));
+        }
+        Self {
+            through: epochs.into_iter().max().unwrap_or(Epoch(0)),
+        }
+    }
+
+    /// One that makes every epoch void that has begun by now, heard of or not.
+    pub fn as_of(now: Now) -> Self {
+        let second = now.second().saturating_add_unsigned(MARGIN.as_secs());
+        Self {
+            through: Epoch::first_of(second),
+        }
+    }
+
+    pub fn voids(self, epoch: Epoch) -> bool {
+        epoch <= self.through
+    }
+
+    /// A later epoch that follows a void charter may have taken share of the old life.
+    pub fn voids_ledger(self, ledger: &Ledger) -> bool {
+        let charter = ledger.charter.as_ref();
+        self.voids(ledger.row.key.epoch) || charter.is_some_and(|it| self.voids_charter(it))
+    }
+
+    pub fn sift(self, news: &News) -> Sifted {
+        let mut sifted = Sifted::default();
+        for row in &news.rows {
+            let part = sifted.part(self.voids(row.key.epoch));
+            part.rows.push(Arc::clone(row));
+        }
+        for sum in &news.sums {
+            let part = sifted.part(self.voids(sum.last.epoch));
+            part.sums.push(Arc::clone(sum));
+        }
+        if let Some(charter) = &news.charter {
+            sifted.part(self.voids_charter(charter)).charter = Some(charter.clone());
+        }
+        sifted
+    }
+
+    fn voids_charter(self, charter: &Charter) -> bool {
+        self.voids(charter.id.holder.epoch)
+    }
+}
+
+impl Sifted {
+    fn part(&mut self, is_void: bool) -> &mut News {
+        if is_void {
+            &mut self.void
+        } else {
+            &mut self.alive
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! When a site decides that a quota is to be forgotten, and what its machine does once it is.
+//!
+//! No site forgets a quota that it has, or while an enrolled site runs a release that cannot. Beyond
+//! that, each of these is reason enough:
+//!
+//! - The operator has **asked**, and no site in contact has the quota.
+//! - This site's ledger was **deleted** along with the quota, and no site at all still has that.
+//!   Until then the ledger comes back, because recounts wait for it.
+//! - Only **strays** are left of a forgotten quota: rows with no charter, which began too late for the
+//!   tombstone, at a site that had not heard of it.
+
+use std::time::Duration;
+
+use super::{Effect, Machine};
+use crate::protocol::base::time::Alarm;
+use crate::protocol::{Epoch, Instant, Ledger, News, Now, Row, Table, Tombstone};
+
+/// A ledger was deleted along with its quota if the quota is gone within this time.
+const DELETED_TOGETHER: Duration = Duration::from_secs(60);
+/// How long a reason that no one has stated must last. News that ends it may be on its way.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// A deleted ledger stays away for so long, and then comes back if no tombstone could be stored.
+const TIME_TO_FORGET: Duration = Duration::from_secs(15);
+
+#[derive(Default)]
+pub(super) struct Forgetting {
+    /// The latest that this site has stored.
+    pub tombstone: Option<Tombstone>,
+    pub is_asked: bool,
+    ledger_deleted_at: Option<Instant>,
+    /// As of the last poll, and since when it has been so.
+    standing: Standing,
+    since: Instant,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Standing {
+    #[default]
+    Kept,
+    Asked,
+    Deleted,
+    Strays,
+    /// The site does not have the quota, and knows of nothing that is not void.
+    Blank,
+}
+
+impl Forgetting {
+    pub fn voids(&self, ledger: Option<&Ledger>) -> bool {
+        let both = self.tombstone.zip(ledger);
+        both.is_some_and(|(tombstone, ledger)| tombstone.voids_ledger(ledger))
+    }
+
+    /// A void ledger is deleted by the site itself, which asks for nothing more.
+    pub fn note_deletion(&mut self, epoch: Epoch, now: Instant) {
+        if !self.tombstone.is_some_and(|it| it.voids(epoch)) {
+            self.ledger_deleted_at = Some(now);
+        }
+    }
+
+    /// Whether to wait with a new epoch, as the quota is about to be forgotten.
+    pub fn holds_back_epoch(&self, alarm: &mut Alarm) -> bool {
+        self.standing == Standing::Deleted && !alarm.has_passed_or_wake(self.since + TIME_TO_FORGET)
+    }
+}
+
+impl Machine {
+    /// The tombstone that this site should store now, if any.
+    pub fn tombstone_due(&self, now: Now) -> Option<Tombstone> {
+        let over_table = || Tombstone::over(&self.table);
+        match self.standing() {
+            Standing::Asked => Some(over_table().max(Tombstone::as_of(now))),
+            Standing::Deleted if self.has_lasted(Standing::Deleted, now) => {
+                Some(over_table().max(Tombstone::as_of(now)))
+            }
+            // No further than it must: the name may have begun a new life that is not known here yet.
+            Standing::Strays if self.has_lasted(Standing::Strays, now) => Some(over_table()),
+            _ => None,
+        }
+    }
+
+    /// Whether nothing is left here of the quota, but perhaps a void ledger.
+    pub fn is_blank(&self, now: Now) -> bool {
+        let is_sure = self.forgetting.tombstone.is_some() || self.has_lasted(Standing::Blank, now);
+        self.standing() == Standing::Blank && is_sure
+    }
+
+    /// Whether the machine can be dropped: it is blank, and has seen that there is no ledger.
+    pub fn is_spent(&self, now: Now) -> bool {
+        let store = &self.store;
+        self.is_blank(now) && store.ledger.is_none() && store.is_fresh && store.pending.is_none()
+    }
+
+    /// The site has stored this tombstone. If it still has the quota, its next write begins an epoch.
+    pub(super) fn forget(&mut self, tombstone: Tombstone, now: Now) {
+        if Some(tombstone) <= self.forgetting.tombstone {
+            return;
+        }
+        self.forgetting = Forgetting {
+            tombstone: Some(tombstone),
+            ..Forgetting::default()
+        };
+        let alive = tombstone.sift(&self.table.everything()).alive;
+        self.table = Table::default();
+        self.table.merge(&alive);
+        if self.forgetting.voids(self.store.ledger.as_deref()) {
+            self.adopt(self.store.ledger.clone(), false, now);
+        }
+    }
+
+    /// Joins what is not void to the table, and returns what that changed.
+    pub(super) fn merge_alive(&mut self, news: &News) -> News {
+        match self.forgetting.tombstone {
+            Some(tombstone) => self.table.merge(&tombstone.sift(news).alive),
+            None => self.table.merge(news),
+        }
+    }
+
+    /// The relay passes none of it on, and has its bills archived.
+    pub(super) fn publish_void(&mut self, news: &News) {
+        if let Some(tombstone) = self.forgetting.tombstone {
+            let void = tombstone.sift(news).void;
+            if !void.is_empty() {
+                self.effects.push(Effect::Publish(void));
+            }
+        }
+    }
+
+    pub(super) fn review_standing(&mut self, alarm: &mut Alarm) {
+        if self.has_quota() {
+            let deleted_at = &mut self.forgetting.ledger_deleted_at;
+            deleted_at.take_if(|at| alarm.has_passed_or_wake(*at + DELETED_TOGETHER));
+        }
+        let standing = self.standing();
+        if standing != self.forgetting.standing {
+            self.forgetting.standing = standing;
+            self.forgetting.since = alarm.now.mono;
+        }
+    }
+
+    fn standing(&self) -> Standing {
+        if self.has_quota() || !self.is_loaded() {
+            return Standing::Kept;
+        }
+        let Forgetting {
+            tombstone,
+            is_asked,
+            ledger_deleted_at,
+            ..
+        } = self.forgetting;
+        let has_charter = self.table.charter().is_some();
+        let is_empty = !has_charter && self.table.bills().next().is_none();
+        if is_empty && (tombstone.is_some() || !is_asked) {
+            return Standing::Blank;
+        }
+        let is_stray = tombstone.is_some() && !has_charter;
+        if !is_asked && ledger_deleted_at.is_none() && !is_stray {
+            return Standing::Kept;
+        }
+
+        let snapshot = self.snapshot();
+        // A row that was only recalled does not say whether its site has the quota.
+        let may_have_quota = |row: &Row| {
+            row.key.member != self.member && (row.demand.policy.is_some() || row.is_recalled())
+        };
+        if !snapshot.outdated_sites().is_empty() {
+            Standing::Kept
+        } else if is_asked && snapshot.sites_in_contact_with_quota().is_empty() {
+            Standing::Asked
+        } else if snapshot.current().any(may_have_quota) {
+            Standing::Kept
+        } else if ledger_deleted_at.is_some() {
+            Standing::Deleted
+        } else {
+            Standing::Strays
+        }
+    }
+
+    fn has_lasted(&self, standing: Standing, now: Now) -> bool {
+        self.forgetting.standing == standing && now.mono >= self.forgetting.since + PATIENCE
+    }
+
+    fn has_quota(&self) -> bool {
+        let configured = self.config.as_ref();
+        configured.is_some_and(|configured| configured.config.quota.is_some())
+    }
+}
