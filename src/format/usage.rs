@@ -12,12 +12,17 @@ use crate::protocol::{
     Second, Snapshot, Statement, Sum,
 };
 
+/// The CRD of release 0.1.0 prunes `settled`, and a sum that was recalled as a row would be added up
+/// again. So a sum is known by this value of `running`, which no other entry has.
+const SUM_MARK: &str = "0";
+
 /// One for each row and each sum, by site, cluster and epoch.
 pub fn entries(quota: &QuotaName, snapshot: &Snapshot) -> Vec<SiteUsage> {
     let mut entries = Vec::new();
     for sum in snapshot.table.sums() {
         entries.push(SiteUsage {
             settled: true,
+            running: Some(SUM_MARK.to_owned()),
             ..retired_entry(quota, &sum.to_row())
         });
     }
@@ -44,7 +49,7 @@ pub fn recall(quota: &QuotaName, status: &GpuUsageStatus) -> News {
         if checksum(quota, &row) != entry.checksum {
             continue;
         }
-        if entry.settled && entry.retired {
+        if entry.retired && entry.running.as_deref() == Some(SUM_MARK) {
             news.sums.push(Arc::new(Sum::of(&row)));
         } else {
             news.rows.push(Arc::new(row));

@@ -26,7 +26,7 @@ async fn a_fleet_of_the_last_release_upgrades_under_load_and_no_create_fails_and
         .replicas(2)
         .flag("--borrow-timeout=6s")
         .flag("--checkpoint-interval=2s")
-        .flag("--reservation-ttl=10s")
+        .flag("--reservation-ttl=6s")
         .start(&["shelf", "desk", "bench"])
         .await;
     for site in &fleet.sites {
@@ -85,10 +85,10 @@ async fn settle_once_the_last_site_is_new(fleet: &Fleet) {
     .await;
     fleet.wait_for_shares(SHARED, &[2, 2, 2], 0).await;
     assert_eq!(entries_of_bench(shelf).await, unsettled);
-    assert_eq!(
-        shelf.usage(SHARED).await["waitingForUpgrade"],
-        json!(["desk"])
-    );
+    wait_until("the sites to upgrade", json!(["desk"]), async || {
+        shelf.usage(SHARED).await["waitingForUpgrade"].take()
+    })
+    .await;
 
     tokio::join!(apply_todays_manifests(desk), apply_todays_manifests(bench));
     for replica in &desk.replicas {

@@ -8,10 +8,14 @@ use std::sync::Arc;
 
 use crate::protocol::{Digest, Epoch, Hasher, Marks, Member, RowKey, SiteName};
 
+/// How many of a site's clusters are listed once their epochs are settled. Release 0.1.0 knows
+/// nothing of settling, and needs its entry to learn that it is retired.
+const CLUSTERS_KEPT: usize = 4;
+
 /// It merges entry by entry, whichever charter is newer, so no new holder can undo a retirement.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Roster {
-    /// Each cluster's latest enrolled epoch. None is below its site's settled one.
+    /// Each cluster's latest enrolled epoch. One that is settled is closed.
     entries: Arc<BTreeMap<Member, Enrolment>>,
     settled: Marks,
     mixed: bool,
@@ -78,14 +82,15 @@ impl Roster {
         self.entries.get(&key.member) > Some(&enrolled) || self.settled.include(key)
     }
 
-    /// Whether the row is settled or can be: its site has gone on to a later epoch, or is closed.
+    /// Whether the row is settled or can be: its site has gone on to a later epoch. The last row
+    /// of a retired site is not, as that site may have billed more, and may come back to say so.
     pub fn is_history(&self, key: &RowKey) -> bool {
         let mut is_followed = false;
         for (_, entry) in self.entries_of(key.site()) {
             if !entry.closed && entry.epoch <= key.epoch {
                 return false;
             }
-            is_followed |= entry.epoch >= key.epoch;
+            is_followed |= entry.epoch > key.epoch;
         }
         is_followed || self.settled.include(key)
     }
@@ -166,14 +171,30 @@ impl Roster {
         }
     }
 
-    /// Drops the entries that the settled epochs make needless, and works out the digest.
+    /// Closes the settled entries, drops the oldest of them, and works out the digest.
     fn tidy(&mut self) {
-        if !self.settled.is_empty() {
-            Arc::make_mut(&mut self.entries).retain(|member, entry| {
-                let settled = self.settled.get(&member.site);
-                entry.closed |= Some(entry.epoch) == settled;
-                Some(entry.epoch) >= settled
-            });
+        for (site, settled) in self.settled.clone().iter() {
+            let mut clusters: Vec<(Epoch, Member)> = self
+                .entries_of(site)
+                .map(|(member, entry)| (entry.epoch, member.clone()))
+                .collect();
+            clusters.sort();
+            for (later_ones, (epoch, member)) in clusters.into_iter().rev().enumerate() {
+                if epoch > settled {
+                    continue;
+                }
+                if later_ones >= CLUSTERS_KEPT {
+                    Arc::make_mut(&mut self.entries).remove(&member);
+                } else {
+                    self.join(
+                        &member,
+                        Enrolment {
+                            epoch,
+                            closed: true,
+                        },
+                    );
+                }
+            }
         }
         // Part of the wire format: it covers the fields of version 1, and must never cover more.
         let mut hash = Hasher::default();

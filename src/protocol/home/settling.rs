@@ -83,10 +83,9 @@ pub(in crate::protocol) fn clear_moves(own: &mut Row, roster: &Roster, table: &T
     }
     let moves = own.account.given().iter().chain(own.account.taken().iter());
     let has_many = moves.filter(|(key, _)| settled.include(key)).count() > kept;
-    // Release 0.1.0 would merge a cleared account with an older copy, and count those moves twice.
     let can_settle =
         |key: RowKey| key == own.key || table.row(&key).is_some_and(|row| row.history.is_some());
-    if has_many && roster.enrolled().all(can_settle) {
+    if has_many && own.account.has_waited() && roster.enrolled().all(can_settle) {
         own.account.clear(settled);
         // A want names a total of `taken`, which has just shrunk.
         own.demand.want = None;

@@ -89,6 +89,15 @@ impl Accounting {
         self.meter().is_some_and(|meter| meter.listed.is_some())
     }
 
+    /// When its shift began, once it `has_listed`.
+    pub fn listed_shift_began(&self) -> Option<Instant> {
+        let shift = self
+            .shift
+            .as_ref()
+            .filter(|shift| shift.meter.listed.is_some())?;
+        Some(shift.began)
+    }
+
     pub fn has_seen(&self, uid: &PodUid) -> bool {
         self.meter().is_some_and(|meter| meter.has_seen(uid))
     }

@@ -39,7 +39,7 @@ pub struct Entries {
     pub cleared: Marks,
     /// Absent until the site knows a charter and has counted its pods.
     pub echo: Option<Echo>,
-    /// Every pod that an earlier epoch may have allowed is counted here.
+    /// Every pod that an earlier epoch may have allowed is counted here. See `has_waited`.
     pub waited: bool,
     /// The share of an account that was recalled from a `GpuUsage`, which keeps no moves. Such an
     /// account is for people to read. It has no echo, so it takes no part in moves or recounts.
@@ -125,11 +125,15 @@ impl Account {
     }
 
     pub(in crate::protocol) fn set_waited(&mut self) {
-        self.0.waited = true;
+        self.0.waited = self.0.cleared.is_empty();
     }
 
     /// Replaces the moves with settled rows by their sums, so that an account does not grow with
     /// the fleet's age. Those moves are final, as the rows are retired, and the share stays the same.
+    ///
+    /// Release 0.1.0 would merge the result with an older copy, count those moves twice, and mint
+    /// for them. So the account also stops saying `waited`, without which that release completes no
+    /// recount. For later ones, having cleared says as much.
     pub(in crate::protocol) fn clear(&mut self, settled: &Marks) {
         let entries = &mut self.0;
         for (key, _) in entries.given.iter().chain(entries.taken.iter()) {
@@ -139,6 +143,7 @@ impl Account {
         }
         entries.burned += entries.given.remove(|key| settled.include(key));
         entries.minted += entries.taken.remove(|key| settled.include(key));
+        entries.waited &= entries.cleared.is_empty();
     }
 }
 
@@ -202,7 +207,7 @@ impl Account {
     }
 
     pub fn has_waited(&self) -> bool {
-        self.0.waited
+        self.0.waited || !self.0.cleared.is_empty()
     }
 }
 

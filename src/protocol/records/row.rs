@@ -277,7 +277,7 @@ impl Row {
             running: self.statement.running,
             demand: &self.demand,
             echo: self.account.echo(),
-            waited: self.account.has_waited(),
+            waited: self.account.entries().waited,
             recalled_share: self.account.entries().recalled_share,
             history: self.history,
             unknown: self.unknown.as_deref(),

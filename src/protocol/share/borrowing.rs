@@ -41,8 +41,10 @@ pub(in crate::protocol) struct Borrower {
     below_target_since: Option<Instant>,
     /// The donors that owe an answer.
     asked: BTreeMap<RowKey, Asked>,
-    /// Those that the last want for pods named, and since when every want has.
+    /// Those of them that have what this site's pods wait for, and since when no share has come.
     awaited: BTreeMap<RowKey, Instant>,
+    /// All that had been taken when the pods' want was last worked out.
+    taken: Gpus,
     /// Until when.
     passed_over: BTreeMap<RowKey, Instant>,
 }
@@ -93,7 +95,14 @@ impl Borrower {
         } else {
             None
         };
-        self.await_answers(want.as_ref(), alarm);
+        match &want {
+            Some(want) if want.urgency == Urgency::Pods => self.await_answers(pool, contest, alarm),
+            Some(_) => self.stand_down(),
+            None => {
+                self.stand_down();
+                self.asked.clear();
+            }
+        }
         want
     }
 
@@ -123,22 +132,20 @@ impl Borrower {
         self.passed_over.contains_key(donor)
     }
 
-    fn await_answers(&mut self, want: Option<&Want>, alarm: &mut Alarm) {
-        let before = std::mem::take(&mut self.awaited);
-        let Some(want) = want else {
-            self.asked.clear();
-            return;
-        };
-        if want.urgency != Urgency::Pods {
-            return;
+    /// Times every donor that owes an answer, also one in whose place another is now being asked.
+    fn await_answers(&mut self, pool: &Pool<'_>, contest: &Contest, alarm: &mut Alarm) {
+        let mut before = std::mem::take(&mut self.awaited);
+        let taken = pool.own().row.account.taken().total();
+        if std::mem::replace(&mut self.taken, taken) != taken {
+            before.clear();
         }
-        for donor in want.asks.keys() {
-            // An answer begins a new wait, with a new entry in `asked`.
-            let last_answer = self.asked.get(donor).map(|asked| asked.at);
-            let since = before.get(donor).copied().unwrap_or(alarm.now.mono);
-            let since = since.max(last_answer.unwrap_or_default());
-            alarm.wake_at(since + LAST_PATIENCE);
-            self.awaited.insert(donor.clone(), since);
+        for (seat, site) in pool.others() {
+            let donor = &site.row.key;
+            if self.asked.contains_key(donor) && contest.spare(pool, seat).is_positive() {
+                let since = before.get(donor).copied().unwrap_or(alarm.now.mono);
+                alarm.wake_at(since + LAST_PATIENCE);
+                self.awaited.insert(donor.clone(), since);
+            }
         }
     }
 

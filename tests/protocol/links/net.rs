@@ -198,6 +198,23 @@ impl Net {
         self.sites[at].tell(quota, Event::PodDeleted(uid), now);
     }
 
+    /// In the `GpuSite`s of the sites `told`.
+    pub fn set_retired(&mut self, site: usize, retired: bool, told: &[usize]) {
+        for &at in told {
+            let now = self.clock(at);
+            for keeper in self.sites[at].quotas.values_mut() {
+                Arc::make_mut(&mut keeper.config.sites).insert(
+                    member(site).site,
+                    Listing {
+                        retired,
+                        cluster: None,
+                    },
+                );
+                keeper.perform(Effect::ReadConfig { after: now.mono }, now);
+            }
+        }
+    }
+
     /// Returns what was lost.
     pub fn lose_ledger(&mut self, at: usize, quota: &QuotaName) -> Arc<Ledger> {
         let now = self.clock(at);

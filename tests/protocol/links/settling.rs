@@ -1,6 +1,5 @@
 //! A fleet does not grow with the ledgers that it has lost. `LOSSES=3000` runs the long version.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use gpupact::format::{stored, usage};
@@ -98,7 +97,13 @@ fn after_many_lost_ledgers_the_fleet_is_as_small_as_before_and_the_bill_is_whole
             (snapshot.table.time(), sum.pods.started),
             (billed, Gpus::whole(losses))
         );
-        let recalled = usage::recall(&quota(0), &view::usage(&quota(0), &snapshot));
+        // The first release's CRD prunes that field.
+        let mut status = view::usage(&quota(0), &snapshot);
+        status
+            .sites
+            .iter_mut()
+            .for_each(|entry| entry.settled = false);
+        let recalled = usage::recall(&quota(0), &status);
         assert_eq!(recalled.sums, [sum.clone()], "a restart would lose the sum");
         shares += snapshot.counted_row().unwrap().account.share();
     }
@@ -169,7 +174,7 @@ fn a_table_that_an_earlier_release_filled_still_enrols_a_new_epoch_and_then_empt
 }
 
 #[test]
-fn a_roster_keeps_one_closed_entry_for_a_site_that_was_rebuilt_many_times() {
+fn a_roster_keeps_four_entries_for_a_site_that_was_rebuilt_many_times() {
     let key = |number: u64| RowKey {
         member: Member {
             site: "desk".into(),
@@ -188,6 +193,41 @@ fn a_roster_keeps_one_closed_entry_for_a_site_that_was_rebuilt_many_times() {
     };
     let mut roster = Roster::new((0..100).map(entry).collect(), true);
     roster.settle(&Marks::from_iter([("desk".into(), Epoch(98))]));
-    assert_eq!(*roster.entries(), BTreeMap::from([entry(98), entry(99)]));
+    assert_eq!(*roster.entries(), (96..100).map(entry).collect());
     assert!((0..99).all(|number| roster.is_retired(&key(number))) && roster.is_enrolled(&key(99)));
+}
+
+#[test]
+fn what_a_retired_site_billed_unheard_is_kept_when_it_is_listed_again() {
+    let mut net = fleet();
+    let ticket = net.ask(LOSER, &quota(0), 1);
+    net.run(200);
+    net.cut(HOME, LOSER);
+    net.land(LOSER, &quota(0), ticket, 1);
+    net.set_retired(LOSER, true, &[HOME, 2]);
+    net.run(2 * RECOUNT);
+    net.end(LOSER, &quota(0), ticket);
+    net.run(1000);
+
+    net.set_retired(LOSER, false, &[HOME, 2]);
+    net.connect(HOME, LOSER, FAST);
+    net.run(2 * RECOUNT);
+    for at in 0..3 {
+        let table = net.table(at, &quota(0));
+        assert_eq!((table.sums().len(), table.time()), (1, GpuTime::whole(100)));
+    }
+}
+
+#[test]
+fn an_account_that_has_cleared_its_moves_lets_no_home_of_the_first_release_finish_a_recount() {
+    let mut net = fleet();
+    for _ in 0..=bounds::SETTLED_MOVES {
+        net.lose_ledger(LOSER, &quota(0));
+        net.run(RECOUNT);
+    }
+    let ledger = net.snapshot(HOME, &quota(0)).ledger.unwrap();
+    let state: serde_json::Value =
+        serde_json::from_str(&stored::encode(&ledger, "uid").state).unwrap();
+    assert!(state["row"]["cleared"].is_object() && state["row"]["waited"].is_null());
+    assert!(ledger.row.account.has_waited());
 }
