@@ -1,16 +1,17 @@
 //! While this replica has the Lease, watches pods and claims, tells each quota's machine about its
 //! own, and lets queued pods go.
 
-mod ended;
+mod contents;
+mod courier;
 mod index;
-mod namespace;
 mod queue;
 
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use index::{Index, Output, Sighting};
+use courier::Courier;
+use index::{ClaimSighting, Index, Output, PodSighting};
 use k8s_openapi::api::core::v1::{Namespace, Pod};
 use kube::Client;
 use tokio::sync::{Notify, watch};
@@ -39,16 +40,25 @@ pub struct Accountant {
     pub metrics: Arc<Metrics>,
 }
 
+/// What the accountant knows while it has the Lease. The next shift starts from nothing.
+struct Shift<'a> {
+    accountant: &'a Accountant,
+    index: Mutex<Index>,
+    courier: Mutex<Courier>,
+}
+
 impl Accountant {
     pub async fn run(self, mut leadership: watch::Receiver<Leadership>) -> Infallible {
         loop {
             while !leadership.borrow_and_update().leading {
                 sync::changed(&mut leadership).await;
             }
-            let (index, lease) = (
-                Mutex::new(Index::new(self.ledgers.apply_catalog())),
-                self.health.lease.borrow().clone(),
-            );
+            let shift = Shift {
+                accountant: &self,
+                index: Mutex::new(Index::new(self.ledgers.apply_catalog())),
+                courier: Mutex::default(),
+            };
+            let lease = self.health.lease.borrow().clone();
             let handover = Handover {
                 counted_until: lease.progress.counted_until,
                 clock_error: lease.clock_error,
@@ -56,92 +66,91 @@ impl Accountant {
             self.ledgers.broadcast(&Event::Leading(true));
             self.ledgers.broadcast(&Event::Handover(handover));
             tokio::select! {
-                never = self.count(&index) => return never,
-                never = queue::run(&self, &index) => return never,
+                never = shift.follow_objects() => return never,
+                never = shift.follow_quotas() => return never,
+                never = queue::run(&self, &shift.index) => return never,
                 _ = leadership.wait_for(|state| !state.leading) => {}
             }
             self.ledgers.broadcast(&Event::Leading(false));
         }
     }
+}
 
+impl Shift<'_> {
     /// Namespaces are listed anew with the pods: a stale one would hide its pods from their quota.
-    async fn count(&self, index: &Mutex<Index>) -> Infallible {
-        let (resync, outages) = (self.pod_resync.clone(), self.health.outages.clone());
-        let (follower, now) = (
-            Follower {
-                client: self.client.clone(),
-                resync,
-                outages,
-            },
-            || clock::now().second(),
+    async fn follow_objects(&self) -> Infallible {
+        let follower = Follower {
+            client: self.accountant.client.clone(),
+            resync: self.accountant.pod_resync.clone(),
+            outages: self.accountant.health.outages.clone(),
+        };
+        let pods = follower.follow::<Pod, _, _>(
+            |pod| Some(self.sight_pod(pod)),
+            |change| self.update(|index| index.pods_changed(change)),
         );
-        let keep = |pod: workload::Pod| {
-            let mut gpu_pod = pod.gpu_pod().map(Box::new);
-            if let Some(gpu_pod) = &mut gpu_pod {
-                let catalog = self.catalog.borrow().clone();
-                gpu_pod.shed_devices(|name| catalog.has_rate_for(name));
-            }
-            Some(Sighting {
-                gpu_pod,
-                uid: pod.metadata.uid.as_str().into(),
-                namespace: pod.metadata.namespace,
-            })
-        };
-        let pods = follower.follow::<Pod, _, _>(keep, |change| {
-            self.update(index, |index| index.pods_changed(change, now()));
-        });
-        let (path, keep) = (Claim::path(None), |claim: Claim| {
-            Some((claim.read(), claim.metadata.namespace))
-        });
-        let claims = follower.follow_path(&path, true, keep, |change| {
-            self.update(index, |index| index.claims_changed(change, now()));
-        });
+        let claims_path = Claim::path(None);
+        let claims = follower.follow_path(
+            &claims_path,
+            true,
+            |claim| Some(sight_claim(claim)),
+            |change| self.update(|index| index.claims_changed(change, clock::now().second())),
+        );
         let namespaces = follower.follow::<Namespace, Labelled, _>(Some, |change| {
-            self.update(index, |index| index.namespaces_changed(change, now()));
+            self.update(|index| index.namespaces_changed(change, clock::now().second()));
         });
-        let quotas = async {
-            let (mut catalog, mut seconds) =
-                (self.catalog.clone(), interval(Duration::from_secs(1)));
-            seconds.set_missed_tick_behavior(MissedTickBehavior::Delay);
-            loop {
-                self.update(index, |index| {
-                    index.set_catalog(self.ledgers.apply_catalog())
-                });
-                tokio::select! {
-                    () = sync::changed(&mut catalog) => {}
-                    _ = seconds.tick() => {
-                        self.update(index, |index| index.end_doubts(now()));
-                        self.health.set_unreadable( lock(index).unreadable());
-                    }
-                }
-            }
-        };
-        tokio::select! { never = pods => never, never = claims => never, never = namespaces => never, never = quotas => never }
+        tokio::select! {
+            never = pods => never,
+            never = claims => never,
+            never = namespaces => never,
+        }
     }
 
-    fn update(&self, index: &Mutex<Index>, change: impl FnOnce(&mut Index) -> Output) {
-        let (mut index, ledgers) = (lock(index), &self.ledgers);
-        let events = match change(&mut index) {
-            Output::Nothing => Vec::new(),
-            Output::Lost => {
-                ledgers.broadcast(&Event::WatchLost);
-                Vec::new()
+    /// Also does what is due each second.
+    async fn follow_quotas(&self) -> Infallible {
+        let accountant = self.accountant;
+        let mut catalog = accountant.catalog.clone();
+        let mut seconds = interval(Duration::from_secs(1));
+        seconds.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            self.update(|index| index.set_catalog(accountant.ledgers.apply_catalog()));
+            tokio::select! {
+                () = sync::changed(&mut catalog) => {}
+                _ = seconds.tick() => {
+                    self.update(|index| index.end_doubts(clock::now().second()));
+                    accountant.health.set_unreadable(lock(&self.index).unreadable());
+                }
             }
-            Output::Events(events) => events,
-            Output::Census { regrouped } => {
-                let quotas: Vec<_> = ledgers
-                    .all()
-                    .iter()
-                    .map(|handle| handle.name.clone())
-                    .collect();
-                index.census(&quotas, regrouped)
-            }
-        };
-        for (quota, event) in events {
-            ledgers.send(&quota, event);
         }
+    }
+
+    fn sight_pod(&self, object: workload::Pod) -> PodSighting {
+        let mut pod = object.gpu_pod().map(Box::new);
+        if let Some(pod) = &mut pod {
+            let catalog = self.accountant.catalog.borrow().clone();
+            pod.shed_devices(|name| catalog.has_rate_for(name));
+        }
+        PodSighting {
+            pod,
+            uid: object.metadata.uid.as_str().into(),
+            namespace: object.metadata.namespace,
+        }
+    }
+
+    /// Makes a change to the index, and tells those whom it concerns.
+    fn update(&self, change: impl FnOnce(&mut Index) -> Output) {
+        let mut index = lock(&self.index);
+        let output = change(&mut index);
+        let ledgers = &self.accountant.ledgers;
+        lock(&self.courier).deliver(output, &index, ledgers, clock::now().second());
         if index.take_queue_change() {
-            self.queue_change.notify_one();
+            self.accountant.queue_change.notify_one();
         }
+    }
+}
+
+fn sight_claim(object: Claim) -> ClaimSighting {
+    ClaimSighting {
+        claim: object.read(),
+        namespace: object.metadata.namespace,
     }
 }

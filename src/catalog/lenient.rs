@@ -21,6 +21,10 @@ pub(super) struct Raw {
 }
 
 impl Object for Raw {
+    fn key(&self) -> &str {
+        &self.metadata.name
+    }
+
     fn version(&self) -> &str {
         &self.metadata.resource_version
     }

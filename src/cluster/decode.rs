@@ -15,6 +15,9 @@ pub trait Object: DeserializeOwned {
 
     fn version(&self) -> &str;
 
+    /// What tells it from every other of its kind: its UID, or its name if it has no namespace.
+    fn key(&self) -> &str;
+
     /// An object for which this is false is dropped from a list as it arrives, so that it costs no
     /// memory. The watch still shows it.
     fn is_worth_listing(&self) -> bool {
@@ -94,6 +97,10 @@ struct Only<M> {
 
 impl Object for Labelled {
     const METADATA_ONLY: bool = true;
+
+    fn key(&self) -> &str {
+        &self.metadata.uid
+    }
 
     fn version(&self) -> &str {
         &self.metadata.resource_version

@@ -8,12 +8,13 @@ mod outages;
 mod progress;
 mod read;
 mod split;
+mod watch;
 
 use std::time::Duration;
 
 pub use decode::{Identity, Labelled, Object};
 pub use events::Events;
-pub use follow::{Change, Follower, Resync, STALL};
+pub use follow::{Change, Follower, Resync};
 use hyper::header::{ACCEPT, HeaderValue};
 use kube::api::{ObjectMeta, Patch, PatchParams, PostParams};
 use kube::core::Request;
@@ -23,6 +24,7 @@ pub use outages::{Outage, Outages};
 pub use progress::{ABANDONED_AFTER, Lapse, Progress, abandoned_for, renewed_at};
 pub use read::{get, list, list_with};
 use serde::Serialize;
+pub use watch::STALL;
 
 /// The client has no timeout of its own, so every call gets this one.
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(5);

@@ -107,6 +107,11 @@ impl Handle {
         self.wake.notify_one();
     }
 
+    /// Whether the machine has had a census, and has seen every change since.
+    pub fn is_counting(&self) -> bool {
+        lock(&self.state).machine.is_counting()
+    }
+
     pub fn uncounted_since(&self) -> Option<Instant> {
         lock(&self.state).uncounted_since
     }

@@ -44,6 +44,10 @@ pub(super) enum StoreError {
 }
 
 impl Object for GpuLedger {
+    fn key(&self) -> &str {
+        self.metadata.name.as_deref().unwrap_or_default()
+    }
+
     fn version(&self) -> &str {
         self.metadata
             .resource_version

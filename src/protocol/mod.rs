@@ -19,7 +19,7 @@ mod forgetting;
 mod gossip;
 mod home;
 mod machine;
-mod queue;
+pub mod queue;
 mod records;
 mod share;
 mod snapshot;

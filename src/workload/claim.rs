@@ -115,6 +115,10 @@ struct Consumer {
 }
 
 impl Object for Claim {
+    fn key(&self) -> &str {
+        &self.metadata.uid
+    }
+
     fn version(&self) -> &str {
         &self.metadata.resource_version
     }

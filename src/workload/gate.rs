@@ -3,33 +3,13 @@
 use serde_json::{Value, json};
 
 use super::Metadata;
-use crate::protocol::PodUid;
+pub use crate::protocol::queue::{Gates, Group};
 
 pub const GATE: &str = "gpupact.internal/quota";
 const GROUP: &str = "gpupact.internal/group";
 pub(super) const GROUP_SIZE: &str = "gpupact.internal/group-size";
 /// A group's pods are all reserved for at once, so it must fit in a ledger.
 const LARGEST_GROUP: usize = 1000;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Gates {
-    pub ours: bool,
-    pub others: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Group {
-    pub name: String,
-    pub size: usize,
-    /// The Job, or whatever else made the pod.
-    pub owner: Option<PodUid>,
-}
-
-impl Gates {
-    pub fn any(self) -> bool {
-        self.ours || self.others
-    }
-}
 
 impl Group {
     pub(super) fn of(metadata: &Metadata) -> Result<Option<Self>, String> {

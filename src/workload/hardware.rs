@@ -43,6 +43,10 @@ struct Status {
 }
 
 impl Object for Node {
+    fn key(&self) -> &str {
+        &self.metadata.name
+    }
+
     fn version(&self) -> &str {
         &self.metadata.resource_version
     }

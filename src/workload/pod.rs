@@ -114,6 +114,10 @@ struct Terminated {
 }
 
 impl Object for Pod {
+    fn key(&self) -> &str {
+        &self.metadata.uid
+    }
+
     fn version(&self) -> &str {
         &self.metadata.resource_version
     }

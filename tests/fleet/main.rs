@@ -22,6 +22,7 @@ mod peers;
 mod platforms;
 mod queue;
 mod recovery;
+mod relist;
 mod replicas;
 mod resources;
 mod rotation;

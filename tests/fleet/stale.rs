@@ -1,7 +1,6 @@
 //! Verdicts while the controller's own picture is behind, partial or of an earlier release than the cluster's.
 
-use harness::{Action, wait_for, wait_until};
-use tokio_util::sync::CancellationToken;
+use harness::{Action, wait_for};
 
 use crate::*;
 
@@ -97,49 +96,4 @@ async fn a_namespace_that_cannot_be_read_stops_a_pod_only_if_some_quota_could_re
         &created,
         "Warning: cannot tell which GPU quotas apply to namespace vision",
     );
-}
-
-#[tokio::test]
-async fn a_pod_that_comes_and_goes_during_a_relist_is_freed_with_that_list() {
-    let fleet = alone(fleet().api_proxy().flag("--reservation-ttl=1h"), 1).await;
-    let site = &fleet["shelf"];
-    // A new quota has all listed again. One list is held, before or after the pods' own has arrived.
-    for (round, slow) in ["GET /api/v1/namespaces?", "GET /api/v1/pods?"]
-        .into_iter()
-        .enumerate()
-    {
-        let (gate, held) = (CancellationToken::new(), CancellationToken::new());
-        let (opens, caught) = (gate.clone(), held.clone());
-        site.api_proxy().set_rule(move |call| {
-            if !call.starts_with(slow) || call.contains("watch=true") {
-                return Action::Pass;
-            }
-            caught.cancel();
-            Action::Hold(opens.clone(), None)
-        });
-        site.create("GpuQuota", &format!("new-{round}"), quota(1, "none"))
-            .await
-            .unwrap();
-        held.cancelled().await;
-        let pod = run(site, 1).await.unwrap();
-        site.remove_pod(&pod).await;
-        let message = refused(run(site, 1).await, "LimitReached");
-        assert_says(
-            &message,
-            "1 of 1 (1 reserved for pods that have not been seen yet)",
-        );
-        gate.cancel();
-        let count = (round + 1).to_string();
-        site.wait_for_row(
-            QUOTA,
-            json!({"started": count, "ended": count, "reserved": "0"}),
-        )
-        .await;
-        let is_ready = async || {
-            site.condition(&format!("gpuquotas/new-{round}"), "Ready")
-                .await["status"]
-                .take()
-        };
-        wait_until("the new quota", "True", is_ready).await;
-    }
 }

@@ -6,9 +6,10 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::ObjectMeta;
 
-use super::parties::Waiting;
 use crate::accountant::Accountant;
-use crate::protocol::{Gpus, Instant, PodUid, QuotaName};
+use crate::protocol::queue::{Candidate, Waiting, Why};
+use crate::protocol::{Instant, PodUid, QuotaName};
+use crate::workload::ObjectName;
 use crate::{clock, view};
 
 const INTERVAL: Duration = Duration::from_millis(500);
@@ -18,32 +19,24 @@ const QUIET: Duration = Duration::from_secs(11);
 /// The API server forgets an event after an hour.
 const REPEAT: Duration = Duration::from_secs(50 * 60);
 
-pub(super) enum Why {
-    InLine {
-        quota: QuotaName,
-        gpus: Gpus,
-        ahead: u32,
-    },
-    CannotFit {
-        quota: QuotaName,
-        gpus: Gpus,
-        reach: Gpus,
-    },
-    Incomplete {
-        size: usize,
-    },
-    /// The removal of its gate was refused.
-    Stuck(String),
-}
-
-/// A reason, and a figure whose change is worth another event.
-type Gist = (&'static str, i64);
-
 #[derive(Default)]
 pub(super) struct Notices {
-    /// What each pod was last told, and when. One that has not been told yet has no gist.
-    told: HashMap<PodUid, (Option<Gist>, Instant)>,
+    told: HashMap<PodUid, Told>,
     next_batch: Instant,
+}
+
+/// What a pod was last told, and when. For one that has not been told yet, when it began to wait.
+#[derive(Clone, Copy)]
+struct Told {
+    gist: Option<Gist>,
+    at: Instant,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Gist {
+    reason: &'static str,
+    /// A change of it is worth another event.
+    figure: i64,
 }
 
 impl Notices {
@@ -59,84 +52,104 @@ impl Notices {
         }
         self.next_batch = now + INTERVAL;
         let before = std::mem::take(&mut self.told);
-        let (mut sent, mut wake_at) = (0, now + REPEAT);
+        let mut sent = 0;
+        let mut wake_at = now + REPEAT;
         for (party, why) in waiting {
-            let gist = why.gist(party);
-            for member in &party.members {
-                let mut told = before.get(&member.uid).copied().unwrap_or((None, now));
-                // A pod that goes at once needs no event.
-                let due = match told {
-                    (Some(last), at) if last == gist => at + REPEAT,
-                    (Some(last), at) if last.0 == gist.0 => at + QUIET,
-                    (_, at) => at + INTERVAL,
+            let gist = Gist::of(party, why);
+            for pod in &party.pods {
+                let untold = Told {
+                    gist: None,
+                    at: now,
                 };
+                let mut told = before.get(&pod.uid).copied().unwrap_or(untold);
+                let due = told.next_due(gist);
                 if due <= now
                     && sent < BATCH
-                    && let Some(note) = why.note(party, accountant)
+                    && let Some(note) = note(party, why, accountant)
                 {
-                    let metadata = ObjectMeta {
-                        namespace: Some(party.namespace.to_string()),
-                        name: Some(member.name.to_string()),
-                        uid: Some(member.uid.to_string()),
-                        ..ObjectMeta::default()
-                    };
                     let warns = matches!(why, Why::CannotFit { .. } | Why::Stuck(_));
-                    accountant.events.record(
-                        &Pod {
-                            metadata,
-                            ..Pod::default()
-                        },
-                        warns,
-                        gist.0,
-                        &note,
-                    );
-                    (sent, told) = (sent + 1, (Some(gist), now));
+                    accountant
+                        .events
+                        .record(&reference(pod), warns, gist.reason, &note);
+                    sent += 1;
+                    told = Told {
+                        gist: Some(gist),
+                        at: now,
+                    };
                 } else {
                     wake_at = wake_at.min(due);
                 }
-                self.told.insert(member.uid.clone(), told);
+                self.told.insert(pod.uid.clone(), told);
             }
         }
         Some(wake_at.max(self.next_batch))
     }
 }
 
-impl Why {
-    fn gist(&self, party: &Waiting) -> Gist {
-        match self {
-            // Each time that the pods ahead of it have halved.
-            Self::InLine { ahead, .. } => ("Queued", ahead.leading_zeros().into()),
-            Self::CannotFit { reach, .. } => ("CannotFit", reach.milli()),
-            Self::Incomplete { .. } => ("WaitingForGroup", party.members.len() as i64),
-            Self::Stuck(_) => ("GateNotRemoved", 0),
+impl Told {
+    /// When the pod is to be told `gist`. Even the first event waits, as a pod that goes at once
+    /// needs none.
+    fn next_due(self, gist: Gist) -> Instant {
+        match self.gist {
+            Some(last) if last == gist => self.at + REPEAT,
+            Some(last) if last.reason == gist.reason => self.at + QUIET,
+            _ => self.at + INTERVAL,
         }
     }
+}
 
-    fn note(&self, party: &Waiting, accountant: &Accountant) -> Option<String> {
-        let snapshot = |quota: &QuotaName| accountant.ledgers.find(quota)?.snapshot();
-        let count = party.members.len();
-        let note = match self {
-            Self::InLine { quota, gpus, ahead } => {
-                view::place_in_queue(quota, *gpus, *ahead, party.rank(), &snapshot(quota)?)
-            }
-            Self::CannotFit { quota, gpus, reach } => {
-                view::cannot_fit(quota, *gpus, *reach, &snapshot(quota)?, clock::now())
-            }
-            Self::Incomplete { size } => {
-                return Some(format!(
-                    "Waiting for its group: {count} of {size} pods are there. They hold no share yet."
-                ));
-            }
-            Self::Stuck(problem) => {
-                format!(
-                    "Its turn came, but its gate could not be removed, as {problem}. It will be tried again."
-                )
-            }
+impl Gist {
+    fn of(party: &Waiting, why: &Why) -> Self {
+        let (reason, figure) = match why {
+            // It changes each time that the pods ahead have halved.
+            Why::InLine { ahead, .. } => ("Queued", ahead.leading_zeros().into()),
+            Why::CannotFit { largest, .. } => ("CannotFit", largest.milli()),
+            Why::Incomplete { .. } => ("WaitingForGroup", party.pods.len() as i64),
+            Why::Stuck(_) => ("GateNotRemoved", 0),
         };
-        Some(if count > 1 {
-            format!("{note} That is for its group of {count}.")
-        } else {
-            note
-        })
+        Self { reason, figure }
     }
+}
+
+fn reference(pod: &Candidate) -> Pod {
+    let object = ObjectName::parse(&pod.name);
+    let metadata = ObjectMeta {
+        namespace: Some(object.namespace.to_owned()),
+        name: Some(object.name.to_owned()),
+        uid: Some(pod.uid.to_string()),
+        ..ObjectMeta::default()
+    };
+    Pod {
+        metadata,
+        ..Pod::default()
+    }
+}
+
+/// Nothing while the quota's ledger has not been read.
+fn note(party: &Waiting, why: &Why, accountant: &Accountant) -> Option<String> {
+    let snapshot = |quota: &QuotaName| accountant.ledgers.find(quota)?.snapshot();
+    let count = party.pods.len();
+    let note = match why {
+        Why::InLine { quota, gpus, ahead } => {
+            view::place_in_queue(quota, *gpus, *ahead, party.rank, &snapshot(quota)?)
+        }
+        Why::CannotFit {
+            quota,
+            gpus,
+            largest,
+        } => view::cannot_fit(quota, *gpus, *largest, &snapshot(quota)?, clock::now()),
+        Why::Incomplete { size } => {
+            return Some(format!(
+                "Waiting for its group: {count} of {size} pods are there. They hold no share yet."
+            ));
+        }
+        Why::Stuck(problem) => format!(
+            "Its turn came, but its gate could not be removed, as {problem}. It will be tried again."
+        ),
+    };
+    Some(if count > 1 {
+        format!("{note} That is for its group of {count}.")
+    } else {
+        note
+    })
 }

@@ -1,0 +1,123 @@
+//! What the index comes to: for a census, for the queue, and for the condition `Counted`.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::{Index, concerns_queue};
+use crate::accountant::contents::{Contents, Seen};
+use crate::api::Enforcement;
+use crate::protocol::queue::{self, Candidate, Enforcer};
+use crate::protocol::{Digest, Instant, Pod, QuotaName};
+use crate::workload::{BYPASS, ObjectName, Rates};
+
+impl Index {
+    /// When the oldest of its lists began. Nothing, while the picture is partial.
+    pub fn began(&self) -> Option<Instant> {
+        if !self.catalog.is_read() {
+            return None;
+        }
+        let pods_and_claims = self.pods_listed?.min(self.claims_listed?);
+        Some(pods_and_claims.min(self.namespaces_listed?))
+    }
+
+    pub fn scope(&self, quota: &QuotaName) -> Digest {
+        self.catalog.scope(quota)
+    }
+
+    pub fn pods_by_quota(&self) -> HashMap<&QuotaName, Vec<Pod>> {
+        let mut by_quota = HashMap::<&QuotaName, Vec<Pod>>::new();
+        for (namespace, contents) in &self.contents {
+            for (quota, rates) in self.quotas_of(namespace) {
+                let entries = contents.all_entries(rates, &self.catalog.nodes);
+                let pods = entries.map(|pod| self.since_joining(namespace, quota, pod));
+                by_quota.entry(quota).or_default().extend(pods);
+            }
+        }
+        by_quota
+    }
+
+    /// Each known namespace in which a pod has our gate. Nothing, while the picture is partial.
+    pub fn queued_namespaces(&self) -> Option<Vec<queue::Namespace>> {
+        self.began()?;
+        let mut queued = Vec::new();
+        for (name, contents) in &self.contents {
+            if let Some(namespace) = self.namespaces.get(name)
+                && contents.pods.values().any(|seen| seen.pod.gates.ours)
+            {
+                let is_bypassed = namespace.labels.contains_key(BYPASS);
+                queued.push(self.queued_namespace(name, contents, is_bypassed));
+            }
+        }
+        Some(queued)
+    }
+
+    /// For each quota, the pods and claims that it charges at their worst.
+    pub fn unreadable(&mut self) -> BTreeMap<QuotaName, Vec<String>> {
+        let mut named = BTreeMap::<QuotaName, Vec<String>>::new();
+        if !self.has_unreadable {
+            return named;
+        }
+        let mut found_any = false;
+        for (namespace, contents) in &self.contents {
+            for object in contents.unreadable() {
+                found_any = true;
+                for (quota, rates) in self.quotas_of(namespace) {
+                    let entries = contents.entries(object.uid, rates, &self.catalog.nodes);
+                    if !entries.is_empty() {
+                        let name = format!("{} {namespace}/{}", object.kind, object.name);
+                        named.entry(quota.clone()).or_default().push(name);
+                    }
+                }
+            }
+        }
+        self.has_unreadable = found_any;
+        for names in named.values_mut() {
+            names.sort();
+        }
+        named
+    }
+
+    fn queued_namespace(
+        &self,
+        name: &str,
+        contents: &Contents,
+        is_bypassed: bool,
+    ) -> queue::Namespace {
+        let mut quotas = Vec::new();
+        let mut all_rates = Vec::new();
+        for (quota, rates) in self.quotas_of(name) {
+            if let Some(spec) = self.catalog.quotas.get(quota).map(|quota| &quota.spec)
+                && spec.enforcement != Enforcement::Warn
+                && !is_bypassed
+            {
+                quotas.push(Enforcer {
+                    name: quota.clone(),
+                    limit: spec.limit.gpus().unwrap_or_default(),
+                    queues: spec.enforcement == Enforcement::Queue,
+                });
+                all_rates.push(rates);
+            }
+        }
+        let pods = contents.pods.values();
+        let pods = pods
+            .filter(|seen| concerns_queue(&seen.pod))
+            .map(|seen| self.candidate(name, seen, &all_rates))
+            .collect();
+        queue::Namespace { quotas, pods }
+    }
+
+    fn candidate(&self, namespace: &str, seen: &Seen, all_rates: &[&Rates]) -> Candidate {
+        let pod = &seen.pod;
+        let cost = |rates: &&Rates| rates.cost(pod, &self.catalog.nodes);
+        Candidate {
+            uid: pod.uid.clone(),
+            name: ObjectName::pod(namespace, &pod.name).reserved(),
+            created: pod.created,
+            arrival: seen.arrival,
+            life: pod.life,
+            succeeded: pod.succeeded,
+            gates: pod.gates,
+            group: pod.group.clone(),
+            costs: all_rates.iter().map(cost).collect(),
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! Which quotas select each namespace, as namespaces and quotas change.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use super::{Index, Output};
+use crate::catalog::Catalog;
+use crate::cluster::{Change, Labelled};
+use crate::protocol::{Pod, QuotaName, Second};
+use crate::workload::{Labels, Rates};
+
+pub(super) struct Namespace {
+    pub labels: Labels,
+    quotas: Vec<QuotaName>,
+    /// When a new label was seen to bring it into a quota. Its pods owe that quota nothing from before.
+    joined: HashMap<QuotaName, Second>,
+}
+
+impl Index {
+    pub fn namespaces_changed(&mut self, change: Change<Labelled>, now: Second) -> Output {
+        match change {
+            Change::Lost => {
+                self.namespaces_listed = None;
+                Output::Lost
+            }
+            Change::Listed { began, items } => {
+                let listed: HashSet<&String> = items
+                    .iter()
+                    .map(|namespace| &namespace.metadata.name)
+                    .collect();
+                self.namespaces.retain(|name, _| listed.contains(name));
+                for namespace in items {
+                    self.put_namespace(namespace, now);
+                }
+                self.namespaces_listed = Some(began);
+                self.call_census(false)
+            }
+            Change::Applied(namespace) => {
+                let has_contents = self.contents.contains_key(&namespace.metadata.name);
+                self.queue_changed |= has_contents;
+                let has_other_quotas = self.put_namespace(namespace, now);
+                if has_other_quotas && has_contents {
+                    self.call_census(true)
+                } else {
+                    Output::Nothing
+                }
+            }
+            Change::Deleted(Labelled { metadata }) => {
+                // The pod watch may be behind, and its deletions must still reach their quotas.
+                if !self.contents.contains_key(&metadata.name) {
+                    self.namespaces.remove(&metadata.name);
+                }
+                Output::Nothing
+            }
+        }
+    }
+
+    pub fn set_catalog(&mut self, catalog: Arc<Catalog>) -> Output {
+        let before = std::mem::replace(&mut self.catalog, catalog);
+        if Arc::ptr_eq(&before, &self.catalog) {
+            return Output::Nothing;
+        }
+        let is_relabelled = !Arc::ptr_eq(&before.nodes, &self.catalog.nodes)
+            && self.rates.values().any(Rates::selects_nodes);
+        let mut must_regroup = !before.is_read() || is_relabelled;
+        for name in before.quotas.keys().chain(self.catalog.quotas.keys()) {
+            if !self.catalog.has_same_spec(&before, name) {
+                self.queue_changed = true;
+                must_regroup |= before.scope(name) != self.catalog.scope(name);
+            }
+        }
+        if !must_regroup {
+            return Output::Nothing;
+        }
+        self.rates = rates(&self.catalog);
+        for namespace in self.namespaces.values_mut() {
+            namespace.quotas = select(&self.catalog, &namespace.labels);
+        }
+        self.call_census(true)
+    }
+
+    pub(super) fn quotas_of(
+        &self,
+        namespace: &str,
+    ) -> impl Iterator<Item = (&QuotaName, &Rates)> + use<'_> {
+        let quotas = self
+            .namespaces
+            .get(namespace)
+            .into_iter()
+            .flat_map(|namespace| &namespace.quotas);
+        quotas.filter_map(|quota| self.rates.get_key_value(quota))
+    }
+
+    /// The pod, as if it had been bound no earlier than its namespace joined the quota.
+    pub(super) fn since_joining(&self, namespace: &str, quota: &QuotaName, mut pod: Pod) -> Pod {
+        if let Some(namespace) = self.namespaces.get(namespace)
+            && let Some(joined) = namespace.joined.get(quota)
+        {
+            pod.bound = pod.bound.map(|bound| bound.max(*joined));
+        }
+        pod
+    }
+
+    /// Returns whether the namespace's quotas have changed.
+    fn put_namespace(&mut self, Labelled { metadata }: Labelled, now: Second) -> bool {
+        let quotas = select(&self.catalog, &metadata.labels);
+        let has_changed = !quotas
+            .iter()
+            .eq(self.quotas_of(&metadata.name).map(|(quota, _)| quota));
+        let mut joined = HashMap::new();
+        if let Some(before) = self.namespaces.get(&metadata.name) {
+            for quota in &quotas {
+                if !before.quotas.contains(quota) {
+                    joined.insert(quota.clone(), now);
+                } else if let Some(at) = before.joined.get(quota) {
+                    joined.insert(quota.clone(), *at);
+                }
+            }
+        }
+        let namespace = Namespace {
+            labels: metadata.labels,
+            quotas,
+            joined,
+        };
+        self.namespaces.insert(metadata.name, namespace);
+        has_changed
+    }
+}
+
+fn select(catalog: &Catalog, labels: &Labels) -> Vec<QuotaName> {
+    catalog
+        .selecting(labels)
+        .map(|(name, _)| name.clone())
+        .collect()
+}
+
+pub(super) fn rates(catalog: &Catalog) -> HashMap<QuotaName, Rates> {
+    catalog
+        .quotas
+        .iter()
+        .map(|(name, quota)| (name.clone(), catalog.rates(quota)))
+        .collect()
+}
