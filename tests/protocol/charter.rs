@@ -133,7 +133,7 @@ fn a_recount_says_whom_it_waits_for() {
             world.charter(0),
             world.row(0),
             &world.table(0),
-            &world.clusters[0].config,
+            &world[0].config,
         );
         format!("{:?}", recount.awaited)
     };
@@ -161,7 +161,7 @@ fn a_lost_ledgers_pods_are_covered_by_the_recount_and_not_by_the_other_sites() {
 #[test]
 fn a_ledger_restored_from_backup_is_never_spent_even_while_cut_off() {
     let mut world = World::founded(6, &[0, 6]);
-    let backup = world.clusters[1].ledger.clone();
+    let backup = world[1].ledger.clone();
     world.create(0, 6).unwrap();
     world.surround(1, Wire::Cut);
     world.stop(1);
@@ -182,7 +182,7 @@ fn starts_after_a_rollback_show_everywhere_though_peers_hold_a_higher_count() {
         world.run(SECOND);
     };
     run_once(&mut world, 90);
-    let backup = world.clusters[1].ledger.clone();
+    let backup = world[1].ledger.clone();
     run_once(&mut world, 10);
     world.surround(1, Wire::Cut);
     world.restore(1, backup, false);
@@ -238,11 +238,11 @@ fn replicas_under_two_site_names_do_not_take_the_ledger_from_each_other() {
 #[test]
 fn a_home_whose_lost_epoch_was_higher_and_left_only_its_charter_takes_over() {
     let mut world = World::founded(6, &[3, 3]);
-    let mut ledger = Ledger::clone(world.clusters[1].ledger.as_ref().unwrap());
+    let mut ledger = Ledger::clone(world[1].ledger.as_ref().unwrap());
     let id = &mut ledger.charter.as_mut().unwrap().id;
     (id.term, id.holder.epoch.0) = (2, id.holder.epoch.0 + 3_600_000_000);
     world.stop(1);
-    world.clusters[1].ledger = Some(ledger.into());
+    world[1].ledger = Some(ledger.into());
     world.start(1);
     world.assert_healed(gpus(6));
 }

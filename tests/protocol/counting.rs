@@ -201,7 +201,7 @@ fn nothing_stored_grows_with_100_000_pods_and_1000_restarts() {
         world.restart(0);
         world.run(100 * MS);
         sizes.push(
-            stored::encode(world.clusters[0].ledger.as_ref().unwrap(), "uid")
+            stored::encode(world[0].ledger.as_ref().unwrap(), "uid")
                 .state
                 .len(),
         );
@@ -269,14 +269,14 @@ fn no_pod_rides_on_a_reservation_that_came_back_from_a_backup() {
     let mut world = World::founded(2, &[0, 2]);
     let first = world.request(1, Some("a"), gpus(2), Fate::Fails);
     assert_eq!(world.verdict(first), Ok(()));
-    let backup = world.clusters[1].ledger.clone();
+    let backup = world[1].ledger.clone();
     world.settle();
     world.create(0, 2).unwrap();
     world.restore(1, backup, true);
     world.run(SECOND);
     assert!(
         world.row(1).account.overdraft().is_positive()
-            && world.clusters[1].ledger.as_ref().unwrap().is_enrolled()
+            && world[1].ledger.as_ref().unwrap().is_enrolled()
     );
     let second = world.request(1, Some("a"), gpus(2), UNBOUND);
     assert_eq!(world.verdict(second), Err(Refusal::Short));
@@ -289,9 +289,9 @@ fn a_gate_whose_removal_is_sent_twice_starts_once_whenever_the_accountant_dies()
     {
         let mut world = World::founded(4, &[4]);
         world.enqueue(0, &[gpus(1)]);
-        let pod = world.clusters[0].gated[0].pods[0].clone();
+        let pod = world.clusters[0].gated[0].clone();
         world.run(second_call * MS);
-        world.admit(0, pod, Fate::Ungates { after: MS });
+        world.remove_gate(0, &pod, MS);
         world.run(death * MS);
         world.restart(0);
         world.run(CREATE_DEADLINE + SECOND);
@@ -311,14 +311,14 @@ fn a_gate_whose_removal_is_sent_twice_starts_once_whenever_the_accountant_dies()
 fn removing_a_gate_that_is_gone_or_whose_pod_is_writes_nothing() {
     let mut world = World::founded(4, &[4]);
     world.enqueue(0, &[gpus(1)]);
-    let pod = world.clusters[0].gated[0].pods[0].clone();
+    let pod = world.clusters[0].gated[0].clone();
     for _ in ["running", "deleted"] {
         world.run(SECOND);
-        let (writes, late) = (
-            world.oracle.writes,
-            world.admit(0, pod.clone(), Fate::Ungates { after: MS }),
+        let (writes, late) = (world.oracles[0].writes, world.remove_gate(0, &pod, MS));
+        assert_eq!(
+            (world.verdict(late), world.oracles[0].writes),
+            (Ok(()), writes)
         );
-        assert_eq!((world.verdict(late), world.oracle.writes), (Ok(()), writes));
         world.delete_pod(0, &pod.name);
     }
 }

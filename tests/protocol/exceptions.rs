@@ -19,7 +19,7 @@ fn assert_repaid(mut world: World, limit: i64) {
         }
     }
     world.settle();
-    assert_eq!(world.oracle.excused(), Gpus::ZERO);
+    assert_eq!(world.oracles[0].excused(), Gpus::ZERO);
     world.assert_healed(gpus(limit));
     assert_eq!(world.fill(), limit);
 }
@@ -27,11 +27,11 @@ fn assert_repaid(mut world: World, limit: i64) {
 /// B lends 4 of its 6 to A, and is then rolled back and restarted while cut off.
 fn with_a_forgotten_gift() -> World {
     let mut world = World::founded(6, &[0, 6]);
-    let backup = world.clusters[B].ledger.clone();
+    let backup = world[B].ledger.clone();
     world.create(A, 4).unwrap();
     world.surround(B, Wire::Cut);
     world.stop(B);
-    world.oracle.expect(Exception::RolledBack, gpus(4));
+    world.oracle().expect(Exception::RolledBack, gpus(4));
     world.restore(B, backup, false);
     world.start(B);
     world.run(SECOND);
@@ -40,23 +40,21 @@ fn with_a_forgotten_gift() -> World {
 
 /// Changes a stored ledger behind the oracle's back. The next pod makes it look.
 fn forge(world: &mut World, at: usize, change: impl FnOnce(&mut Ledger)) {
-    change(std::sync::Arc::make_mut(
-        world.clusters[at].ledger.as_mut().unwrap(),
-    ));
-    world.land(at, "empty".into(), "empty".into(), Gpus::ZERO, true);
+    change(std::sync::Arc::make_mut(world[at].ledger.as_mut().unwrap()));
+    world.land_unasked(at, "empty", Gpus::ZERO);
 }
 
 #[test]
 fn a_pod_that_was_not_admitted_passes_the_cap_by_what_it_holds() {
     let mut world = World::founded(6, &[3, 3]);
     world.fill();
-    world.oracle.expect(Exception::Unadmitted, gpus(2));
+    world.oracle().expect(Exception::Unadmitted, gpus(2));
     let pod = world.smuggle(B, gpus(2));
     world.settle();
     assert_eq!(world.fill(), 8);
     world.delete_pod(B, &pod);
     world.run(SECOND);
-    assert_eq!((world.fill(), world.oracle.excused()), (6, Gpus::ZERO));
+    assert_eq!((world.fill(), world.oracles[0].excused()), (6, Gpus::ZERO));
 }
 
 #[test]
@@ -64,14 +62,14 @@ fn its_excess_outlives_it_if_it_got_the_share_that_a_recount_minted_for_other_po
     let mut world = World::founded(6, &[4, 0, 2]);
     world.create(A, 4).unwrap();
     world.create(C, 2).unwrap();
-    world.oracle.expect(Exception::Unadmitted, gpus(2));
+    world.oracle().expect(Exception::Unadmitted, gpus(2));
     let pod = world.smuggle(B, gpus(2));
     world.wipe(C);
     world.settle();
     world.surround(B, Wire::Cut);
     world.delete_pod(B, &pod);
     world.run(SECOND);
-    assert_eq!((world.fill(), world.oracle.excused()), (8, gpus(2)));
+    assert_eq!((world.fill(), world.oracles[0].excused()), (8, gpus(2)));
     assert_repaid(world, 6);
 }
 
@@ -79,7 +77,7 @@ fn its_excess_outlives_it_if_it_got_the_share_that_a_recount_minted_for_other_po
 fn a_quota_deleted_at_one_site_passes_the_cap_by_the_pods_there() {
     let mut world = World::founded(6, &[2, 4]);
     world.create(B, 3).unwrap();
-    world.oracle.expect(Exception::Unadmitted, gpus(3));
+    world.oracle().expect(Exception::Unadmitted, gpus(3));
     world.configure(B, |config| config.quota = None);
     world.run(SECOND);
     world.create(A, 6).unwrap();
@@ -93,7 +91,7 @@ fn a_quota_deleted_at_one_site_passes_the_cap_by_the_pods_there() {
 fn a_site_retired_while_it_runs_passes_the_cap_by_its_share() {
     let mut world = World::founded(6, &[2, 4]);
     world.surround(B, Wire::Cut);
-    world.oracle.expect(Exception::RetiredAlive, gpus(4));
+    world.oracle().expect(Exception::RetiredAlive, gpus(4));
     world.list(
         A,
         B,
@@ -112,7 +110,7 @@ fn a_site_retired_while_it_runs_passes_the_cap_by_its_share() {
 fn a_home_retired_while_it_runs_also_mints_a_raised_limit_beside_the_new_home() {
     let mut world = World::founded(6, &[2, 4]);
     world.surround(A, Wire::Cut);
-    world.oracle.expect(Exception::RetiredAlive, gpus(2 + 3));
+    world.oracle().expect(Exception::RetiredAlive, gpus(2 + 3));
     world.list(
         B,
         A,
@@ -146,7 +144,7 @@ fn a_retired_site_that_makes_itself_the_home_passes_the_cap_by_the_whole_limit()
     );
     world.settle();
     // Each has now retired the other: A is granted its share of 6, and B the limit.
-    world.oracle.expect(Exception::RetiredAlive, gpus(6 + 6));
+    world.oracle().expect(Exception::RetiredAlive, gpus(6 + 6));
     world.list(
         B,
         A,
@@ -172,7 +170,7 @@ fn a_rollback_is_excused_no_longer_once_a_peer_is_heard() {
     let mut world = with_a_forgotten_gift();
     world.heal_wires();
     world.run(SECOND);
-    assert_eq!(world.oracle.excused(), Gpus::ZERO);
+    assert_eq!(world.oracles[0].excused(), Gpus::ZERO);
     world.settle();
     assert_eq!(world.fill(), 6);
 }
@@ -183,7 +181,7 @@ fn a_second_founding_passes_the_cap_by_what_is_left_of_the_first() {
     world.surround(C, Wire::Cut);
     world.stop(B);
     world.stop(A);
-    world.oracle.expect(Exception::BlindRecount, gpus(4));
+    world.oracle().expect(Exception::BlindRecount, gpus(4));
     world.wipe(A);
     world.wipe(B);
     world.settle();
@@ -201,7 +199,7 @@ fn a_run_fails_on_an_exception_that_it_did_not_name() {
 #[should_panic(expected = "what the run was granted for Unadmitted")]
 fn a_run_fails_if_it_names_more_than_it_is_granted() {
     let mut world = World::founded(6, &[3, 3]);
-    world.oracle.expect(Exception::Unadmitted, gpus(2));
+    world.oracle().expect(Exception::Unadmitted, gpus(2));
     world.smuggle(B, gpus(1));
 }
 
@@ -224,16 +222,16 @@ fn an_excuse_that_has_lapsed_covers_nothing() {
 #[should_panic(expected = "has admitted 4 on a share of 3")]
 fn a_pod_smuggled_in_at_one_site_excuses_no_pod_at_another() {
     let mut world = World::founded(6, &[3, 3]);
-    world.oracle.expect(Exception::Unadmitted, gpus(2));
+    world.oracle().expect(Exception::Unadmitted, gpus(2));
     world.smuggle(B, gpus(2));
-    world.land(A, "unasked".into(), "unasked".into(), gpus(4), true);
+    world.land_unasked(A, "unasked", gpus(4));
 }
 
 #[test]
 #[should_panic(expected = "share was copied")]
 fn a_smuggled_pod_excuses_no_share() {
     let mut world = World::founded(6, &[3, 3]);
-    world.oracle.expect(Exception::Unadmitted, gpus(2));
+    world.oracle().expect(Exception::Unadmitted, gpus(2));
     world.smuggle(B, gpus(2));
     forge(&mut world, A, mint_one);
 }

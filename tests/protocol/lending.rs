@@ -131,7 +131,7 @@ fn a_debt_comes_before_min_and_min_before_a_resting_share() {
         world.create(0, 1).unwrap(),
         world.create(0, 1).unwrap(),
     ];
-    world.oracle.expect(Exception::Unadmitted, gpus(2));
+    world.oracle().expect(Exception::Unadmitted, gpus(2));
     world.smuggle(2, gpus(2));
     set_policies(
         &mut world,
@@ -149,7 +149,7 @@ fn a_debt_comes_before_min_and_min_before_a_resting_share() {
 fn freed_share_goes_to_a_standing_debt_in_the_write_that_frees_it() {
     let mut world = World::founded(2, &[2, 0]);
     let pod = world.create(0, 2).unwrap();
-    world.oracle.expect(Exception::Unadmitted, gpus(1));
+    world.oracle().expect(Exception::Unadmitted, gpus(1));
     world.smuggle(1, gpus(1));
     world.run(SECOND);
     world.delete_pod(0, &pod);
@@ -177,9 +177,9 @@ fn idle_share_spreads_evenly_then_follows_recent_use_then_rests() {
     world.delete_pod(2, &pod);
     world.settle();
     assert_eq!(world.shares(), [1, 1, 7]);
-    let writes = world.oracle.writes;
+    let writes = world.oracles[0].writes;
     world.run(600 * SECOND);
-    assert_eq!(world.oracle.writes, writes);
+    assert_eq!(world.oracles[0].writes, writes);
 }
 
 #[test]
@@ -187,7 +187,7 @@ fn deleting_the_quota_at_a_site_makes_its_share_lendable_and_keeps_its_history()
     let mut world = World::founded(6, &[2, 4]);
     world.create(1, 4).unwrap();
     world.run(10 * SECOND);
-    world.oracle.expect(Exception::Unadmitted, gpus(4));
+    world.oracle().expect(Exception::Unadmitted, gpus(4));
     world.configure(1, |config| config.quota = None);
     world.run(SECOND);
     world.create(0, 6).unwrap();
@@ -212,8 +212,8 @@ fn a_site_cut_off_for_an_hour_catches_up_in_one_exchange() {
     for minute in 0..60 {
         let pod = world.create(minute % 3, 2).unwrap();
         world.run(60 * SECOND);
-        used +=
-            gpus(2).during(world.second() - world.clusters[minute % 3].pods[&pod].bound.unwrap());
+        used += gpus(2)
+            .during(world.second() - world.clusters[minute % 3].pods[&pod].pod.bound.unwrap());
         world.delete_pod(minute % 3, &pod);
     }
     world.run(5 * SECOND);

@@ -15,3 +15,4 @@ mod relay;
 mod replay;
 mod sim;
 mod traces;
+mod trouble;

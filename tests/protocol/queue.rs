@@ -110,7 +110,7 @@ fn a_long_queue_keeps_its_place_against_another_site_and_does_not_grow_the_ledge
     let size_with = |world: &mut World, pods: usize| {
         (0..pods).for_each(|_| _ = world.enqueue(0, &[gpus(1)]));
         world.run(SECOND);
-        stored::encode(world.clusters[0].ledger.as_ref().unwrap(), "uid")
+        stored::encode(world[0].ledger.as_ref().unwrap(), "uid")
             .state
             .len()
     };
@@ -123,4 +123,46 @@ fn a_long_queue_keeps_its_place_against_another_site_and_does_not_grow_the_ledge
     world.delete_pod(1, &running);
     world.settle();
     assert_eq!([0, 1].map(|at| world.live_pods(at).len()), [40, 0]);
+}
+
+#[test]
+fn a_replacement_in_a_running_group_goes_before_an_older_pod() {
+    let mut world = World::founded(4, &[4]);
+    let ring = world.enqueue(0, &[gpus(1); 4]);
+    world.run(SECOND);
+    let older = queue(&mut world, 0, 1);
+    let group = world.clusters[0].pods[&ring[0]].group.clone();
+    world.stop(0);
+    world.delete_pod(0, &ring[0]);
+    let replacement = world.enqueue_pod(0.into(), gpus(1), group);
+    world.start(0);
+    world.run(SECOND);
+    assert!(world.has_started(0, &[replacement]) && !world.has_started(0, &older));
+}
+
+#[test]
+fn a_full_team_keeps_nothing_from_the_rest_of_its_department() {
+    let shape = Shape {
+        sites: 2,
+        replicas: 1,
+        quotas: 2,
+        settings: settings(),
+    };
+    let mut world = World::shaped(1, shape, true);
+    world.apply_everywhere(4, 0);
+    for spot in world.spots_of(1) {
+        world.apply_quota(spot, 2, 0);
+    }
+    world.settle();
+    let team = Place {
+        at: 0,
+        namespace: Namespace::Both,
+    };
+    let running = world.create(team, 2).unwrap();
+    let of_team = world.enqueue(team, &[gpus(2)]);
+    world.run(SECOND);
+    let of_department = queue(&mut world, 1, 2);
+    assert!(world.has_started(1, &of_department) && !world.has_started(0, &of_team));
+    end(&mut world, 0, &running);
+    assert!(world.has_started(0, &of_team));
 }

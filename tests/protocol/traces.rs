@@ -17,7 +17,7 @@ fn assert_capped(mut world: World) {
     world.deliver_held();
     world.assert_healed(gpus(6));
     assert_eq!(world.fill(), 6);
-    assert!(!world.oracle.passed_cap);
+    assert!(!world.oracles[0].passed_cap);
 }
 
 /// `donor` stores a gift of 4 for `receiver`, and no one hears of it before `release`.
@@ -106,10 +106,10 @@ fn a_lost_ledger_under_a_lowered_limit_is_covered_when_the_limit_returns() {
 #[test]
 fn a_rolled_back_donor_is_found_out_by_what_the_receiver_took() {
     let mut world = World::founded(6, &[6, 0]);
-    let backup = world.clusters[A].ledger.clone();
+    let backup = world[A].ledger.clone();
     world.create(B, 4).unwrap();
     world.stop(A);
-    world.oracle.expect(Exception::RolledBack, gpus(4));
+    world.oracle().expect(Exception::RolledBack, gpus(4));
     world.restore(A, backup, false);
     lose_every_view(&mut world);
     assert_capped(world);
@@ -121,7 +121,7 @@ fn a_site_that_came_back_and_borrowed_is_counted_though_the_home_never_heard_of_
     world.retire(B);
     world.settle();
     // The home that enrols B again is lost with all that it knew.
-    let before = world.clusters[A].ledger.clone();
+    let before = world[A].ledger.clone();
     world.list_everywhere(B, Listing::default());
     world.settle();
     world.surround(A, Wire::Cut);

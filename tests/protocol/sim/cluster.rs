@@ -1,102 +1,189 @@
-//! One simulated cluster: its etcd, its pods, and the API server's handling of a create.
+//! One simulated cluster: what its etcd holds, and its pods.
 
 use std::collections::BTreeMap;
+use std::ops::{Index, IndexMut};
+use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
 
+use gpupact::protocol::queue::Group;
 use gpupact::protocol::*;
 
-use super::{BORROW_TIMEOUT, CREATE_DEADLINE, MS, Time, World, note};
+use super::accountant::{Lease, Sighting};
+use super::{World, note};
 
+#[derive(Clone)]
 pub struct Cluster {
     pub member: Member,
     /// False once it is destroyed, pods and all.
     pub exists: bool,
-    pub config: Config,
-    pub config_version: u64,
-    pub ledger: Option<Arc<Ledger>>,
-    /// The ledger was restored from a backup, under another object UID.
-    pub is_copy: bool,
-    /// The ledger's `resourceVersion`.
-    pub version: u64,
-    /// What `GpuUsage` holds.
-    pub usage: News,
-    pub pods: BTreeMap<PodName, Pod>,
+    /// By the quota's place in the world.
+    pub quotas: Vec<Stored>,
+    /// Those without a gate.
+    pub pods: BTreeMap<PodName, Rc<Workload>>,
     /// Pods behind the gate, oldest first.
-    pub gated: Vec<Party>,
+    pub gated: Vec<Rc<Workload>>,
+    pub(super) lease: Lease,
     /// The process in each replica's place, if one runs.
     pub slots: Vec<Option<usize>>,
     /// How far the wall clock of the next process to start is off.
     pub skew_millis: i64,
 }
 
-/// One attempt to create a pod.
-pub struct Create {
-    pub cluster: usize,
-    pub name: PodName,
-    pub uid: PodUid,
-    pub gpus: Gpus,
-    pub began: Time,
-    pub fate: Fate,
-    /// The verdict, and when it came.
-    pub answer: Option<(Verdict, Time)>,
-    /// Whether the API server has met its `fate`.
-    pub is_over: bool,
+/// What one cluster's etcd holds of one quota.
+#[derive(Clone, Default)]
+pub struct Stored {
+    pub config: Config,
+    pub config_version: u64,
+    pub ledger: Option<Arc<Ledger>>,
+    /// The ledger was restored from a backup, under another object UID.
+    pub is_copy: bool,
+    /// Every write of the ledger is refused, as by a policy. It can still be read.
+    pub is_unwritable: bool,
+    /// The ledger's `resourceVersion`.
+    pub version: u64,
+    /// What `GpuUsage` holds.
+    pub usage: News,
 }
 
-/// What the API server does after an allow.
+/// A pod, as the API server has it.
+#[derive(Clone, Debug)]
+pub struct Workload {
+    pub name: PodName,
+    pub namespace: Namespace,
+    pub pod: Pod,
+    pub is_gated: bool,
+    pub created: Second,
+    /// Rises with each pod that is created.
+    pub serial: u64,
+    pub group: Option<Box<Group>>,
+}
+
+/// A cluster's namespaces, by the quotas that select them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Namespace {
+    First,
+    Second,
+    Both,
+}
+
+/// One quota at one cluster. A cluster's number alone stands for the first quota there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Spot {
+    pub at: usize,
+    pub quota: usize,
+}
+
+/// Where a pod is created. A cluster's number alone stands for the first quota's own namespace there.
 #[derive(Clone, Copy, Debug)]
-pub enum Fate {
-    /// Stores the pod after this long, bound to a node or not.
-    Lands { after: Time, bound: bool },
-    /// Stores the removal of its gate after this long, if it is still there.
-    Ungates { after: Time },
-    /// Another admission step refuses it.
-    Fails,
-    /// Another of our quotas refuses it.
-    Withdrawn,
+pub struct Place {
+    pub at: usize,
+    pub namespace: Namespace,
+}
+
+impl Namespace {
+    pub const ALL: [Self; 3] = [Self::First, Self::Second, Self::Both];
+
+    pub fn quotas(self) -> &'static [usize] {
+        match self {
+            Self::First => &[0],
+            Self::Second => &[1],
+            Self::Both => &[0, 1],
+        }
+    }
+
+    pub fn is_under(self, quota: usize) -> bool {
+        self.quotas().contains(&quota)
+    }
+}
+
+impl From<usize> for Spot {
+    fn from(at: usize) -> Self {
+        Self { at, quota: 0 }
+    }
+}
+
+impl From<usize> for Place {
+    fn from(at: usize) -> Self {
+        Spot::from(at).into()
+    }
+}
+
+/// The namespace that only this quota selects.
+impl From<Spot> for Place {
+    fn from(Spot { at, quota }: Spot) -> Self {
+        let namespace = [Namespace::First, Namespace::Second][quota];
+        Self { at, namespace }
+    }
+}
+
+impl<S: Into<Spot>> Index<S> for World {
+    type Output = Stored;
+    fn index(&self, spot: S) -> &Stored {
+        let Spot { at, quota } = spot.into();
+        &self.clusters[at].quotas[quota]
+    }
+}
+
+impl<S: Into<Spot>> IndexMut<S> for World {
+    fn index_mut(&mut self, spot: S) -> &mut Stored {
+        let Spot { at, quota } = spot.into();
+        &mut self.clusters[at].quotas[quota]
+    }
+}
+
+impl Stored {
+    /// The ledger, if the cluster may carry it on.
+    pub fn original(&self) -> Option<&Ledger> {
+        if self.is_copy {
+            return None;
+        }
+        self.ledger.as_deref()
+    }
+
+    pub fn row(&self) -> Option<&Row> {
+        self.original().map(|ledger| &ledger.row)
+    }
 }
 
 impl Cluster {
-    pub fn row(&self) -> Option<&Row> {
-        self.ledger
-            .as_ref()
-            .filter(|_| !self.is_copy)
-            .map(|ledger| &ledger.row)
+    /// What its pods truly hold of a quota.
+    pub fn held(&self, quota: usize, now: Second) -> Gpus {
+        self.live_pods(quota, now).map(|live| live.pod.gpus).sum()
     }
 
-    /// What its pods truly hold.
-    pub fn held(&self, now: Second) -> Gpus {
-        self.live_pods(now).map(|(_, pod)| pod.gpus).sum()
-    }
-
-    pub fn live_pods(&self, now: Second) -> impl Iterator<Item = (&PodName, &Pod)> {
+    pub fn live_pods(&self, quota: usize, now: Second) -> impl Iterator<Item = &Rc<Workload>> {
         self.pods
-            .iter()
-            .filter(move |(_, pod)| !pod.life.is_over(now))
+            .values()
+            .filter(move |it| !it.pod.life.is_over(now) && it.namespace.is_under(quota))
+    }
+
+    pub fn is_gated(&self, uid: &PodUid) -> bool {
+        self.gated.iter().any(|gated| gated.pod.uid == *uid)
     }
 }
 
 impl World {
-    pub fn add_cluster(&mut self, site: SiteName, config: Config, replicas: usize) -> usize {
+    /// `configs` has one for each quota.
+    pub fn add_cluster(&mut self, site: SiteName, configs: Vec<Config>, replicas: usize) -> usize {
         let at = self.clusters.len();
         let cluster = format!("{:02x}{at}", self.between(0, 255)).as_str().into();
+        let stored = |config| Stored {
+            config,
+            ..Stored::default()
+        };
         self.clusters.push(Cluster {
             member: Member { site, cluster },
             exists: true,
-            config,
-            config_version: 0,
-            ledger: None,
-            is_copy: false,
-            version: 0,
-            usage: News::default(),
+            quotas: configs.into_iter().map(stored).collect(),
             pods: BTreeMap::new(),
             gated: Vec::new(),
+            lease: Lease::new(self.now),
             slots: vec![None; replicas],
             skew_millis: 0,
         });
-        self.oracle.add_cluster();
-        self.witness_spec(at);
+        for quota in 0..self.quotas.len() {
+            self.judge(quota).witness_new_cluster(at);
+        }
         note!(self, "{} is built", self.clusters[at].member);
         self.start(at);
         at
@@ -108,129 +195,58 @@ impl World {
             .collect()
     }
 
-    /// Begins a create, and returns its place in `creates`.
-    pub fn request(&mut self, at: usize, name: Option<&str>, gpus: Gpus, fate: Fate) -> usize {
-        let uid = PodUid::from(format!("p{}", self.creates.len()).as_str());
-        self.admit(
-            at,
-            Entrant {
-                name: name.unwrap_or(uid.as_str()).into(),
-                uid,
-                gpus,
-            },
-            fate,
-        )
+    /// Every quota at one cluster.
+    pub fn spots_at(&self, at: usize) -> impl Iterator<Item = Spot> + use<> {
+        (0..self.quotas.len()).map(move |quota| Spot { at, quota })
     }
 
-    pub fn admit(&mut self, at: usize, pod: Entrant, fate: Fate) -> usize {
-        let (number, Entrant { uid, name, gpus }) = (self.creates.len(), pod.clone());
-        note!(
-            self,
-            "{} is asked for {uid} ({name}): {gpus} GPUs, {fate:?}",
-            self.clusters[at].member
-        );
-        let (began, answer) = (self.now, None);
-        self.creates.push(Create {
-            cluster: at,
-            name,
-            uid,
-            gpus,
-            began,
-            fate,
-            answer,
-            is_over: false,
-        });
-        let replicas = self.running_at(at);
-        let Some(id) = self.pick(&replicas) else {
-            return number;
-        };
-        let ticket = Ticket(number as u64);
-        self.with_replica(id, move |world| {
-            let now = world.clock(id);
-            let deadline = now.mono + Duration::from_micros(BORROW_TIMEOUT);
-            let gated = matches!(fate, Fate::Ungates { .. });
-            world.handle(
-                id,
-                Event::Admit(Request {
-                    ticket,
-                    pod,
-                    gated,
-                    rank: Rank::by_age(now.unix_millis),
-                    deadline,
-                }),
-            );
-            world.later(id, BORROW_TIMEOUT + 1000 * MS, move |world| {
-                if world.creates[number].answer.is_none() {
-                    world.handle(id, Event::Withdraw(ticket));
-                }
-            });
-        });
-        number
+    /// One quota at every cluster that exists.
+    pub fn spots_of(&self, quota: usize) -> Vec<Spot> {
+        let existing = self.existing().into_iter();
+        existing.map(|at| Spot { at, quota }).collect()
     }
 
-    pub(super) fn answered(&mut self, id: usize, ticket: Ticket, verdict: Verdict) {
-        let number = ticket.0 as usize;
-        note!(self, "{} answers p{number}: {verdict:?}", self.label(id));
-        let create = &mut self.creates[number];
-        assert!(
-            create.answer.replace((verdict, self.now)).is_none(),
-            "p{number} was answered twice"
-        );
-        match create.fate {
-            _ if verdict.is_err() => {}
-            Fate::Fails => {}
-            Fate::Withdrawn => self.later(id, MS, move |world| {
-                world.handle(id, Event::Withdraw(ticket))
-            }),
-            Fate::Ungates { after } => self.after(after, move |world| {
-                world.creates[number].is_over = true;
-                let Create {
-                    cluster,
-                    ref name,
-                    ref uid,
-                    gpus,
-                    began,
-                    ..
-                } = world.creates[number];
-                let (name, uid) = (name.clone(), uid.clone());
-                if world.now <= began + CREATE_DEADLINE && world.dequeue(cluster, &uid) {
-                    world.land(cluster, name, uid, gpus, true);
-                }
-            }),
-            Fate::Lands { after, bound } => self.after(after, move |world| {
-                world.creates[number].is_over = true;
-                let create = &world.creates[number];
-                if world.now <= create.began + CREATE_DEADLINE {
-                    world.land(
-                        create.cluster,
-                        create.name.clone(),
-                        create.uid.clone(),
-                        create.gpus,
-                        bound,
-                    );
-                }
-            }),
+    /// A live pod that is created now, with no gate and no group. Nothing stores it yet.
+    pub fn workload(&mut self, namespace: Namespace, pod: Entrant) -> Workload {
+        Workload {
+            name: pod.name,
+            namespace,
+            pod: Pod::live(pod.uid, pod.gpus, None),
+            is_gated: false,
+            created: self.second(),
+            serial: self.serial(),
+            group: None,
         }
     }
 
-    /// Stores a pod, unless its name is taken.
-    pub fn land(&mut self, at: usize, name: PodName, uid: PodUid, gpus: Gpus, bound: bool) {
+    /// Stores a pod without a gate, unless its name is taken.
+    pub fn land(&mut self, at: usize, mut workload: Workload, is_bound: bool) {
+        let name = workload.name.clone();
         if self.clusters[at].exists && !self.clusters[at].pods.contains_key(&name) {
-            let pod = Pod::live(uid, gpus, bound.then(|| self.second()));
-            self.clusters[at].pods.insert(name.clone(), pod);
+            workload.is_gated = false;
+            workload.pod.bound = is_bound.then_some(self.second());
+            self.clusters[at].pods.insert(name.clone(), workload.into());
             self.change_pod(at, &name, |_| {});
         }
     }
 
     pub fn change_pod(&mut self, at: usize, name: &PodName, change: impl FnOnce(&mut Pod)) {
-        let Some(pod) = self.clusters[at].pods.get_mut(name) else {
+        let Some(workload) = self.clusters[at].pods.get_mut(name) else {
             return;
         };
-        change(pod);
-        let pod = pod.clone();
-        note!(self, "{} has {pod:?}", self.clusters[at].member);
-        self.show_watchers(at, Event::Pod(pod));
-        self.check_cap();
+        change(&mut Rc::make_mut(workload).pod);
+        let workload = workload.clone();
+        let member = &self.clusters[at].member;
+        note!(
+            self,
+            "{member} has {:?} in {:?}",
+            workload.pod,
+            workload.namespace
+        );
+        self.show_watchers(at, &Sighting::Applied(workload.clone()));
+        for &quota in workload.namespace.quotas() {
+            self.judge(quota).check_cap();
+        }
     }
 
     pub fn finish_pod(&mut self, at: usize, name: &PodName) {
@@ -238,31 +254,27 @@ impl World {
         self.change_pod(at, name, |pod| pod.life = Life::Finished(Some(now)));
     }
 
+    /// With a gate or without.
     pub fn delete_pod(&mut self, at: usize, name: &PodName) {
-        if let Some(pod) = self.clusters[at].pods.remove(name) {
-            note!(self, "{} deletes {}", self.clusters[at].member, pod.uid);
-            self.show_watchers(at, Event::PodDeleted(pod.uid));
-        }
-    }
-
-    pub fn live_pods(&self, at: usize) -> Vec<PodName> {
-        self.clusters[at]
-            .live_pods(self.second())
-            .map(|(name, _)| name.clone())
-            .collect()
-    }
-
-    /// Replaces the stored ledger, and tells those who watch it.
-    pub(super) fn store(&mut self, at: usize, ledger: Option<Arc<Ledger>>, is_copy: bool) {
         let cluster = &mut self.clusters[at];
-        (cluster.ledger, cluster.is_copy) = (ledger, is_copy);
-        cluster.version += 1;
-        let (version, original) = (cluster.version, cluster.ledger.clone().filter(|_| !is_copy));
-        for id in self.running_at(at) {
-            let (delay, ledger) = (self.api_delay(), original.clone());
-            self.later(id, delay, move |world| {
-                world.ledger_changed(id, version, ledger)
-            });
+        let gated = cluster.gated.extract_if(.., |it| it.name == *name).next();
+        if let Some(workload) = gated.or_else(|| cluster.pods.remove(name)) {
+            note!(
+                self,
+                "{} deletes {}",
+                self.clusters[at].member,
+                workload.pod.uid
+            );
+            self.show_watchers(at, &Sighting::Deleted(workload));
         }
+    }
+
+    /// Of every quota.
+    pub fn live_pods(&self, at: usize) -> Vec<PodName> {
+        let now = self.second();
+        let pods = self.clusters[at].pods.values();
+        pods.filter(|it| !it.pod.life.is_over(now))
+            .map(|it| it.name.clone())
+            .collect()
     }
 }

@@ -1,13 +1,17 @@
-//! A deterministic fleet: the real `Machine` and `Relay` in simulated clusters, on a simulated
+//! A deterministic fleet: the real `Machine`, `Relay` and `Queue` in simulated clusters, on a simulated
 //! network and clock. One seed decides everything, so a failure replays exactly.
 
+mod accountant;
 mod cluster;
 mod network;
 mod operator;
 mod oracle;
 mod queue;
 mod replica;
+mod script;
+mod store;
 mod trace;
+mod webhook;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -17,9 +21,10 @@ use gpupact::protocol::*;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
-pub use cluster::{Cluster, Create, Fate};
+pub use cluster::{Cluster, Namespace, Place, Spot, Stored, Workload};
 pub use network::Wire;
 pub use oracle::Exception;
+pub use webhook::{Create, Fate};
 
 use network::Network;
 use oracle::Oracle;
@@ -37,20 +42,39 @@ pub const RESERVATION_TTL: Time = 5 * SECOND;
 pub const CREATE_DEADLINE: Time = 4 * SECOND;
 pub const BORROW_TIMEOUT: Time = 2 * SECOND;
 
+/// A world has the first of them, or both. The webhook asks them in this order.
+const QUOTA_NAMES: [&str; 2] = ["vision", "vision-ocr"];
+
 pub struct World {
     pub now: Time,
     pub rng: SmallRng,
     pub clusters: Vec<Cluster>,
     pub weather: Weather,
     pub network: Network,
-    pub oracle: Oracle,
+    pub quotas: Vec<QuotaName>,
+    /// One for each quota.
+    pub oracles: Vec<Oracle>,
+    settings: Settings,
+    /// The longest that an API server has lagged, and how long replicas have been frozen in all.
+    pub longest_lag: Time,
+    pub frozen: Time,
     /// Every process that has run. Its place here is its identity.
     replicas: Vec<Replica>,
     pub creates: Vec<Create>,
     agenda: BTreeMap<(Time, u64), Task>,
-    scheduled: u64,
+    /// The last number that `serial` gave.
+    serial: u64,
     /// A readable account of the run, kept only when asked for.
     pub trace: Option<Vec<String>>,
+}
+
+/// What a world is built from.
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    pub sites: usize,
+    pub replicas: usize,
+    pub quotas: usize,
+    pub settings: Settings,
 }
 
 /// The chances of the faults that strike single operations.
@@ -85,21 +109,36 @@ pub fn gpus(whole: i64) -> Gpus {
 impl World {
     /// Sites `a`, `b`, ... that all list each other and can all connect. None has the quota yet.
     pub fn new(seed: u64, sites: usize, replicas: usize, trace: bool) -> Self {
+        let shape = Shape {
+            sites,
+            replicas,
+            quotas: 1,
+            settings: settings(),
+        };
+        Self::shaped(seed, shape, trace)
+    }
+
+    pub fn shaped(seed: u64, shape: Shape, trace: bool) -> Self {
+        let quotas = QUOTA_NAMES[..shape.quotas].iter();
         let mut world = Self {
             now: 0,
             rng: SmallRng::seed_from_u64(seed),
             clusters: Vec::new(),
             weather: Weather::default(),
             network: Network::default(),
-            oracle: Oracle::default(),
+            quotas: quotas.map(|name| QuotaName::from(*name)).collect(),
+            oracles: (0..shape.quotas).map(|_| Oracle::default()).collect(),
+            settings: shape.settings,
+            longest_lag: 0,
+            frozen: 0,
             replicas: Vec::new(),
             creates: Vec::new(),
             agenda: BTreeMap::new(),
-            scheduled: 0,
+            serial: 0,
             trace: trace.then(Vec::new),
         };
         let names: Vec<SiteName> = (b'a'..)
-            .take(sites)
+            .take(shape.sites)
             .map(|letter| char::from(letter).to_string().as_str().into())
             .collect();
         let sites = Arc::new(
@@ -108,15 +147,9 @@ impl World {
                 .map(|name| (name.clone(), Listing::default()))
                 .collect(),
         );
+        let config = Config { quota: None, sites };
         for name in names {
-            world.add_cluster(
-                name,
-                Config {
-                    quota: None,
-                    sites: Arc::clone(&sites),
-                },
-                replicas,
-            );
+            world.add_cluster(name, vec![config.clone(); shape.quotas], shape.replicas);
         }
         world.tick();
         world
@@ -142,9 +175,14 @@ impl World {
     }
 
     pub fn after(&mut self, delay: Time, task: impl FnOnce(&mut World) + 'static) {
-        self.scheduled += 1;
-        self.agenda
-            .insert((self.now + delay, self.scheduled), Box::new(task));
+        let key = (self.now + delay, self.serial());
+        self.agenda.insert(key, Box::new(task));
+    }
+
+    /// A number that is higher than any before.
+    fn serial(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
     }
 
     pub fn chance(&mut self, probability: f64) -> bool {
@@ -161,7 +199,7 @@ impl World {
 
     /// The true time, as the API servers stamp it on pods.
     pub fn second(&self) -> Second {
-        (START_MILLIS + (self.now / MS) as i64) / 1000
+        second_at(self.now)
     }
 
     /// How long one leg of a call to the API server takes.
@@ -172,7 +210,7 @@ impl World {
         } else {
             self.between(MS, 5 * MS)
         };
-        self.oracle.longest_lag = self.oracle.longest_lag.max(delay);
+        self.longest_lag = self.longest_lag.max(delay);
         delay
     }
 
@@ -181,15 +219,19 @@ impl World {
         self.connect();
         for id in self.running() {
             self.with_replica(id, move |world| {
+                world.check_health(id);
                 world.tend_links(id);
-                world.usher(id);
             });
         }
         self.after(SECOND, World::tick);
     }
 }
 
-fn settings() -> Settings {
+fn second_at(time: Time) -> Second {
+    (START_MILLIS + (time / MS) as i64) / 1000
+}
+
+pub fn settings() -> Settings {
     Settings {
         borrow_timeout: Duration::from_micros(BORROW_TIMEOUT),
         reservation_ttl: Duration::from_micros(RESERVATION_TTL),

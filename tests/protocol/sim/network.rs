@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use gpupact::protocol::*;
 
-use super::replica::quota_name;
-use super::{MS, SECOND, Time, World, note};
+use super::{MS, SECOND, Spot, Time, World, note};
 
 #[derive(Default)]
 pub struct Network {
@@ -14,8 +13,10 @@ pub struct Network {
     wires: BTreeMap<(usize, usize), Wire>,
     links: BTreeMap<LinkId, Link>,
     opened: u64,
-    /// Updates on wires that are `Holding`, with the cluster that each is for.
-    held: Vec<(usize, News)>,
+    /// Updates on wires that are `Holding`, with where each is bound.
+    held: Vec<(Spot, News)>,
+    /// Whether no wire, process or list of sites has changed since the links were last tended.
+    pub(super) is_connected: bool,
     /// How many rows have been sent.
     pub rows: usize,
 }
@@ -55,6 +56,7 @@ impl World {
                 self.clusters[to].member
             );
             self.network.wires.insert((from, to), wire);
+            self.network.is_connected = false;
         }
     }
 
@@ -76,17 +78,19 @@ impl World {
     pub fn heal_wires(&mut self) {
         note!(self, "all wires are up");
         self.network.wires.clear();
+        self.network.is_connected = false;
         self.connect();
     }
 
     /// Delivers what was held, as a relay that comes back would.
     pub fn deliver_held(&mut self) {
-        for (at, news) in std::mem::take(&mut self.network.held) {
+        for (Spot { at, quota }, news) in std::mem::take(&mut self.network.held) {
             for id in self.running_at(at) {
                 let news = news.clone();
                 self.with_replica(id, move |world| {
-                    world.process_mut(id).relay.publish(&quota_name(), &news);
-                    world.handle(id, Event::Heard(news));
+                    let name = world.quotas[quota].clone();
+                    world.process_mut(id).relay.publish(&name, &news);
+                    world.handle(id, quota, Event::Heard(news));
                     world.flush(id);
                 });
             }
@@ -94,14 +98,15 @@ impl World {
     }
 
     /// Closes the links that may not be, and opens one between each pair of clusters that lacks one,
-    /// and between siblings.
+    /// and between siblings. No site dials its own name, so none opens to a copy of itself.
     pub(super) fn connect(&mut self) {
+        if std::mem::replace(&mut self.network.is_connected, true) {
+            return;
+        }
         let allowed = |world: &World, one: usize, other: usize| {
             let accepts = |from: usize, to: usize| {
                 world.network.wire(from, to) != Wire::Cut
-                    && world.clusters[to]
-                        .config
-                        .admits(&world.clusters[from].member)
+                    && world[to].config.admits(&world.clusters[from].member)
             };
             one == other || (accepts(one, other) && accepts(other, one))
         };
@@ -126,7 +131,8 @@ impl World {
                 }
             }
             for other in one + 1..self.clusters.len() {
-                if !linked.contains(&[one, other]) && allowed(self, one, other) {
+                let is_copy = self.clusters[one].member == self.clusters[other].member;
+                if !is_copy && !linked.contains(&[one, other]) && allowed(self, one, other) {
                     let (here, there) = (self.running_at(one), self.running_at(other));
                     if let (Some(here), Some(there)) = (self.pick(&here), self.pick(&there)) {
                         self.open([here, there]);
@@ -144,6 +150,9 @@ impl World {
             .collect();
         for (link, Link { ends, .. }) in closed {
             for id in ends {
+                if let Some(process) = &mut self.replicas[id].process {
+                    process.links.retain(|open| *open != link);
+                }
                 self.later(id, MS, move |world| {
                     world.process_mut(id).relay.close(link);
                     world.update_contact(id);
@@ -159,18 +168,11 @@ impl World {
 
     /// Sends all that the replica's relay has to say.
     pub(super) fn flush(&mut self, id: usize) {
-        let now = self.clock(id);
-        let own = self
-            .network
-            .links
-            .iter()
-            .filter(|(_, link)| link.ends.contains(&id));
-        for link in own.map(|(link, _)| *link).collect::<Vec<_>>() {
-            // The real task wakes on time; a tick here may be a few steps early.
-            let now = Now {
-                mono: now.mono + std::time::Duration::from_millis(1),
-                ..now
-            };
+        let mut now = self.clock(id);
+        // The real task wakes on time; a tick here may be a few steps early.
+        now.mono = now.mono + std::time::Duration::from_millis(1);
+        for place in 0..self.process(id).links.len() {
+            let link = self.process(id).links[place];
             if self
                 .process(id)
                 .relay
@@ -202,6 +204,7 @@ impl World {
         for [id, peer] in [ends, [ends[1], ends[0]]] {
             let peer = self.clusters[self.replicas[peer].cluster].member.clone();
             self.process_mut(id).relay.open(link, peer, dialect);
+            self.process_mut(id).links.push(link);
             self.later(id, 0, move |world| world.flush(id));
         }
     }
@@ -215,8 +218,9 @@ impl World {
         }
         let latency = match (self.network.wire(self.replicas[from].cluster, at), &message) {
             (Wire::Cut | Wire::Silent, _) => return,
-            (Wire::Holding, Message::Update(_, news)) => {
-                return self.network.held.push((at, news.clone()));
+            (Wire::Holding, Message::Update(name, news)) => {
+                let quota = self.quota_named(name);
+                return self.network.held.push((Spot { at, quota }, news.clone()));
             }
             (Wire::Slow(delay), _) => delay,
             _ => self.between(MS, 10 * MS),
@@ -240,13 +244,17 @@ impl World {
     fn receive(&mut self, id: usize, link: LinkId, message: Message) {
         let now = self.clock(id);
         let is_pulse = matches!(message, Message::Pulse(_));
-        for (_, news) in self.process_mut(id).relay.receive(link, message, now) {
-            self.handle(id, Event::Heard(news));
+        for (name, news) in self.process_mut(id).relay.receive(link, message, now) {
+            self.handle(id, self.quota_named(&name), Event::Heard(news));
         }
         if is_pulse {
             self.update_contact(id);
         }
         self.flush(id);
+    }
+
+    pub(super) fn quota_named(&self, name: &QuotaName) -> usize {
+        self.quotas.iter().position(|known| known == name).unwrap()
     }
 
     fn update_contact(&mut self, id: usize) {
@@ -260,7 +268,7 @@ impl World {
             );
             let contact = Arc::new(contact);
             self.process_mut(id).contact = contact.clone();
-            self.handle(id, Event::Contact(contact));
+            self.broadcast(id, &Event::Contact(contact));
         }
     }
 }

@@ -1,54 +1,86 @@
-//! Pods behind the gate, and the accountant's part in letting them go.
+//! Pods behind the gate, and the accountant's driver of the real `Queue`, as `src/accountant` has it.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::rc::Rc;
+use std::time::Duration;
 
+use gpupact::protocol::queue::{
+    self, Candidate, Enforcer, Gates, Group, Outcome, Queue, Released, Waiting,
+};
 use gpupact::protocol::*;
 
-use super::{CREATE_DEADLINE, Fate, MS, Time, World, note};
+use super::accountant::Sighting;
+use super::{CREATE_DEADLINE, MS, Namespace, Place, Time, Workload, World, note};
 
 /// Tickets from here on are of releases. Those below are places in `creates`.
-pub(super) const RELEASES: u64 = 1 << 40;
+pub(super) const FIRST_RELEASE_TICKET: u64 = 1 << 40;
+const REMOVAL_RETRIES: u32 = 4;
 
-#[derive(Default)]
 pub struct Usher {
-    pub turn: Turn,
-    /// The parties being let go, and until when they are left alone.
-    leaving: BTreeMap<PodUid, Time>,
-    asked: BTreeMap<Ticket, Party>,
+    queue: Queue,
+    /// When the next round is held, if one is on the agenda.
+    round_at: Option<Time>,
+    /// One ticket serves for all of a party's quotas.
+    releases: BTreeMap<Ticket, Release>,
+}
+
+/// A party that is being let go.
+struct Release {
+    party: Waiting,
+    /// The quotas that it needs, in the order in which they are asked.
+    quotas: Vec<usize>,
+    reserved: usize,
+    /// One for each pod whose gate is dealt with.
+    outcomes: Vec<Released>,
+}
+
+impl Usher {
+    pub fn new(reservation_ttl: Duration) -> Self {
+        Self {
+            queue: Queue::new(reservation_ttl),
+            round_at: None,
+            releases: BTreeMap::new(),
+        }
+    }
 }
 
 impl World {
-    /// Creates gated pods that go together, and returns their names.
-    pub fn enqueue(&mut self, at: usize, sizes: &[Gpus]) -> Vec<PodName> {
-        let entrant = |(place, gpus): (usize, &Gpus)| {
-            let name = format!("q{}-{}-{place}", self.now, self.clusters[at].gated.len());
-            Entrant {
-                uid: name.as_str().into(),
-                name: name.as_str().into(),
-                gpus: *gpus,
-            }
-        };
-        let party = Party {
-            rank: Rank::by_age(self.second() * 1000),
-            pods: sizes.iter().enumerate().map(entrant).collect(),
-        };
-        note!(self, "{} queues {party:?}", self.clusters[at].member);
-        let names = party.pods.iter().map(|pod| pod.name.clone()).collect();
-        self.clusters[at].gated.push(party);
-        self.show_line(at);
-        names
+    /// Creates a gated pod, or several as a group. Returns their names.
+    pub fn enqueue(&mut self, place: impl Into<Place>, sizes: &[Gpus]) -> Vec<PodName> {
+        let place = place.into();
+        let mut group = None;
+        if sizes.len() > 1 {
+            let name = format!("g{}", self.serial());
+            group = Some(Box::new(Group {
+                owner: Some(name.as_str().into()),
+                name,
+                size: sizes.len(),
+            }));
+        }
+        let enqueue = |gpus: &Gpus| self.enqueue_pod(place, *gpus, group.clone());
+        sizes.iter().map(enqueue).collect()
     }
 
-    /// Takes a pod out of the queue, and returns whether it was there.
-    pub fn dequeue(&mut self, at: usize, uid: &PodUid) -> bool {
-        let was_gated = self.is_gated(at, uid);
-        self.clusters[at].gated.retain_mut(|party| {
-            party.pods.retain(|pod| pod.uid != *uid);
-            !party.pods.is_empty()
+    pub fn enqueue_pod(&mut self, place: Place, gpus: Gpus, group: Option<Box<Group>>) -> PodName {
+        let name = format!("q{}", self.serial());
+        let entrant = Entrant {
+            uid: name.as_str().into(),
+            name: name.as_str().into(),
+            gpus,
+        };
+        let workload = Rc::new(Workload {
+            is_gated: true,
+            group,
+            ..self.workload(place.namespace, entrant)
         });
-        self.show_line(at);
-        was_gated
+        note!(
+            self,
+            "{} queues {workload:?}",
+            self.clusters[place.at].member
+        );
+        self.clusters[place.at].gated.push(workload.clone());
+        self.show_watchers(place.at, &Sighting::Applied(workload));
+        name.as_str().into()
     }
 
     pub fn has_started(&self, at: usize, pods: &[PodName]) -> bool {
@@ -56,101 +88,282 @@ impl World {
             .all(|name| self.clusters[at].pods.contains_key(name))
     }
 
-    pub(super) fn show_line(&mut self, at: usize) {
-        for id in self.running_at(at) {
-            let delay = self.api_delay();
-            self.later(id, delay, move |world| world.usher(id));
-        }
+    pub(super) fn wake_queue(&mut self, id: usize) {
+        self.schedule_round(id, 100);
     }
 
-    /// Tells the machine of the line, and asks it to release those whose turn it is.
-    pub(super) fn usher(&mut self, id: usize) {
-        let (process, now) = (self.process(id), self.now);
-        if !process.leading {
-            return;
-        }
-        let gated = &self.clusters[self.replicas[id].cluster].gated;
-        let parties = if process.config.1.quota.is_some() {
-            gated.clone()
-        } else {
-            Vec::new()
-        };
-        let backlog = Backlog {
-            pods: parties.iter().map(|party| party.pods.len() as u32).sum(),
-            gpus: parties.iter().map(Party::gpus).sum(),
-            since_millis: parties.first().map_or(0, |party| party.rank.since_millis()),
-        };
-        let line = Arc::new(Line { parties, backlog });
-        if self.process_mut(id).line.replace(line.clone()).as_ref() != Some(&line) {
-            self.handle(id, Event::Line(line.clone()));
-        }
-        for party in &line.parties {
-            let (first, ticket) = (
-                party.id().unwrap().clone(),
-                Ticket(RELEASES + self.scheduled),
-            );
-            let usher = &mut self.process_mut(id).usher;
-            usher.leaving.retain(|_, until| *until > now);
-            if usher.turn.ready.contains(&first)
-                && party
-                    .pods
-                    .iter()
-                    .all(|pod| !usher.leaving.contains_key(&pod.uid))
-            {
-                usher.leaving.extend(
-                    party
-                        .pods
-                        .iter()
-                        .map(|pod| (pod.uid.clone(), now + CREATE_DEADLINE)),
-                );
-                usher.asked.insert(ticket, party.clone());
-                self.later(id, CREATE_DEADLINE, move |world| {
-                    if world.process_mut(id).usher.asked.remove(&ticket).is_some() {
-                        world.handle(id, Event::Withdraw(ticket));
-                    }
-                });
-                self.handle(
-                    id,
-                    Event::Release {
-                        party: first,
-                        ticket,
-                    },
-                );
-            }
-        }
-    }
-
-    /// The removal of each gate goes through the webhook, at any replica.
-    pub(super) fn released(&mut self, id: usize, ticket: Ticket, verdict: Verdict) {
-        let Some(party) = self.process_mut(id).usher.asked.remove(&ticket) else {
-            return;
-        };
+    pub(super) fn release_answered(&mut self, id: usize, ticket: Ticket, verdict: Verdict) {
         note!(
             self,
-            "{} releases {:?}: {verdict:?}",
+            "{} answers release {}: {verdict:?}",
             self.label(id),
-            party.id()
+            ticket.0
         );
-        let at = self.replicas[id].cluster;
-        for pod in party.pods {
-            if verdict.is_err() {
-                self.process_mut(id).usher.leaving.remove(&pod.uid);
-                continue;
+        let Some(release) = self.release(id, ticket) else {
+            return;
+        };
+        if verdict.is_ok() {
+            release.reserved += 1;
+            self.carry_on_release(id, ticket);
+        } else {
+            self.put_off_release(id, ticket);
+        }
+    }
+
+    /// At the end of a shift.
+    pub(super) fn abandon_releases(&mut self, id: usize) {
+        let Some(shift) = self.shift(id) else { return };
+        for (ticket, release) in std::mem::take(&mut shift.usher.releases) {
+            self.withdraw_release(id, ticket, &release);
+        }
+    }
+
+    fn schedule_round(&mut self, id: usize, delay: Time) {
+        let at = self.now + delay;
+        let Some(shift) = self.shift(id) else { return };
+        if shift.usher.round_at.is_some_and(|set| set <= at) {
+            return;
+        }
+        shift.usher.round_at = Some(at);
+        self.later(id, delay, move |world| {
+            if let Some(shift) = world.shift(id)
+                && shift.usher.round_at == Some(at)
+            {
+                shift.usher.round_at = None;
+                world.hold_round(id);
             }
-            let (there, after) = (self.api_delay(), self.between(MS, 20 * MS));
-            self.later(id, there, move |world| {
-                if world.is_gated(at, &pod.uid) {
-                    world.admit(at, pod, Fate::Ungates { after });
+        });
+    }
+
+    fn hold_round(&mut self, id: usize) {
+        if self.shift(id).is_none_or(|shift| shift.listed.is_none()) {
+            return;
+        }
+        let namespaces = Namespace::ALL.into_iter();
+        let namespaces = namespaces
+            .filter_map(|namespace| self.queued_namespace(id, namespace))
+            .collect();
+        let turns = self.process(id).keepers.iter().map(|it| it.turn.clone());
+        let turns = self.quotas.iter().cloned().zip(turns).collect();
+        let now = self.clock(id).mono;
+        let Some(shift) = self.shift(id) else { return };
+        let round = shift.usher.queue.round(namespaces, turns, now);
+
+        for (name, line) in round.lines {
+            self.handle(id, self.quota_named(&name), Event::Line(line));
+        }
+        for party in round.leaving {
+            self.begin_release(id, party);
+        }
+        if let Some(at) = round.wake_at {
+            self.schedule_round(id, at.since(now).as_micros() as Time);
+        }
+    }
+
+    /// Pods stay gated while one of their quotas is missing. The product lets them go unadmitted, which
+    /// would only add to what the oracle must excuse.
+    fn queued_namespace(&self, id: usize, namespace: Namespace) -> Option<queue::Namespace> {
+        let process = self.process(id);
+        let workloads = process.shift.as_ref()?.pods.values();
+        let workloads = workloads.filter(|it| it.namespace == namespace);
+        if !workloads.clone().any(|it| it.is_gated) {
+            return None;
+        }
+        let mut quotas = Vec::new();
+        for &quota in namespace.quotas() {
+            quotas.push(Enforcer {
+                name: self.quotas[quota].clone(),
+                limit: process.keepers[quota]
+                    .connection
+                    .config
+                    .quota
+                    .as_ref()?
+                    .limit,
+                queues: true,
+            });
+        }
+        let candidate = |it: &Rc<Workload>| Candidate {
+            uid: it.pod.uid.clone(),
+            name: it.name.clone(),
+            created: it.created,
+            arrival: it.serial,
+            life: it.pod.life,
+            succeeded: matches!(it.pod.life, Life::Finished(_)),
+            gates: Gates {
+                ours: it.is_gated,
+                others: false,
+            },
+            group: it.group.clone(),
+            costs: vec![it.pod.gpus; quotas.len()],
+        };
+        let pods = workloads
+            .filter(|it| it.is_gated || it.group.is_some())
+            .map(candidate)
+            .collect();
+        Some(queue::Namespace { quotas, pods })
+    }
+
+    fn begin_release(&mut self, id: usize, party: Waiting) {
+        let ticket = Ticket(FIRST_RELEASE_TICKET + self.serial());
+        note!(
+            self,
+            "{} lets {} go, as release {}",
+            self.label(id),
+            party.id(),
+            ticket.0
+        );
+        self.witness_release(id, &party);
+        let charges = party.charges.iter();
+        let release = Release {
+            quotas: charges.map(|it| self.quota_named(&it.quota)).collect(),
+            party,
+            reserved: 0,
+            outcomes: Vec::new(),
+        };
+        let Some(shift) = self.shift(id) else { return };
+        shift.usher.releases.insert(ticket, release);
+        self.carry_on_release(id, ticket);
+    }
+
+    /// Asks the next quota or, once all have reserved, removes the gates.
+    fn carry_on_release(&mut self, id: usize, ticket: Ticket) {
+        let Some(release) = self.release(id, ticket) else {
+            return;
+        };
+        let reserved = release.reserved;
+        let Some(&quota) = release.quotas.get(reserved) else {
+            let uids: Vec<PodUid> = release.party.pods.iter().map(|it| it.uid.clone()).collect();
+            for uid in uids {
+                self.try_removal(id, ticket, uid, 0);
+            }
+            return;
+        };
+        let party = release.party.id().clone();
+        self.later(id, CREATE_DEADLINE, move |world| {
+            if world
+                .release(id, ticket)
+                .is_some_and(|it| it.reserved == reserved)
+            {
+                world.put_off_release(id, ticket);
+            }
+        });
+        self.handle(id, quota, Event::Release { party, ticket });
+    }
+
+    fn put_off_release(&mut self, id: usize, ticket: Ticket) {
+        let Some(shift) = self.shift(id) else { return };
+        let Some(mut release) = shift.usher.releases.remove(&ticket) else {
+            return;
+        };
+        self.withdraw_release(id, ticket, &release);
+        for pod in release.party.pods.drain(..) {
+            release.outcomes.push(Released {
+                uid: pod.uid,
+                outcome: Outcome::NotYet,
+            });
+        }
+        // It stays through the pause with nothing left to do, so that it ends with the shift.
+        release.quotas.clear();
+        let Some(shift) = self.shift(id) else { return };
+        shift.usher.releases.insert(ticket, release);
+        self.later(id, 20 * MS, move |world| world.end_release(id, ticket));
+    }
+
+    /// The removal of a gate goes through the webhook, at any replica.
+    fn try_removal(&mut self, id: usize, ticket: Ticket, uid: PodUid, retries: u32) {
+        let at = self.replicas[id].cluster;
+        let there = self.api_delay();
+        self.after(there, move |world| {
+            let mut gated = world.clusters[at].gated.iter();
+            let pod = gated.find(|it| it.pod.uid == uid).cloned();
+            let answer = move |world: &mut World| world.answer_removal(id, ticket, uid, retries);
+            let Some(pod) = pod else {
+                return answer(world);
+            };
+            let after = world.between(MS, 20 * MS);
+            let number = world.remove_gate(at, &pod, after);
+            world.creates[number].then = Some(Box::new(answer));
+            let is_refused = matches!(world.creates[number].answer, Some((Err(_), _)));
+            let gives_up = if is_refused { 0 } else { CREATE_DEADLINE + MS };
+            world.after(gives_up, move |world| world.conclude(number));
+        });
+    }
+
+    fn answer_removal(&mut self, id: usize, ticket: Ticket, uid: PodUid, retries: u32) {
+        let cluster = &self.clusters[self.replicas[id].cluster];
+        let outcome = if cluster.is_gated(&uid) {
+            Outcome::Failed("the webhook did not allow it".to_owned())
+        } else if cluster.pods.contains_key(uid.as_str()) {
+            Outcome::Ungated
+        } else {
+            Outcome::Gone
+        };
+        let back = self.api_delay();
+        if matches!(outcome, Outcome::Failed(_)) && retries < REMOVAL_RETRIES {
+            return self.later(id, back + ((100 * MS) << retries), move |world| {
+                if world.release(id, ticket).is_some() {
+                    world.try_removal(id, ticket, uid, retries + 1);
                 }
             });
         }
+        self.later(id, back, move |world| {
+            if let Some(release) = world.release(id, ticket) {
+                release.outcomes.push(Released { uid, outcome });
+                if release.outcomes.len() == release.party.pods.len() {
+                    world.end_release(id, ticket);
+                }
+            }
+        });
     }
 
-    pub(super) fn is_gated(&self, at: usize, uid: &PodUid) -> bool {
-        self.clusters[at]
-            .gated
+    fn end_release(&mut self, id: usize, ticket: Ticket) {
+        let now = self.clock(id).mono;
+        let Some(shift) = self.shift(id) else { return };
+        let Some(release) = shift.usher.releases.remove(&ticket) else {
+            return;
+        };
+        shift.usher.queue.take_note(release.outcomes.clone(), now);
+        note!(
+            self,
+            "{} ends release {}: {:?}",
+            self.label(id),
+            ticket.0,
+            release.outcomes
+        );
+        if release
+            .outcomes
             .iter()
-            .flat_map(|party| &party.pods)
-            .any(|pod| pod.uid == *uid)
+            .any(|it| it.outcome != Outcome::Ungated)
+        {
+            self.withdraw_release(id, ticket, &release);
+        }
+        self.wake_queue(id);
+    }
+
+    fn withdraw_release(&mut self, id: usize, ticket: Ticket, release: &Release) {
+        for &quota in release.quotas.iter().take(release.reserved + 1) {
+            self.handle(id, quota, Event::Withdraw(ticket));
+        }
+    }
+
+    /// A party that is put off has no pods left, and is no longer found.
+    fn release(&mut self, id: usize, ticket: Ticket) -> Option<&mut Release> {
+        let release = self.shift(id)?.usher.releases.get_mut(&ticket);
+        release.filter(|release| !release.party.pods.is_empty())
+    }
+
+    /// No part of a group goes before the whole of it is there, unless another part has gone already.
+    fn witness_release(&self, id: usize, party: &Waiting) {
+        let Some(group) = &party.pods[0].group else {
+            return;
+        };
+        let mut calls = self.creates.iter();
+        let is_under_way = calls.any(|call| call.workload.group.as_ref() == Some(group));
+        assert!(
+            party.pods.len() == group.size || is_under_way,
+            "{} lets a part of group {} go",
+            self.label(id),
+            group.name
+        );
     }
 }

@@ -5,10 +5,11 @@
 
 use gpupact::protocol::*;
 
-use crate::sim::{World, note};
+use super::Judge;
+use crate::sim::note;
 
 /// Every spec that one cluster has been given.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Specs {
     /// By version.
     history: Vec<Config>,
@@ -30,18 +31,16 @@ impl Specs {
     }
 }
 
-impl World {
+impl Judge<'_> {
     /// The cluster has just been given its present spec.
     pub(in crate::sim) fn witness_spec(&mut self, at: usize) {
         let cluster = &self.clusters[at];
-        self.oracle.records[at]
-            .specs
-            .history
-            .push(cluster.config.clone());
+        let config = &self.stored(at).config;
+        self.oracle.records[at].specs.history.push(config.clone());
         self.oracle.bound = self
             .oracle
             .bound
-            .max(home_limit(&cluster.config, &cluster.member).unwrap_or_default());
+            .max(home_limit(config, &cluster.member).unwrap_or_default());
     }
 
     pub(super) fn follow_spec(
@@ -51,11 +50,11 @@ impl World {
         next: &Ledger,
         version: u64,
     ) {
-        let known_to_all = self
-            .running_at(at)
-            .into_iter()
-            .map(|id| self.process(id).config.0)
-            .fold(version, u64::min);
+        let mut known_to_all = version;
+        for &id in self.clusters[at].slots.iter().flatten() {
+            let keeper = &self.replicas[id].process.as_ref().unwrap().keepers[self.quota];
+            known_to_all = known_to_all.min(keeper.connection.config_version);
+        }
         let site = &self.clusters[at].member.site;
         let has_predecessor = self.clusters[..at]
             .iter()
@@ -90,7 +89,7 @@ impl World {
             for spec in &specs.history[specs.oldest as usize..] {
                 limit = limit.max(home_limit(spec, &cluster.member).unwrap_or_default());
             }
-            if cluster
+            if cluster.quotas[self.quota]
                 .ledger
                 .as_ref()
                 .is_some_and(|ledger| ledger.held_charter().is_some())

@@ -5,8 +5,9 @@
 
 use gpupact::protocol::*;
 
+use super::Judge;
 use super::Oracle;
-use crate::sim::{World, note};
+use crate::sim::note;
 
 /// The cases that `docs/design.md` puts outside promise 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,6 +19,8 @@ pub enum Exception {
     BlindRecount,
     /// Pods that were not admitted against the quota, or that ran while their site did not have it.
     Unadmitted,
+    /// A snapshot of a cluster was started beside it, under the same cluster ID.
+    Twinned,
 }
 
 pub(super) struct Excuse {
@@ -44,6 +47,8 @@ pub(super) enum Cause {
         row: RowKey,
         minted: Gpus,
     },
+    /// These clusters have one ID, and may both hold what was meant for one.
+    Twins { pair: [usize; 2] },
 }
 
 #[derive(Clone, Copy)]
@@ -97,7 +102,7 @@ impl Oracle {
     }
 }
 
-impl World {
+impl Judge<'_> {
     /// Adds `amount` to the excuse that has this cause, or makes one. An empty one may grow later.
     pub(super) fn grant(&mut self, exception: Exception, amount: Gpus, cause: Option<Cause>) {
         if amount.is_positive() {
@@ -176,8 +181,9 @@ impl World {
     fn lasts(&self, cause: &Cause) -> bool {
         match cause {
             Cause::Smuggled { at, pod } => self.clusters[*at]
-                .live_pods(self.second())
-                .any(|(name, _)| name == pod),
+                .live_pods(self.quota, self.second())
+                .any(|live| live.name == *pod),
+            Cause::Twins { pair } => self.are_entangled(*pair),
             Cause::NoQuota { at } => {
                 self.clusters[*at].exists && self.oracle.records[*at].specs.lost_quota
             }

@@ -3,11 +3,11 @@
 
 use gpupact::protocol::*;
 
+use super::Judge;
 use super::excuse::{Cause, Exception, Excuse};
-use super::reign;
-use crate::sim::World;
+use super::term;
 
-impl World {
+impl Judge<'_> {
     /// A pod that no webhook saw grants what it holds.
     pub(in crate::sim) fn excuse_smuggling(&mut self, at: usize, pod: PodName, gpus: Gpus) {
         self.oracle.records[at].unbacked.insert(pod.as_str().into());
@@ -30,7 +30,7 @@ impl World {
                     .iter()
                     .find(|excuse| excuse.cause == cause);
                 let more = self
-                    .claimed(at)
+                    .taken_up(at)
                     .above(earlier.map_or(Gpus::ZERO, |excuse| excuse.amount));
                 self.grant(Exception::Unadmitted, more, cause);
                 self.disown_pods(at);
@@ -44,7 +44,7 @@ impl World {
         let (old, row) = (&restored.row, restored.row.key.clone());
         let latest = &self.oracle.rows[&row];
         let pods = self.clusters[at]
-            .held(self.second())
+            .held(self.quota, self.second())
             .above(old.account.in_use())
             + self.pending(at);
         let is_stray = self.oracle.replaced.contains(&row) || self.oracle.is_retired(&row);
@@ -90,7 +90,7 @@ impl World {
             forgetful
         };
         self.grant(Exception::RolledBack, pods + share, cause);
-        if is_stray || restored.charter.as_ref().map(reign) < self.oracle.last_reign {
+        if is_stray || restored.charter.as_ref().map(term) < self.oracle.last_term {
             self.note_second_home(Exception::RolledBack, at, restored);
         }
     }
@@ -99,7 +99,6 @@ impl World {
     pub(super) fn excuse_retirement(&mut self, member: &Member) {
         let Some(at) = self
             .existing()
-            .into_iter()
             .find(|at| self.clusters[*at].member == *member)
         else {
             return;
@@ -141,12 +140,12 @@ impl World {
     pub(super) fn excuse_blind_mint(&mut self, charter: &Charter) {
         // A founding knows of no share at all. It is blind if there was an earlier one, and every
         // site that answered had forgotten it.
-        let remembers_another = self.existing().into_iter().any(|at| {
-            let echo = self.clusters[at].row().and_then(|row| row.account.echo());
-            self.oracle.records[at].reigns.len() > 1
+        let remembers_another = self.existing().any(|at| {
+            let echo = self.stored(at).row().and_then(|row| row.account.echo());
+            self.oracle.records[at].terms.len() > 1
                 && echo.is_some_and(|echo| echo.roster == charter.roster.digest())
         });
-        let is_first_mint = self.oracle.minters.insert(reign(charter));
+        let is_first_mint = self.oracle.minters.insert(term(charter));
         let founds_again = is_first_mint
             && self.oracle.minters.len() > 1
             && !charter.roster.mixed()
@@ -167,7 +166,7 @@ impl World {
     }
 
     /// What a recount mints twice if it leaves a cluster out. Smuggled pods have excuses of their own.
-    fn at_stake(&self, at: usize) -> Gpus {
+    pub(super) fn at_stake(&self, at: usize) -> Gpus {
         let is_smuggled_here = |excuse: &&Excuse| matches!(excuse.cause, Some(Cause::Smuggled { at: place, .. }) if place == at);
         let smuggled = self
             .oracle
@@ -179,7 +178,7 @@ impl World {
         let share = self
             .original(at)
             .map_or(Gpus::ZERO, |ledger| self.share_with_gifts(ledger));
-        share.max(self.claimed(at).above(smuggled))
+        share.max(self.taken_up(at).above(smuggled))
     }
 
     fn note_second_home(&mut self, exception: Exception, at: usize, ledger: &Ledger) {

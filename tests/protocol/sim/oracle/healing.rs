@@ -2,75 +2,111 @@
 
 use gpupact::protocol::*;
 
-use crate::sim::{SECOND, World};
+use crate::sim::{SECOND, Spot, Time, World};
+
+/// Longer than any timer of a fleet in which every site is enrolled.
+const QUIET: Time = 7 * SECOND;
+/// A site that has had a twin waits up to a minute before it begins an epoch.
+const LONGEST_HEALING: Time = 90 * SECOND;
 
 impl World {
-    /// Runs until nothing has changed for longer than any timer, and checks that all is in order.
     pub fn assert_healed(&mut self, limit: Gpus) {
-        let (began, quiet) = (self.now, 7 * SECOND);
-        let settled = self.run_until(90 * SECOND, |world| {
-            world.now > world.oracle.last_change.max(began) + quiet
-        });
-        assert!(settled, "the fleet is still writing 90 s after healing");
-        let sites = self.existing();
-        let agree = |world: &World| {
-            sites
-                .iter()
-                .all(|at| world.table(*at) == world.table(sites[0]))
-        };
-        // Running pods are still being billed, so look between two checkpoints.
-        assert!(
-            (0..30).any(|_| agree(self) || {
-                self.run(SECOND / 4);
-                false
-            }),
-            "the sites disagree"
-        );
+        self.assert_all_healed(&[limit]);
+    }
 
-        let shares: Gpus = sites.iter().map(|at| self.row(*at).account.share()).sum();
-        assert_eq!(shares, limit, "the shares do not add up to the limit");
-        for &at in &sites {
-            let (ledger, name) = (
-                self.clusters[at].ledger.as_ref().unwrap(),
-                &self.clusters[at].member,
-            );
-            let (row, charter) = (&ledger.row, self.charter(at));
-            assert!(ledger.is_enrolled(), "{name} is not enrolled");
+    /// Runs until nothing has changed for a while, and checks that all is in order. `limits` has one
+    /// for each quota.
+    pub fn assert_all_healed(&mut self, limits: &[Gpus]) {
+        let began = self.now;
+        loop {
+            let changes = self.oracles.iter().map(|oracle| oracle.last_change);
+            let quiet_at = changes.fold(began, Time::max) + QUIET;
+            if self.now > quiet_at && !self.waits_for_twin() {
+                break;
+            }
             assert!(
-                charter.recounted && charter.limit == limit && charter.circulation == limit,
-                "{name} has {charter:?}"
+                self.now < began + LONGEST_HEALING,
+                "the fleet is still writing 90 s after healing"
             );
-            assert_eq!(
-                row.account.in_use(),
-                self.clusters[at].held(self.second()),
-                "{name} miscounts its pods"
-            );
-            assert!(
-                ledger.reservations.is_empty() && ledger.bids.is_empty(),
-                "pods still wait at {name}"
-            );
-            assert!(
-                !row.account.overdraft().is_positive(),
-                "{name} is still overdrawn"
-            );
-            // A `min` stands open for as long as pods elsewhere hold the share.
-            assert!(
-                row.demand
-                    .want
-                    .as_ref()
-                    .is_none_or(|want| want.urgency == Urgency::Min && want.asks.is_empty()),
-                "{name} still wants share"
-            );
-            assert_eq!(
-                self.snapshot(at).in_use(),
-                self.held(),
-                "{name} shows the wrong total"
-            );
+            self.run(quiet_at.saturating_sub(self.now) + SECOND / 10);
         }
+        for (quota, limit) in limits.iter().enumerate() {
+            self.assert_agreed(quota);
+            let spots = self.spots_of(quota);
+            let shares = spots.iter().map(|spot| self.row(*spot).account.share());
+            assert_eq!(
+                shares.sum::<Gpus>(),
+                *limit,
+                "the shares do not add up to the limit"
+            );
+            for spot in spots {
+                self.assert_in_order(spot, *limit);
+            }
 
-        // Whatever went before, from here on the limit is the bound and nothing is excused.
-        self.oracle.excuses.clear();
-        self.oracle.bound = limit;
-        self.check_cap();
+            // Whatever went before, from here on the limit is the bound and nothing is excused.
+            self.oracles[quota].excuses.clear();
+            self.oracles[quota].bound = *limit;
+            self.judge(quota).check_cap();
+        }
+    }
+
+    fn waits_for_twin(&self) -> bool {
+        let mut keepers = self
+            .running()
+            .into_iter()
+            .flat_map(|id| &self.process(id).keepers);
+        keepers.any(|keeper| {
+            let snapshot = keeper.machine.snapshot();
+            snapshot.has_twin && snapshot.ledger.is_none()
+        })
+    }
+
+    /// Running pods are still being billed, so this looks for a moment between two checkpoints.
+    fn assert_agreed(&mut self, quota: usize) {
+        let spots = self.spots_of(quota);
+        for _ in 0..30 {
+            let first = self.table(spots[0]);
+            if spots[1..].iter().all(|spot| self.table(*spot) == first) {
+                return;
+            }
+            self.run(SECOND / 4);
+        }
+        let tables: Vec<Table> = spots.iter().map(|spot| self.table(*spot)).collect();
+        panic!("the sites disagree: {tables:?}");
+    }
+
+    fn assert_in_order(&self, spot: Spot, limit: Gpus) {
+        let cluster = &self.clusters[spot.at];
+        let name = &cluster.member;
+        let ledger = self[spot].ledger.as_ref().unwrap();
+        let account = &ledger.row.account;
+        let charter = self.charter(spot);
+        assert!(ledger.is_enrolled(), "{name} is not enrolled");
+        assert!(
+            charter.recounted && charter.limit == limit && charter.circulation == limit,
+            "{name} has {charter:?}"
+        );
+        let held = cluster.held(spot.quota, self.second());
+        assert_eq!(account.in_use(), held, "{name} miscounts its pods");
+        assert!(
+            ledger.reservations.is_empty() && ledger.bids.is_empty(),
+            "pods still wait at {name}"
+        );
+        assert!(
+            !account.overdraft().is_positive(),
+            "{name} is still overdrawn"
+        );
+        // A `min` stands open for as long as pods elsewhere hold the share.
+        let want = ledger.row.demand.want.as_ref();
+        assert!(
+            want.is_none_or(|want| want.urgency == Urgency::Min && want.asks.is_empty()),
+            "{name} still wants share"
+        );
+        let shown = self.snapshot(spot).in_use();
+        assert_eq!(
+            shown,
+            self.held_of(spot.quota),
+            "{name} shows the wrong total"
+        );
     }
 }

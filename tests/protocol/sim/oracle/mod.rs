@@ -8,16 +8,20 @@ mod excuse;
 mod faults;
 mod healing;
 mod truth;
+mod twins;
+mod writes;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpupact::protocol::*;
 
-use super::{Time, World};
+use super::replica::Replica;
+use super::{Cluster, Create, Stored, Time, World, second_at};
 use bound::Specs;
 pub use excuse::Exception;
 use excuse::{Allowed, Excuse};
 
+/// What is known of one quota.
 #[derive(Default)]
 pub struct Oracle {
     /// The limit, or the old one while the excess over a lowered limit is still out.
@@ -41,38 +45,61 @@ pub struct Oracle {
     rolled_back: BTreeSet<RowKey>,
     /// Every pod that has ever had a reservation.
     reserved: BTreeSet<PodUid>,
-    /// The reigns that have minted.
-    minters: BTreeSet<Reign>,
+    /// The terms that have minted.
+    minters: BTreeSet<Term>,
     /// The newest that any ledger has stored.
-    last_reign: Option<Reign>,
-    /// The longest that an API server has lagged, and how long replicas have been frozen in all.
-    pub longest_lag: Time,
-    pub frozen: Time,
+    last_term: Option<Term>,
     pub writes: usize,
     /// When a write last did more than bill running pods.
     pub last_change: Time,
 }
 
 /// What the oracle keeps of one cluster.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Record {
     specs: Specs,
     /// The row that it last wrote.
     row: Option<RowKey>,
-    /// The reigns that its present ledger has stored.
-    reigns: BTreeSet<Reign>,
+    /// The terms that its present ledger has stored.
+    terms: BTreeSet<Term>,
     /// Pods that its present ledger did not admit, and that may so have no share behind them.
     unbacked: BTreeSet<PodUid>,
 }
 
 /// A term and its holder.
-type Reign = (u64, RowKey);
+type Term = (u64, RowKey);
 
-impl Oracle {
-    pub fn add_cluster(&mut self) {
-        self.records.push(Record::default());
+/// One quota's oracle, with the world that it looks at.
+pub(super) struct Judge<'a> {
+    oracle: &'a mut Oracle,
+    quota: usize,
+    clusters: &'a [Cluster],
+    creates: &'a [Create],
+    replicas: &'a [Replica],
+    now: Time,
+    trace: &'a mut Option<Vec<String>>,
+}
+
+impl World {
+    /// The first quota's.
+    pub fn oracle(&mut self) -> &mut Oracle {
+        &mut self.oracles[0]
     }
 
+    pub(super) fn judge(&mut self, quota: usize) -> Judge<'_> {
+        Judge {
+            oracle: &mut self.oracles[quota],
+            quota,
+            clusters: &self.clusters,
+            creates: &self.creates,
+            replicas: &self.replicas,
+            now: self.now,
+            trace: &mut self.trace,
+        }
+    }
+}
+
+impl Oracle {
     fn is_retired(&self, key: &RowKey) -> bool {
         self.enrolments.get(&key.member)
             > Some(&Enrolment {
@@ -82,7 +109,7 @@ impl Oracle {
     }
 }
 
-impl World {
+impl Judge<'_> {
     /// Promise 1, and more: the cap must hold even if every site now spent all of its share.
     ///
     /// The last two checks keep an excuse from covering what its fault cannot cause. None lets a site
@@ -93,20 +120,22 @@ impl World {
         self.excuse_second_homes();
 
         let now = self.second();
-        let (mut held, mut shares, mut within_reach) = (Gpus::ZERO, Gpus::ZERO, Gpus::ZERO);
-        for (cluster, record) in self.clusters.iter().zip(&self.oracle.records) {
-            let (share, held_here) = (
-                cluster.row().map_or(Gpus::ZERO, |row| row.account.share()),
-                cluster.held(now),
-            );
+        let mut held = Gpus::ZERO;
+        let mut shares = Gpus::ZERO;
+        let mut could_hold = Gpus::ZERO;
+        for at in self.existing() {
+            let cluster = &self.clusters[at];
+            let row = self.stored(at).row();
+            let share = row.map_or(Gpus::ZERO, |row| row.account.share());
+            let held_here = cluster.held(self.quota, now);
             held += held_here;
             shares += share;
-            within_reach += share.max(held_here);
+            could_hold += share.max(held_here);
             if held_here > share {
-                let backed = cluster
-                    .live_pods(now)
-                    .filter(|(_, pod)| !record.unbacked.contains(&pod.uid));
-                let admitted: Gpus = backed.map(|(_, pod)| pod.gpus).sum();
+                let unbacked = &self.oracle.records[at].unbacked;
+                let pods = cluster.live_pods(self.quota, now).map(|live| &live.pod);
+                let backed = pods.filter(|pod| !unbacked.contains(&pod.uid));
+                let admitted: Gpus = backed.map(|pod| pod.gpus).sum();
                 assert!(
                     admitted <= share,
                     "{} has admitted {admitted} on a share of {share}",
@@ -116,8 +145,8 @@ impl World {
         }
         let (bound, excused) = (self.oracle.bound, self.oracle.excused());
         assert!(
-            within_reach <= bound + excused,
-            "the cap is broken: pods hold {held} and could hold {within_reach}, of {bound} with {excused} excused"
+            could_hold <= bound + excused,
+            "the cap is broken: pods hold {held} and could hold {could_hold}, of {bound} with {excused} excused"
         );
         let excused = self.oracle.excused_share();
         assert!(
@@ -129,189 +158,27 @@ impl World {
         self.lower_bound();
     }
 
-    /// Called with each write that a replica plans on top of the ledger that is truly stored.
-    ///
-    /// A rollback is excused only until the site hears of it. So the replica must know of nothing that
-    /// the ledger has lost, if it carries the row on. This asks nothing of the product's own detector.
-    pub(super) fn witness_plan(&self, id: usize, next: &Ledger) {
-        let key = &next.row.key;
-        let stored = self.clusters[self.replicas[id].cluster].row();
-        let Some(stored) =
-            stored.filter(|row| row.key == *key && self.oracle.rolled_back.contains(key))
-        else {
-            return;
-        };
-        let heard = self.process(id).machine.snapshot().table;
-        let own = stored.account.entries();
-        let has_lost =
-            |to: &RowKey, gpus: Gpus| gpus > own.given.get(to) && !own.cleared.include(to);
-        let lost_own = heard.row(key).is_some_and(|copy| {
-            let theirs = copy.account.entries();
-            copy.seq > stored.seq
-                || theirs.given.iter().any(|(to, gpus)| has_lost(to, gpus))
-                || theirs.minted > own.minted
-                || theirs.burned > own.burned
-                || !own.pods.covers(theirs.pods)
-        });
-        let lost_gift = heard
-            .rows()
-            .any(|other| has_lost(&other.key, other.account.taken().get(key)));
-        let is_retired = heard
-            .charter()
-            .is_some_and(|charter| charter.roster.is_retired(key));
-        assert!(
-            !(lost_own || lost_gift || is_retired),
-            "{} carries on a rolled-back row, though it has heard what that lost",
-            self.label(id)
-        );
-    }
-
-    /// Called with each write that is about to land, and the version of the spec that it was planned under.
-    pub(super) fn witness_write(&mut self, at: usize, next: &Ledger, spec_version: u64) {
-        let key = &next.row.key;
-        let stored = self.clusters[at]
-            .ledger
-            .clone()
-            .filter(|stored| stored.row.key == *key);
-        let stored = stored.as_deref();
-        self.oracle.writes += 1;
-        if stored.is_none_or(|stored| without_bill(stored) != without_bill(next)) {
-            self.oracle.last_change = self.now;
-        }
-        if let Some(before) = self.oracle.records[at]
-            .row
-            .replace(key.clone())
-            .filter(|before| before != key)
-        {
-            self.oracle.replaced.insert(before);
-        }
-        if stored.is_none() {
-            self.disown_pods(at);
-        }
-        self.oracle
-            .reserved
-            .extend(next.reservations.keys().cloned());
-        self.follow_spec(at, stored, next, spec_version);
-
-        if let Some(charter) = &next.charter {
-            self.oracle.records[at].reigns.insert(reign(charter));
-            self.oracle.last_reign = self.oracle.last_reign.take().max(Some(reign(charter)));
-            let before = stored
-                .and_then(|stored| stored.charter.as_ref())
-                .map(|charter| &charter.roster);
-            if before != Some(&charter.roster) {
-                self.witness_roster(at, before, &charter.roster, spec_version);
-            }
-        }
-        if let Some(stored) = stored {
-            self.excuse_late_gifts(&stored.row, next);
-        }
-        let has_minted = next.row.account.minted()
-            > stored.map_or(Gpus::ZERO, |stored| {
-                minted_once_cleared(&stored.row, &next.row)
-            });
-        if has_minted {
-            self.note_stray_mint(at, key);
-            self.excuse_blind_mint(
-                next.held_charter()
-                    .expect("a site minted without the charter"),
-            );
-        }
-        self.oracle
-            .rows
-            .entry(key.clone())
-            .or_insert_with(|| next.row.clone())
-            .merge(&next.row);
-    }
-
-    /// Excuses depend on what rosters say. So that a site cannot write itself one, a ledger's roster
-    /// may forget nothing, and only the operator's word may close an entry.
-    fn witness_roster(
-        &mut self,
-        at: usize,
-        before: Option<&Roster>,
-        roster: &Roster,
-        spec_version: u64,
-    ) {
-        for (member, entry) in before.into_iter().flat_map(Roster::entries) {
-            let is_settled = roster.settled().get(&member.site) > Some(entry.epoch)
-                && self.oracle.is_retired(&RowKey {
-                    member: member.clone(),
-                    epoch: entry.epoch,
-                });
-            assert!(
-                is_settled || roster.entries().get(member) >= Some(entry),
-                "a roster forgot {member}"
-            );
-        }
-        assert!(
-            roster.mixed() || !before.is_some_and(Roster::mixed),
-            "a roster forgot that it was mixed"
-        );
-        for (member, entry) in roster.entries() {
-            if self.oracle.enrolments.get(member) >= Some(entry) {
-                continue;
-            }
-            self.oracle.enrolments.insert(member.clone(), *entry);
-            if entry.closed {
-                let listing = self.oracle.records[at]
-                    .specs
-                    .version(spec_version)
-                    .sites
-                    .get(&member.site);
-                let is_dismissed = listing.is_some_and(|listing| {
-                    listing.retired
-                        || listing
-                            .cluster
-                            .as_ref()
-                            .is_some_and(|pinned| *pinned != member.cluster)
-                });
-                assert!(
-                    is_dismissed,
-                    "{member} was retired, and no operator said so"
-                );
-                self.excuse_retirement(member);
-            }
-        }
-    }
-
-    /// The cluster's ledger is about to be deleted, or replaced by an earlier one.
-    pub(super) fn witness_loss(&mut self, at: usize) {
-        self.oracle.records[at].reigns.clear();
-        self.oracle.records[at].specs.stamped = None;
-        self.disown_pods(at);
-    }
-
-    /// The cluster's ledger no longer answers for any pod that has been asked for so far.
-    fn disown_pods(&mut self, at: usize) {
-        let asked_for = self.creates.iter().filter(|create| create.cluster == at);
-        self.oracle.records[at]
-            .unbacked
-            .extend(asked_for.map(|create| create.uid.clone()));
+    pub(super) fn witness_new_cluster(&mut self, at: usize) {
+        self.oracle.records.push(Record::default());
+        self.witness_spec(at);
     }
 }
 
-fn reign(charter: &Charter) -> Reign {
+impl<'a> Judge<'a> {
+    fn stored(&self, at: usize) -> &'a Stored {
+        &self.clusters[at].quotas[self.quota]
+    }
+
+    fn existing(&self) -> impl Iterator<Item = usize> + use<'a> {
+        let clusters = self.clusters;
+        (0..clusters.len()).filter(move |at| clusters[*at].exists)
+    }
+
+    fn second(&self) -> Second {
+        second_at(self.now)
+    }
+}
+
+fn term(charter: &Charter) -> Term {
     (charter.id.term, charter.id.holder.clone())
-}
-
-fn without_bill(ledger: &Ledger) -> Ledger {
-    let mut ledger = ledger.clone();
-    (
-        ledger.row.statement.time,
-        ledger.row.statement.as_of,
-        ledger.row.seq,
-    ) = Default::default();
-    ledger
-}
-
-/// What `stored` would show as minted, had it only cleared what `next` has.
-fn minted_once_cleared(stored: &Row, next: &Row) -> Gpus {
-    let cleared = &next.account.entries().cleared;
-    let taken = stored
-        .account
-        .taken()
-        .iter()
-        .filter(|(from, _)| cleared.include(from));
-    stored.account.minted() + taken.map(|(_, gpus)| gpus).sum()
 }

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use gpupact::protocol::*;
 
-use crate::sim::{CREATE_DEADLINE, Fate, World};
+use super::Judge;
+use crate::sim::{CREATE_DEADLINE, Fate, Workload};
 
-impl World {
+impl Judge<'_> {
     /// What the pods would add that were allowed at a cluster, or may be, and can still land.
     pub(super) fn pending(&self, at: usize) -> Gpus {
         let mut by_name = BTreeMap::<&PodName, Gpus>::new();
@@ -16,29 +17,35 @@ impl World {
             .rev()
             .take_while(|create| self.now <= create.began + CREATE_DEADLINE)
         {
-            if create.cluster != at || create.is_over {
+            let Workload {
+                name,
+                pod,
+                namespace,
+                ..
+            } = &create.workload;
+            if create.cluster != at || create.is_over || !namespace.is_under(self.quota) {
                 continue;
             }
             let is_allowed = match create.answer {
                 Some((verdict, _)) => verdict.is_ok(),
-                None => self.oracle.reserved.contains(&create.uid),
+                None => self.oracle.reserved.contains(&pod.uid),
             };
             let can_land = match create.fate {
                 Fate::Lands { .. } => true,
-                Fate::Ungates { .. } => self.is_gated(at, &create.uid),
+                Fate::Ungates { .. } => self.clusters[at].is_gated(&pod.uid),
                 Fate::Fails | Fate::Withdrawn => false,
             };
             if is_allowed && can_land {
-                let largest = by_name.entry(&create.name).or_default();
-                *largest = create.gpus.max(*largest);
+                let largest = by_name.entry(name).or_default();
+                *largest = pod.gpus.max(*largest);
             }
         }
         by_name.into_values().sum()
     }
 
     /// What a cluster's pods hold, with those that are pending.
-    pub(super) fn claimed(&self, at: usize) -> Gpus {
-        self.clusters[at].held(self.second()) + self.pending(at)
+    pub(super) fn taken_up(&self, at: usize) -> Gpus {
+        self.clusters[at].held(self.quota, self.second()) + self.pending(at)
     }
 
     /// A ledger's share, with the gifts that it could still take.
@@ -55,24 +62,18 @@ impl World {
 
     /// The ledger that a cluster may carry on.
     pub(super) fn original(&self, at: usize) -> Option<&Ledger> {
-        self.clusters[at]
-            .ledger
-            .as_deref()
-            .filter(|_| !self.clusters[at].is_copy)
+        self.stored(at).original()
     }
 
     /// The most that a cluster could come to hold without a new gift or mint.
-    fn outstanding_at(&self, at: usize) -> Gpus {
+    pub(super) fn outstanding_at(&self, at: usize) -> Gpus {
         self.original(at)
             .map_or(Gpus::ZERO, |ledger| self.share_with_gifts(ledger))
-            .max(self.claimed(at))
+            .max(self.taken_up(at))
     }
 
     pub(super) fn outstanding(&self) -> Gpus {
-        self.existing()
-            .into_iter()
-            .map(|at| self.outstanding_at(at))
-            .sum()
+        self.existing().map(|at| self.outstanding_at(at)).sum()
     }
 
     /// How far past the bound the fleet could still go with no new fault: the share that is too much,
@@ -87,7 +88,7 @@ impl World {
             let ledger = self.original(at);
             let share = ledger.map_or(Gpus::ZERO, |ledger| self.share_with_gifts(ledger));
             shares += share;
-            overdrafts += self.claimed(at).above(share);
+            overdrafts += self.taken_up(at).above(share);
             if let Some(charter) = ledger
                 .and_then(Ledger::held_charter)
                 .filter(|charter| charter.recounted)

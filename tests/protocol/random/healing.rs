@@ -1,0 +1,195 @@
+//! The end of a storm, and what must hold after it.
+
+use gpupact::protocol::*;
+
+use crate::sim::*;
+
+/// Ends every fault, does what the runbook says, and returns each quota's limit.
+pub fn heal(world: &mut World, is_audited: bool) -> Vec<Gpus> {
+    // Let the faults that are still scheduled play out.
+    world.weather = Weather::default();
+    world.run(9 * SECOND);
+    note!(world, "healing");
+    leave_one_cluster_for_each_name(world);
+    let mut limits = Vec::new();
+    for quota in 0..world.quotas.len() {
+        let limit = world.between(1, 10) as i64;
+        let home = world.pick(&world.existing()).unwrap();
+        for spot in world.spots_of(quota) {
+            world.apply_quota(spot, limit, home);
+            world[spot].is_unwritable = false;
+        }
+        limits.push(gpus(limit));
+    }
+    world.heal_wires();
+    world.deliver_held();
+    for at in world.existing() {
+        world.bar_lease(at, false);
+        world.start(at);
+    }
+    drain_queues(world, &limits);
+    for at in world.existing() {
+        for pod in world.live_pods(at) {
+            let is_over = |quota: usize| world.held_of(quota) > limits[quota];
+            if is_audited || (0..limits.len()).any(is_over) {
+                world.finish_pod(at, &pod);
+            }
+        }
+    }
+    world.assert_all_healed(&limits);
+    limits
+}
+
+fn leave_one_cluster_for_each_name(world: &mut World) {
+    for at in 0..world.clusters.len() {
+        let site = &world.clusters[at].member.site;
+        let mut namesakes = world.existing();
+        namesakes.retain(|other| world.clusters[*other].member.site == *site);
+        let Some((keeper, others)) = namesakes.split_first() else {
+            world.retire(at);
+            continue;
+        };
+        for other in others {
+            world.destroy(*other);
+        }
+        world.pin(*keeper);
+    }
+}
+
+/// While running pods end, every party that can fit must start. Only pods above a limit are left.
+fn drain_queues(world: &mut World, limits: &[Gpus]) {
+    if world
+        .clusters
+        .iter()
+        .all(|cluster| cluster.gated.is_empty())
+    {
+        return;
+    }
+    let began = world.now;
+    let can_start_at = |world: &World, at: usize| {
+        let mut gated = world.clusters[at].gated.iter();
+        gated.any(|pod| can_start(world, at, pod, limits))
+    };
+    while world
+        .existing()
+        .into_iter()
+        .any(|at| can_start_at(world, at))
+    {
+        assert!(
+            world.now < began + 120 * SECOND,
+            "a queued pod that fits never started"
+        );
+        for at in world.existing() {
+            for pod in world.live_pods(at) {
+                world.finish_pod(at, &pod);
+            }
+        }
+        world.run(200 * MS);
+    }
+    for at in world.existing() {
+        for gated in world.clusters[at].gated.clone() {
+            let mut quotas = gated.namespace.quotas().iter();
+            if quotas.all(|quota| gated.pod.gpus <= limits[*quota]) {
+                world.delete_pod(at, &gated.name);
+            }
+        }
+    }
+    // A larger pod may still go under an old limit: until its site has the new one, or on a
+    // reservation that it got before. It must start now, to be ended with the rest.
+    let is_done = |cluster: &Cluster| {
+        cluster.quotas.iter().zip(limits).all(|(stored, limit)| {
+            stored.ledger.as_ref().is_some_and(|ledger| {
+                ledger
+                    .charter
+                    .as_ref()
+                    .is_some_and(|charter| charter.limit == *limit)
+                    && !ledger.reservations.keys().any(|uid| cluster.is_gated(uid))
+            })
+        })
+    };
+    world.run_until(90 * SECOND, |world| {
+        world
+            .clusters
+            .iter()
+            .all(|cluster| !cluster.exists || is_done(cluster))
+    });
+    world.run(200 * MS);
+}
+
+/// Whether a gated pod, with the rest of its group, fits in all of its quotas once running pods end.
+fn can_start(world: &World, at: usize, gated: &Workload, limits: &[Gpus]) -> bool {
+    let cluster = &world.clusters[at];
+    let mut needed = gated.pod.gpus;
+    if let Some(group) = &gated.group {
+        let waiting = cluster.gated.iter().filter(|it| it.group == gated.group);
+        let is_under_way = cluster.pods.values().any(|it| {
+            it.group == gated.group && matches!(it.pod.life, Life::Live | Life::Finished(_))
+        });
+        if waiting.clone().count() < group.size && !is_under_way {
+            return false;
+        }
+        needed = waiting.map(|it| it.pod.gpus).sum();
+    }
+    gated.namespace.quotas().iter().all(|&quota| {
+        let policy = |spot: Spot| world[spot].config.quota.as_ref().unwrap().policy;
+        let others = world
+            .spots_of(quota)
+            .into_iter()
+            .filter(|spot| spot.at != at);
+        let kept_elsewhere = others.map(|spot| policy(spot).min).sum();
+        needed <= policy(Spot { at, quota }).capped(limits[quota].above(kept_elsewhere))
+    })
+}
+
+/// Promise 4: every start is recorded once, and GPU time is right to within 2 s a pod.
+pub fn audit(world: &World) {
+    for spot in (0..world.quotas.len()).flat_map(|quota| world.spots_of(quota)) {
+        let cluster = &world.clusters[spot.at];
+        let mut started = Gpus::ZERO;
+        let mut truth = GpuTime::ZERO;
+        for Workload { pod, namespace, .. } in cluster.pods.values().map(AsRef::as_ref) {
+            if namespace.is_under(spot.quota) {
+                started += pod.gpus;
+                if let (Some(from), Life::Finished(Some(to))) = (pod.bound, pod.life) {
+                    truth += pod.gpus.during(to - from);
+                }
+            }
+        }
+        let row = world.row(spot);
+        let counted = [row.account.started(), row.account.ended()];
+        assert_eq!(counted, [started; 2], "starts and ends of {}", row.key);
+        // An accountant cannot know that it is behind, and a checkpoint is never taken back.
+        let slack = started.during(2 + ((world.longest_lag + world.frozen) / SECOND) as i64);
+        let billed = row.statement.time.total();
+        assert!(
+            truth.above(billed).max(billed.above(truth)) <= slack,
+            "{} billed {billed} for {truth}",
+            row.key
+        );
+    }
+}
+
+/// Promise 3: one pod gets a whole quota at its first try. Then an idle fleet writes nothing.
+pub fn gather_everything(world: &mut World, limits: &[Gpus]) {
+    for at in world.existing() {
+        for spot in world.spots_at(at) {
+            world.set_policy(spot, Policy::default());
+        }
+        for pod in world.live_pods(at) {
+            world.delete_pod(at, &pod);
+        }
+    }
+    world.run(300 * MS);
+    for (quota, limit) in limits.iter().enumerate() {
+        let spot = world.pick(&world.spots_of(quota)).unwrap();
+        let pod = world
+            .create(spot, limit.units())
+            .expect("the fleet had room");
+        world.delete_pod(spot.at, &pod);
+    }
+    world.run(3 * SECOND);
+    let writes = |world: &World| world.oracles.iter().map(|it| it.writes).sum::<usize>();
+    let before = writes(world);
+    world.run(3 * SECOND);
+    assert_eq!(writes(world), before, "an idle fleet wrote");
+}

@@ -1,0 +1,227 @@
+//! What the oracle checks of each write, and learns from it.
+
+use gpupact::protocol::*;
+
+use super::{Judge, term};
+use crate::sim::replica::{Keeper, Replica};
+
+impl Judge<'_> {
+    /// Called with each write that a replica plans on top of the ledger that is truly stored.
+    ///
+    /// A rollback is excused only until the site hears of it. So the replica must know of nothing that
+    /// the ledger has lost, if it carries the row on. This asks nothing of the product's own detector.
+    pub(in crate::sim) fn witness_plan(&self, id: usize, next: &Ledger) {
+        let replica = &self.replicas[id];
+        let keeper = &replica.process.as_ref().unwrap().keepers[self.quota];
+        let key = &next.row.key;
+        let stored = self.stored(replica.cluster).row();
+        self.check_budget(replica, keeper, next);
+        let Some(stored) =
+            stored.filter(|row| row.key == *key && self.oracle.rolled_back.contains(key))
+        else {
+            return;
+        };
+        let heard = keeper.machine.snapshot().table;
+        let own = stored.account.entries();
+        let has_lost =
+            |to: &RowKey, gpus: Gpus| gpus > own.given.get(to) && !own.cleared.include(to);
+        let lost_own = heard.row(key).is_some_and(|copy| {
+            let theirs = copy.account.entries();
+            copy.seq > stored.seq
+                || theirs.given.iter().any(|(to, gpus)| has_lost(to, gpus))
+                || theirs.minted > own.minted
+                || theirs.burned > own.burned
+                || !own.pods.covers(theirs.pods)
+        });
+        let lost_gift = heard
+            .rows()
+            .any(|other| has_lost(&other.key, other.account.taken().get(key)));
+        let is_retired = heard
+            .charter()
+            .is_some_and(|charter| charter.roster.is_retired(key));
+        assert!(
+            !(lost_own || lost_gift || is_retired),
+            "{} carries on a rolled-back row, though it has heard what that lost",
+            key.member
+        );
+    }
+
+    /// Once a replica has heard that the month's budget is spent, it reserves for no further pod.
+    fn check_budget(&self, replica: &Replica, keeper: &Keeper, next: &Ledger) {
+        let quota = keeper.connection.config.quota.as_ref();
+        let Some(budget) = quota.and_then(|quota| quota.budget) else {
+            return;
+        };
+        let Some(stored) = &self.stored(replica.cluster).ledger else {
+            return;
+        };
+        let mut names = next.reservations.values().map(|held| &held.name);
+        if names.any(|name| stored.reservations.values().all(|held| held.name != *name)) {
+            let month = Month::of(replica.unix_millis(self.now).div_euclid(1000));
+            let spent = keeper.machine.snapshot().table.time_in(month);
+            assert!(
+                spent < budget,
+                "{} admits a pod with {spent} of {budget} spent",
+                next.row.key
+            );
+        }
+    }
+
+    /// Called with each write that is about to land, and the version of the spec that it was planned under.
+    pub(in crate::sim) fn witness_write(&mut self, at: usize, next: &Ledger, spec_version: u64) {
+        let key = &next.row.key;
+        let stored = self
+            .stored(at)
+            .ledger
+            .clone()
+            .filter(|stored| stored.row.key == *key);
+        let stored = stored.as_deref();
+        self.oracle.writes += 1;
+        if stored.is_none_or(|stored| does_more_than_bill(stored, next)) {
+            self.oracle.last_change = self.now;
+        }
+        if let Some(before) = self.oracle.records[at]
+            .row
+            .replace(key.clone())
+            .filter(|before| before != key)
+        {
+            self.oracle.replaced.insert(before);
+        }
+        if stored.is_none() {
+            self.disown_pods(at);
+        }
+        self.oracle
+            .reserved
+            .extend(next.reservations.keys().cloned());
+        self.follow_spec(at, stored, next, spec_version);
+
+        if let Some(charter) = &next.charter {
+            self.oracle.records[at].terms.insert(term(charter));
+            self.oracle.last_term = self.oracle.last_term.take().max(Some(term(charter)));
+            let before = stored
+                .and_then(|stored| stored.charter.as_ref())
+                .map(|charter| &charter.roster);
+            if before != Some(&charter.roster) {
+                self.witness_roster(at, before, &charter.roster, spec_version);
+            }
+        }
+        if let Some(stored) = stored {
+            self.excuse_late_gifts(&stored.row, next);
+            self.excuse_gifts_to_twins(&stored.row, &next.row);
+        }
+        let minted = next
+            .row
+            .account
+            .minted()
+            .above(stored.map_or(Gpus::ZERO, |stored| {
+                minted_once_cleared(&stored.row, &next.row)
+            }));
+        if minted.is_positive() {
+            self.excuse_mint_beside_twins(at, minted);
+            self.note_stray_mint(at, key);
+            self.excuse_blind_mint(
+                next.held_charter()
+                    .expect("a site minted without the charter"),
+            );
+        }
+        self.oracle
+            .rows
+            .entry(key.clone())
+            .or_insert_with(|| next.row.clone())
+            .merge(&next.row);
+    }
+
+    /// Excuses depend on what rosters say. So that a site cannot write itself one, a ledger's roster
+    /// may forget nothing, and only the operator's word may close an entry.
+    fn witness_roster(
+        &mut self,
+        at: usize,
+        before: Option<&Roster>,
+        roster: &Roster,
+        spec_version: u64,
+    ) {
+        for (member, entry) in before.into_iter().flat_map(Roster::entries) {
+            let is_settled = roster.settled().get(&member.site) > Some(entry.epoch)
+                && self.oracle.is_retired(&RowKey {
+                    member: member.clone(),
+                    epoch: entry.epoch,
+                });
+            assert!(
+                is_settled || roster.entries().get(member) >= Some(entry),
+                "a roster forgot {member}"
+            );
+        }
+        assert!(
+            roster.mixed() || !before.is_some_and(Roster::mixed),
+            "a roster forgot that it was mixed"
+        );
+        for (member, entry) in roster.entries() {
+            if self.oracle.enrolments.get(member) >= Some(entry) {
+                continue;
+            }
+            self.oracle.enrolments.insert(member.clone(), *entry);
+            if entry.closed {
+                let listing = self.oracle.records[at]
+                    .specs
+                    .version(spec_version)
+                    .sites
+                    .get(&member.site);
+                let is_dismissed = listing.is_some_and(|listing| {
+                    listing.retired
+                        || listing
+                            .cluster
+                            .as_ref()
+                            .is_some_and(|pinned| *pinned != member.cluster)
+                });
+                assert!(
+                    is_dismissed,
+                    "{member} was retired, and no operator said so"
+                );
+                self.excuse_retirement(member);
+            }
+        }
+        for key in before.into_iter().flat_map(Roster::enrolled) {
+            assert!(
+                !roster.settled().include(&key) || self.oracle.is_retired(&key),
+                "{key} was settled, though it was enrolled and never retired"
+            );
+        }
+    }
+
+    /// The cluster's ledger is about to be deleted, or replaced by an earlier one.
+    pub(in crate::sim) fn witness_loss(&mut self, at: usize) {
+        self.oracle.records[at].terms.clear();
+        self.oracle.records[at].specs.stamped = None;
+        self.disown_pods(at);
+    }
+
+    /// The cluster's ledger no longer answers for any pod that has been asked for so far.
+    pub(super) fn disown_pods(&mut self, at: usize) {
+        let asked_for = self.creates.iter().filter(|create| create.cluster == at);
+        self.oracle.records[at]
+            .unbacked
+            .extend(asked_for.map(|create| create.workload.pod.uid.clone()));
+    }
+}
+
+fn does_more_than_bill(stored: &Ledger, next: &Ledger) -> bool {
+    if stored.row.account != next.row.account || stored.row.demand != next.row.demand {
+        return true;
+    }
+    let mut rest = next.clone();
+    rest.row.seq = stored.row.seq;
+    rest.row.statement.as_of = stored.row.statement.as_of;
+    rest.row.statement.time = stored.row.statement.time.clone();
+    rest != *stored
+}
+
+/// What `stored` would show as minted, had it only cleared what `next` has.
+fn minted_once_cleared(stored: &Row, next: &Row) -> Gpus {
+    let cleared = &next.account.entries().cleared;
+    let taken = stored
+        .account
+        .taken()
+        .iter()
+        .filter(|(from, _)| cleared.include(from));
+    stored.account.minted() + taken.map(|(_, gpus)| gpus).sum()
+}
