@@ -1,6 +1,7 @@
 //! One GPU quota across many Kubernetes clusters, with no hub.
 //!
-//! The binaries are the product. This library exists for them and their tests, and promises nothing.
+//! The binaries are the product. This library exists for them and their tests, and promises
+//! nothing.
 
 #![doc(hidden)]
 #![forbid(unsafe_code)]

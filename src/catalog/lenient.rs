@@ -1,7 +1,8 @@
 //! Reads a `GpuQuota` or `GpuSite` that a later release's CRD has let in.
 //!
-//! A quota that was left out would limit nothing. So each value that cannot be read is taken as absent:
-//! enforcement is then `Deny`, and a selector selects more. A budget or a rate is lost, and `Enforced` says so.
+//! A quota that was left out would limit nothing. So each value that cannot be read is taken as
+//! absent: enforcement is then `Deny`, and a selector selects more. A budget or a rate is lost, and
+//! `Enforced` says so.
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -31,7 +32,8 @@ impl Object for Raw {
 }
 
 impl Raw {
-    /// The object, and the fields of its spec that were left out. A status that cannot be read is written anew.
+    /// The object, and the fields of its spec that were left out. A status that cannot be read is
+    /// written anew.
     pub fn read<K: DeserializeOwned>(&self) -> Option<(K, Vec<String>)> {
         let Metadata {
             name,
@@ -48,7 +50,8 @@ impl Raw {
         });
         let mut object = json!({"metadata": metadata, "spec": self.spec, "status": self.status});
         let mut unread = Vec::<String>::new();
-        // A quota cannot do without these. With no home it is never founded, and with no limit it admits nothing.
+        // A quota cannot do without these. With no home it is never founded, and with no limit it
+        // admits nothing.
         let required = [
             ("limit", json!(0)),
             ("home", json!("")),

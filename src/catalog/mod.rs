@@ -94,8 +94,8 @@ impl Catalog {
         }
     }
 
-    /// Whether [`Self::config`] is sure to give what it gave `before`. This is quicker than to build
-    /// both, and most changes of the catalog are only of a status.
+    /// Whether [`Self::config`] is sure to give what it gave `before`. This is quicker than to
+    /// build both, and most changes of the catalog are only of a status.
     pub fn has_same_config(&self, before: &Self, name: &QuotaName) -> bool {
         Arc::ptr_eq(&self.listings, &before.listings) && self.has_same_spec(before, name)
     }
@@ -116,7 +116,8 @@ impl Catalog {
     }
 
     fn read_quota(&self, quota: &GpuQuota) -> Quota {
-        // The schema lets in no quantity that does not parse. Were there one, 0 is the safe reading.
+        // The schema lets in no quantity that does not parse. Were there one, 0 is the safe
+        // reading.
         let gpus =
             |quantity: &Quantity| -> Gpus { quantity.gpus().unwrap_or_default().min(MAX_LIMIT) };
         let entry = quota.spec.site(self.site.as_str());

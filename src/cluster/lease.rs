@@ -27,7 +27,7 @@ pub struct Leadership {
     /// The accountant's peer address, if it is another replica.
     pub leader: Option<String>,
     /// The API server did not serve the last call.
-    pub stranded: bool,
+    pub api_is_down: bool,
 }
 
 /// What the Lease has shown, beyond who holds it.
@@ -97,7 +97,7 @@ impl Election {
                         matches!(&error, CallError::Refused(status) if status.code < 500);
                     Leadership {
                         leading: was.leading && clock::mono() < held_until,
-                        stranded: !was_served,
+                        api_is_down: !was_served,
                         ..was.clone()
                     }
                 }
@@ -133,7 +133,8 @@ impl Election {
         let progress = if was_leading {
             self.progress.borrow().clone()
         } else {
-            // A new accountant has counted nothing yet, so it passes on what the one before it said.
+            // A new accountant has counted nothing yet, so it passes on what the one before it
+            // said.
             let told = Progress::read(&lease);
             self.news.send_modify(|news| news.progress = told.clone());
             told
@@ -143,7 +144,7 @@ impl Election {
             return Ok(Leadership {
                 leading: false,
                 leader: lease.annotations().get(ADDRESS).cloned(),
-                stranded: false,
+                api_is_down: false,
             });
         }
         let written = self.renew(lease, progress).await?;
@@ -152,11 +153,12 @@ impl Election {
         Ok(Leadership {
             leading: true,
             leader: None,
-            stranded: false,
+            api_is_down: false,
         })
     }
 
-    /// Writes the Lease in this replica's name. It fails if another has written it since it was read.
+    /// Writes the Lease in this replica's name. It fails if another has written it since it was
+    /// read.
     async fn renew(&self, mut lease: Lease, progress: Progress) -> Result<Lease, CallError> {
         let spec = lease.spec.get_or_insert_default();
         spec.renew_time = Some(MicroTime(jiff::Timestamp::now()));

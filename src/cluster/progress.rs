@@ -1,7 +1,7 @@
 //! How far the accountant has counted, as it says in its Lease.
 //!
-//! The Lease is renewed every few seconds anyway, so this costs no write. The other replicas, the next
-//! accountant and the plugin all read it there.
+//! The Lease is renewed every few seconds anyway, so this costs no write. The other replicas, the
+//! next accountant and the plugin all read it there.
 
 use std::time::Duration;
 
@@ -18,7 +18,8 @@ pub const ABANDONED_AFTER: Duration = Duration::from_secs(20);
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Progress {
-    /// The last moment at which every quota was being counted, a watch that has stalled unnoticed aside.
+    /// The last moment at which every quota was being counted, a watch that has stalled unnoticed
+    /// aside.
     pub counted_until: Option<Second>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lapse: Option<Lapse>,
@@ -33,7 +34,8 @@ pub struct Lapse {
 
 #[derive(Serialize, Deserialize)]
 struct Note {
-    /// The renewal that wrote it. An earlier release renews the Lease and leaves the note as it found it.
+    /// The renewal that wrote it. An earlier release renews the Lease and leaves the note as it
+    /// found it.
     renewed: Option<Second>,
     #[serde(flatten)]
     progress: Progress,

@@ -1,7 +1,8 @@
-//! Cuts what the API server sends into single objects as it arrives, so that a page is never held whole.
+//! Cuts what the API server sends into single objects as it arrives, so that a page is never held
+//! whole.
 //!
-//! It also drops every field whose value is `null`. Go writes an empty list or map that way wherever
-//! a field lacks `omitempty`, and to a reader it means the same as no field at all.
+//! It also drops every field whose value is `null`. Go writes an empty list or map that way
+//! wherever a field lacks `omitempty`, and to a reader it means the same as no field at all.
 
 /// etcd takes 1.5 MiB by default, and JSON can spell each byte in six.
 pub const LARGEST_OBJECT: usize = 64 * 1024 * 1024;
@@ -78,7 +79,8 @@ impl Splitter {
         String::from_utf8_lossy(&self.text).into_owned()
     }
 
-    /// Reads up to the next quote, which ends the string unless an odd number of backslashes lead up to it.
+    /// Reads up to the next quote, which ends the string unless an odd number of backslashes lead
+    /// up to it.
     fn read_string(&mut self, bytes: &mut &[u8]) {
         let quote = memchr::memchr(b'"', bytes);
         let (read, rest) = bytes.split_at(quote.map_or(bytes.len(), |at| at + 1));

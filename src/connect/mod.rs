@@ -31,11 +31,13 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// With neither a file nor a context, and no kubeconfig that works, it is the cluster that this pod runs in.
+    /// With neither a file nor a context, and no kubeconfig that works, it is the cluster that this
+    /// pod runs in.
     pub async fn find(file: Option<&Path>, context: Option<&str>) -> Result<Self, ConnectError> {
         match Self::from_kubeconfig(file, context).await {
             Err(ConnectError::Kubeconfig(error)) if file.is_none() && context.is_none() => {
-                // A proxy in a pod's environment is for leaving the cluster, so it is not used here.
+                // A proxy in a pod's environment is for leaving the cluster, so it is not used
+                // here.
                 Ok(Self {
                     config: Config::incluster().map_err(|_| ConnectError::NoCluster(error))?,
                     proxy: None,

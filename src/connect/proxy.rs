@@ -1,8 +1,9 @@
 //! Which proxy kubectl would use, and a client that goes through it.
 //!
-//! kube's own proxy features choose otherwise. They send loopback through the proxy, let `NO_PROXY` overrule a
-//! kubeconfig's `proxy-url`, miss a domain's subdomains, fail on a stray comma or a proxy with no scheme, and drop
-//! a SOCKS password. So the matcher and the tunnels of hyper-util are used directly.
+//! kube's own proxy features choose otherwise. They send loopback through the proxy, let `NO_PROXY`
+//! overrule a kubeconfig's `proxy-url`, miss a domain's subdomains, fail on a stray comma or a
+//! proxy with no scheme, and drop a SOCKS password. So the matcher and the tunnels of hyper-util
+//! are used directly.
 
 use std::net::IpAddr;
 
@@ -21,7 +22,8 @@ use super::ConnectError;
 
 pub struct Proxy(Intercept);
 
-/// A kubeconfig's `proxy-url` always counts. The environment's proxy is not for loopback, nor for `NO_PROXY`.
+/// A kubeconfig's `proxy-url` always counts. The environment's proxy is not for loopback, nor for
+/// `NO_PROXY`.
 pub fn choose(
     server: &Uri,
     proxy_url: Option<String>,

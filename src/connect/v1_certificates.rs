@@ -1,7 +1,9 @@
-//! Client certificates of X.509 version 1, which MicroK8s hands out, as does a plain `openssl x509 -req`.
+//! Client certificates of X.509 version 1, which MicroK8s hands out, as does a plain `openssl x509
+//! -req`.
 //!
-//! rustls parses a certificate of our own only to see that it matches its key, and its parser knows only version 3.
-//! It skips that step for a key that does not tell its public half. The server checks the pair in any case.
+//! rustls parses a certificate of our own only to see that it matches its key, and its parser knows
+//! only version 3. It skips that step for a key that does not tell its public half. The server
+//! checks the pair in any case.
 
 use std::sync::Arc;
 

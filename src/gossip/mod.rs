@@ -121,9 +121,12 @@ impl Gossip {
         let mut diallers = BTreeMap::<Target, JoinHandle<()>>::new();
         loop {
             let Leadership {
-                leader, stranded, ..
+                leader,
+                api_is_down,
+                ..
             } = leadership.borrow_and_update().clone();
-            self.exchange.with_relay(|relay| relay.set_muted(stranded));
+            self.exchange
+                .with_relay(|relay| relay.set_muted(api_is_down));
             wanted.send_replace(self.targets(&catalog.borrow_and_update(), leader));
             diallers.retain(|_, dialler| !dialler.is_finished());
             for target in wanted.borrow().iter() {

@@ -54,7 +54,8 @@ pub(super) fn client_verifier(
         .map_err(|error| rustls::Error::General(error.to_string()))
 }
 
-/// Loads now, and again whenever one of `paths` changes. A load that fails keeps the last good value.
+/// Loads now, and again whenever one of `paths` changes. A load that fails keeps the last good
+/// value.
 pub(super) fn reloading<T: Send + Sync + 'static>(
     paths: Vec<PathBuf>,
     load: impl Fn() -> Result<T, PkiError> + Send + 'static,

@@ -141,7 +141,8 @@ impl SelfSigned {
         })
     }
 
-    /// This replica's certificate: the last one, unless that is old or for another CA or other hosts.
+    /// This replica's certificate: the last one, unless that is old or for another CA or other
+    /// hosts.
     fn issue_if_due(
         &mut self,
         ca: &Pair,

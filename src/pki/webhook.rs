@@ -49,7 +49,8 @@ impl WebhookTls {
         })
     }
 
-    /// The key pair in `dir`, kept current. A `ca.crt` beside it, as cert-manager writes, is read for its expiry.
+    /// The key pair in `dir`, kept current. A `ca.crt` beside it, as cert-manager writes, is read
+    /// for its expiry.
     pub fn identity_in(
         dir: &Path,
         expiries: Expiries,

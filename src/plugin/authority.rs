@@ -217,10 +217,12 @@ impl Directory {
 }
 
 impl Authority {
-    /// Why a site that now has this chain and trusts these CAs would be cut off by a Secret from here, if it would.
+    /// Why a site that now has this chain and trusts these CAs would be cut off by a Secret from
+    /// here, if it would.
     ///
-    /// A rollover adds its CA at the end of the bundle, and drops the one before. So this directory is the fleet's,
-    /// and no older than the site's Secret, if it has the site's last CA and signs with a trusted or a later one.
+    /// A rollover adds its CA at the end of the bundle, and drops the one before. So this directory
+    /// is the fleet's, and no older than the site's Secret, if it has the site's last CA and signs
+    /// with a trusted or a later one.
     pub fn conflict_with(
         &self,
         chain: &[CertificateDer<'static>],
@@ -229,7 +231,8 @@ impl Authority {
         let dir = self.dir.display();
         let bundle = &self.certificates;
         let signer = parse_certificates(self.signer.certificate.as_bytes()).unwrap_or_default();
-        // A bundle that does not vouch for the site's own certificate is damaged, and ours mends it.
+        // A bundle that does not vouch for the site's own certificate is damaged, and ours mends
+        // it.
         if verify(chain, trusted).is_err() && verify(chain, bundle).is_ok() {
             return None;
         }

@@ -1,4 +1,5 @@
-//! `explain`: the verdict that the webhook would give, by its own code, from what the controller has written.
+//! `explain`: the verdict that the webhook would give, by its own code, from what the controller
+//! has written.
 
 use clap::Args;
 use kube::Api;

@@ -37,7 +37,8 @@ pub(super) struct Arguments {
     /// A site is cut off between two times, written as in the trace. May be repeated
     #[arg(long, value_name = "SITE=FROM..TO")]
     outage: Vec<String>,
-    /// Each site is also cut off for this part of the time, in random spells of 10 minutes to 6 hours
+    /// Each site is also cut off for this part of the time, in random spells of 10 minutes to 6
+    /// hours
     #[arg(long, value_name = "PERCENT", value_parser = percent)]
     cut_off: Option<f64>,
     /// Deal the pods out over this many sites, site-1 and so on [default: the trace's own, or 3]

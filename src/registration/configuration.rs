@@ -112,7 +112,8 @@ pub(super) fn named_paths(
     named
 }
 
-/// Writes the configuration if it differs from `before`, and then gives up the fields that it wrote.
+/// Writes the configuration if it differs from `before`, and then gives up the fields that it
+/// wrote.
 ///
 /// Whoever changes a field becomes its owner, and a server-side apply of another value is then a
 /// conflict. So a rollback to manifests that have the open paths would fail. A field with no owner

@@ -1,9 +1,10 @@
-//! Keeps two things in the webhook configurations: a secret in each path, by which a call is known to
-//! come from the API server, and the condition that spares pods whose runtime class no quota charges.
+//! Keeps two things in the webhook configurations: a secret in each path, by which a call is known
+//! to come from the API server, and the condition that spares pods whose runtime class no quota
+//! charges.
 //!
-//! The configurations are the only record of the secrets, so replicas have nothing to agree on: each
-//! serves the paths that they name, and any may change one, by compare-and-swap. Three rules keep a
-//! change from failing a call.
+//! The configurations are the only record of the secrets, so replicas have nothing to agree on:
+//! each serves the paths that they name, and any may change one, by compare-and-swap. Three rules
+//! keep a change from failing a call.
 //!
 //! - A path is served for a while after it was last named, as an API server may lag.
 //! - A path is not replaced until it has stood long enough for every replica to have read it.
@@ -178,7 +179,8 @@ impl Registration {
         now >= self.renew_at && (self.is_exposed || self.routes.was_called_since_renewal())
     }
 
-    /// A configuration that cannot be written does not hold the other back. Returns the first error.
+    /// A configuration that cannot be written does not hold the other back. Returns the first
+    /// error.
     async fn store_both(
         &self,
         validating: &mut Option<ValidatingWebhookConfiguration>,

@@ -28,9 +28,9 @@ impl Pods {
         }
     }
 
-    /// Whether no pod can be of release 0.1.0. An image's name does not tell that, but the readiness
-    /// probe does. That release does not answer at `READINESS_PATH`, so a pod that is probed there is
-    /// either of a later release, or never ready and never called.
+    /// Whether no pod can be of release 0.1.0. An image's name does not tell that, but the
+    /// readiness probe does. That release does not answer at `READINESS_PATH`, so a pod that is
+    /// probed there is either of a later release, or never ready and never called.
     pub(super) async fn are_all_current(&self) -> Result<bool, CallError> {
         let pods = Api::<Pod>::namespaced(self.client.clone(), &self.namespace);
         let pods = call(pods.list(&ListParams::default().labels(LABELS).fields(NOT_ENDED))).await?;

@@ -33,7 +33,8 @@ pub struct Routes {
     called: AtomicBool,
 }
 
-/// A call under way. If it is dropped unanswered, the API server may have told its path to a tenant.
+/// A call under way. If it is dropped unanswered, the API server may have told its path to a
+/// tenant.
 pub struct Pending<'a> {
     routes: &'a Routes,
     answered: bool,

@@ -84,7 +84,8 @@ struct Choice {
     device_class_name: String,
     allocation_mode: Option<String>,
     count: Option<i64>,
-    /// It only looks at devices that others hold. The API server allows that in labelled namespaces alone.
+    /// It only looks at devices that others hold. The API server allows that in labelled namespaces
+    /// alone.
     admin_access: bool,
 }
 

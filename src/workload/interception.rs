@@ -17,7 +17,8 @@ use super::rates::CLASS_AS_RESOURCE;
 /// The name of both webhook configurations.
 pub const CONFIGURATION: &str = "gpupact";
 const POD_WEBHOOK: &str = "quota.gpupact.internal";
-/// The annotation with the chart's CEL for a pod that asks for GPUs other than by its runtime class.
+/// The annotation with the chart's CEL for a pod that asks for GPUs other than by its runtime
+/// class.
 const ASKS_BY_NAME: &str = "gpupact.internal/asks-by-name";
 /// The name of the controller's condition. Its expression is the chart's CEL, then `OR_HAS_CLASS`,
 /// then a list of the runtime classes that quotas charge.
@@ -29,7 +30,8 @@ pub struct Interception {
     resource_prefixes: Vec<String>,
     device_class_prefixes: Vec<String>,
     runtime_classes: Vec<String>,
-    /// The controller's condition was made from other lists than these, and may hold back what they add.
+    /// The controller's condition was made from other lists than these, and may hold back what they
+    /// add.
     pub has_outdated_condition: bool,
 }
 

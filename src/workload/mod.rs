@@ -10,6 +10,7 @@ mod name;
 mod object;
 mod placement;
 mod pod;
+mod pod_spec;
 mod rates;
 pub mod vendors;
 

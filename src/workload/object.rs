@@ -133,7 +133,8 @@ impl Metadata {
     }
 
     /// Whether the API server made the name up, so that another pod is very unlikely to have it.
-    /// `generateName` alone does not tell: a StatefulSet sets it too, and then names the pod itself.
+    /// `generateName` alone does not tell: a StatefulSet sets it too, and then names the pod
+    /// itself.
     pub fn has_generated_name(&self) -> bool {
         let stem = &self.generate_name[..self.generate_name.floor_char_boundary(LONGEST_STEM)];
         let Some(suffix) = self.name.strip_prefix(stem) else {

@@ -12,7 +12,8 @@ pub type Labels = BTreeMap<String, String>;
 /// The site's nodes, by name.
 pub type Nodes = BTreeMap<String, Arc<Labels>>;
 
-/// How many requirements and values a placement may have. Judging one takes time in the square of that.
+/// How many requirements and values a placement may have. Judging one takes time in the square of
+/// that.
 const MOST_VALUES: usize = 512;
 
 /// The nodes that a quota counts.

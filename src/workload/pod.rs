@@ -6,9 +6,8 @@ use serde::Deserialize;
 
 use super::claim::ALL;
 use super::object::{Time, raw_pairs};
-use super::placement::{Labels, NodeSelector, Placement};
+use super::pod_spec::{Spec, whole_units};
 use super::{GATE, Gates, GpuPod, Group, Metadata, fraction};
-use crate::api::parse_quantity;
 use crate::cluster::{Identity, Object};
 use crate::protocol::{Life, Second};
 
@@ -21,54 +20,6 @@ pub struct Pod {
     status: Status,
     #[serde(skip)]
     unreadable: bool,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-struct Spec {
-    containers: Vec<Container>,
-    init_containers: Vec<Container>,
-    overhead: Amounts,
-    node_name: String,
-    node_selector: Labels,
-    affinity: Affinity,
-    runtime_class_name: Option<String>,
-    scheduling_gates: Vec<Gate>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-struct Affinity {
-    node_affinity: NodeAffinity,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct NodeAffinity {
-    #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")]
-    required: Option<NodeSelector>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct Gate {
-    name: String,
-}
-
-type Amounts = BTreeMap<String, String>;
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-struct Container {
-    resources: Resources,
-    restart_policy: String,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct Resources {
-    requests: Amounts,
-    limits: Amounts,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -168,7 +119,6 @@ impl Pod {
             status,
             ..
         } = self;
-        let affinity = spec.affinity.node_affinity.required.as_ref();
         let extended_claim = &status.extended_resource_claim_status;
         Some(GpuPod {
             uid: metadata.uid.as_str().into(),
@@ -180,7 +130,7 @@ impl Pod {
                 .collect(),
             fraction: fraction::read(&metadata.annotations).cost,
             runtime_class: spec.runtime_class_name.as_deref().map(Into::into),
-            placement: Placement::new(&spec.node_name, &spec.node_selector, affinity),
+            placement: spec.placement(),
             bound: self.bound_at(),
             life: self.life(),
             succeeded: status.phase == "Succeeded",
@@ -224,7 +174,8 @@ impl Pod {
     }
 
     /// KAI holds each shared GPU with a reservation pod. The pods that share the GPU are charged
-    /// already, so that one is not. Only its namespace proves what it is: a tenant can copy the rest.
+    /// already, so that one is not. Only its namespace proves what it is: a tenant can copy the
+    /// rest.
     fn is_kai_reservation(&self) -> bool {
         self.metadata.namespace == "kai-resource-reservation"
             && self.metadata.name.starts_with("gpu-reservation-")
@@ -259,49 +210,6 @@ impl Pod {
     }
 }
 
-impl Spec {
-    /// For each extended resource, the most that runs at once: the containers with all sidecars, or
-    /// an init container with the sidecars listed before it.
-    fn devices(&self) -> impl Iterator<Item = (&str, i64)> {
-        let mut running = BTreeMap::<&str, i64>::new();
-        let mut peaks = BTreeMap::<&str, i64>::new();
-        // Containers start in this order. An init container ends before the next one starts,
-        // unless it is a sidecar.
-        for (place, container) in self
-            .init_containers
-            .iter()
-            .chain(&self.containers)
-            .enumerate()
-        {
-            let is_init = place < self.init_containers.len();
-            let keeps_running = !is_init || container.restart_policy == "Always";
-            for (name, units) in container.requests() {
-                let running = running.entry(name).or_default();
-                let together = running.saturating_add(units);
-                if keeps_running {
-                    *running = together;
-                }
-                let peak = peaks.entry(name).or_default();
-                *peak = together.max(*peak);
-            }
-        }
-        for (name, units) in extended(&self.overhead) {
-            let peak = peaks.entry(name).or_default();
-            *peak = peak.saturating_add(units);
-        }
-        peaks.into_iter().filter(|(_, units)| *units > 0)
-    }
-}
-
-impl Container {
-    /// A limit stands in for a request that is not given.
-    fn requests(&self) -> BTreeMap<&str, i64> {
-        extended(&self.resources.limits)
-            .chain(extended(&self.resources.requests))
-            .collect()
-    }
-}
-
 impl Status {
     /// When the last container ended. An init container's end is the pod's only if no other ran,
     /// and a kubelet that lost track of a container dates it to 1970.
@@ -315,19 +223,6 @@ impl Status {
         let last = ends(&self.container_statuses).filter(|second| *second > 0)?;
         Some(ends(&self.init_container_statuses).map_or(last, |sidecar| sidecar.max(last)))
     }
-}
-
-/// The extended resources among `amounts`. The API server sends only whole numbers of them. Should
-/// an amount be unreadable all the same, it is taken as the largest, so that it is not free.
-fn extended(amounts: &Amounts) -> impl Iterator<Item = (&str, i64)> {
-    let amounts = amounts.iter().filter(|(name, _)| name.contains('/'));
-    amounts.map(|(name, amount)| (name.as_str(), whole_units(amount).unwrap_or(i64::MAX)))
-}
-
-fn whole_units(text: &str) -> Option<i64> {
-    parse_quantity(text)
-        .ok()
-        .map(|amount| amount.milli().saturating_add(999) / 1000)
 }
 
 #[cfg(test)]
@@ -373,8 +268,9 @@ mod tests {
 
     #[test]
     fn a_pod_without_gpus_is_not_counted() {
+        let containers = [container("cpu", "4"), container("nvidia.com/gpu", "0")];
         assert_eq!(
-            pod(json!({"spec": {"containers": [container("cpu", "4"), container("nvidia.com/gpu", "0")]}})).gpu_pod(),
+            pod(json!({"spec": {"containers": containers}})).gpu_pod(),
             None
         );
     }
@@ -383,8 +279,12 @@ mod tests {
     fn a_finished_pod_ends_with_its_last_container_if_that_is_known() {
         let ended = |at: &str| json!({"state": {"terminated": {"finishedAt": at}}});
         let life = |containers: Value, init: Value| {
-            pod(json!({"status": {"phase": "Failed", "containerStatuses": containers, "initContainerStatuses": init}}))
-                .life()
+            let status = json!({
+                "phase": "Failed",
+                "containerStatuses": containers,
+                "initContainerStatuses": init,
+            });
+            pod(json!({"status": status})).life()
         };
         let (early, late) = (ended("1970-01-01T00:01:00Z"), ended("1970-01-01T00:02:00Z"));
         assert_eq!(

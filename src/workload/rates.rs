@@ -120,7 +120,8 @@ impl Rates {
         worst.above(prepaid).min(MAX_COST)
     }
 
-    /// The claim as the protocol counts it: one entry that holds share, and one that bills its allocation.
+    /// The claim as the protocol counts it: one entry that holds share, and one that bills its
+    /// allocation.
     pub fn count_claim(
         &self,
         claim: &DeviceClaim,

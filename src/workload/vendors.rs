@@ -37,8 +37,8 @@ const AMD_PARTITIONS: [(&str, i64); 5] =
 const PROFILES_OF_FOUR: [&str; 6] = [
     "1g.6gb", "2g.12gb", "4g.24gb", "1g.24gb", "2g.48gb", "4g.96gb",
 ];
-/// For KubeVirt, a card is named after its chip (`GA102GL_A10`) and a vGPU after its type (`NVIDIA_A10-24Q`,
-/// `GRID_T4-2Q`). The cards' sound chips and switches are named in the same way.
+/// For KubeVirt, a card is named after its chip (`GA102GL_A10`) and a vGPU after its type
+/// (`NVIDIA_A10-24Q`, `GRID_T4-2Q`). The cards' sound chips and switches are named in the same way.
 const KUBEVIRT_PREFIXES: [&str; 4] = [
     "nvidia.com/G",
     "nvidia.com/TU",
@@ -55,7 +55,8 @@ const WHOLE: Gpus = Gpus::whole(1);
 
 /// GPUs for each unit. Never by a vendor's prefix alone: `nvidia.com/gpumem` counts megabytes.
 pub(super) fn resource_rate(name: &str) -> Gpus {
-    // Only the node knows into how many turns a time-sliced device is cut, so each is the whole device.
+    // Only the node knows into how many turns a time-sliced device is cut, so each is the whole
+    // device.
     let name = name.strip_suffix(".shared").unwrap_or(name);
     let is_passed_through = KUBEVIRT_PREFIXES
         .iter()
@@ -89,7 +90,8 @@ pub fn is_measure(name: &str) -> bool {
     has_any(name, &MEASURES)
 }
 
-/// The label, as `key=value`, which shows that a node offers parts of GPUs under a whole one's name.
+/// The label, as `key=value`, which shows that a node offers parts of GPUs under a whole one's
+/// name.
 pub fn label_of_parts(resource: &str, node: &Labels) -> Option<String> {
     let shows_parts = |key: &str, value: &str| match (resource, key) {
         ("nvidia.com/gpu", "nvidia.com/gpu.product") => whole_product(value) != value,

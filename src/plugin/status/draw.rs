@@ -1,4 +1,5 @@
-//! The status as text with bars. Each part of a bar has a glyph of its own, so colour adds nothing that is needed.
+//! The status as text with bars. Each part of a bar has a glyph of its own, so colour adds nothing
+//! that is needed.
 
 use std::cmp::Reverse;
 use std::time::Duration;

@@ -1,4 +1,5 @@
-//! Times in a trace: numbers, or dates in the spellings that spreadsheets use. One without a zone is UTC.
+//! Times in a trace: numbers, or dates in the spellings that spreadsheets use. One without a zone
+//! is UTC.
 
 use jiff::Timestamp;
 use jiff::civil::{Date, Time};
@@ -31,7 +32,8 @@ pub struct Hints {
     /// Whether 01/02/2026 has its day or its month first [default: as the file's other dates show]
     #[arg(long, value_name = "ORDER")]
     pub date_order: Option<DateOrder>,
-    /// What a time that is a number counts [default: seconds, or milliseconds if it is too large for that]
+    /// What a time that is a number counts [default: seconds, or milliseconds if it is too large
+    /// for that]
     #[arg(long, value_name = "UNIT")]
     pub time_unit: Option<TimeUnit>,
 }
