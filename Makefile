@@ -12,8 +12,6 @@ LINTERS := shellcheck actionlint cargo-deny
 # Found as cargo finds them, so that a new one cannot be left out.
 TESTS := $(patsubst tests/%/main.rs,%,$(wildcard tests/*/main.rs)) $(patsubst tests/%.rs,%,$(wildcard tests/*.rs))
 OFFLINE_TESTS := $(filter-out fleet node upgrade,$(TESTS))
-# The simulator is much faster with its own crate optimised, and the rest need not be rebuilt.
-OPTIMISED := --config profile.dev.package.gpupact.opt-level=2
 
 .PHONY: help demo test test-offline test-fleet test-binaries test-upgrade test-node lint generate check-generated image simulate chaos mutants fuzz bench tools tools-for-ci rust
 
@@ -73,7 +71,7 @@ image: rust ## Build IMAGE for this machine's architecture, from a local binary
 	scripts/image $(IMAGE)
 
 simulate: rust ## Run the simulator on SEEDS seeds (100000), or replay SEED with its trace
-	SEEDS=$(or $(SEEDS),100000) cargo test --locked $(OPTIMISED) --test protocol -- --nocapture the_cap_holds_under_random_faults
+	SEEDS=$(or $(SEEDS),100000) scripts/simulate
 
 chaos: rust ## Run the chaos test for MINUTES (30)
 	@scripts/tools $(CONTROL_PLANE)
