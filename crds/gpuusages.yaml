@@ -254,6 +254,11 @@ spec:
                   Sites in contact with this one, itself included, out of those that are not
                   retired.
                 type: string
+              stillAppliedAt:
+                description: "Only if this site does not have the GpuQuota: the sites in contact that do. The quota cannot be forgotten while there are any."
+                items:
+                  type: string
+                type: array
               stranded:
                 description: Idle share at silent sites, when they were last heard.
                 type: string

@@ -77,6 +77,13 @@ rules:
   - apiGroups: [gpupact.internal]
     resources: [gpuusages/status]
     verbs: [update]
+  # To forget a quota: its bill goes into the archive, and then its ledger and usage are deleted.
+  - apiGroups: [gpupact.internal]
+    resources: [gpuarchives]
+    verbs: [list, watch, create, update]
+  - apiGroups: [gpupact.internal]
+    resources: [gpuledgers, gpuusages]
+    verbs: [delete]
   # To read what the webhook is sent, and to set the fields that the policy gpupact-controller-webhooks leaves it.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingwebhookconfigurations, mutatingwebhookconfigurations]
@@ -92,7 +99,7 @@ metadata:
     app.kubernetes.io/name: gpupact
 rules:
   - apiGroups: [gpupact.internal]
-    resources: [gpuquotas, gpusites, gpuusages, gpuledgers]
+    resources: [gpuquotas, gpusites, gpuusages, gpuledgers, gpuarchives]
     verbs: [get, list, watch]
   # Tells whether the figures are current.
   - apiGroups: [coordination.k8s.io]

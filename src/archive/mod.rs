@@ -36,6 +36,10 @@ pub struct Keeper {
 }
 
 impl Object for GpuArchive {
+    fn key(&self) -> &str {
+        self.metadata.name.as_deref().unwrap_or_default()
+    }
+
     fn version(&self) -> &str {
         let version = self.metadata.resource_version.as_deref();
         version.unwrap_or_default()

@@ -1,6 +1,6 @@
 //! One site's trouble does not stay with the others.
 
-use harness::{ControlPlane, wait_until};
+use harness::{ControlPlane, Tuning, wait_until};
 
 use crate::lapses::restrict;
 use crate::queue::{is_told, queueing, starts};
@@ -53,7 +53,7 @@ async fn a_restored_snapshot_beside_its_original_is_named_and_its_rows_go_when_i
     .await;
     let (shelf, desk) = (&fleet["shelf"], &fleet["desk"]);
     let (twin, ()) = tokio::join!(
-        ControlPlane::start(fleet.sandbox.clone(), "twin", Vec::new()),
+        ControlPlane::start(fleet.sandbox.clone(), "twin", Vec::new(), Tuning::Thrifty),
         desk.plane.save_snapshot()
     );
     twin.restore_snapshot_of(&desk.plane).await;

@@ -25,7 +25,7 @@ use std::time::{Duration, Instant};
 
 pub use api::{Api, Refusal, gpu_pod, second};
 pub use api_proxy::{Action, ApiProxy};
-pub use control_plane::{ControlPlane, kubernetes_minor};
+pub use control_plane::{ControlPlane, Tuning, kubernetes_minor};
 pub use fleet::{Builder, Fleet};
 pub use link::{Link, LinkState};
 pub use pki::{Authority, Credentials};
