@@ -19,7 +19,7 @@ use crate::clock;
 use crate::cluster::{self, CallError, Change, Follower, Identity, Labelled, Object, call};
 use crate::format::archive::Pages;
 use crate::ledger::{Exchange, Ledgers};
-use crate::protocol::Instant;
+use crate::protocol::{ArchiveLine, Instant, Relay};
 
 /// Between two rounds. What comes up meanwhile shares one write.
 const PAUSE: Duration = Duration::from_millis(500);
@@ -73,7 +73,7 @@ impl Keeper {
             exchange,
             pages_changed: Notify::new(),
         };
-        while let Err(error) = keeper.store().await
+        while let Err(error) = keeper.store(&[]).await
             && !is_not_installed(&error)
         {
             tracing::warn!(%error, "waiting for the GpuArchives");
@@ -140,31 +140,34 @@ impl Keeper {
 
     async fn round(&self, must_read: bool) -> Result<(), CallError> {
         let mut blank = Vec::new();
+        let mut decided = Vec::new();
         for handle in self.ledgers.all() {
             if let Some(tombstone) = handle.tombstone_due() {
-                self.exchange
-                    .with_relay(|relay| relay.propose(&handle.name, tombstone));
+                let lines = |relay: &mut Relay| relay.lines_to_forget(&handle.name, tombstone);
+                decided.extend(self.exchange.with_relay(lines));
             } else if handle.is_blank() {
                 blank.push(handle);
             }
         }
         let leftovers = self.find_leftovers(blank).await;
         let has_unstored = self.exchange.with_relay(|it| !it.unstored().is_empty());
-        if must_read || has_unstored {
-            self.store().await?;
+        if must_read || has_unstored || !decided.is_empty() {
+            self.store(&decided).await?;
         }
         self.remove(leftovers).await
     }
 
     /// Writes every line that is known here and is on no page, and then acts on what the pages say.
-    async fn store(&self) -> Result<(), CallError> {
+    async fn store(&self, decided: &[ArchiveLine]) -> Result<(), CallError> {
         let pages = read_pages(&self.client).await?;
         for (page, problem) in &pages.unreadable {
             tracing::warn!(page, %problem, "a GpuArchive is not read");
         }
         let missing: Vec<_> = self.exchange.with_relay(|relay| {
             let known = relay.archive().lines().chain(relay.unstored().lines());
-            let missing = known.filter(|line| !pages.archive.covers(line));
+            let missing = known
+                .chain(decided)
+                .filter(|line| !pages.archive.covers(line));
             missing.cloned().collect()
         });
         let api = Api::<GpuArchive>::all(self.client.clone());

@@ -18,7 +18,7 @@ use tokio::sync::watch;
 use super::decode::Object;
 use super::outages::Reporter;
 use super::read::list_with;
-use super::watch::{STALL, Watch, Watched};
+use super::watch::{Watch, Watched};
 use super::{CallError, Outages};
 use crate::clock;
 use crate::protocol::Instant;
@@ -102,6 +102,7 @@ impl Follower {
             outage: self.outages.begin(resource),
             watch: None,
             newest: None,
+            served_at: None,
             types: PhantomData,
         };
         let pauses = ExponentialBuilder::new()
@@ -119,7 +120,8 @@ impl Follower {
                     let pause = tokio::time::timeout(RELIST_INTERVAL, next_is_wanted);
                     feed.pass_on_during(pause).await.map(drop)
                 }
-                Err(error) if optional && error.has_code(404) => {
+                // While API servers are being upgraded, one may not serve what another has listed.
+                Err(error) if optional && error.has_code(404) && !feed.was_served_lately() => {
                     feed.list_nothing(began);
                     _ = tokio::time::timeout(ABSENT_KIND_RETRY, next_is_wanted).await;
                     Ok(())
@@ -131,8 +133,10 @@ impl Follower {
             }
             if let Err(error) = outcome {
                 tracing::warn!(resource, %error, "lost the list or its watch; listing again");
-                feed.outage.blame(error.to_string());
                 // If it was only the list, the watch goes on.
+                if feed.watch.is_none() {
+                    feed.outage.blame(error.to_string());
+                }
                 let pause = tokio::time::sleep(backoff.next().unwrap_or_default());
                 _ = feed.pass_on_during(pause).await;
             }
@@ -150,6 +154,8 @@ struct Feed<'a, V, T, K, O> {
     watch: Option<Watch>,
     /// The version of the last change that was passed on since the latest list began.
     newest: Option<String>,
+    /// When a list last came, or a watch was last open.
+    served_at: Option<Instant>,
     types: PhantomData<fn(V) -> T>,
 }
 
@@ -164,12 +170,12 @@ impl<V: Object, T, K: Fn(V) -> Option<T>, O: FnMut(Change<T>)> Feed<'_, V, T, K,
         self.newest = None;
         let list = list_with(self.client, path, ListParams::default(), keep_with_key);
         let (mut items, version) = self.pass_on_during(list).await??;
+        self.served_at = Some(clock::mono());
         let mut watch = Watch::new(path, version);
         if let Some(newest) = self.newest.take() {
-            let catch_up = watch.catch_up(self.client, &newest, &mut items, keep);
-            tokio::time::timeout(STALL, catch_up)
-                .await
-                .map_err(|_| CallError::TimedOut(STALL))??;
+            watch
+                .catch_up(self.client, &newest, &mut items, keep)
+                .await?;
         }
         let items = items.into_iter().map(|(_, item)| item).collect();
         (self.on)(Change::Listed { began, items });
@@ -182,8 +188,12 @@ impl<V: Object, T, K: Fn(V) -> Option<T>, O: FnMut(Change<T>)> Feed<'_, V, T, K,
         Ok(())
     }
 
+    fn was_served_lately(&self) -> bool {
+        let is_recent = |at| clock::mono().since(at) < ABSENT_KIND_RETRY;
+        self.watch.is_some() || self.served_at.is_some_and(is_recent)
+    }
+
     fn list_nothing(&mut self, began: Instant) {
-        self.watch = None;
         self.outage.end();
         let items = Vec::new();
         (self.on)(Change::Listed { began, items });
@@ -221,6 +231,7 @@ impl<V: Object, T, K: Fn(V) -> Option<T>, O: FnMut(Change<T>)> Feed<'_, V, T, K,
 
     fn lose_watch(&mut self) {
         self.watch = None;
+        self.served_at = Some(clock::mono());
         self.outage.resume();
         (self.on)(Change::Lost);
     }

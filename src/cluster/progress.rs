@@ -23,6 +23,9 @@ pub struct Progress {
     pub counted_until: Option<Second>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lapse: Option<Lapse>,
+    /// When its webhook was last called for a GPU.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub called_at: Option<Second>,
 }
 
 /// Why pods are not being counted.
@@ -50,7 +53,7 @@ impl Progress {
             Some(note) if note.renewed == renewed => note.progress,
             _ => Self {
                 counted_until: renewed,
-                lapse: None,
+                ..Self::default()
             },
         }
     }

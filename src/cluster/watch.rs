@@ -23,6 +23,8 @@ pub(super) struct Watch {
     request: Request,
     version: String,
     call: Option<Call>,
+    /// When the server last answered, sent an event or ended a call.
+    heard_at: Instant,
 }
 
 struct Call {
@@ -41,6 +43,7 @@ impl Watch {
             request: Request::new(path),
             version,
             call: None,
+            heard_at: clock::mono(),
         }
     }
 
@@ -61,7 +64,9 @@ impl Watch {
             self.request.watch(&params, &self.version)
         };
         let opened = clock::mono();
-        let body = Body::open(client, get, Splitter::sequence(), STALL).await?;
+        let open = Body::open(client, get, Splitter::sequence(), STALL);
+        let body = unless_stalled(self.heard_at, open).await?;
+        self.heard_at = clock::mono();
         self.call = Some(Call { body, opened });
         Ok(())
     }
@@ -80,7 +85,8 @@ impl Watch {
     ) -> Result<(), CallError> {
         let mut changed = HashMap::new();
         while ordinal(&self.version)? < ordinal(newest)? {
-            match self.next::<V>(client).await? {
+            // After a restore, `newest` may lie in the future.
+            match unless_stalled(clock::mono(), self.next::<V>(client)).await? {
                 Watched::Applied(object) if object.is_worth_listing() => {
                     changed.insert(object.key().to_owned(), keep(object));
                 }
@@ -105,7 +111,9 @@ impl Watch {
                 self.open::<V>(client).await?;
                 continue;
             };
-            let Some(text) = body.next().await? else {
+            let text = unless_stalled(self.heard_at, body.next()).await?;
+            self.heard_at = clock::mono();
+            let Some(text) = text else {
                 // A watch that ends early means a server that is stopping, and perhaps being restored.
                 if clock::mono().since(*opened) < Duration::from_secs(u64::from(WATCH_SECONDS) - 1)
                 {
@@ -127,6 +135,18 @@ impl Watch {
                 WatchEvent::Error(status) => return Err(CallError::Refused(status)),
             }
         }
+    }
+}
+
+/// The time counts from `heard_at`, so it runs on however often the caller stops waiting.
+async fn unless_stalled<T>(
+    heard_at: Instant,
+    answer: impl Future<Output = Result<T, CallError>>,
+) -> Result<T, CallError> {
+    tokio::select! {
+        biased;
+        answer = answer => answer,
+        () = clock::sleep_until(Some(heard_at + STALL)) => Err(CallError::TimedOut(STALL)),
     }
 }
 

@@ -210,7 +210,11 @@ async fn start(options: &Options) -> Result<Running, StartError> {
     .start()
     .await;
     let listener = Listener::bind(options.webhook_listen, "the webhook", webhook::CONNECTIONS)?;
-    let steering = Steering::new(leadership.clone(), health.lease.subscribe());
+    let steering = Steering::new(
+        leadership.clone(),
+        health.lease.subscribe(),
+        health.called_at.clone(),
+    );
 
     let [resign, drain, stop] = [(); 3].map(|()| CancellationToken::new());
 

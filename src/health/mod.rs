@@ -18,7 +18,7 @@ use tokio::sync::watch;
 use crate::clock;
 use crate::cluster::{Leadership, LeaseNews, Outages, Progress};
 use crate::ledger::{Changes, Exchange, Ledgers};
-use crate::protocol::QuotaName;
+use crate::protocol::{QuotaName, Second};
 use crate::sync::{self, lock};
 use crate::view::{self, Finding};
 
@@ -33,6 +33,7 @@ pub struct Health {
     pub outages: Outages,
     pub lease: watch::Sender<LeaseNews>,
     pub progress: watch::Sender<Progress>,
+    pub called_at: watch::Sender<Option<Second>>,
     changes: Arc<Changes>,
     state: Mutex<State>,
 }
@@ -52,6 +53,7 @@ impl Health {
             outages: Outages::default(),
             lease: watch::Sender::default(),
             progress: watch::Sender::default(),
+            called_at: watch::Sender::default(),
             changes,
             state: Mutex::default(),
         })
@@ -168,6 +170,7 @@ impl Health {
         Progress {
             counted_until: pace.counted_until,
             lapse,
+            called_at: *self.called_at.borrow(),
         }
     }
 

@@ -95,11 +95,10 @@ pub(super) async fn run(
         Ok(_) => output::print(&format!(
             "{name} is forgotten. Its bill stays in `kubectl gpupact report {name}`.\n"
         )),
-        Err(refused @ Failure::Refused(_)) => {
+        Err(failure) => {
             quota.annotate(None).await?;
-            Err(refused)
+            Err(failure)
         }
-        Err(failure) => Err(failure),
     }
 }
 
@@ -124,7 +123,7 @@ impl Quota {
             tokio::time::sleep(POLL_INTERVAL).await;
         }
         Err(Failure::CouldNotTell(format!(
-            "{} is still here after {}s. The request stands. See that the controller runs, is not \
+            "{} is still here after {}s. See that the controller runs, is not \
              release 0.1.0 and has this release's ClusterRole: its log says what it lacks",
             self.name,
             TIMEOUT.as_secs()

@@ -238,7 +238,7 @@ pub(super) mod examples {
             alive_at: Some(NOW - 1),
             progress: super::Progress {
                 counted_until: Some(NOW - 1),
-                lapse: None,
+                ..Default::default()
             },
             unread_lease: None,
             now: NOW,

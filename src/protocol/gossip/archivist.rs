@@ -18,7 +18,7 @@ pub(super) const LINE_WEIGHT: usize = 60;
 pub(super) struct Archivist {
     /// What this site has stored. Nothing else is acted on, or passed on.
     stored: Archive,
-    /// What it has heard or decided since.
+    /// What it has heard since.
     unstored: Archive,
     /// Of each part of `stored`: the sum of its lines' digests.
     digests: Vec<Digest>,
@@ -47,9 +47,13 @@ impl Relay {
         &self.archivist.unstored
     }
 
-    /// This site has decided to forget a quota. Nothing is void until that is stored.
-    pub fn propose(&mut self, quota: &QuotaName, tombstone: Tombstone) {
-        self.note_lines(&[ArchiveLine::of_tombstone(quota, tombstone)]);
+    /// What this site must store to forget a quota: the tombstone, and the bills that it makes void.
+    /// They are not kept here, as the decision may no longer hold when the site can next store.
+    pub fn lines_to_forget(&self, quota: &QuotaName, tombstone: Tombstone) -> Vec<ArchiveLine> {
+        let void = tombstone.sift(&self.everything(quota)).void;
+        let mut lines = vec![ArchiveLine::of_tombstone(quota, tombstone)];
+        lines.extend(ArchiveLine::of_bills(quota, &void));
+        lines
     }
 
     /// The site has stored this. What it makes void is dropped, and what is new is passed on.

@@ -7,7 +7,7 @@ use super::archivist::{Archivist, Feed};
 use super::known::{Item, Known, Quotas};
 use super::lanes::{Lane, Lanes, after};
 use super::message::NOTE_WEIGHT;
-use super::push::has_waiting_site;
+use super::push::waiting_and_asked;
 use super::trickle::Sweep;
 use super::window::Window;
 use crate::protocol::{
@@ -130,12 +130,12 @@ impl Link {
         now: Instant,
     ) {
         self.put_off_summary(now);
-        let is_waited_on = has_waiting_site(&known.table);
+        let awaited = waiting_and_asked(&known.table);
         for item in known.missing_from(theirs) {
-            let lane = if is_waited_on || *item == Item::Charter {
-                Lane::Share
-            } else {
-                Lane::Repair
+            let lane = match item {
+                Item::Charter => Lane::Share,
+                Item::Row(key) if awaited.contains(key) => Lane::Share,
+                _ => Lane::Repair,
             };
             self.lanes.add(lane, quota, item.clone());
         }

@@ -1,8 +1,10 @@
 //! How pressing a change is, and for whom.
 
+use std::collections::BTreeSet;
+
 use super::known::Item;
 use super::lanes::Lane;
-use crate::protocol::{Change, Member, Row, Sum, Table, Urgency};
+use crate::protocol::{Change, Member, Row, RowKey, Sum, Table, Urgency};
 
 /// A change, on its way to the links.
 pub(super) struct Push {
@@ -58,8 +60,18 @@ impl Push {
 
 /// While a site waits for share, any account of the quota may be the one that it waits on: a donor's
 /// gift, share that was freed, or share that is no longer there to ask for.
-pub(super) fn has_waiting_site(table: &Table) -> bool {
+fn has_waiting_site(table: &Table) -> bool {
     table.current().any(|row| is_waiting(row))
+}
+
+/// The rows that wait for share, and the donors that they ask.
+pub(super) fn waiting_and_asked(table: &Table) -> BTreeSet<&RowKey> {
+    let mut keys = BTreeSet::new();
+    for row in table.current().filter(|row| is_waiting(row)) {
+        keys.insert(&row.key);
+        keys.extend(row.demand.want.iter().flat_map(|want| want.asks.keys()));
+    }
+    keys
 }
 
 /// No pod waits on the drift to resting shares, which after a cut may stir in every quota at once.

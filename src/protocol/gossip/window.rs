@@ -43,6 +43,8 @@ pub(super) struct Window {
     marks: VecDeque<Mark>,
     repeat_at: Instant,
     probe_at: Instant,
+    /// A probe is due, and needs an idle link. Only share is sent until it has left.
+    is_draining: bool,
     /// The least of arrival less departure, in milliseconds, since the last probe.
     quickest: Option<i128>,
 }
@@ -66,13 +68,17 @@ impl Window {
             marks: VecDeque::new(),
             repeat_at: Instant::default(),
             probe_at: Instant::default(),
+            is_draining: false,
             quickest: None,
         }
     }
 
     pub fn has_room(&self, for_share: bool) -> bool {
-        let headroom = if for_share { HEADROOM } else { 0 };
-        self.in_flight() < self.size + headroom
+        if for_share {
+            self.in_flight() < self.size + HEADROOM
+        } else {
+            self.in_flight() < self.size && !self.is_draining
+        }
     }
 
     /// The weight at which a message should end.
@@ -105,6 +111,7 @@ impl Window {
         let is_probe = !is_spaced && self.marks.is_empty();
         if is_probe {
             self.probe_at = now + PROBE_INTERVAL;
+            self.is_draining = false;
         }
         if is_spaced || is_probe {
             self.spend(FRAME_WEIGHT);
@@ -121,6 +128,7 @@ impl Window {
 
     pub fn take_receipt(&mut self, receipt: Receipt, now: Instant) {
         let was_full = !self.has_room(false);
+        self.is_draining = now >= self.probe_at;
         while let Some(mark) = self.marks.pop_front_if(|mark| mark.place <= receipt.mark) {
             self.delivered = mark.place;
             if mark.is_probe {

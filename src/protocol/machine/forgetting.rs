@@ -17,7 +17,7 @@ use crate::protocol::{Epoch, Instant, Ledger, News, Now, Row, Table, Tombstone};
 
 /// A ledger was deleted along with its quota if the quota is gone within this time.
 const DELETED_TOGETHER: Duration = Duration::from_secs(60);
-/// How long a reason that no one has stated must last. News that ends it may be on its way.
+/// How long a reason must last. News that ends it may be on its way, as after a restart.
 const PATIENCE: Duration = Duration::from_secs(5);
 /// A deleted ledger stays away for so long, and then comes back if no tombstone could be stored.
 const TIME_TO_FORGET: Duration = Duration::from_secs(15);
@@ -66,15 +66,17 @@ impl Forgetting {
 impl Machine {
     /// The tombstone that this site should store now, if any.
     pub fn tombstone_due(&self, now: Now) -> Option<Tombstone> {
-        let over_table = || Tombstone::over(&self.table);
-        match self.standing() {
-            Standing::Asked => Some(over_table().max(Tombstone::as_of(now))),
-            Standing::Deleted if self.has_lasted(Standing::Deleted, now) => {
-                Some(over_table().max(Tombstone::as_of(now)))
+        let standing = self.standing();
+        if !self.has_lasted(standing, now) {
+            return None;
+        }
+        match standing {
+            Standing::Asked | Standing::Deleted => {
+                Some(Tombstone::over(&self.table).max(Tombstone::as_of(now)))
             }
             // No further than it must: the name may have begun a new life that is not known here yet.
-            Standing::Strays if self.has_lasted(Standing::Strays, now) => Some(over_table()),
-            _ => None,
+            Standing::Strays => Some(Tombstone::over(&self.table)),
+            Standing::Kept | Standing::Blank => None,
         }
     }
 

@@ -108,7 +108,7 @@ impl Fleet {
         site.replica = ReplicaId(self.last_id);
         site.relay = Relay::new(member(at));
         site.machines.clear();
-        site.store();
+        site.store(&[]);
         let names: Vec<_> = site
             .quotas
             .keys()
@@ -353,9 +353,10 @@ impl Site {
 
     fn keep_archive(&mut self) {
         let mut blank = Vec::new();
+        let mut decided = Vec::new();
         for (name, machine) in &self.machines {
             if let Some(tombstone) = machine.tombstone_due(self.now) {
-                self.relay.propose(name, tombstone);
+                decided.extend(self.relay.lines_to_forget(name, tombstone));
             } else if machine.is_blank(self.now) {
                 blank.push(name.clone());
             }
@@ -363,8 +364,8 @@ impl Site {
         if !self.can_archive {
             return;
         }
-        if !self.relay.unstored().is_empty() {
-            self.store();
+        if !self.relay.unstored().is_empty() || !decided.is_empty() {
+            self.store(&decided);
         }
         for name in blank {
             self.delete_ledger(&name);
@@ -374,13 +375,13 @@ impl Site {
         }
     }
 
-    fn store(&mut self) {
+    fn store(&mut self, decided: &[ArchiveLine]) {
         let pages = Pages::read(self.pages.values().cloned().collect());
-        for page in pages.writes_for(self.relay.unstored().lines()) {
+        for page in pages.writes_for(self.relay.unstored().lines().chain(decided)) {
             self.pages.insert(page.metadata.name.clone().unwrap(), page);
         }
         let mut stored = pages.archive;
-        stored.extend(self.relay.unstored().lines());
+        stored.extend(self.relay.unstored().lines().chain(decided));
         for (name, machine) in &mut self.machines {
             if let Some(tombstone) = stored.tombstone(name) {
                 machine.handle(Event::Forgotten(tombstone), self.now);

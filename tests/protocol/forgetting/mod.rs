@@ -38,7 +38,7 @@ fn forgotten_behind_benchs_back() -> Fleet {
     }
     fleet.run(10);
     fleet.sites[DESK].ask_to_forget(&vision());
-    fleet.run(5);
+    fleet.run(10);
     assert!(fleet.sites[..BENCH].iter().all(is_empty));
     fleet
 }
@@ -95,7 +95,7 @@ fn after_3000_quotas_were_made_and_forgotten_only_their_bills_are_left() {
             bills.push(own_bill(&fleet.sites[user], name));
             fleet.sites[DESK].ask_to_forget(name);
         }
-        fleet.run(3);
+        fleet.run(8);
         assert!(fleet.sites.iter().all(is_empty));
     }
 
@@ -179,8 +179,39 @@ fn a_request_waits_while_a_site_in_contact_has_the_quota() {
     fleet.run(30);
     assert!(fleet.sites.iter().all(|site| site.pages.is_empty()));
     fleet.sites[BENCH].delete_quota(&vision());
-    fleet.run(5);
+    fleet.run(10);
     assert!(fleet.sites.iter().all(is_empty));
+}
+
+#[test]
+fn a_request_that_stands_does_not_fire_while_a_restarted_site_has_no_contact_yet() {
+    let mut fleet = fleet_with_a_pod();
+    fleet.sites[DESK].delete_quota(&vision());
+    fleet.run(2);
+    fleet.restart(DESK);
+    fleet.sites[DESK].ask_to_forget(&vision());
+    fleet.run(3);
+    fleet.heal();
+    fleet.run(30);
+    assert!(fleet.sites.iter().all(|site| site.pages.is_empty()));
+}
+
+#[test]
+fn a_tombstone_that_could_not_be_stored_is_not_kept_for_a_later_life_of_the_quota() {
+    let mut fleet = fleet_with_a_pod();
+    for site in &mut fleet.sites {
+        site.can_archive = false;
+        site.delete_quota(&vision());
+    }
+    fleet.sites[DESK].delete_ledger(&vision());
+    fleet.run(60);
+    assert!(fleet.sites[DESK].relay.unstored().is_empty());
+    for site in &mut fleet.sites {
+        site.apply_quota(&vision(), 3);
+        site.can_archive = true;
+    }
+    fleet.run(30);
+    assert!(fleet.sites.iter().all(|site| site.pages.is_empty()));
 }
 
 #[test]
@@ -301,6 +332,8 @@ fn the_cap_holds_while_one_name_is_forgotten_and_made_again_at_random() {
         }
 
         fleet.heal();
+        // Until every pod has its verdict.
+        fleet.run(5);
         for site in &mut fleet.sites {
             site.end_pods(&name);
             site.apply_quota(&name, LIMIT);

@@ -40,6 +40,7 @@ pub struct Oracle {
     rows: BTreeMap<RowKey, Row>,
     /// Every roster that was ever stored, merged.
     enrolments: BTreeMap<Member, Enrolment>,
+    settled: Marks,
     /// Rows whose cluster has gone on to another.
     replaced: BTreeSet<RowKey>,
     rolled_back: BTreeSet<RowKey>,

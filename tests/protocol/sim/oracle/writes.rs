@@ -155,12 +155,21 @@ impl Judge<'_> {
             roster.mixed() || !before.is_some_and(Roster::mixed),
             "a roster forgot that it was mixed"
         );
+        for key in before.into_iter().flat_map(Roster::enrolled) {
+            let is_new_mark = roster.settled().include(&key) && !self.oracle.settled.include(&key);
+            assert!(
+                !is_new_mark || self.oracle.is_retired(&key),
+                "{key} was settled, though it was enrolled and never retired"
+            );
+        }
+        self.oracle.settled.merge(roster.settled());
         for (member, entry) in roster.entries() {
             if self.oracle.enrolments.get(member) >= Some(entry) {
                 continue;
             }
             self.oracle.enrolments.insert(member.clone(), *entry);
-            if entry.closed {
+            // A row may enrol itself before it hears that it is settled. That excuses nothing.
+            if entry.closed && roster.settled().get(&member.site) < Some(entry.epoch) {
                 let listing = self.oracle.records[at]
                     .specs
                     .version(spec_version)
@@ -180,12 +189,6 @@ impl Judge<'_> {
                 self.excuse_retirement(member);
             }
         }
-        for key in before.into_iter().flat_map(Roster::enrolled) {
-            assert!(
-                !roster.settled().include(&key) || self.oracle.is_retired(&key),
-                "{key} was settled, though it was enrolled and never retired"
-            );
-        }
     }
 
     /// The cluster's ledger is about to be deleted, or replaced by an earlier one.
@@ -198,9 +201,11 @@ impl Judge<'_> {
     /// The cluster's ledger no longer answers for any pod that has been asked for so far.
     pub(super) fn disown_pods(&mut self, at: usize) {
         let asked_for = self.creates.iter().filter(|create| create.cluster == at);
-        self.oracle.records[at]
-            .unbacked
-            .extend(asked_for.map(|create| create.workload.pod.uid.clone()));
+        let unbacked = &mut self.oracle.records[at].unbacked;
+        unbacked.extend(asked_for.map(|create| create.workload.pod.uid.clone()));
+        // A twin has pods that were asked for at its original.
+        let pods = self.clusters[at].pods.values();
+        unbacked.extend(pods.map(|workload| workload.pod.uid.clone()));
     }
 }
 
