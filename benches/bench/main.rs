@@ -13,7 +13,7 @@ mod traffic;
 
 use std::fmt::Display;
 
-const SECTIONS: [&str; 11] = [
+const SECTIONS: [&str; 12] = [
     "admission",
     "replicas",
     "floor",

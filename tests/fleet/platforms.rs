@@ -18,7 +18,12 @@ async fn a_tenants_burst_of_pods_within_the_limit_is_admitted_whole() {
     site.wait_for_row(QUOTA, json!({"share": "400"})).await;
     let tenant = site.tenant(QUOTA).await;
     let pod = gpu_pod("burst-", 1);
-    let outcomes = join_all((0..400).map(|_| tenant.create_pod(QUOTA, &pod))).await;
+    // The API server queues 300 calls of one tenant. It tells any further to come again, as clients do.
+    let create = async || match tenant.create_pod(QUOTA, &pod).await {
+        Err(throttled) if throttled.code == 429 => Err(throttled),
+        outcome => Ok(outcome),
+    };
+    let outcomes = join_all((0..400).map(|_| harness::wait_for("a seat", create))).await;
     let refusals: Vec<Refusal> = outcomes.into_iter().filter_map(Result::err).collect();
     assert!(
         refusals.is_empty(),

@@ -141,11 +141,12 @@ impl Judge<'_> {
         spec_version: u64,
     ) {
         for (member, entry) in before.into_iter().flat_map(Roster::entries) {
-            let is_settled = roster.settled().get(&member.site) > Some(entry.epoch)
-                && self.oracle.is_retired(&RowKey {
-                    member: member.clone(),
-                    epoch: entry.epoch,
-                });
+            let key = RowKey {
+                member: member.clone(),
+                epoch: entry.epoch,
+            };
+            let is_settled = roster.settled().include(&key)
+                && (self.oracle.is_retired(&key) || self.oracle.settled.include(&key));
             assert!(
                 is_settled || roster.entries().get(member) >= Some(entry),
                 "a roster forgot {member}"
