@@ -257,7 +257,7 @@ impl Reservation {
             ticket: held.ticket.0,
             renewed: held.renewed,
             behind: held
-                .behind
+                .shares_with
                 .as_ref()
                 .map(|(uid, gpus)| (uid.to_string(), gpus.milli())),
         }
@@ -269,7 +269,7 @@ impl Reservation {
             gpus: record::amount(self.gpus)?,
             ticket: p::Ticket(self.ticket),
             renewed: self.renewed,
-            behind: self
+            shares_with: self
                 .behind
                 .map(|(uid, gpus)| (uid.as_str().into(), p::Gpus::from_milli(gpus))),
         })

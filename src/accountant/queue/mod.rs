@@ -14,7 +14,7 @@ use release::release;
 use super::Accountant;
 use super::index::Index;
 use crate::clock;
-use crate::protocol::queue::{Queue, Round};
+use crate::protocol::queue::{Orders, Queue};
 use crate::protocol::{Event, Instant};
 use crate::sync::lock;
 
@@ -49,7 +49,7 @@ pub(super) async fn run(accountant: &Accountant, index: &Mutex<Index>) -> Infall
 }
 
 /// Holds a round and sends its lines. There is none while the picture is partial.
-fn hold_round(accountant: &Accountant, index: &Mutex<Index>, queue: &mut Queue) -> Option<Round> {
+fn hold_round(accountant: &Accountant, index: &Mutex<Index>, queue: &mut Queue) -> Option<Orders> {
     let namespaces = lock(index).queued_namespaces()?;
     let ledgers = accountant.ledgers.all();
     let turns = ledgers

@@ -10,7 +10,7 @@ use crate::accountant::Accountant;
 use crate::clock;
 use crate::cluster::{CALL_TIMEOUT, CallError, patch_pod};
 use crate::ledger::{Refused, Reserved};
-use crate::protocol::queue::{Candidate, Outcome, Released, Waiting};
+use crate::protocol::queue::{Candidate, Released, Removal, Waiting};
 use crate::workload::{ObjectName, gate_removal};
 
 /// Longer than the API server waits for the webhook.
@@ -30,7 +30,7 @@ pub(super) async fn release(accountant: &Accountant, party: Waiting) -> Vec<Rele
             tokio::time::sleep(pause).await;
             let not_yet = |pod: Candidate| Released {
                 uid: pod.uid,
-                outcome: Outcome::NotYet,
+                removal: Removal::NotYet,
             };
             return party.pods.into_iter().map(not_yet).collect();
         }
@@ -38,7 +38,7 @@ pub(super) async fn release(accountant: &Accountant, party: Waiting) -> Vec<Rele
     let removals = futures::stream::iter(party.pods).map(|pod| remove_gate(accountant, pod));
     let pods: Vec<Released> = removals.buffered(CONCURRENT_PATCHES).collect().await;
     // Otherwise they are dropped, and only those that the webhook has renewed stay.
-    if pods.iter().all(|pod| pod.outcome == Outcome::Ungated) {
+    if pods.iter().all(|pod| pod.removal == Removal::Ungated) {
         for reserved in reservations {
             reserved.keep();
         }
@@ -71,7 +71,7 @@ async fn remove_gate(accountant: &Accountant, pod: Candidate) -> Released {
     let pauses = ExponentialBuilder::new()
         .with_min_delay(Duration::from_millis(100))
         .with_max_times(4);
-    let outcome = match attempt.retry(pauses).when(|error| !is_gone(error)).await {
+    let removal = match attempt.retry(pauses).when(|error| !is_gone(error)).await {
         Ok(()) => {
             let waited = clock::now()
                 .unix_millis
@@ -79,16 +79,16 @@ async fn remove_gate(accountant: &Accountant, pod: Candidate) -> Released {
             accountant
                 .metrics
                 .time_queueing(Duration::from_millis(waited.max(0).unsigned_abs()));
-            Outcome::Ungated
+            Removal::Ungated
         }
-        Err(error) if is_gone(&error) => Outcome::Gone,
+        Err(error) if is_gone(&error) => Removal::Gone,
         Err(error) => {
             tracing::warn!(pod = name, %error, "cannot remove a pod's gate");
-            Outcome::Failed(error.to_string())
+            Removal::Failed(error.to_string())
         }
     };
     Released {
         uid: pod.uid,
-        outcome,
+        removal,
     }
 }

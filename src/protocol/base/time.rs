@@ -1,4 +1,5 @@
-//! Time as an argument. Safety rests on the monotonic clock alone; the wall clock bills and ranks.
+//! Time as an argument. The wall clock bills and ranks. The cap rests on the monotonic clock, but
+//! for one thing: the API server gives the end of a deleted pod's grace by its wall clock.
 
 use std::fmt;
 use std::ops::Add;

@@ -12,7 +12,8 @@ pub struct Charter {
     pub limit: Gpus,
     /// All share that exists, as far as the holder knows.
     pub circulation: Gpus,
-    /// Whether a recount of this term stands behind `circulation`. Nothing is minted without one.
+    /// Whether `circulation` rests on a recount of this term that left no overdraft uncovered. Until
+    /// it does, only a recount mints.
     pub recounted: bool,
     /// Fields from a later release, opaque here and relayed as they came.
     pub unknown: Option<Arc<str>>,

@@ -311,10 +311,10 @@ impl Shift {
         // The losers of a race for a name wait behind the pod that has it.
         for reservation in ledger.reservations.values_mut() {
             reservation
-                .behind
+                .shares_with
                 .take_if(|(uid, _)| self.meter.held_by(uid).is_none());
             if let Some(winner) = appeared.get(&reservation.name) {
-                reservation.behind = Some(winner.clone());
+                reservation.shares_with = Some(winner.clone());
             }
         }
     }

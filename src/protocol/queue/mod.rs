@@ -9,4 +9,4 @@ mod parties;
 mod round;
 
 pub use parties::{Candidate, Charge, Enforcer, Gates, Group, Namespace, Waiting};
-pub use round::{Outcome, Queue, Released, Round, Why};
+pub use round::{Orders, Queue, Released, Removal, Why};

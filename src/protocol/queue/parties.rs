@@ -185,7 +185,7 @@ impl GroupPods {
         let mut waiting = self.waiting.into_iter();
         if gap > 0 {
             parties.push(Waiting {
-                rank: Rank::by_age(0),
+                rank: Rank::FIRST,
                 ..Waiting::new(waiting.by_ref().take(gap).collect(), quotas)
             });
         }

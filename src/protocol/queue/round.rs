@@ -33,7 +33,7 @@ pub struct Queue {
 
 /// What the accountant must do after a round.
 #[derive(Default)]
-pub struct Round {
+pub struct Orders {
     /// Send each to its quota's machine, before anything else.
     pub lines: Vec<(QuotaName, Arc<Line>)>,
     /// Reserve for each in all of its quotas, remove its gates, and call [`Queue::take_note`].
@@ -68,11 +68,12 @@ pub enum Why {
 #[derive(Clone, Debug)]
 pub struct Released {
     pub uid: PodUid,
-    pub outcome: Outcome,
+    pub removal: Removal,
 }
 
+/// How the removal of a gate went.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Outcome {
+pub enum Removal {
     Ungated,
     /// It was deleted meanwhile.
     Gone,
@@ -89,7 +90,7 @@ struct Setback {
 
 /// One quota, in one round.
 #[derive(Default)]
-struct Standing {
+struct QuotaLine {
     turn: Turn,
     line: Line,
     /// Pods in the line so far, those left out of it included.
@@ -114,20 +115,20 @@ impl Queue {
         namespaces: Vec<Namespace>,
         turns: BTreeMap<QuotaName, Turn>,
         now: Instant,
-    ) -> Round {
+    ) -> Orders {
         self.forget_shown_releases(&namespaces);
         let parties = parties::gather(namespaces, &self.released);
         self.forget_setbacks_of_absent_pods(&parties);
 
-        let mut quotas = BTreeMap::<QuotaName, Standing>::new();
+        let mut quotas = BTreeMap::<QuotaName, QuotaLine>::new();
         for (quota, turn) in turns {
             quotas.entry(quota).or_default().turn = turn;
         }
-        let mut round = Round::default();
+        let mut orders = Orders::default();
         for party in parties {
             for charge in &party.charges {
-                let standing = quotas.entry(charge.quota.clone()).or_default();
-                standing.add_to_backlog(&party, charge);
+                let quota_line = quotas.entry(charge.quota.clone()).or_default();
+                quota_line.add_to_backlog(&party, charge);
             }
             // One that is leaving keeps its place in the lines until its gates are gone.
             let why = self.line_up(&party, &mut quotas, now);
@@ -135,40 +136,40 @@ impl Queue {
                 continue;
             }
             if let Some(why) = why {
-                round.waiting.push((party, why));
+                orders.waiting.push((party, why));
             } else if self.releases < CONCURRENT_RELEASES {
                 self.releases += 1;
                 self.leaving
                     .extend(party.pods.iter().map(|pod| pod.uid.clone()));
-                round.leaving.push(party);
+                orders.leaving.push(party);
             }
         }
 
         // An empty line is sent too: until a machine has one, it keeps the last accountant's.
         let sent = std::mem::take(&mut self.lines);
-        for (quota, standing) in quotas {
-            let line = Arc::new(standing.line);
+        for (quota, quota_line) in quotas {
+            let line = Arc::new(quota_line.line);
             if sent.get(&quota) != Some(&line) {
-                round.lines.push((quota.clone(), line.clone()));
+                orders.lines.push((quota.clone(), line.clone()));
             }
             self.lines.insert(quota, line);
         }
         let ends = self.setbacks.values().map(|setback| setback.until);
-        round.wake_at = ends.filter(|until| *until > now).min();
-        round
+        orders.wake_at = ends.filter(|until| *until > now).min();
+        orders
     }
 
     /// Call once for each party that a round let go, with all of its pods. Then hold another round.
     pub fn take_note(&mut self, pods: Vec<Released>, now: Instant) {
         self.releases = self.releases.saturating_sub(1);
-        for Released { uid, outcome } in pods {
+        for Released { uid, removal } in pods {
             self.leaving.remove(&uid);
-            match outcome {
-                Outcome::Ungated | Outcome::Gone => {
+            match removal {
+                Removal::Ungated | Removal::Gone => {
                     self.released.insert(uid);
                 }
-                Outcome::NotYet => {}
-                Outcome::Failed(problem) => {
+                Removal::NotYet => {}
+                Removal::Failed(problem) => {
                     let earlier = self.setbacks.get(&uid).map_or(0, |last| last.failures);
                     let pause = self.reservation_ttl * (2 << earlier.min(SETBACK_DOUBLINGS));
                     let setback = Setback {
@@ -187,7 +188,7 @@ impl Queue {
     fn line_up(
         &self,
         party: &Waiting,
-        quotas: &mut BTreeMap<QuotaName, Standing>,
+        quotas: &mut BTreeMap<QuotaName, QuotaLine>,
         now: Instant,
     ) -> Option<Why> {
         if let Some(size) = party.incomplete_of {
@@ -211,13 +212,13 @@ impl Queue {
             }
         }
         for charge in &party.charges {
-            let standing = quotas.entry(charge.quota.clone()).or_default();
-            if standing.line.parties.len() < SHOWN {
-                standing.line.parties.push(party.party(charge));
+            let quota_line = quotas.entry(charge.quota.clone()).or_default();
+            if quota_line.line.parties.len() < SHOWN {
+                quota_line.line.parties.push(party.party(charge));
             }
-            let ahead = standing.ahead;
-            standing.ahead = ahead.saturating_add(party.pods.len() as u32);
-            if !standing.turn.ready.contains(party.id()) {
+            let ahead = quota_line.ahead;
+            quota_line.ahead = ahead.saturating_add(party.pods.len() as u32);
+            if !quota_line.turn.ready.contains(party.id()) {
                 return Some(Why::InLine {
                     quota: charge.quota.clone(),
                     gpus: charge.gpus,
@@ -247,7 +248,7 @@ impl Queue {
     }
 }
 
-impl Standing {
+impl QuotaLine {
     fn add_to_backlog(&mut self, party: &Waiting, charge: &Charge) {
         let backlog = &mut self.line.backlog;
         let created = party.pods[0].created.saturating_mul(1000);

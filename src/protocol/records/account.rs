@@ -13,8 +13,9 @@
 //!   by as much. Share in flight belongs to no one, so a move never adds to the sum.
 //! - [`Account::mint`] adds to the sum, at the home alone, and only up to the limit.
 //! - [`Account::burn`] takes from it, after the limit was lowered.
-//! - [`Account::count`] records what the pods really hold. It is the one way to hold more than the
-//!   share, by pods that never asked, and the excess is then an overdraft.
+//! - [`Account::count`] records what the pods really hold. Pods that never asked can hold more
+//!   than the share, and the excess is then an overdraft. So can those of a lost ledger, whose pods
+//!   and reservations a new epoch takes over without its share.
 //!
 //! None of it counts until the ledger is stored, and no one hears of it before then.
 

@@ -31,7 +31,7 @@ pub struct Reservation {
     /// An earlier call asked too and may have been allowed, so the latest cannot take it back.
     pub renewed: bool,
     /// A counted pod that has the same name. While it lives this one cannot, and shares its GPUs.
-    pub behind: Option<(PodUid, Gpus)>,
+    pub shares_with: Option<(PodUid, Gpus)>,
 }
 
 /// Which replica may count pods.
@@ -124,14 +124,14 @@ impl Ledger {
             let earlier = self.reservations.get(&pod.uid);
             // The API server can retry a create under another generated name, which frees the first.
             replaces_a_charge |= earlier.is_some_and(|held| {
-                held.name != pod.name || held.gpus > pod.gpus || held.behind.is_some()
+                held.name != pod.name || held.gpus > pod.gpus || held.shares_with.is_some()
             });
             let reservation = Reservation {
                 name: pod.name.clone(),
                 gpus: pod.gpus,
                 ticket,
                 renewed: earlier.is_some(),
-                behind: None,
+                shares_with: None,
             };
             self.reservations.insert(pod.uid.clone(), reservation);
             let charge = prepaid.0.entry(pod.name.clone()).or_default();
@@ -154,7 +154,7 @@ impl Ledger {
         let mut charges = Charges::default();
         for reservation in self.reservations.values() {
             let shared = reservation
-                .behind
+                .shares_with
                 .as_ref()
                 .map_or(Gpus::ZERO, |(_, gpus)| *gpus);
             let charge = charges.0.entry(reservation.name.clone()).or_default();

@@ -153,6 +153,9 @@ impl Idle {
 
 /// A site's idle share under its `min`, with what is about to be lent to fill that. An overdraft
 /// makes it negative, unless a want is already repaying it out of the common share.
+///
+/// A site has a `min` of 4 and a share of 3, of which its pods hold 1. It may lend nothing, so 2 are
+/// private. If it wants the 1 that it lacks and the pool can lend it, 3 are.
 fn private_share(site: &Standing<'_>, lendable: Gpus) -> Gpus {
     let balance = site.share - site.row.account.held() - site.lendable();
     let with_want = balance + site.urgent_need().min(lendable);

@@ -40,6 +40,7 @@ pub(in crate::protocol) fn give_spare(
         given: Gpus::ZERO,
     };
     let mut for_pods: Vec<&Standing<'_>> = wanting(pool, Urgency::Pods).collect();
+    // Such a want is for bids of the same row, the first of which is its best.
     for_pods.sort_by_key(|site| site.row.demand.bids.first().map(|bid| bid.rank));
     for site in for_pods {
         donor.give(

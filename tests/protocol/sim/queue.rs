@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use gpupact::protocol::queue::{
-    self, Candidate, Enforcer, Gates, Group, Outcome, Queue, Released, Waiting,
+    self, Candidate, Enforcer, Gates, Group, Queue, Released, Removal, Waiting,
 };
 use gpupact::protocol::*;
 
@@ -259,7 +259,7 @@ impl World {
         for pod in release.party.pods.drain(..) {
             release.outcomes.push(Released {
                 uid: pod.uid,
-                outcome: Outcome::NotYet,
+                removal: Removal::NotYet,
             });
         }
         // It stays through the pause with nothing left to do, so that it ends with the shift.
@@ -291,15 +291,15 @@ impl World {
 
     fn answer_removal(&mut self, id: usize, ticket: Ticket, uid: PodUid, retries: u32) {
         let cluster = &self.clusters[self.replicas[id].cluster];
-        let outcome = if cluster.is_gated(&uid) {
-            Outcome::Failed("the webhook did not allow it".to_owned())
+        let removal = if cluster.is_gated(&uid) {
+            Removal::Failed("the webhook did not allow it".to_owned())
         } else if cluster.pods.contains_key(uid.as_str()) {
-            Outcome::Ungated
+            Removal::Ungated
         } else {
-            Outcome::Gone
+            Removal::Gone
         };
         let back = self.api_delay();
-        if matches!(outcome, Outcome::Failed(_)) && retries < REMOVAL_RETRIES {
+        if matches!(removal, Removal::Failed(_)) && retries < REMOVAL_RETRIES {
             return self.later(id, back + ((100 * MS) << retries), move |world| {
                 if world.release(id, ticket).is_some() {
                     world.try_removal(id, ticket, uid, retries + 1);
@@ -308,7 +308,7 @@ impl World {
         }
         self.later(id, back, move |world| {
             if let Some(release) = world.release(id, ticket) {
-                release.outcomes.push(Released { uid, outcome });
+                release.outcomes.push(Released { uid, removal });
                 if release.outcomes.len() == release.party.pods.len() {
                     world.end_release(id, ticket);
                 }
@@ -333,7 +333,7 @@ impl World {
         if release
             .outcomes
             .iter()
-            .any(|it| it.outcome != Outcome::Ungated)
+            .any(|it| it.removal != Removal::Ungated)
         {
             self.withdraw_release(id, ticket, &release);
         }
