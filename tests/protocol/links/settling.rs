@@ -104,7 +104,11 @@ fn after_many_lost_ledgers_the_fleet_is_as_small_as_before_and_the_bill_is_whole
             .iter_mut()
             .for_each(|entry| entry.settled = false);
         let recalled = usage::recall(&quota(0), &status);
-        assert_eq!(recalled.sums, [sum.clone()], "a restart would lose the sum");
+        assert_eq!(
+            recalled.sums,
+            std::slice::from_ref(sum),
+            "a restart would lose the sum"
+        );
         shares += snapshot.counted_row().unwrap().account.share();
     }
     assert_eq!(shares, Gpus::whole(9000));
