@@ -84,11 +84,15 @@ impl Fault {
             Partition | BadWire | Crash | Freeze | Election | BrokenWatch | Limit | Policy
             | Home | LostView => &[],
             Budget | BarredLease | Unwritable | Skew => &[],
-            Twin => &[Exception::Twinned, Exception::BlindRecount],
+            // A cluster that is copied before the quota has reached it runs pods without it.
+            Twin => &[
+                Exception::Twinned,
+                Exception::BlindRecount,
+                Exception::Unadmitted,
+            ],
             LostLedger | RestoredCopy | LostSite => &[Exception::BlindRecount],
             Rollback => &[Exception::RolledBack, Exception::BlindRecount],
             // Of two rebuilds of one site, the first may be pinned last, which dismisses the second.
-            // A cluster that is copied before the quota has reached it runs pods without it.
             Rebuild | Namesake => &[
                 Exception::RetiredAlive,
                 Exception::BlindRecount,

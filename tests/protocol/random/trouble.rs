@@ -32,7 +32,7 @@ pub fn check_that_it_stays_where_it_is(world: &mut World, limits: &[Gpus]) {
 
     let trouble = strike(world, broken);
     // At a healthy site, a running pod is a good reason to keep share for the large one.
-    if runs_at != broken || world.chance(0.5) {
+    if runs_at != broken || world.chance(0.5) || goes_unfelt(world, trouble, broken) {
         world.delete_pod(runs_at.at, &running);
     }
     let probe_at = world.pick(&healthy).unwrap();
@@ -66,6 +66,14 @@ pub fn check_that_it_stays_where_it_is(world: &mut World, limits: &[Gpus]) {
     if limits.len() > 1 && matches!(trouble, Trouble::Unwritable | Trouble::LostLedger) {
         check_other_quota(world, broken, is_lost);
     }
+}
+
+/// A site whose clock is behind its last checkpoint writes none. So it has nothing to write while its
+/// pod runs, and does all that a healthy site would until that ends.
+fn goes_unfelt(world: &World, trouble: Trouble, spot: Spot) -> bool {
+    let billed_to = world.row(spot).statement.as_of;
+    let mut replicas = world.running_at(spot.at).into_iter();
+    trouble == Trouble::Unwritable && replicas.any(|id| world.clock(id).second() < billed_to)
 }
 
 fn strike(world: &mut World, spot: Spot) -> Trouble {

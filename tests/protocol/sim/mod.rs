@@ -94,9 +94,9 @@ type Task = Box<dyn FnOnce(&mut World)>;
 /// Adds a line to the trace, formatting it only if one is kept.
 macro_rules! note {
     ($world:expr, $($words:tt)*) => {
-        if let Some(mut trace) = $world.trace.take() {
-            trace.push(format!("{:>9.3}  {}", $world.now as f64 / 1e6, format_args!($($words)*)));
-            $world.trace = Some(trace);
+        if $world.trace.is_some() {
+            let line = format!("{:>9.3}  {}", $world.now as f64 / 1e6, format_args!($($words)*));
+            $world.trace.get_or_insert_default().push(line);
         }
     };
 }

@@ -153,7 +153,7 @@ impl World {
         format!("{} q{quota}", self.label(id))
     }
 
-    pub(super) fn clock(&self, id: usize) -> Now {
+    pub fn clock(&self, id: usize) -> Now {
         let replica = &self.replicas[id];
         let mono = Duration::from_micros(self.now - replica.started + 60 * SECOND);
         Now {
