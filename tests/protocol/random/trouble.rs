@@ -71,9 +71,8 @@ pub fn check_that_it_stays_where_it_is(world: &mut World, limits: &[Gpus]) {
 /// A site whose clock is behind its last checkpoint writes none. So it has nothing to write while its
 /// pod runs, and does all that a healthy site would until that ends.
 fn goes_unfelt(world: &World, trouble: Trouble, spot: Spot) -> bool {
-    let billed_to = world.row(spot).statement.as_of;
-    let mut replicas = world.running_at(spot.at).into_iter();
-    trouble == Trouble::Unwritable && replicas.any(|id| world.clock(id).second() < billed_to)
+    let is_behind = |id| world.clock(id).second() < world.row(spot).statement.as_of;
+    trouble == Trouble::Unwritable && world.running_at(spot.at).into_iter().any(is_behind)
 }
 
 fn strike(world: &mut World, spot: Spot) -> Trouble {
