@@ -154,7 +154,10 @@ impl Machine {
                 self.accounting.looked_up(&uid, ticket, exists, now);
             }
 
-            Event::AskedToForget(is_asked) => self.forgetting.is_asked = is_asked,
+            Event::AskedToForget(is_asked) => {
+                self.is_stirred |= is_asked != self.forgetting.is_asked;
+                self.forgetting.is_asked = is_asked;
+            }
             Event::LedgerDeleted(epoch) => self.forgetting.note_deletion(epoch, now.mono),
             Event::Forgotten(tombstone) => self.forget(tombstone, now),
 
