@@ -70,6 +70,13 @@ impl Judge<'_> {
                 + void_gifts.sum()
         };
 
+        // A holder whose spec has named another home since goes by the limit in its charter.
+        let unminted = restored.held_charter().map_or(Gpus::ZERO, |charter| {
+            charter
+                .limit
+                .above(charter.circulation.max(self.oracle.bound))
+        });
+
         // This amount takes in what an earlier rollback of the row made it forget.
         let forgetful = Some(Cause::Forgetful {
             at,
@@ -89,7 +96,7 @@ impl Judge<'_> {
         } else {
             forgetful
         };
-        self.grant(Exception::RolledBack, pods + share, cause);
+        self.grant(Exception::RolledBack, pods + share + unminted, cause);
         if is_stray || restored.charter.as_ref().map(term) < self.oracle.last_term {
             self.note_second_home(Exception::RolledBack, at, restored);
         }
