@@ -99,7 +99,7 @@ metadata:
     app.kubernetes.io/name: gpupact
 rules:
   - apiGroups: [gpupact.internal]
-    resources: [gpuquotas, gpusites, gpuusages, gpuledgers, gpuarchives]
+    resources: [gpuquotas, gpusites, gpuusages, gpuledgers, gpuarchives, gpumanifests]
     verbs: [get, list, watch]
   # Tells whether the figures are current.
   - apiGroups: [coordination.k8s.io]
@@ -579,7 +579,8 @@ spec:
   validations:
     - expression: >-
         oldObject == null || oldObject.?status.?site.orValue(object.spec.home) == object.spec.home ||
-        quantity(string(object.spec.limit)).compareTo(quantity(string(oldObject.spec.limit))) == 0
+        [string(oldObject.spec.limit), string(oldObject.?status.?effectiveLimit.orValue(oldObject.spec.limit))].exists(limit,
+        quantity(string(object.spec.limit)).compareTo(quantity(limit)) == 0)
       messageExpression: >-
         'spec.limit: only the copy at the home, ' + object.spec.home + ', counts. Change it there too'
     - expression: >-

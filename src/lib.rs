@@ -18,6 +18,7 @@ pub mod webhook;
 pub mod workload;
 
 mod accountant;
+mod agreement;
 mod archive;
 mod catalog;
 mod clock;
@@ -30,4 +31,6 @@ mod net;
 mod pki;
 mod reconciler;
 mod registration;
+mod seal;
+mod source;
 mod sync;

@@ -262,6 +262,7 @@ impl Traffic {
             Message::Pulse(_) => "heartbeats",
             Message::Summary(_) | Message::Inventory(..) => "digests",
             Message::ArchiveDigests(_) | Message::ArchiveLines(_) => "the archive",
+            Message::Board(_) => "the board",
             Message::Update(..) => "whole rows",
             Message::Bills(_) => "bills",
             _ => "marks and receipts",

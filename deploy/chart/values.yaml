@@ -1,6 +1,10 @@
 # This site's name. Required.
 site: ""
 
+# The site whose GpuSites and GpuQuotas are the fleet's: the same name at every site. It needs peers.enabled.
+# If empty, each site has its own copies.
+source: ""
+
 image:
   # Build it with `make image`, and push it to your own registry.
   repository: localhost/gpupact
@@ -19,13 +23,17 @@ peers:
     port: 7946
     nodePort: null
     annotations: {}
+  # `kubectl gpupact site invite` writes these two. The addresses, by site, to dial besides those in the source's GpuSites:
+  seeds: {}
+  # And `ca`, `crt` and `key` in PEM, from which an install makes that Secret.
+  certificate: {}
 
-# GpuSite specs by name, the same at every site. They are applied before the quotas.
+# GpuSite specs by name: at the source or, with none, the same at every site. They are applied before the quotas.
 sites: {}
 #  shelf: {addresses: [shelf.example.com:7946]}
 #  desk: {}
 
-# GpuQuota specs by name, the same at every site.
+# GpuQuota specs by name, likewise.
 quotas: {}
 #  vision:
 #    limit: 6

@@ -206,3 +206,34 @@ tests:
             exp_annotations:
               summary: "desk has a device that looks like a GPU, and that vision does not count."
               runbook: docs/runbook.md#a-device-is-not-counted
+  - interval: 1m
+    input_series:
+      - {series: 'gpupact_site_quota_condition{site="shelf", quota="vision", condition="Agreed"}', values: 0x20}
+      - {series: 'gpupact_site_quota_condition{site="shelf", quota="speech", condition="Agreed"}', values: 0x5 1x15}
+      - {series: 'gpupact_site_has_all_quotas{site="shelf"}', values: 1x20}
+      - {series: 'gpupact_site_has_all_quotas{site="lab"}', values: 0x20}
+      - {series: 'gpupact_site_source_working{site="shelf", source="shelf"}', values: 1x20}
+      - {series: 'gpupact_site_source_working{site="lab", source="shelf"}', values: 0x20}
+    alert_rule_test:
+      - {eval_time: 14m, alertname: GpupactQuotaNotAgreed, exp_alerts: []}
+      - eval_time: 16m
+        alertname: GpupactQuotaNotAgreed
+        exp_alerts:
+          - exp_labels: {severity: warning, site: shelf, quota: vision, condition: Agreed}
+            exp_annotations:
+              summary: "Another site lacks vision, or has another copy than shelf. Its condition Agreed names the site and the field."
+              runbook: docs/runbook.md#the-sites-disagree
+      - eval_time: 16m
+        alertname: GpupactQuotaMissing
+        exp_alerts:
+          - exp_labels: {severity: critical, site: lab}
+            exp_annotations:
+              summary: "lab lacks a quota that other sites have, so its pods there are neither limited nor billed."
+              runbook: docs/runbook.md#the-sites-disagree
+      - eval_time: 11m
+        alertname: GpupactSourceHeldUp
+        exp_alerts:
+          - exp_labels: {severity: warning, site: lab, source: shelf}
+            exp_annotations:
+              summary: "The changes of shelf are held up at lab."
+              runbook: docs/runbook.md#the-sites-disagree

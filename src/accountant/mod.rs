@@ -117,7 +117,10 @@ impl Shift<'_> {
                 () = sync::changed(&mut catalog) => {}
                 _ = seconds.tick() => {
                     self.update(|index| index.end_doubts(clock::now().second()));
-                    accountant.health.set_unreadable(lock(&self.index).unreadable());
+                    let mut index = lock(&self.index);
+                    accountant.health.set_unreadable(index.unreadable());
+                    let outside = index.outside_quotas(clock::now().second());
+                    accountant.health.outside_quotas.send_replace(outside);
                 }
             }
         }

@@ -16,3 +16,7 @@ pub fn carry_transition_times(conditions: &mut [Condition], before: &[Condition]
             .clone();
     }
 }
+
+pub fn find_condition<'a>(conditions: &'a [Condition], kind: &str) -> Option<&'a Condition> {
+    conditions.iter().find(|condition| condition.type_ == kind)
+}

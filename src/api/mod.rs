@@ -3,6 +3,7 @@
 mod archive;
 mod condition;
 mod ledger;
+mod manifest;
 mod quantity;
 mod quota;
 mod selector;
@@ -13,8 +14,9 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use kube::CustomResourceExt;
 
 pub use archive::{GpuArchive, GpuArchiveSpec};
-pub use condition::{Condition, carry_transition_times};
+pub use condition::{Condition, carry_transition_times, find_condition};
 pub use ledger::{FORGET, GpuLedger, GpuLedgerSpec};
+pub use manifest::{COPIED_FROM, GpuManifest, GpuManifestSpec, GpuManifestStatus, MANIFEST};
 pub use quantity::{InvalidQuantity, Quantity, parse_quantity};
 pub use quota::{
     Budget, Enforcement, GpuQuota, GpuQuotaSpec, GpuQuotaStatus, MAX_LIMIT, SitePolicy,
@@ -36,6 +38,6 @@ pub fn crds() -> [CustomResourceDefinition; 4] {
 }
 
 /// Those that came after release 0.1.0. `helm upgrade` installs none, so only their features need them.
-pub fn optional_crds() -> [CustomResourceDefinition; 1] {
-    [GpuArchive::crd()]
+pub fn optional_crds() -> [CustomResourceDefinition; 2] {
+    [GpuArchive::crd(), GpuManifest::crd()]
 }

@@ -18,7 +18,7 @@ pub const MAX_LIMIT: Gpus = Gpus::whole(1_000_000);
     kind = "GpuQuota",
     plural = "gpuquotas",
     status = "GpuQuotaStatus",
-    doc = "One team's limit on GPUs, over all sites together. Apply the same GpuQuota at every site.",
+    doc = "One team's limit on GPUs, over all sites together. Apply it at the fleet's source or, if there is none, the same at every site.",
     validation = Rule::new("size(self.metadata.name) <= 63").message("the name may have at most 63 characters"),
     printcolumn = r#"{"name": "Limit", "type": "string", "jsonPath": ".status.effectiveLimit", "description": "The limit, as the home last said"}"#,
     printcolumn = r#"{"name": "Home", "type": "string", "jsonPath": ".status.home"}"#,
@@ -26,6 +26,7 @@ pub const MAX_LIMIT: Gpus = Gpus::whole(1_000_000);
     printcolumn = r#"{"name": "Ready", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"Ready\")].status"}"#,
     printcolumn = r#"{"name": "Status", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"LimitInEffect\")].reason"}"#,
     printcolumn = r#"{"name": "Counted", "type": "string", "priority": 1, "jsonPath": ".status.conditions[?(@.type==\"Counted\")].status"}"#,
+    printcolumn = r#"{"name": "Agreed", "type": "string", "priority": 1, "jsonPath": ".status.conditions[?(@.type==\"Agreed\")].status"}"#,
     printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
 )]
 #[serde(rename_all = "camelCase")]
@@ -86,6 +87,25 @@ impl GpuQuotaSpec {
     pub fn site(&self, name: &str) -> Option<&SitePolicy> {
         self.sites.iter().find(|entry| entry.name == name)
     }
+
+    pub fn exempts(&self, site: &str) -> bool {
+        self.site(site).is_some_and(|entry| entry.exempt)
+    }
+}
+
+impl GpuQuota {
+    /// Whether it is stored under the CRD of release 0.1.0, which drops the fields that came later.
+    pub fn has_old_definition(&self) -> bool {
+        let is_pruned = self
+            .status
+            .as_ref()
+            .is_some_and(|it| it.observed_spec.is_none());
+        is_pruned && super::find_condition(self.conditions(), "Agreed").is_some()
+    }
+
+    pub fn conditions(&self) -> &[Condition] {
+        self.status.as_ref().map_or(&[], |it| &it.conditions)
+    }
 }
 
 impl Budget {
@@ -125,6 +145,9 @@ pub struct SitePolicy {
     /// If true, a pod counts until it is bound unless it rules them out. If absent, false.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scales_from_zero: Option<bool>,
+    /// The site is meant not to have this quota. A source gives it no copy, and its lack is no disagreement.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub exempt: bool,
 }
 
 /// The quota as this site sees it.
@@ -146,10 +169,13 @@ pub struct GpuQuotaStatus {
     /// The generation of the spec that this status is about.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
+    /// That spec, in JSON. It lets the event for the next change name the old values, even after a restart.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_spec: Option<String>,
     /// Ready: this site can hold share and admit pods. LimitInEffect: the share in circulation is
     /// this spec's limit. Enforced: the webhook is sent the pods that the quota counts. Counted: its
     /// pods at this site are being counted now. DevicesKnown: it has a rate for all that looks like a GPU
-    /// here. WithinBudget, if there is a budget: this month's is not spent.
+    /// here. Agreed: every site has the same quota. WithinBudget, if there is a budget: this month's is not spent.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,

@@ -18,7 +18,7 @@ const ADDRESS: &str = r"^([A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\]):[0-9]{1,5}$";
     version = "v1alpha1",
     kind = "GpuSite",
     status = "GpuSiteStatus",
-    doc = "One cluster of the fleet. Apply every GpuSite at every site, its own included, before any GpuQuota.",
+    doc = "One cluster of the fleet. Apply it at the fleet's source or, if there is none, at every site, its own included, before any GpuQuota.",
     validation = Rule::new("size(self.metadata.name) <= 63 && !self.metadata.name.matches('(^|[.])[0-9]+$')")
         .message("the name goes in a certificate: it may have at most 63 characters, and its last part may not be a number"),
     printcolumn = r#"{"name": "Connected", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"Connected\")].status"}"#,
@@ -26,6 +26,8 @@ const ADDRESS: &str = r"^([A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\]):[0-9]{1,5}$";
     printcolumn = r#"{"name": "Silent", "type": "date", "jsonPath": ".status.lastHeard", "description": "How long ago a silent site was last heard"}"#,
     printcolumn = r#"{"name": "Address", "type": "string", "jsonPath": ".spec.addresses[0]"}"#,
     printcolumn = r#"{"name": "Cluster", "type": "string", "priority": 1, "jsonPath": ".status.clusterIDs[0]"}"#,
+    printcolumn = r#"{"name": "Release", "type": "string", "priority": 1, "jsonPath": ".status.release"}"#,
+    printcolumn = r#"{"name": "Agreed", "type": "string", "priority": 1, "jsonPath": ".status.conditions[?(@.type==\"Agreed\")].status"}"#,
     printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
 )]
 #[serde(rename_all = "camelCase")]
@@ -45,13 +47,21 @@ pub struct GpuSiteSpec {
     #[schemars(regex(pattern = r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"))]
     pub cluster_id: Option<String>,
     /// Certificates that are refused, and whose live connections are closed: "sha256:" and the
-    /// certificate's fingerprint in hexadecimal, with or without colons.
+    /// fingerprint of the certificate or of its public key, in hexadecimal, with or without colons.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(
         length(max = 64),
         inner(regex(pattern = r"^sha256:([0-9A-Fa-f]{2}:?){32}$"))
     )]
     pub revoked_certificates: Vec<String>,
+    /// The site keeps no idle share of any quota, whatever min and restingShare say. Its pods still borrow.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub drain: bool,
+    /// A certificate of the site, in PEM, as `kubectl gpupact site invite` or `renew` writes it. If it is
+    /// for the same key as the one in its Secret and ends later, the site shows it in that one's place.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 8192))]
+    pub certificate: Option<String>,
 }
 
 /// The site as this cluster sees it.
@@ -65,11 +75,24 @@ pub struct GpuSiteStatus {
     /// fleet has nothing to write.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_heard: Option<Time>,
-    /// Connected: the site is in contact, directly or through others. Counted, only while it is false:
+    /// The release that it last said it runs. Release 0.1.0 does not say.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub release: Option<String>,
+    /// The certificate that it last said it shows, in PEM.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub certificate: Option<String>,
+    /// Connected: the site is in contact, directly or through others. Agreed, once it has been compared:
+    /// it has this site's quotas and sites or, for this site itself, no quota is missing here. Counted, only while it is false:
     /// the site says that it has not counted its pods since the condition's lastTransitionTime.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
+}
+
+impl GpuSite {
+    pub fn condition(&self, kind: &str) -> Option<&Condition> {
+        super::find_condition(&self.status.as_ref()?.conditions, kind)
+    }
 }
 
 /// Every field of the spec is optional, so the spec is too.

@@ -105,6 +105,9 @@ pub struct SiteUsage {
     /// The site is out of contact, so the row may be out of date.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub silent: bool,
+    /// Other sites have the GpuQuota and this one does not, so its pods are neither limited nor counted.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub without_quota: bool,
     /// GPUs of all pods that have started.
     pub started: String,
     /// GPUs of all pods that have ended.

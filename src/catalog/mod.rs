@@ -97,7 +97,29 @@ impl Catalog {
     /// Whether [`Self::config`] is sure to give what it gave `before`. This is quicker than to
     /// build both, and most changes of the catalog are only of a status.
     pub fn has_same_config(&self, before: &Self, name: &QuotaName) -> bool {
-        Arc::ptr_eq(&self.listings, &before.listings) && self.has_same_spec(before, name)
+        Arc::ptr_eq(&self.listings, &before.listings)
+            && self.is_drained() == before.is_drained()
+            && self.has_same_spec(before, name)
+    }
+
+    /// Changes with any quota's or site's spec, and not with a status.
+    pub fn spec_digest(&self) -> Digest {
+        let quotas = self.quotas.values().map(|quota| &quota.metadata);
+        let mut hash = Hasher::default();
+        for metadata in quotas.chain(self.sites.values().map(|site| &site.metadata)) {
+            hash.text(metadata.uid.as_deref().unwrap_or_default());
+            hash.signed(metadata.generation.unwrap_or_default());
+        }
+        // A restore of etcd can bring another spec under the same generation, but ends the watch.
+        hash.number(self.as_of.0.as_micros() as u64).finish()
+    }
+
+    pub fn own_site(&self) -> Option<&GpuSite> {
+        self.sites.get(&self.site).map(AsRef::as_ref)
+    }
+
+    fn is_drained(&self) -> bool {
+        self.own_site().is_some_and(|site| site.spec.drain)
     }
 
     pub fn has_same_spec(&self, before: &Self, name: &QuotaName) -> bool {
@@ -127,6 +149,9 @@ impl Catalog {
             resting: entry.resting_share.as_ref().map(gpus),
         });
         policy.min = policy.capped(policy.min);
+        if self.is_drained() {
+            policy = policy.drained();
+        }
         Quota {
             limit: gpus(&quota.spec.limit),
             home: quota.spec.home.as_str().into(),

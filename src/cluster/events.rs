@@ -4,13 +4,14 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
+use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::api::events::v1::Event;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::api::{ObjectMeta, PostParams};
 use kube::{Api, Client, Resource};
 use tokio::sync::mpsc;
 
-use super::call;
+use super::{CALL_TIMEOUT, call};
 use crate::clock;
 use crate::protocol::Instant;
 
@@ -22,6 +23,7 @@ const NOTE_BYTES: usize = 1000;
 /// An event's name is its object's and a suffix, and may have 253 characters in all.
 const NAME_BYTES: usize = 200;
 const INSTANCE_BYTES: usize = 128;
+const CHANGE: &str = "Change";
 
 #[derive(Clone)]
 pub struct Events {
@@ -47,7 +49,20 @@ impl Events {
         reason: &str,
         note: &str,
     ) {
-        let regarding = object.object_ref(&());
+        let event = self.event(object.object_ref(&()), warning, reason, note);
+        _ = self.queue.try_send(event);
+    }
+
+    /// For the trail of changes, in which none may be dropped or taken for a repeat.
+    pub async fn record_change(&self, regarding: ObjectReference, reason: &str, note: &str) {
+        let event = Event {
+            action: Some(CHANGE.to_owned()),
+            ..self.event(regarding, false, reason, note)
+        };
+        _ = tokio::time::timeout(CALL_TIMEOUT, self.queue.send(event)).await;
+    }
+
+    fn event(&self, regarding: ObjectReference, warning: bool, reason: &str, note: &str) -> Event {
         let now = jiff::Timestamp::now();
         let stem = cut(regarding.name.as_deref().unwrap_or_default(), NAME_BYTES)
             .trim_end_matches(['-', '.']);
@@ -56,7 +71,7 @@ impl Events {
             namespace: regarding.namespace.clone(),
             ..ObjectMeta::default()
         };
-        _ = self.queue.try_send(Event {
+        Event {
             metadata,
             regarding: Some(regarding),
             event_time: Some(MicroTime(now)),
@@ -67,7 +82,7 @@ impl Events {
             reporting_controller: Some("gpupact".to_owned()),
             reporting_instance: Some(self.instance.clone()),
             ..Event::default()
-        });
+        }
     }
 }
 
@@ -90,7 +105,7 @@ async fn send_all(client: Client, mut queue: mpsc::Receiver<Event>) -> Infallibl
                 .and_then(|object| object.uid.clone()),
             reason: event.reason.clone(),
         };
-        if sent_at.contains_key(&topic) {
+        if sent_at.contains_key(&topic) && event.action.as_deref() != Some(CHANGE) {
             continue;
         }
         sent_at.insert(topic, now);

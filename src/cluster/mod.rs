@@ -21,7 +21,9 @@ use kube::core::Request;
 use kube::{Api, Client, Resource};
 pub use lease::{Election, LEASE, Leadership, LeaseNews};
 pub use outages::{Outage, Outages};
-pub use progress::{ABANDONED_AFTER, Lapse, Progress, abandoned_for, renewed_at};
+pub use progress::{
+    ABANDONED_AFTER, Lapse, OutsideQuotas, Progress, SourceState, abandoned_for, renewed_at,
+};
 pub use read::{get, list, list_with};
 use serde::Serialize;
 pub use watch::STALL;

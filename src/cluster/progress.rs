@@ -26,6 +26,29 @@ pub struct Progress {
     /// When its webhook was last called for a GPU.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub called_at: Option<Second>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub outside_quotas: Option<OutsideQuotas>,
+    /// Absent in a fleet that has no source.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<SourceState>,
+}
+
+/// What pods hold in namespaces that no quota selects.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OutsideQuotas {
+    pub gpus: String,
+    /// In words, those that hold most first.
+    pub namespaces: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SourceState {
+    pub name: String,
+    pub is_here: bool,
+    /// Why this site cannot publish or follow, if it cannot.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub problem: Option<String>,
 }
 
 /// Why pods are not being counted.

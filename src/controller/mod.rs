@@ -19,6 +19,7 @@ use tokio_util::sync::CancellationToken;
 use tracing_subscriber::EnvFilter;
 
 use crate::accountant::Accountant;
+use crate::agreement::Poster;
 use crate::archive::Keeper;
 use crate::catalog::{self, Catalog};
 use crate::cluster::{self, CallError, Election, Events, Follower, Leadership};
@@ -32,6 +33,7 @@ use crate::pki::{CallerCheck, PeerTls, PkiError, SelfSigned, WebhookTls};
 use crate::protocol::{ClusterId, Event, Member};
 use crate::reconciler::Reconciler;
 use crate::registration::Registration;
+use crate::source;
 use crate::webhook::{self, Admitter, Steering};
 
 /// The API server gives up on a create after this long.
@@ -177,14 +179,39 @@ async fn start(options: &Options) -> Result<Running, StartError> {
         leadership.clone(),
     ));
     tokio::spawn(send_events);
-    if let Some(tls) = peer_tls {
+    if let Some(tls) = peer_tls.clone() {
         let listener = Listener::bind(options.peer_listen, "peers", gossip::CONNECTIONS)?;
+        let (set_followed, followed) = watch::channel(None);
+        let poster = Poster {
+            site: member.site.clone(),
+            source: options.source.clone(),
+            catalog: catalog.clone(),
+            exchange: outlets.exchange.clone(),
+            tls: tls.clone(),
+            followed,
+        };
+        tokio::spawn(poster.start(leadership.clone()));
+        if let Some(source) = options.source.clone() {
+            let keeper = source::Keeper {
+                client: client.clone(),
+                site: member.site.clone(),
+                source,
+                catalog: catalog.clone(),
+                exchange: outlets.exchange.clone(),
+                tls: tls.clone(),
+                health: health.clone(),
+                events: events.clone(),
+                followed: set_followed,
+            };
+            tokio::spawn(keeper.run(leadership.clone()));
+        }
         let gossip = Gossip::new(
             member.clone(),
             catalog.clone(),
             outlets.exchange.clone(),
             ledgers.clone(),
             tls,
+            options.seeds(),
         );
         tokio::spawn(gossip.run(listener, leadership.clone()));
     }
@@ -248,7 +275,7 @@ async fn start(options: &Options) -> Result<Running, StartError> {
             &outlets,
             events.clone(),
             health,
-            has_peers,
+            peer_tls,
         )
         .run(leadership),
     );

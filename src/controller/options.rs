@@ -7,6 +7,7 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 
 use crate::format::is_name;
+use crate::gossip::Target;
 use crate::protocol::{Settings, SiteName, bounds};
 
 #[derive(Args, Clone, Debug)]
@@ -58,6 +59,14 @@ pub struct Options {
     /// Holds ca.crt, tls.crt and tls.key. Without it the site is a fleet of one.
     #[arg(long, env = "GPUPACT_PEER_TLS_DIR", value_name = "DIR")]
     pub peer_tls_dir: Option<PathBuf>,
+
+    /// The site whose GpuQuotas and GpuSites are the fleet's. Give every site the same.
+    #[arg(long, env = "GPUPACT_SOURCE", value_name = "SITE", value_parser = site_name, requires = "peer_tls_dir")]
+    pub source: Option<SiteName>,
+
+    /// An address to dial before the source's GpuSites have come, and after theirs. May be repeated.
+    #[arg(long, env = "GPUPACT_SEED", value_name = "SITE=HOST:PORT", value_parser = seed, value_delimiter = ',', requires = "source")]
+    seed: Vec<Target>,
 
     /// Where the site's other replicas can reach this one [default: the address in --peer-listen]
     #[arg(long, env = "GPUPACT_POD_IP", value_name = "IP")]
@@ -120,6 +129,15 @@ impl Options {
         }
     }
 
+    /// The source may dial a new site, and so is one of them, with no address.
+    pub(super) fn seeds(&self) -> Vec<Target> {
+        let source = self.source.iter().map(|site| Target {
+            site: site.clone(),
+            addresses: Vec::new(),
+        });
+        self.seed.iter().cloned().chain(source).collect()
+    }
+
     /// Where siblings dial this replica. With no IP to go by, they can only be on this machine.
     pub(super) fn sibling_address(&self) -> Option<SocketAddr> {
         let listening = Some(self.peer_listen.ip()).filter(|ip| !ip.is_unspecified());
@@ -138,6 +156,16 @@ fn site_name(text: &str) -> Result<SiteName, &'static str> {
         return Err("a site's name has up to 63 lower-case letters, digits, dashes and dots");
     }
     Ok(text.into())
+}
+
+fn seed(text: &str) -> Result<Target, &'static str> {
+    match text.split_once('=') {
+        Some((site, address)) if address.contains(':') => Ok(Target {
+            site: site_name(site)?,
+            addresses: vec![address.to_owned()],
+        }),
+        _ => Err("expected a site, a host and a port, such as desk=desk.example.com:7946"),
+    }
 }
 
 fn duration(text: &str) -> Result<Duration, &'static str> {

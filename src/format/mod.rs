@@ -2,6 +2,7 @@
 //! types, so that those can change while these stay readable.
 
 pub mod archive;
+pub mod board;
 mod deflate;
 mod record;
 pub mod stored;

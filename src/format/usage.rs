@@ -26,11 +26,15 @@ pub fn entries(quota: &QuotaName, snapshot: &Snapshot) -> Vec<SiteUsage> {
             ..retired_entry(quota, &sum.to_row())
         });
     }
+    let is_applied = snapshot.current().any(|row| row.demand.policy.is_some());
     for row in snapshot.table.rows() {
         entries.push(if snapshot.is_retired(&row.key) {
             retired_entry(quota, row)
         } else {
-            current_entry(quota, row, snapshot)
+            SiteUsage {
+                without_quota: is_applied && !row.is_recalled() && row.demand.policy.is_none(),
+                ..current_entry(quota, row, snapshot)
+            }
         });
     }
     entries.sort_by(|one, other| {
@@ -111,6 +115,7 @@ fn retired_entry(quota: &QuotaName, row: &Row) -> SiteUsage {
         retired: true,
         settled: false,
         silent: false,
+        without_quota: false,
         started: account.started().to_string(),
         ended: account.ended().to_string(),
         in_use: account.in_use().to_string(),

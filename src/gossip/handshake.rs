@@ -3,7 +3,7 @@
 use std::io;
 
 use futures::{SinkExt, StreamExt};
-use rustls::pki_types::ServerName;
+use rustls::pki_types::{CertificateDer, ServerName};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsStream;
 use tokio_util::codec::{Framed, LengthDelimitedCodec};
@@ -26,7 +26,7 @@ pub(super) struct Peer {
 pub(super) struct Identity {
     pub member: Member,
     pub dialect: Dialect,
-    fingerprint: String,
+    certificate: CertificateDer<'static>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -63,17 +63,17 @@ pub(super) enum LinkError {
 
 impl Identity {
     /// Checked when the link opens, and again whenever a `GpuSite` changes.
-    pub fn check(&self, catalog: &Catalog) -> Result<(), LinkError> {
+    pub fn check(&self, gossip: &Gossip, catalog: &Catalog) -> Result<(), LinkError> {
         let name = &self.member.site;
-        let spec = &catalog
-            .sites
-            .get(name)
-            .ok_or_else(|| LinkError::Unlisted(name.clone()))?
-            .spec;
+        let spec = match catalog.sites.get(name) {
+            Some(site) => &site.spec,
+            None if gossip.seeds(catalog).any(|seed| seed.site == *name) => return Ok(()),
+            None => return Err(LinkError::Unlisted(name.clone())),
+        };
         if spec.retired {
             Err(LinkError::Retired(name.clone()))
-        } else if pki::is_revoked(&self.fingerprint, &spec.revoked_certificates) {
-            Err(LinkError::Revoked(self.fingerprint.clone()))
+        } else if pki::is_revoked(&self.certificate, &spec.revoked_certificates) {
+            Err(LinkError::Revoked(pki::fingerprint(&self.certificate)))
         } else if spec
             .cluster_id
             .as_ref()
@@ -149,9 +149,9 @@ async fn identify(gossip: &Gossip, frames: &mut Frames) -> Result<Identity, Link
     let identity = Identity {
         member: hello.member.clone(),
         dialect: hello.dialect,
-        fingerprint: pki::fingerprint(leaf),
+        certificate: leaf.clone().into_owned(),
     };
-    identity.check(&gossip.catalog.borrow())?;
+    identity.check(gossip, &gossip.catalog.borrow())?;
     if hello.is_compatible() {
         Ok(identity)
     } else {

@@ -11,8 +11,8 @@ use super::Gossip;
 use super::handshake::{Frames, Identity, LinkError, Peer};
 use crate::format::Malformed;
 use crate::format::wire::Codec;
-use crate::protocol::{Dialect, LinkId, Member, Message, SILENCE};
-use crate::{clock, sync};
+use crate::protocol::{Dialect, LinkId, Member, Message, Post, SILENCE};
+use crate::{clock, seal, sync};
 
 /// Closes the link in the relay however its task ends, even if that is aborted.
 struct Open<'a> {
@@ -106,14 +106,18 @@ async fn receive(
             }
         };
         let is_pulse = matches!(message, Message::Pulse(_));
-        let (heard, overflow) = gossip.exchange.with_relay_then_wake(|relay| {
+        let (heard, overflow, manifests) = gossip.exchange.with_relay_then_wake(|relay| {
             (
                 relay.receive(link.id, message, clock::now()),
                 relay.take_overflow(),
+                relay.take_unverified(),
             )
         });
         for (quota, news) in heard {
             ledgers.hear(&quota, news);
+        }
+        for manifest in manifests {
+            post_if_signed(gossip, manifest, peer);
         }
         if let Some(overflow) = overflow {
             gossip.complain(&overflow.to_string());
@@ -124,11 +128,22 @@ async fn receive(
     }
 }
 
+fn post_if_signed(gossip: &Gossip, manifest: Post, peer: &Member) {
+    let catalog = gossip.catalog.borrow().clone();
+    match seal::check(&manifest, &gossip.tls.credentials(), &catalog) {
+        Ok(()) => (gossip.exchange).with_relay_then_wake(|relay| relay.post(manifest)),
+        Err(error) => gossip.complain(&format!(
+            "dropped a manifest of {} that came from {}: {error}",
+            manifest.bulletin.heading.site, peer.site
+        )),
+    }
+}
+
 /// Ends the link as soon as its site is retired or its certificate revoked.
 async fn stay_welcome(gossip: &Gossip, identity: &Identity) -> Result<Infallible, LinkError> {
     let mut catalog = gossip.catalog.clone();
     loop {
-        identity.check(&catalog.borrow_and_update())?;
+        identity.check(gossip, &catalog.borrow_and_update())?;
         sync::changed(&mut catalog).await;
     }
 }

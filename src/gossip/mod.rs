@@ -33,10 +33,10 @@ const CONTACT_CHECK: Duration = Duration::from_millis(250);
 /// A complaint that anyone on the network can provoke is logged at most this often.
 const COMPLAINT_INTERVAL: Duration = Duration::from_secs(1);
 
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-struct Target {
-    site: SiteName,
-    addresses: Vec<String>,
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Target {
+    pub site: SiteName,
+    pub addresses: Vec<String>,
 }
 
 pub struct Gossip {
@@ -45,6 +45,8 @@ pub struct Gossip {
     exchange: Arc<Exchange>,
     ledgers: Arc<Ledgers>,
     tls: PeerTls,
+    /// The source, and the sites through which its first manifest can come.
+    seeds: Vec<Target>,
     links_opened: AtomicU64,
     /// Held while contact is worked out and passed on, so that an older one cannot overtake it.
     contact_turn: Mutex<()>,
@@ -58,6 +60,7 @@ impl Gossip {
         exchange: Arc<Exchange>,
         ledgers: Arc<Ledgers>,
         tls: PeerTls,
+        seeds: Vec<Target>,
     ) -> Arc<Self> {
         Arc::new(Self {
             member,
@@ -65,6 +68,7 @@ impl Gossip {
             exchange,
             ledgers,
             tls,
+            seeds,
             links_opened: AtomicU64::new(0),
             contact_turn: Mutex::default(),
             next_complaint: Mutex::default(),
@@ -144,16 +148,26 @@ impl Gossip {
 
     fn targets(&self, catalog: &Catalog, leader: Option<String>) -> Vec<Target> {
         let own = &self.member.site;
-        let peers = catalog.sites.iter().filter(|(name, site)| {
-            *name != own && !site.spec.retired && !site.spec.addresses.is_empty()
-        });
         let mut targets = Vec::new();
-        for (name, site) in peers.take(bounds::SITES) {
-            targets.push(Target {
-                site: name.clone(),
-                addresses: site.spec.addresses.clone(),
-            });
+        for (name, site) in &catalog.sites {
+            let mut addresses = site.spec.addresses.clone();
+            // A wrong address can be corrected only over a link, so the seeds' are tried last.
+            for seed in self.seeds.iter().filter(|seed| seed.site == *name) {
+                let further = seed.addresses.iter();
+                addresses.extend(
+                    further
+                        .filter(|it| !site.spec.addresses.contains(it))
+                        .cloned(),
+                );
+            }
+            if name != own && !site.spec.retired && !addresses.is_empty() {
+                let site = name.clone();
+                targets.push(Target { site, addresses });
+            }
         }
+        targets.truncate(bounds::SITES);
+        let seeds = self.seeds(catalog);
+        targets.extend(seeds.filter(|seed| !seed.addresses.is_empty()).cloned());
         if let Some(address) = leader {
             targets.push(Target {
                 site: own.clone(),
@@ -161,6 +175,15 @@ impl Gossip {
             });
         }
         targets
+    }
+
+    /// They stand in for `GpuSite`s only while this site lacks its own, so that a site that the source
+    /// has taken off the list stays out.
+    fn seeds(&self, catalog: &Catalog) -> impl Iterator<Item = &Target> {
+        let is_needed = |seed: &&Target| {
+            catalog.own_site().is_none() && !catalog.sites.contains_key(&seed.site)
+        };
+        self.seeds.iter().filter(is_needed)
     }
 
     /// An open link outlives its target: an accountant that has handed over may still be the only

@@ -16,7 +16,7 @@ use pace::Pace;
 use tokio::sync::watch;
 
 use crate::clock;
-use crate::cluster::{Leadership, LeaseNews, Outages, Progress};
+use crate::cluster::{Leadership, LeaseNews, Outages, OutsideQuotas, Progress, SourceState};
 use crate::ledger::{Changes, Exchange, Ledgers};
 use crate::protocol::{QuotaName, Second};
 use crate::sync::{self, lock};
@@ -34,6 +34,8 @@ pub struct Health {
     pub lease: watch::Sender<LeaseNews>,
     pub progress: watch::Sender<Progress>,
     pub called_at: watch::Sender<Option<Second>>,
+    pub outside_quotas: watch::Sender<Option<OutsideQuotas>>,
+    pub source: watch::Sender<Option<SourceState>>,
     changes: Arc<Changes>,
     state: Mutex<State>,
 }
@@ -54,6 +56,8 @@ impl Health {
             lease: watch::Sender::default(),
             progress: watch::Sender::default(),
             called_at: watch::Sender::default(),
+            outside_quotas: watch::Sender::default(),
+            source: watch::Sender::default(),
             changes,
             state: Mutex::default(),
         })
@@ -171,6 +175,8 @@ impl Health {
             counted_until: pace.counted_until,
             lapse,
             called_at: *self.called_at.borrow(),
+            outside_quotas: self.outside_quotas.borrow().clone(),
+            source: self.source.borrow().clone(),
         }
     }
 

@@ -14,7 +14,7 @@ use crate::protocol::{Contact, GpuTime, Gpus, Month, Now, QuotaName, Row, Snapsh
 use crate::{clock, view};
 
 /// The conditions that only the reconciler works out. They are read from what it wrote.
-const WRITTEN_CONDITIONS: [&str; 2] = ["Enforced", "DevicesKnown"];
+const WRITTEN_CONDITIONS: [&str; 3] = ["Enforced", "DevicesKnown", "Agreed"];
 
 /// A gauge with one value for each quota.
 struct QuotaGauge<F> {
@@ -108,6 +108,18 @@ pub(super) fn register_peers(
     }
     let help = "Whether this site hears another, directly or through others";
     gauges(registry, "site_peer_in_contact", help, values);
+}
+
+pub(super) fn register_agreement(registry: &mut Registry, catalog: &Catalog, health: &Health) {
+    let agreed = catalog.own_site().and_then(|site| site.condition("Agreed"));
+    let value = agreed.map(|it| (Labels::new(), (it.status == "True").into()));
+    let help = "Whether this site has every quota that another has";
+    gauges(registry, "site_has_all_quotas", help, value);
+
+    let source = health.source.borrow().clone();
+    let value = source.map(|it| (vec![("source", it.name)], it.problem.is_none().into()));
+    let help = "Whether this site can publish the source's manifest, or follow it";
+    gauges(registry, "site_source_working", help, value);
 }
 
 pub(super) fn register_conditions(

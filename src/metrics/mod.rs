@@ -159,6 +159,7 @@ impl Metrics {
             let catalog = ledgers.apply_catalog();
             accountant::register_peers(registry, &self.site, &catalog, &contact);
             accountant::register_conditions(registry, &catalog, ledgers, &sources.health);
+            accountant::register_agreement(registry, &catalog, &sources.health);
             accountant::register_quotas(registry, ledgers);
         }
     }

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose,
+    KeyUsagePurpose, PublicKeyData,
 };
 
 pub const DAY: Duration = Duration::from_secs(86_400);
@@ -35,6 +35,21 @@ impl Pair {
         hosts: Vec<String>,
         life: Duration,
     ) -> Result<Self, rcgen::Error> {
+        let key = new_key()?;
+        Ok(Self {
+            certificate: self.certify(&key, name, hosts, life)?,
+            key: key.serialize_pem(),
+        })
+    }
+
+    /// The same for a key that exists. Returns the certificate in PEM.
+    pub fn certify(
+        &self,
+        key: &impl PublicKeyData,
+        name: &str,
+        hosts: Vec<String>,
+        life: Duration,
+    ) -> Result<String, rcgen::Error> {
         let issuer = Issuer::from_ca_cert_pem(&self.certificate, KeyPair::from_pem(&self.key)?)?;
         let mut params = params(name, hosts, life)?;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
@@ -43,11 +58,7 @@ impl Pair {
             ExtendedKeyUsagePurpose::ClientAuth,
         ];
         params.use_authority_key_identifier_extension = true;
-        let key = new_key()?;
-        Ok(Self {
-            certificate: params.signed_by(&key, &issuer)?.pem(),
-            key: key.serialize_pem(),
-        })
+        Ok(params.signed_by(key, &issuer)?.pem())
     }
 }
 

@@ -1,5 +1,6 @@
 //! Certificates: the peers', and the webhook's.
 
+mod certificate;
 mod expiry;
 mod files;
 mod issue;
@@ -12,10 +13,11 @@ use std::sync::{Arc, LazyLock};
 
 use rustls::crypto::CryptoProvider;
 
+pub use certificate::{Chain, fingerprint, has_name, is_revoked, public_key, renewal, verify};
 pub use expiry::{Expiries, first_expiry};
 pub use files::{certificate_to_pem, parse_certificates};
 pub use issue::{DAY, Pair};
-pub use peer::{PeerTls, fingerprint, has_name, is_revoked, verify};
+pub use peer::{Credentials, PeerTls};
 pub use self_signed::SelfSigned;
 pub use webhook::{CallerCheck, WebhookTls};
 

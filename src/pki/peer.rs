@@ -1,80 +1,173 @@
-//! Mutual TLS between sites. A certificate stands for a site by having its name as a DNS name.
+//! A site's identity among its peers: for mutual TLS, and to sign a manifest or check one.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use rustls::client::{Resumption, verify_server_name};
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::server::{NoServerSessionStorage, ParsedCertificate};
+use rustls::client::Resumption;
+use rustls::pki_types::CertificateDer;
+use rustls::server::NoServerSessionStorage;
 use rustls::version::TLS13;
 use rustls::{ClientConfig, ServerConfig};
 use tokio::sync::watch;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
+use super::certificate::{Chain, has_name, renewal, verify};
 use super::files::{self, KeyPair};
 use super::{Expiries, PkiError, provider};
 use crate::protocol::SiteName;
+use crate::sync::lock;
 
 #[derive(Clone)]
-pub struct PeerTls(watch::Receiver<Configs>);
+pub struct PeerTls {
+    site: SiteName,
+    mounted: watch::Receiver<Arc<Credentials>>,
+    chosen: Arc<Mutex<Chosen>>,
+    expiries: Expiries,
+}
 
-struct Configs {
+pub struct Credentials {
+    pair: KeyPair,
+    bundle: Chain,
     server: Arc<ServerConfig>,
     client: Arc<ClientConfig>,
 }
 
+/// The credentials in use, and what they were worked out from.
+struct Chosen {
+    mounted: Arc<Credentials>,
+    renewed_pem: Option<String>,
+    in_use: Arc<Credentials>,
+}
+
 impl PeerTls {
     pub fn load(dir: &Path, site: &SiteName, expiries: Expiries) -> Result<Self, PkiError> {
-        let paths = files::paths_in(dir);
-        let dir = dir.to_owned();
-        let site = site.clone();
-        files::reloading(paths, move || load_configs(&dir, &site, &expiries)).map(Self)
+        let (owned_dir, name) = (dir.to_owned(), site.clone());
+        let mounted = files::reloading(files::paths_in(dir), move || read(&owned_dir, &name))?;
+        let first = mounted.borrow().clone();
+        first.record(&expiries);
+        let chosen = Chosen {
+            mounted: first.clone(),
+            renewed_pem: None,
+            in_use: first,
+        };
+        Ok(Self {
+            site: site.clone(),
+            mounted,
+            chosen: Arc::new(Mutex::new(chosen)),
+            expiries,
+        })
     }
 
     pub fn acceptor(&self) -> TlsAcceptor {
-        self.0.borrow().server.clone().into()
+        self.credentials().server.clone().into()
     }
 
     pub fn connector(&self) -> TlsConnector {
-        self.0.borrow().client.clone().into()
+        self.credentials().client.clone().into()
+    }
+
+    pub fn credentials(&self) -> Arc<Credentials> {
+        let mut chosen = lock(&self.chosen);
+        if !Arc::ptr_eq(&chosen.mounted, &self.mounted.borrow()) {
+            self.choose(&mut chosen);
+        }
+        chosen.in_use.clone()
+    }
+
+    /// Takes the certificate in this site's `GpuSite`, which is used if it renews the mounted one.
+    pub fn offer_renewal(&self, pem: Option<&str>) {
+        let mut chosen = lock(&self.chosen);
+        if chosen.renewed_pem.as_deref() != pem {
+            chosen.renewed_pem = pem.map(str::to_owned);
+            self.choose(&mut chosen);
+        }
+    }
+
+    fn choose(&self, chosen: &mut Chosen) {
+        let mounted = self.mounted.borrow().clone();
+        let renewed = chosen.renewed_pem.as_deref().and_then(|pem| {
+            let Credentials { pair, bundle, .. } = &*mounted;
+            let chain = renewal(pem, self.site.as_str(), &pair.chain, bundle)?;
+            let key = pair.key.clone_key();
+            Credentials::new(KeyPair { chain, key }, bundle.clone()).ok()
+        });
+        if renewed.is_some() {
+            tracing::info!("using the renewed certificate in this site's GpuSite");
+        }
+        chosen.in_use = renewed.map_or(mounted.clone(), Arc::new);
+        chosen.in_use.record(&self.expiries);
+        chosen.mounted = mounted;
     }
 }
 
-pub fn has_name(certificate: &CertificateDer<'_>, name: &str) -> bool {
-    let Ok(parsed) = ParsedCertificate::try_from(certificate) else {
-        return false;
-    };
-    ServerName::try_from(name).is_ok_and(|name| verify_server_name(&parsed, &name).is_ok())
+impl Credentials {
+    fn new(pair: KeyPair, bundle: Chain) -> Result<Self, rustls::Error> {
+        let mut server = ServerConfig::builder_with_provider(provider())
+            .with_protocol_versions(&[&TLS13])?
+            .with_client_cert_verifier(files::client_verifier(&bundle)?)
+            .with_single_cert(pair.chain.clone(), pair.key.clone_key())?;
+        let mut client = ClientConfig::builder_with_provider(provider())
+            .with_protocol_versions(&[&TLS13])?
+            .with_root_certificates(files::roots(&bundle)?)
+            .with_client_auth_cert(pair.chain.clone(), pair.key.clone_key())?;
+        // A resumed session would outlive its certificate's expiry.
+        server.session_storage = Arc::new(NoServerSessionStorage {});
+        client.resumption = Resumption::disabled();
+        Ok(Self {
+            pair,
+            bundle,
+            server: Arc::new(server),
+            client: Arc::new(client),
+        })
+    }
+
+    pub fn chain_pem(&self) -> String {
+        let chain = self.pair.chain.iter();
+        chain.map(files::certificate_to_pem).collect()
+    }
+
+    /// Whether `pem` is a certificate of `site` that this site's CAs vouch for.
+    pub fn vouches_for(&self, pem: &str, site: &str) -> bool {
+        files::parse_certificates(pem.as_bytes())
+            .is_some_and(|chain| has_name(&chain[0], site) && verify(&chain, &self.bundle).is_ok())
+    }
+
+    pub fn sign(&self, message: &[u8]) -> Result<Vec<u8>, rustls::Error> {
+        let provider = provider();
+        let key = (provider.key_provider).load_private_key(self.pair.key.clone_key())?;
+        let algorithms = provider.signature_verification_algorithms;
+        let signer = key.choose_scheme(&algorithms.supported_schemes());
+        let unfit = || rustls::Error::General("the key cannot sign".to_owned());
+        signer.ok_or_else(unfit)?.sign(message)
+    }
+
+    /// Checks that the holder of `chain`, which this site's CAs vouch for, has signed `message`.
+    pub fn check_signature(
+        &self,
+        chain: &[CertificateDer<'static>],
+        message: &[u8],
+        signature: &[u8],
+    ) -> Result<(), rustls::Error> {
+        verify(chain, &self.bundle)?;
+        let algorithms = provider().signature_verification_algorithms.all;
+        let is_signed = webpki::EndEntityCert::try_from(&chain[0]).is_ok_and(|leaf| {
+            let mut algorithms = algorithms.iter();
+            algorithms.any(|it| leaf.verify_signature(*it, message, signature).is_ok())
+        });
+        if is_signed {
+            Ok(())
+        } else {
+            Err(rustls::CertificateError::BadSignature.into())
+        }
+    }
+
+    fn record(&self, expiries: &Expiries) {
+        expiries.record("peer", &self.pair.chain);
+        expiries.record("peer-ca", &self.bundle);
+    }
 }
 
-/// `sha256:` and 64 lower-case digits.
-pub fn fingerprint(certificate: &CertificateDer<'_>) -> String {
-    let digest = ring::digest::digest(&ring::digest::SHA256, certificate);
-    format!("sha256:{}", data_encoding::HEXLOWER.encode(digest.as_ref()))
-}
-
-/// Fingerprints may be written in either case, with or without colons.
-pub fn is_revoked(fingerprint: &str, revoked: &[String]) -> bool {
-    let digits = |fingerprint: &str| fingerprint.replace(':', "").to_ascii_lowercase();
-    revoked
-        .iter()
-        .any(|listed| digits(listed) == digits(fingerprint))
-}
-
-/// Checks a chain as a peer that trusts `bundle` would now, its name aside.
-pub fn verify(
-    chain: &[CertificateDer<'static>],
-    bundle: &[CertificateDer<'static>],
-) -> Result<(), rustls::Error> {
-    let verifier = files::client_verifier(bundle)?;
-    let (leaf, intermediates) = chain
-        .split_first()
-        .ok_or(rustls::Error::NoCertificatesPresented)?;
-    verifier.verify_client_cert(leaf, intermediates, UnixTime::now())?;
-    Ok(())
-}
-
-fn load_configs(dir: &Path, site: &SiteName, expiries: &Expiries) -> Result<Configs, PkiError> {
+fn read(dir: &Path, site: &SiteName) -> Result<Arc<Credentials>, PkiError> {
     let bundle = files::certificates(&dir.join("ca.crt"))?;
     let pair = files::key_pair(dir)?;
     if !pair
@@ -85,26 +178,8 @@ fn load_configs(dir: &Path, site: &SiteName, expiries: &Expiries) -> Result<Conf
         let problem = format!("tls.crt does not have this site's name, {site}, as a DNS name");
         return Err(PkiError::unusable(dir, problem));
     }
-    let configs = configs(&pair, &bundle).map_err(|error| PkiError::unusable(dir, error))?;
-    expiries.record("peer", &pair.chain);
-    expiries.record("peer-ca", &bundle);
-    Ok(configs)
-}
-
-fn configs(pair: &KeyPair, bundle: &[CertificateDer<'static>]) -> Result<Configs, rustls::Error> {
-    let mut server = ServerConfig::builder_with_provider(provider())
-        .with_protocol_versions(&[&TLS13])?
-        .with_client_cert_verifier(files::client_verifier(bundle)?)
-        .with_single_cert(pair.chain.clone(), pair.key.clone_key())?;
-    let mut client = ClientConfig::builder_with_provider(provider())
-        .with_protocol_versions(&[&TLS13])?
-        .with_root_certificates(files::roots(bundle)?)
-        .with_client_auth_cert(pair.chain.clone(), pair.key.clone_key())?;
-    // A resumed session would outlive its certificate's expiry.
-    server.session_storage = Arc::new(NoServerSessionStorage {});
-    client.resumption = Resumption::disabled();
-    Ok(Configs {
-        server: Arc::new(server),
-        client: Arc::new(client),
-    })
+    let credentials = Credentials::new(pair, bundle);
+    credentials
+        .map(Arc::new)
+        .map_err(|error| PkiError::unusable(dir, error))
 }

@@ -3,18 +3,21 @@
 //! `ca.crt` is the bundle that sites trust, and `ca.key` signs. A rollover passes through
 //! `next.key`, so that every site trusts a CA before any shows a certificate from it.
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{Args, Subcommand, ValueEnum};
-use rcgen::{KeyPair, PublicKeyData};
+use kube::ResourceExt;
+use rcgen::{KeyPair, PublicKeyData, SubjectPublicKeyInfo};
 use rustls::pki_types::CertificateDer;
 use serde_json::json;
 
 use super::Failure;
-use super::output::{Change, date};
-use crate::pki::{DAY, Pair, certificate_to_pem, first_expiry, parse_certificates, verify};
+use super::output::{Change, date, write_privately};
+use crate::api::GpuSite;
+use crate::pki::{
+    DAY, Pair, certificate_to_pem, first_expiry, parse_certificates, public_key, verify,
+};
 
 #[derive(Subcommand)]
 pub(super) enum Command {
@@ -95,13 +98,12 @@ pub(super) fn run(command: Command) -> Result<(), Failure> {
         };
         let path = arguments.directory.ca_dir.join(name);
         if !arguments.change.dry_run {
-            let done = match edit {
-                Edit::Write(_, contents) => write(&arguments.directory.ca_dir, name, contents),
-                Edit::Remove(_) => std::fs::remove_file(&path),
-            };
-            done.map_err(|error| {
-                Failure::CouldNotTell(format!("cannot write {}: {error}", path.display()))
-            })?;
+            match edit {
+                Edit::Write(_, contents) => write_privately(&path, contents)?,
+                Edit::Remove(_) => std::fs::remove_file(&path).map_err(|error| {
+                    Failure::CouldNotTell(format!("cannot remove {}: {error}", path.display()))
+                })?,
+            }
         }
         // The contents are left out, as a key must never be printed.
         files.push(json!({"path": path, "action": action}));
@@ -250,8 +252,48 @@ impl Authority {
         None
     }
 
-    /// A site's certificate. It does not outlast the CA.
+    pub fn vouches_for(&self, chain: &[CertificateDer<'static>]) -> bool {
+        verify(chain, &self.certificates).is_ok()
+    }
+
+    /// Fails if the certificate that `member` shows is from another CA.
+    pub fn check_fleet(&self, member: &GpuSite) -> Result<(), Failure> {
+        let pem = member
+            .status
+            .as_ref()
+            .and_then(|it| it.certificate.as_ref());
+        match pem.and_then(|pem| parse_certificates(pem.as_bytes())) {
+            Some(chain) if !self.vouches_for(&chain) => Err(Failure::Refused(format!(
+                "the CA in {} does not vouch for {}, so it is another fleet's. Check --ca-dir and --context",
+                self.dir.display(),
+                member.name_any()
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// A site's key and certificate.
     pub fn issue(&self, site: &str, life: Duration) -> Result<Pair, Failure> {
+        let (hosts, life) = (vec![site.to_owned()], self.within_own_life(life)?);
+        self.signer.issue(site, hosts, life).map_err(unusable)
+    }
+
+    /// A certificate for the key of `old`, in PEM.
+    pub fn renew(
+        &self,
+        site: &str,
+        old: &CertificateDer<'_>,
+        life: Duration,
+    ) -> Result<String, Failure> {
+        let key = SubjectPublicKeyInfo::from_der(&public_key(old)).map_err(unusable)?;
+        let (hosts, life) = (vec![site.to_owned()], self.within_own_life(life)?);
+        self.signer
+            .certify(&key, site, hosts, life)
+            .map_err(unusable)
+    }
+
+    /// No certificate outlasts its CA.
+    fn within_own_life(&self, life: Duration) -> Result<Duration, Failure> {
         let end = parse_certificates(self.signer.certificate.as_bytes())
             .and_then(|ca| first_expiry(&ca))
             .unwrap_or_default();
@@ -261,9 +303,7 @@ impl Authority {
                 date(end)
             )));
         };
-        let life = life.min(Duration::from_secs(left));
-        let hosts = vec![site.to_owned()];
-        self.signer.issue(site, hosts, life).map_err(unusable)
+        Ok(life.min(Duration::from_secs(left)))
     }
 }
 
@@ -274,14 +314,4 @@ fn unusable(error: rcgen::Error) -> Failure {
 fn read(path: &Path) -> Result<String, Failure> {
     std::fs::read_to_string(path)
         .map_err(|error| Failure::CouldNotTell(format!("cannot read {}: {error}", path.display())))
-}
-
-/// Writes a file whole or not at all, and so that only its owner can read it.
-fn write(dir: &Path, name: &str, contents: &str) -> std::io::Result<()> {
-    std::fs::create_dir_all(dir)?;
-    let mut file = tempfile::NamedTempFile::new_in(dir)?;
-    file.write_all(contents.as_bytes())?;
-    file.as_file().sync_all()?;
-    file.persist(dir.join(name))?;
-    Ok(())
 }

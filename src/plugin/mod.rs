@@ -5,11 +5,9 @@ mod completion;
 mod doctor;
 mod explain;
 mod forget;
-mod helm;
 mod output;
 mod reading;
 mod report;
-mod retire;
 mod simulate;
 mod site;
 mod snapshot;
@@ -69,7 +67,7 @@ enum Command {
     /// The fleet's certificate authority, whose key stays with you
     #[command(subcommand)]
     Ca(authority::Command),
-    /// Add a site, renew its certificate, or retire it
+    /// Invite or add a site, drain or retire it, and renew or revoke its certificate
     #[command(subcommand)]
     Site(site::Command),
     /// Check this cluster's install end to end, and name the fix for each failure

@@ -1,6 +1,7 @@
 //! What the commands print.
 
 use std::io::{ErrorKind, IsTerminal, Write};
+use std::path::Path;
 
 use clap::{Args, ValueEnum};
 use serde::Serialize;
@@ -95,6 +96,21 @@ pub(super) fn print_and_check_reader(text: &str) -> Result<bool, Failure> {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
         Err(error) => Err(Failure::CouldNotTell(format!("cannot print: {error}"))),
     }
+}
+
+/// Writes a file whole or not at all, and so that only its owner can read it.
+pub(super) fn write_privately(path: &Path, contents: &str) -> Result<(), Failure> {
+    let write = || {
+        let dir = std::path::absolute(path)?.with_file_name("");
+        std::fs::create_dir_all(&dir)?;
+        let mut file = tempfile::NamedTempFile::new_in(dir)?;
+        file.write_all(contents.as_bytes())?;
+        file.as_file().sync_all()?;
+        file.persist(path)?;
+        std::io::Result::Ok(())
+    };
+    write()
+        .map_err(|error| Failure::CouldNotTell(format!("cannot write {}: {error}", path.display())))
 }
 
 pub(super) fn confirm(question: &str) -> Result<bool, Failure> {

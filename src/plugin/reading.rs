@@ -6,7 +6,9 @@ use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 
 use super::{Failure, site};
-use crate::api::{GpuQuota, GpuSite, GpuUsage, GpuUsageStatus, SiteUsage, parse_quantity};
+use crate::api::{
+    Condition, GpuQuota, GpuSite, GpuUsage, GpuUsageStatus, SiteUsage, parse_quantity,
+};
 use crate::cluster::{CallError, LEASE, Progress, abandoned_for, call, renewed_at};
 use crate::format::is_name;
 use crate::protocol::{GpuTime, Gpus, Month, Second};
@@ -112,14 +114,27 @@ impl Reading {
 
     /// Since when a site is not counting its pods, if it has said so.
     pub fn uncounted_since(&self, name: &str) -> Option<Second> {
-        let condition = self
-            .site(name)?
-            .status
-            .as_ref()?
-            .conditions
-            .iter()
-            .find(|condition| condition.type_ == "Counted")?;
+        let condition = self.site(name)?.condition("Counted")?;
         Some(condition.last_transition_time.0.as_second())
+    }
+
+    /// Whether the row's site lacks a quota that it should have, so that its use is unknown.
+    pub fn lacks_quota(&self, quota: &str, row: &SiteUsage) -> bool {
+        let is_exempt = match self.quota(quota) {
+            Some(quota) => quota.spec.exempts(&row.name),
+            // An exempt site has no copy to tell by, but misses nothing.
+            None => self.own_agreement().is_some_and(|it| it.status == "True"),
+        };
+        row.without_quota && !is_exempt
+    }
+
+    /// Whether this site has every quota that another has.
+    pub fn own_agreement(&self) -> Option<&Condition> {
+        let is_here = |site: &&GpuSite| {
+            site.condition("Connected")
+                .is_some_and(|it| it.reason == "ThisSite")
+        };
+        self.sites.iter().find(is_here)?.condition("Agreed")
     }
 
     /// Why the figures may be out of date, if they may.

@@ -52,6 +52,20 @@ pub struct Listing {
 }
 
 impl Policy {
+    /// As it stands at a site that is drained.
+    pub fn drained(self) -> Self {
+        Self {
+            min: Gpus::ZERO,
+            resting: Some(Gpus::ZERO),
+            ..self
+        }
+    }
+
+    /// Whether the site is to have no idle share.
+    pub fn is_drained(&self) -> bool {
+        *self == self.drained()
+    }
+
     /// `gpus`, or `max` if that is less.
     pub fn capped(&self, gpus: Gpus) -> Gpus {
         self.max.map_or(gpus, |max| max.min(gpus))

@@ -10,8 +10,10 @@
 //! | which pod goes first | `share/rank.rs`, then `share/contest.rs` |
 //! | how old epochs leave | `home/settling.rs` |
 //! | how a whole quota leaves | `forgetting/mod.rs` |
+//! | how one site configures all | `source.rs`, then `board/mod.rs` |
 
 mod base;
+mod board;
 pub mod bounds;
 mod config;
 mod counting;
@@ -23,6 +25,7 @@ pub mod queue;
 mod records;
 mod share;
 mod snapshot;
+pub mod source;
 
 pub use base::counter::{Moves, PnCounter};
 pub use base::digest::{Digest, Hasher};
@@ -32,10 +35,14 @@ pub use base::names::{
     ClusterId, Epoch, Member, PodName, PodUid, QuotaName, ReplicaId, RowKey, SiteName, Ticket,
 };
 pub use base::time::{Instant, Month, Now, Second};
+pub use board::copies::{ConfigName, Copies, Part, Specs};
+pub use board::lineage::Lineage;
+pub use board::{Board, Bulletin, Heading, Post, Topic};
 pub use config::{Config, Listing, Policy, Quota, Settings};
 pub use counting::pod::{Census, Handover, Life, Pod};
 pub use forgetting::archive::{Archive, ArchiveLine, FinalBill, Subject};
 pub use forgetting::tombstone::{Sifted, Tombstone};
+pub use gossip::bulletins::{Ask, BoardMessage};
 pub use gossip::contact::{Beat, Contact, LinkId, PULSE_INTERVAL, SILENCE};
 pub use gossip::message::{Dialect, Message, Receipt};
 pub use gossip::note::BillNote;

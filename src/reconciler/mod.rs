@@ -1,11 +1,14 @@
 //! While this replica is the accountant, writes what people read: each `GpuUsage`, and the status of
 //! each `GpuQuota` and `GpuSite`. It writes only what has changed, and at a bounded rate.
 
+mod agreement;
 mod devices;
 mod gating;
 mod quota;
 mod site;
+mod trail;
 mod usage;
+mod written;
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -16,12 +19,14 @@ use futures::StreamExt;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::{Client, Resource};
 use tokio::sync::watch;
+use written::Written;
 
-use crate::api::{Condition, carry_transition_times};
+use crate::api::{Condition, GpuQuotaStatus, carry_transition_times};
 use crate::catalog::{Catalog, CatalogReceiver};
 use crate::cluster::{Events, Leadership};
 use crate::health::Health;
 use crate::ledger::{Changes, Exchange, Ledgers, Outlets};
+use crate::pki::PeerTls;
 use crate::protocol::{Member, QuotaName};
 use crate::sync;
 use crate::view::Finding;
@@ -30,6 +35,15 @@ use crate::workload::Interception;
 /// The least time between two rounds of writes.
 const PAUSE: Duration = Duration::from_millis(500);
 const CONCURRENT_WRITES: usize = 4;
+/// These come and go as an ordinary edit makes its way round the fleet. Alerts tell if one lasts.
+const PASSING_REASONS: [&str; 6] = [
+    "LimitChanging",
+    "LimitDiffersAtHome",
+    "ExcessOutstanding",
+    "MissingAtSite",
+    "DiffersAtSite",
+    "OlderRelease",
+];
 
 pub struct Reconciler {
     client: Client,
@@ -39,12 +53,15 @@ pub struct Reconciler {
     changes: Arc<Changes>,
     exchange: Arc<Exchange>,
     events: Events,
-    has_peers: bool,
+    /// Absent in a fleet of one.
+    tls: Option<PeerTls>,
     health: Arc<Health>,
     /// What the webhook is sent, or why that cannot be read. Absent if it has no configuration.
     interception: watch::Sender<Result<Option<Interception>, String>>,
     /// The condition `DevicesKnown` of each quota.
     devices: Mutex<BTreeMap<QuotaName, Result<Finding, Finding>>>,
+    compared: Mutex<Option<Arc<agreement::Compared>>>,
+    written: Mutex<Written<GpuQuotaStatus>>,
 }
 
 impl Reconciler {
@@ -55,7 +72,7 @@ impl Reconciler {
         outlets: &Outlets,
         events: Events,
         health: Arc<Health>,
-        has_peers: bool,
+        tls: Option<PeerTls>,
     ) -> Self {
         let interception = watch::Sender::new(Ok(None));
         Self {
@@ -66,10 +83,12 @@ impl Reconciler {
             changes: outlets.changes.clone(),
             exchange: outlets.exchange.clone(),
             events,
-            has_peers,
+            tls,
             health,
             interception,
             devices: Mutex::default(),
+            compared: Mutex::default(),
+            written: Mutex::new(Written::new()),
         }
     }
 
@@ -94,6 +113,7 @@ impl Reconciler {
                 never = self.follow_interception() => return never,
                 never = self.switch_gating() => return never,
                 never = self.survey_devices() => return never,
+                never = self.compare_sites() => return never,
                 never = self.report_sites() => return never,
                 _ = leadership.wait_for(|state| !state.leading) => {}
             }
@@ -117,6 +137,12 @@ impl Reconciler {
                 let old = before.as_ref().and_then(|old| old.quotas.get(name));
                 if old.is_none_or(|old| !Arc::ptr_eq(old, quota)) {
                     names.insert(name.clone());
+                }
+            }
+            for (name, quota) in before.iter().flat_map(|old| &old.quotas) {
+                if !catalog.quotas.contains_key(name) {
+                    sync::lock(&self.written).forget(name.as_str());
+                    self.record_deletion(quota).await;
                 }
             }
             usages.tidy();
@@ -177,7 +203,9 @@ impl Reconciler {
             let name = &object.meta().name;
             tracing::info!(name, condition = type_, status, reason, "{message}");
             // An object's first status is often a step on its way, and no cause for a warning.
-            let is_warning = status != "True" && !before.is_empty();
+            let is_warning = status != "True"
+                && !before.is_empty()
+                && !PASSING_REASONS.contains(&reason.as_str());
             self.events.record(object, is_warning, reason, message);
         }
     }

@@ -8,7 +8,8 @@ use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration;
 use kube::Api;
 
 use super::{Reconciler, conditions};
-use crate::api::{GpuQuota, GpuQuotaStatus};
+use crate::agreement::specs;
+use crate::api::{GpuQuota, GpuQuotaStatus, find_condition};
 use crate::cluster::{CallError, call, set_status};
 use crate::ledger::Handle;
 use crate::sync::lock;
@@ -132,6 +133,10 @@ impl Reconciler {
         if let Some(budget) = &budget {
             findings.push(("WithinBudget", budget));
         }
+        let agreed = (snapshot.as_ref()).and_then(|it| self.quota_agreed(&handle.name, quota, it));
+        if let Some(agreed) = &agreed {
+            findings.push(("Agreed", agreed));
+        }
         let waiting: BTreeSet<_> = findings
             .iter()
             .filter_map(|(_, finding)| finding.as_ref().err())
@@ -141,22 +146,27 @@ impl Reconciler {
             .as_ref()
             .and_then(|snapshot| snapshot.table.charter());
         let before = quota.status.clone().unwrap_or_default();
-        let status = GpuQuotaStatus {
+        let mut status = GpuQuotaStatus {
             effective_limit: charter.map(|charter| charter.limit.to_string()),
             site: Some(self.member.site.to_string()),
             home: charter.map(|charter| charter.id.holder.site().to_string()),
             waiting_for: waiting.into_iter().map(ToString::to_string).collect(),
             observed_generation: quota.metadata.generation,
+            observed_spec: Some(specs::of_quota(&quota.spec)),
             conditions: conditions(&findings, quota.metadata.generation, &before.conditions),
         };
-        if status != before {
-            set_status(
-                &Api::<GpuQuota>::all(self.client.clone()),
-                handle.name.as_str(),
-                &status,
-            )
-            .await?;
+        if agreed.is_none() {
+            let last_word = find_condition(&before.conditions, "Agreed");
+            status.conditions.extend(last_word.cloned());
+        }
+        let name = handle.name.as_str();
+        if status == before {
+            lock(&self.written).forget(name);
+        } else if !lock(&self.written).has(&quota.metadata, &status) {
+            set_status(&Api::<GpuQuota>::all(self.client.clone()), name, &status).await?;
             self.announce(quota, &status.conditions, &before.conditions);
+            self.record_changes(quota, &before, &status).await;
+            lock(&self.written).note(&quota.metadata, status);
         }
         Ok(())
     }

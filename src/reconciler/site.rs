@@ -6,11 +6,13 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::Api;
 
-use super::{PAUSE, Reconciler, conditions};
-use crate::api::{Condition, GpuSite, GpuSiteStatus};
+use super::{PAUSE, Reconciler, Written, conditions};
+use crate::api::{Condition, GpuSite, GpuSiteStatus, find_condition};
 use crate::clock;
 use crate::cluster::set_status;
-use crate::protocol::{Contact, Member, SiteName, bounds};
+use crate::format::board::{Profile, read_text};
+use crate::pki::PeerTls;
+use crate::protocol::{Contact, Member, Relay, SiteName, Topic, bounds};
 use crate::view::Finding;
 
 /// How many cluster IDs a status keeps.
@@ -19,6 +21,7 @@ const CLUSTERS_KEPT: usize = 8;
 impl Reconciler {
     pub(super) async fn report_sites(&self) -> Infallible {
         let api = Api::<GpuSite>::all(self.client.clone());
+        let mut written = Written::new();
         loop {
             // First, so that a new accountant has made its connections before it calls anyone silent.
             tokio::time::sleep(PAUSE).await;
@@ -27,27 +30,15 @@ impl Reconciler {
             for (place, (name, site)) in catalog.sites.iter().enumerate() {
                 let before = site.status.clone().unwrap_or_default();
                 let connected = self.connection(name, site, &contact, place);
-                let mut status = GpuSiteStatus {
-                    cluster_ids: self.clusters(name, &contact, &before),
-                    last_heard: match connected {
-                        Ok(_) => None,
-                        Err(_) => last_heard(name, &contact, &before),
-                    },
-                    conditions: conditions(
-                        &[("Connected", &connected)],
-                        site.metadata.generation,
-                        &before.conditions,
-                    ),
-                };
-                // This site's own lapse is in its Lease and its quotas' conditions.
-                if *name != self.member.site
-                    && let Some(lapse) = not_counted(name, site, &contact, &before)
-                {
-                    status.conditions.push(lapse);
-                }
-                if status != before {
+                let status = self.site_status(name, site, &contact, &connected, &before);
+                if status == before {
+                    written.forget(name.as_str());
+                } else if !written.has(&site.metadata, &status) {
                     match set_status(&api, name.as_str(), &status).await {
-                        Ok(()) => self.announce(&**site, &status.conditions, &before.conditions),
+                        Ok(()) => {
+                            self.announce(&**site, &status.conditions, &before.conditions);
+                            written.note(&site.metadata, status);
+                        }
                         Err(error) => {
                             tracing::warn!(site = %name, %error, "cannot write the site's status")
                         }
@@ -55,6 +46,52 @@ impl Reconciler {
                 }
             }
         }
+    }
+
+    /// What a site has said of itself stands while the board has nothing of it, as after a restart.
+    fn site_status(
+        &self,
+        name: &SiteName,
+        site: &GpuSite,
+        contact: &Contact,
+        connected: &Result<Finding, Finding>,
+        before: &GpuSiteStatus,
+    ) -> GpuSiteStatus {
+        let agreed = self.site_agreed(name);
+        let mut findings = vec![("Connected", connected)];
+        findings.extend(agreed.as_ref().map(|agreed| ("Agreed", agreed)));
+        let mut status = GpuSiteStatus {
+            cluster_ids: self.clusters(name, contact, before),
+            last_heard: match connected {
+                Ok(_) => None,
+                Err(_) => last_heard(name, contact, before),
+            },
+            conditions: conditions(&findings, site.metadata.generation, &before.conditions),
+            ..before.clone()
+        };
+        if agreed.is_none() && !site.spec.retired {
+            status.conditions.extend(site.condition("Agreed").cloned());
+        }
+        // This site's own lapse is in its Lease and its quotas' conditions.
+        if *name != self.member.site {
+            let lapse = not_counted(name, site, contact, before);
+            status.conditions.extend(lapse);
+        }
+        let latest = |relay: &mut Relay| relay.board().latest(Topic::PROFILE, name).cloned();
+        if let Some(post) = self.exchange.with_relay(latest) {
+            let profile: Profile = read_text(&post.bulletin);
+            status.release = Some(profile.release);
+            let is_true = |tls: &PeerTls| {
+                tls.credentials()
+                    .vouches_for(&profile.certificate, name.as_str())
+            };
+            if status.certificate.as_ref() != Some(&profile.certificate)
+                && self.tls.as_ref().is_some_and(is_true)
+            {
+                status.certificate = Some(profile.certificate);
+            }
+        }
+        status
     }
 
     fn connection(
@@ -83,7 +120,7 @@ impl Reconciler {
             ))
         } else if *name == me.site {
             Ok(finding("ThisSite", "This is the site itself."))
-        } else if !self.has_peers {
+        } else if self.tls.is_none() {
             Err(finding(
                 "NoPeerCertificate",
                 "This controller runs without --peer-tls-dir, as a fleet of one.",
@@ -183,10 +220,8 @@ fn last_heard(name: &SiteName, contact: &Contact, before: &GpuSiteStatus) -> Opt
         .filter_map(|(_, since)| *since)
         .max();
     let now = clock::now();
-    let was_connected = before
-        .conditions
-        .iter()
-        .any(|condition| condition.status == "True");
+    let was_connected =
+        find_condition(&before.conditions, "Connected").is_some_and(|it| it.status == "True");
     let second = heard
         .or(was_connected.then_some(now.mono))
         .map(|at| now.second() - now.mono.since(at).as_secs().cast_signed());

@@ -170,6 +170,7 @@ pub(super) fn readiness(snapshot: &Snapshot) -> Result<Finding, Finding> {
     }
     let Some(charter) = snapshot.table.charter() else {
         let home = config.quota.as_ref().map_or(site, |quota| &quota.home);
+        has_a_home(snapshot, home)?;
         if home == site {
             return Err(Finding::new(
                 "Founding",
@@ -241,6 +242,7 @@ fn limit_in_effect(
     charter: &Charter,
 ) -> Result<Finding, Finding> {
     has_no_twin(snapshot)?;
+    has_a_home(snapshot, &quota.home)?;
     let (holder, limit) = (charter.id.holder.site(), charter.limit);
     if *holder != quota.home {
         let (next, message) = if charter.home == quota.home {
@@ -261,6 +263,13 @@ fn limit_in_effect(
             )
         };
         return Err(Finding::waiting("HomeMoving", message, [next.clone()]));
+    }
+    if limit != quota.limit && *holder == snapshot.member.site {
+        let message = format!(
+            "The limit is being changed from {limit} to {}.",
+            quota.limit
+        );
+        return Err(Finding::new("LimitChanging", message));
     }
     if limit != quota.limit {
         let message = format!(
@@ -328,6 +337,17 @@ fn recount(snapshot: &Snapshot, charter: &Charter) -> Result<(), Finding> {
         format!("{needs}: {}.", list(reasons.values(), "; ")),
         reasons.into_keys(),
     ))
+}
+
+fn has_a_home(snapshot: &Snapshot, home: &SiteName) -> Result<(), Finding> {
+    if !snapshot.config.sites.get(home).is_some_and(|it| it.retired) {
+        return Ok(());
+    }
+    let message = format!(
+        "Its home, {home}, is retired, so that site's share stays out of reach and the limit cannot \
+         change. Move the home: set spec.home to another site."
+    );
+    Err(Finding::new("HomeRetired", message))
 }
 
 fn has_no_twin(snapshot: &Snapshot) -> Result<(), Finding> {

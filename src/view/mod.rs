@@ -1,5 +1,6 @@
 //! One reading of the fleet, put into words and figures: refusals, `GpuUsage` and conditions.
 
+mod agreement;
 mod budget;
 mod conditions;
 mod devices;
@@ -10,6 +11,7 @@ mod usage;
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
+pub(crate) use agreement::{own_site_agreed, quota_agreed, site_agreed};
 pub use budget::{budget_warning, hours, short_hours, within_budget};
 pub use conditions::{Finding, QuotaReport, enforced, not_understood, quota_report};
 pub use devices::{Gap, device_gaps, devices_known};
@@ -17,6 +19,7 @@ pub use queue::{cannot_fit, place_in_queue};
 pub use refusal::{Cause, Explanation, LEDGER_SLOW, explain, explain_unavailable, span};
 pub use usage::usage;
 
+use crate::cluster::OutsideQuotas;
 use crate::protocol::{Awaited, Charter, Gpus, Recount, Row, SiteName, Snapshot};
 
 /// How many items of a list a message names.
@@ -82,6 +85,13 @@ pub fn gpus(amount: Gpus) -> String {
         "{amount} GPU{}",
         if amount == Gpus::whole(1) { "" } else { "s" }
     )
+}
+
+/// A sentence without its full stop.
+pub fn outside_quotas(outside: &OutsideQuotas) -> String {
+    let OutsideQuotas { gpus, namespaces } = outside;
+    let noun = if gpus == "1" { "GPU" } else { "GPUs" };
+    format!("Pods under no quota hold {gpus} {noun} here, in {namespaces}")
 }
 
 /// `1 pod`, `2 pods`

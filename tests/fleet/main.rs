@@ -2,6 +2,7 @@
 //! of `deploy/`.
 
 mod admission;
+mod agreement;
 mod billing;
 mod certificates;
 mod chaos;
@@ -14,6 +15,7 @@ mod devices;
 mod doctor;
 mod forgetting;
 mod guards;
+mod inviting;
 mod joining;
 mod lapses;
 mod monitoring;
@@ -27,6 +29,7 @@ mod replicas;
 mod resources;
 mod rotation;
 mod sharing;
+mod source;
 mod stale;
 mod steering;
 mod thin_link;
@@ -99,6 +102,37 @@ async fn plugin(fleet: &Fleet, site: &str, arguments: &str) -> harness::Output {
         .args(["--context", site])
         .args(arguments.split(' '));
     fleet.sandbox.run(command).await
+}
+
+/// The notes of an object's events that have this reason, oldest first.
+async fn notes(site: &Site, name: &str, reason: &str) -> Vec<String> {
+    let events = site.list("/apis/events.k8s.io/v1/events").await.into_iter();
+    let events = events.filter(|it| it["regarding"]["name"] == name && it["reason"] == reason);
+    events
+        .map(|it| it["note"].as_str().unwrap().to_owned())
+        .collect()
+}
+
+/// Runs the plugin until it prints all of `words`. Returns that output.
+async fn plugin_until(
+    fleet: &Fleet,
+    site: &str,
+    arguments: &str,
+    words: &[&str],
+) -> harness::Output {
+    harness::wait_for(
+        &format!("{arguments} at {site} to say {words:?}"),
+        async || {
+            let output = plugin(fleet, site, arguments).await;
+            let text = Vec::from_iter(output.text.split_whitespace()).join(" ");
+            if words.iter().all(|words| text.contains(words)) {
+                Ok(output)
+            } else {
+                Err(output)
+            }
+        },
+    )
+    .await
 }
 
 /// Checks that a create was refused in the documented form, and returns the message.

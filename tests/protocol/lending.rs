@@ -231,3 +231,32 @@ fn a_site_cut_off_for_an_hour_catches_up_in_one_exchange() {
         world.network.rows - rows
     );
 }
+
+#[test]
+fn a_drained_site_keeps_nothing_that_no_other_asks_for_and_still_borrows() {
+    let mut world = World::founded(7, &[1, 1, 5]);
+    let half = Gpus::from_milli(500);
+    let number = world.request(2, None, half, LANDS);
+    world.verdict(number).unwrap();
+    world.edit_quota(2, |quota| quota.policy = quota.policy.drained());
+    world.settle();
+    assert_eq!(world.row(2).account.share(), half);
+
+    let pod = world.create(2, 6).unwrap();
+    world.delete_pod(2, &pod);
+    world.settle();
+    assert_eq!(world.row(2).account.share(), half);
+    world.surround(2, Wire::Cut);
+    world.settle();
+    world.create(0, 6).expect("nothing is stranded");
+}
+
+#[test]
+fn share_stays_put_when_every_site_is_drained() {
+    let mut world = World::founded(4, &[2, 2]);
+    set_policies(&mut world, &[(0, None, Some(0)), (0, None, Some(0))]);
+    let writes = world.oracles[0].writes;
+    world.settle();
+    assert_eq!(world.oracles[0].writes, writes);
+    assert_eq!(world.shares().iter().sum::<i64>(), 4);
+}

@@ -1,6 +1,7 @@
 //! Tests of the pure protocol: its merge, scripted scenarios, and seeded random runs.
 
 mod billing;
+mod board;
 mod charter;
 mod counting;
 mod exceptions;
@@ -14,5 +15,6 @@ mod random;
 mod relay;
 mod replay;
 mod sim;
+mod source;
 mod traces;
 mod trouble;

@@ -36,6 +36,10 @@ spec:
       name: Counted
       priority: 1
       type: string
+    - jsonPath: .status.conditions[?(@.type=="Agreed")].status
+      name: Agreed
+      priority: 1
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -43,8 +47,8 @@ spec:
     schema:
       openAPIV3Schema:
         description: >-
-          One team's limit on GPUs, over all sites together. Apply the same GpuQuota at
-          every site.
+          One team's limit on GPUs, over all sites together. Apply it at the fleet's
+          source or, if there is none, the same at every site.
         properties:
           spec:
             description: The limit, the namespaces under it, and how its GPUs are shared among the sites.
@@ -225,6 +229,11 @@ spec:
                   take part too.
                 items:
                   properties:
+                    exempt:
+                      description: >-
+                        The site is meant not to have this quota. A source gives it no copy, and its
+                        lack is no disagreement.
+                      type: boolean
                     max:
                       description: The most that the site's pods may hold. If absent, the limit.
                       maxLength: 24
@@ -277,7 +286,7 @@ spec:
             nullable: true
             properties:
               conditions:
-                description: "Ready: this site can hold share and admit pods. LimitInEffect: the share in circulation is this spec's limit. Enforced: the webhook is sent the pods that the quota counts. Counted: its pods at this site are being counted now. DevicesKnown: it has a rate for all that looks like a GPU here. WithinBudget, if there is a budget: this month's is not spent."
+                description: "Ready: this site can hold share and admit pods. LimitInEffect: the share in circulation is this spec's limit. Enforced: the webhook is sent the pods that the quota counts. Counted: its pods at this site are being counted now. DevicesKnown: it has a rate for all that looks like a GPU here. Agreed: every site has the same quota. WithinBudget, if there is a budget: this month's is not spent."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -340,6 +349,12 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              observedSpec:
+                description: >-
+                  That spec, in JSON. It lets the event for the next change name the old values,
+                  even after a restart.
+                nullable: true
+                type: string
               site:
                 description: This site's name.
                 nullable: true

@@ -33,6 +33,14 @@ spec:
       name: Cluster
       priority: 1
       type: string
+    - jsonPath: .status.release
+      name: Release
+      priority: 1
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Agreed")].status
+      name: Agreed
+      priority: 1
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -40,8 +48,8 @@ spec:
     schema:
       openAPIV3Schema:
         description: >-
-          One cluster of the fleet. Apply every GpuSite at every site, its own included,
-          before any GpuQuota.
+          One cluster of the fleet. Apply it at the fleet's source or, if there is none,
+          at every site, its own included, before any GpuQuota.
         properties:
           spec:
             default: {}
@@ -57,16 +65,29 @@ spec:
                   type: string
                 maxItems: 8
                 type: array
+              certificate:
+                description: >-
+                  A certificate of the site, in PEM, as `kubectl gpupact site invite` or `renew`
+                  writes it. If it is for the same key as the one in its Secret and ends later, the
+                  site shows it in that one's place.
+                maxLength: 8192
+                nullable: true
+                type: string
               clusterID:
                 description: "After a rebuild: the cluster with this ID, the UID of its kube-system namespace, is the site, and any other is gone for good. If absent, the first cluster to be enrolled is the site."
                 nullable: true
                 pattern: ^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$
                 type: string
+              drain:
+                description: >-
+                  The site keeps no idle share of any quota, whatever min and restingShare say.
+                  Its pods still borrow.
+                type: boolean
               retired:
                 description: "The site is gone for good: its share is reclaimed and its connections are refused. Pods that still run there are no longer under the limit."
                 type: boolean
               revokedCertificates:
-                description: "Certificates that are refused, and whose live connections are closed: \"sha256:\" and the certificate's fingerprint in hexadecimal, with or without colons."
+                description: "Certificates that are refused, and whose live connections are closed: \"sha256:\" and the fingerprint of the certificate or of its public key, in hexadecimal, with or without colons."
                 items:
                   pattern: ^sha256:([0-9A-Fa-f]{2}:?){32}$
                   type: string
@@ -77,13 +98,17 @@ spec:
             description: The site as this cluster sees it.
             nullable: true
             properties:
+              certificate:
+                description: The certificate that it last said it shows, in PEM.
+                nullable: true
+                type: string
               clusterIDs:
                 description: The clusters that have spoken under this name, those in contact first.
                 items:
                   type: string
                 type: array
               conditions:
-                description: "Connected: the site is in contact, directly or through others. Counted, only while it is false: the site says that it has not counted its pods since the condition's lastTransitionTime."
+                description: "Connected: the site is in contact, directly or through others. Agreed, once it has been compared: it has this site's quotas and sites or, for this site itself, no quota is missing here. Counted, only while it is false: the site says that it has not counted its pods since the condition's lastTransitionTime."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -138,6 +163,10 @@ spec:
                   When a site that is now silent was last heard. Absent while it is in contact,
                   so that an idle fleet has nothing to write.
                 format: date-time
+                nullable: true
+                type: string
+              release:
+                description: The release that it last said it runs. Release 0.1.0 does not say.
                 nullable: true
                 type: string
             type: object

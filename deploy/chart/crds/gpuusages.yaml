@@ -234,6 +234,11 @@ spec:
                     started:
                       description: GPUs of all pods that have started.
                       type: string
+                    withoutQuota:
+                      description: >-
+                        Other sites have the GpuQuota and this one does not, so its pods are neither
+                        limited nor counted.
+                      type: boolean
                   required:
                   - asOf
                   - checksum

@@ -72,6 +72,30 @@ groups:
         annotations:
           summary: "The limit of {{ $labels.quota }} is not in effect, as {{ $labels.site }} sees it."
           runbook: docs/runbook.md#a-quota-waits
+      - alert: GpupactQuotaNotAgreed
+        expr: >-
+          max by (site, quota, condition) (gpupact_site_quota_condition{condition="Agreed"}) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Another site lacks {{ $labels.quota }}, or has another copy than {{ $labels.site }}. Its condition Agreed names the site and the field."
+          runbook: docs/runbook.md#the-sites-disagree
+      - alert: GpupactQuotaMissing
+        expr: >-
+          max by (site) (gpupact_site_has_all_quotas) == 0
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.site }} lacks a quota that other sites have, so its pods there are neither limited nor billed."
+          runbook: docs/runbook.md#the-sites-disagree
+      - alert: GpupactSourceHeldUp
+        expr: >-
+          max by (site, source) (gpupact_site_source_working) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The changes of {{ $labels.source }} are held up at {{ $labels.site }}."
+          runbook: docs/runbook.md#the-sites-disagree
       - alert: GpupactPeerSilent
         expr: >-
           max by (site, peer) (gpupact_site_peer_in_contact) == 0

@@ -72,6 +72,16 @@ spec:
             {{- if .Values.peers.enabled }}
             - {name: GPUPACT_PEER_TLS_DIR, value: /etc/gpupact/peer}
             {{- end }}
+            {{- with .Values.source }}
+            - {name: GPUPACT_SOURCE, value: {{ quote . }}}
+            {{- $seeds := list }}
+            {{- range $site, $addresses := $.Values.peers.seeds }}
+            {{- range $addresses }}{{ $seeds = append $seeds (print $site "=" .) }}{{ end }}
+            {{- end }}
+            {{- with $seeds }}
+            - {name: GPUPACT_SEED, value: {{ join "," . | quote }}}
+            {{- end }}
+            {{- end }}
             {{- if $webhook.certManager }}
             - {name: GPUPACT_WEBHOOK_TLS_DIR, value: /etc/gpupact/webhook}
             {{- end }}

@@ -100,7 +100,7 @@ kind: ClusterRole
 {{ include "gpupact.metadata" (list $ "" "gpupact-view") }}
 rules:
   - apiGroups: [gpupact.internal]
-    resources: [gpuquotas, gpusites, gpuusages, gpuledgers, gpuarchives]
+    resources: [gpuquotas, gpusites, gpuusages, gpuledgers, gpuarchives, gpumanifests]
     verbs: [get, list, watch]
   # Tells whether the figures are current.
   - apiGroups: [coordination.k8s.io]

@@ -1,12 +1,15 @@
 //! What the index comes to: for a census, for the queue, and for the condition `Counted`.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
 use super::{Index, concerns_queue};
 use crate::accountant::contents::{Contents, Seen};
 use crate::api::Enforcement;
+use crate::cluster::OutsideQuotas;
 use crate::protocol::queue::{self, Candidate, Enforcer};
-use crate::protocol::{Digest, Instant, Pod, QuotaName};
+use crate::protocol::{Digest, Gpus, Instant, Pod, QuotaName, Second};
+use crate::view;
 use crate::workload::{BYPASS, ObjectName, Rates};
 
 impl Index {
@@ -74,6 +77,33 @@ impl Index {
             names.sort();
         }
         named
+    }
+
+    /// By the built-in rates. Nothing, if no pod holds any or the picture is partial.
+    pub fn outside_quotas(&self, now: Second) -> Option<OutsideQuotas> {
+        self.began()?;
+        let rates = Rates::default();
+        let mut holders = Vec::new();
+        for (namespace, contents) in &self.contents {
+            if self.quotas_of(namespace).next().is_some() {
+                continue;
+            }
+            let pods = contents.all_entries(&rates, &self.catalog.nodes);
+            let live = pods.filter(|pod| !pod.life.is_over(now));
+            let gpus: Gpus = live.map(|pod| pod.gpus).sum();
+            if gpus.is_positive() {
+                holders.push((namespace, gpus));
+            }
+        }
+        holders.sort_by_key(|(namespace, gpus)| (Reverse(*gpus), *namespace));
+        let total: Gpus = holders.iter().map(|(_, gpus)| *gpus).sum();
+        let named = holders
+            .iter()
+            .map(|(name, gpus)| format!("{name} ({gpus})"));
+        total.is_positive().then(|| OutsideQuotas {
+            gpus: total.to_string(),
+            namespaces: view::list(named, ", "),
+        })
     }
 
     fn queued_namespace(

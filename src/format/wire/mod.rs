@@ -16,7 +16,7 @@ use tick::{Tick, Ticks};
 
 use super::deflate::{deflate, inflate};
 use super::record::{self, at_most};
-use super::{Malformed, archive};
+use super::{Malformed, archive, board};
 use crate::protocol::{
     Beat, BillNote, Dialect, Digest, GpuTime, Instant, Message, News, QuotaName, Receipt, Second,
     bounds,
@@ -74,6 +74,8 @@ struct Frame {
     archive_digests: Option<Vec<u64>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     archive_lines: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    board: Option<board::Message>,
     #[serde(skip_serializing_if = "Option::is_none")]
     mark: Option<u64>,
     /// A mark, and when it arrived, in milliseconds from any start.
@@ -139,6 +141,7 @@ impl Codec {
             Message::ArchiveLines(lines) => {
                 frame.archive_lines = Some(lines.iter().map(archive::write_line).collect());
             }
+            Message::Board(message) => frame.board = Some(board::Message::of(message)),
             Message::Mark(mark) => frame.mark = Some(*mark),
             Message::Receipt(Receipt { mark, arrived }) => {
                 let millis = u64::try_from(arrived.0.as_millis()).unwrap_or(u64::MAX);
@@ -194,6 +197,8 @@ impl Codec {
         } else if let Some(lines) = frame.archive_lines {
             let lines = lines.iter().map(|line| archive::read_line(line));
             Message::ArchiveLines(lines.collect::<Result<_, _>>()?)
+        } else if let Some(message) = frame.board {
+            return Ok(message.read()?.map(Message::Board));
         } else if let Some(mark) = frame.mark {
             Message::Mark(mark)
         } else if let Some((mark, millis)) = frame.receipt {

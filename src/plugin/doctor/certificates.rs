@@ -10,8 +10,13 @@ use crate::cluster::call;
 use crate::pki;
 use crate::plugin::output::date;
 use crate::plugin::site::{SECRET, certificates};
+use crate::protocol::Second;
 
 const NEAR_ITS_END: i64 = 30 * 86_400;
+
+pub(super) fn is_near_its_end(end: Second) -> bool {
+    end < jiff::Timestamp::now().as_second() + NEAR_ITS_END
+}
 
 impl Doctor<'_> {
     pub(super) async fn check_certificates(&mut self, install: &Install, sites: &[GpuSite]) {
@@ -37,19 +42,19 @@ impl Doctor<'_> {
             return self.fail(CHECK, detail, replace);
         };
 
-        let fingerprint = pki::fingerprint(&chain[0]);
-        let is_revoked = sites.iter().any(|site| {
-            site.name_any() == name
-                && pki::is_revoked(&fingerprint, &site.spec.revoked_certificates)
-        });
-        let soon = jiff::Timestamp::now().as_second() + NEAR_ITS_END;
+        let own = sites.iter().find(|site| site.name_any() == name);
+        let renewed = own.and_then(|site| site.spec.certificate.as_deref());
+        let renewed = renewed.and_then(|pem| pki::renewal(pem, name, &chain, &bundle));
+        let chain = renewed.unwrap_or(chain);
+        let is_revoked =
+            own.is_some_and(|it| pki::is_revoked(&chain[0], &it.spec.revoked_certificates));
         let end = pki::first_expiry(&chain).unwrap_or_default();
         if install.site.is_some() && !pki::has_name(&chain[0], name) {
             let detail = format!("it is for the wrong name: this site is {name}");
             self.fail(CHECK, detail, replace);
         } else if is_revoked {
             self.fail(CHECK, "it is revoked", rotate);
-        } else if end < soon {
+        } else if is_near_its_end(end) {
             self.fail(CHECK, format!("it ends on {}", date(end)), rotate);
         } else if let Err(error) = pki::verify(&chain, &bundle) {
             let detail =
@@ -60,7 +65,7 @@ impl Doctor<'_> {
         }
 
         let ca_end = pki::first_expiry(&bundle).unwrap_or_default();
-        if ca_end < soon {
+        if is_near_its_end(ca_end) {
             let fix = "kubectl gpupact ca rollover start, and go on as it says";
             self.fail("peer CA", format!("it ends on {}", date(ca_end)), fix);
         }

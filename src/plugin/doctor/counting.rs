@@ -1,4 +1,4 @@
-//! Whether the site's pods are being counted.
+//! What the accountant says in its Lease: above all, whether the site's pods are being counted.
 
 use std::time::Duration;
 
@@ -6,21 +6,23 @@ use k8s_openapi::api::coordination::v1::Lease;
 use kube::{Api, ResourceExt};
 
 use super::Doctor;
-use crate::api::{Condition, GpuQuota};
+use crate::api::{Condition, GpuQuota, find_condition};
 use crate::cluster::{ABANDONED_AFTER, LEASE, Progress, abandoned_for, call, renewed_at};
 use crate::protocol::Second;
 use crate::view;
 
 impl Doctor<'_> {
-    pub(super) async fn check_counting(&mut self, quotas: &[GpuQuota]) {
+    /// Returns whether it is counting, if that can be told.
+    pub(super) async fn check_accountant(&mut self, quotas: &[GpuQuota]) -> Option<bool> {
         const CHECK: &str = "counting";
         let namespace = self.namespace;
         let leases = Api::<Lease>::namespaced(self.client.clone(), namespace);
-        let Some(lease) = self.answer_or_unknown(CHECK, call(leases.get_opt(LEASE)).await) else {
-            return;
-        };
+        let found = self.answer_or_unknown(CHECK, call(leases.get_opt(LEASE)).await)?;
+        let lease = found.unwrap_or_default();
         let now = jiff::Timestamp::now().as_second();
-        match why_not_counting(&lease.unwrap_or_default(), quotas, namespace, now) {
+        let cause = why_not_counting(&lease, quotas, namespace, now);
+        let is_counting = cause.is_none();
+        match cause {
             None => self.pass(CHECK, "this site's pods are being counted"),
             Some(cause) => {
                 let fix = format!(
@@ -41,6 +43,15 @@ impl Doctor<'_> {
                 );
             }
         }
+        let progress = Progress::read(&lease);
+        if let Some(outside) = &progress.outside_quotas {
+            let fix = "if they should be limited, have a quota select those namespaces";
+            self.note("other pods", view::outside_quotas(outside), fix);
+        }
+        if let Some(source) = &progress.source {
+            self.check_source(source).await;
+        }
+        Some(is_counting)
     }
 }
 
@@ -88,8 +99,5 @@ fn why_not_counting(
 }
 
 fn counted(quota: &GpuQuota) -> Option<&Condition> {
-    let conditions = &quota.status.as_ref()?.conditions;
-    conditions
-        .iter()
-        .find(|condition| condition.type_ == "Counted")
+    find_condition(quota.conditions(), "Counted")
 }

@@ -2,9 +2,11 @@
 
 mod certificates;
 mod counting;
-mod fleet;
 mod install;
 mod nodes;
+mod quotas;
+mod sites;
+mod source;
 mod webhook;
 
 use std::fmt::Write;
@@ -19,6 +21,11 @@ use super::output::{self, Format};
 use super::{Failure, Target};
 use crate::cluster::{CallError, call};
 
+const UNREPORTED: &str = "no controller has reported on it";
+const CHECK_CONTROLLER: &str = "check that the controller runs";
+const ONE_CONFIGURATION: &str =
+    "apply the same GpuSites and GpuQuotas at every site, or give the fleet a source";
+
 #[derive(Args)]
 pub(super) struct Arguments {
     /// Print the checks as data
@@ -29,6 +36,8 @@ pub(super) struct Arguments {
 #[derive(Default, Serialize)]
 struct Report {
     checks: Vec<Check>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    sites: Vec<sites::SiteLine>,
 }
 
 #[derive(Serialize)]
@@ -69,7 +78,8 @@ pub(super) async fn run(arguments: Arguments, target: &Target) -> Result<(), Fai
         doctor.check_sites(&install, &sites);
         let quotas = doctor.list("quotas").await.unwrap_or_default();
         doctor.check_quotas(&install, &sites, &quotas).await;
-        doctor.check_counting(&quotas).await;
+        let is_counting = doctor.check_accountant(&quotas).await;
+        doctor.list_fleet(&sites, is_counting);
         doctor.check_nodes(&install, &quotas).await;
     }
     let report = doctor.report;
@@ -151,6 +161,9 @@ impl Report {
             if let Some(fix) = &check.fix {
                 _ = writeln!(text, "      fix: {fix}");
             }
+        }
+        if !self.sites.is_empty() {
+            _ = write!(text, "\n{}", sites::draw(&self.sites));
         }
         text
     }

@@ -15,13 +15,21 @@ const CLOCKS_DIFFER_BY: Second = 3600;
 /// A site is as complete as the least complete of its current rows. If it has none and is retired,
 /// its figures will never change again.
 pub(super) fn of_site(
+    quota: &str,
     site: &str,
     rows: &[&SiteUsage],
     usage: &GpuUsageStatus,
     reading: &Reading,
 ) -> Second {
     let is_here = site == usage.here.name;
-    let of_row = |row: &&SiteUsage| of_row(row, is_here, reading);
+    let of_row = |row: &&SiteUsage| {
+        if reading.lacks_quota(quota, row) {
+            // Nothing tells since when, so no part of the epoch is vouched for.
+            Epoch(row.epoch.cast_unsigned()).began().min(reading.now)
+        } else {
+            of_row(row, is_here, reading)
+        }
+    };
     if let Some(current) = rows.iter().filter(|row| !row.retired).map(of_row).min() {
         return current;
     }

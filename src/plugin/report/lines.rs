@@ -58,7 +58,7 @@ pub(super) fn gather(
         for month in months_to_report(quota, usage, months)? {
             for (site, rows) in &sites {
                 let time = rows.iter().map(|row| billed(row, month)).sum();
-                let until = completeness::of_site(site, rows, usage, reading);
+                let until = completeness::of_site(quota, site, rows, usage, reading);
                 figures.add(Heading::new(month, quota, site), time, until);
             }
         }

@@ -8,10 +8,12 @@ mod render;
 mod tests;
 
 use clap::{Args, ValueEnum};
+use kube::ResourceExt;
 
 use super::reading::{Reading, quota_name};
 use super::{Failure, Target, output};
 use crate::protocol::Month;
+use crate::view;
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -59,6 +61,29 @@ pub(super) async fn run(arguments: Arguments, target: &Target) -> Result<(), Fai
         && month < first
     {
         warnings.push(format!("forgotten quotas' bills are kept from {first} on"));
+    }
+    for (quota, usage) in &reading.usages {
+        let lacking = usage
+            .sites
+            .iter()
+            .filter(|row| reading.lacks_quota(quota, row));
+        let names = view::list(lacking.map(|row| &row.name), ", ");
+        if !names.is_empty() {
+            warnings.push(format!(
+                "the bill of {quota} is not complete: the GpuQuota is missing at {names}"
+            ));
+        }
+    }
+    // Under the CRDs of release 0.1.0, only the condition tells.
+    for quota in reading.quotas.iter().filter(|it| it.has_old_definition()) {
+        let missing = quota
+            .conditions()
+            .iter()
+            .find(|it| it.reason == "MissingAtSite");
+        let name = quota.name_any();
+        warnings.extend(
+            missing.map(|it| format!("the bill of {name} is not complete. {}", it.message)),
+        );
     }
     for warning in reading.warning().iter().chain(&warnings) {
         eprintln!("warning: {warning}");

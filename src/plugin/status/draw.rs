@@ -9,7 +9,7 @@ use anstyle::{AnsiColor, Style};
 use super::gather::{Burn, Quota, Site, Status};
 use crate::plugin::output::wrap;
 use crate::protocol::Gpus;
-use crate::view::{gpus, list, pods, short_hours, span};
+use crate::view::{gpus, list, outside_quotas, pods, short_hours, span};
 
 /// How many sites get a line of their own.
 const SHOWN: usize = 12;
@@ -54,6 +54,13 @@ impl Look {
         }
         for quota in &status.quotas {
             paragraphs.push(self.quota(quota));
+        }
+        for problem in &status.problems {
+            paragraphs.push(wrap(problem, "", self.width));
+        }
+        if let Some(outside) = &status.outside_quotas {
+            let sentence = format!("{}.", outside_quotas(outside));
+            paragraphs.push(wrap(&sentence, "", self.width));
         }
         paragraphs.join("\n")
     }
@@ -207,7 +214,7 @@ impl Layout {
         for site in sites {
             name = name.max(site.name.chars().count()).min(LONGEST_NAME);
             for (width, figure) in figures.iter_mut().zip(site.figures()) {
-                *width = figure.to_string().len().max(*width);
+                *width = figure.len().max(*width);
             }
         }
         let without_bar = Self {
@@ -242,12 +249,15 @@ impl Quota {
     fn title(&self) -> String {
         let usage = match &self.limit {
             _ if self.sites.is_empty() => "not counted yet".to_owned(),
+            Some(limit) if self.sites.iter().any(|site| site.without_quota) => {
+                format!("{} of {limit} GPUs in use where it is applied", self.in_use)
+            }
             Some(limit) => format!("{} of {limit} GPUs in use", self.in_use),
             None => format!("{} in use, and no limit heard yet", gpus(self.in_use)),
         };
         let mut details = match self.enforcement {
             Some(mode) => format!("{mode:?}"),
-            None => "deleted here".to_owned(),
+            None => "not applied here".to_owned(),
         };
         if let Some(home) = &self.home {
             details += &format!(", home {home}");
@@ -298,8 +308,12 @@ impl Site {
     }
 
     /// In the order of `HEADINGS`.
-    fn figures(&self) -> [Gpus; 3] {
-        [self.in_use, self.reserved, self.idle]
+    fn figures(&self) -> [String; 3] {
+        let mut figures = [self.in_use, self.reserved, self.idle].map(|gpus| gpus.to_string());
+        if self.without_quota {
+            "?".clone_into(&mut figures[0]);
+        }
+        figures
     }
 
     /// The parts of its bar, in thousandths of a GPU.
@@ -319,6 +333,9 @@ impl Site {
             notes.push(format!("silent {}", age(seconds)));
         } else if self.silent {
             notes.push("silent".to_owned());
+        }
+        if self.without_quota {
+            notes.push("no quota".to_owned());
         }
         if self.queued_pods > 0 {
             notes.push(format!("{} queued", self.queued_pods));

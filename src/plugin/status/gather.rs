@@ -4,15 +4,22 @@ use kube::ResourceExt;
 use serde::{Serialize, Serializer};
 
 use crate::api::{Budget, Enforcement, GpuQuota, GpuQuotaSpec, GpuUsageStatus, SiteUsage};
+use crate::cluster::OutsideQuotas;
 use crate::plugin::reading::{Reading, amount, billed};
 use crate::protocol::{GpuTime, Gpus, Month};
 use crate::view;
 
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 pub(super) struct Status {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub warning: Option<String>,
     pub quotas: Vec<Quota>,
+    /// Those of this site that belong to no quota that it has.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub problems: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub outside_quotas: Option<OutsideQuotas>,
 }
 
 #[derive(Serialize)]
@@ -50,6 +57,9 @@ pub(super) struct Site {
     #[serde(serialize_with = "as_text")]
     pub overdraft: Gpus,
     pub silent: bool,
+    /// It does not have the quota, so what its pods use is not known.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub without_quota: bool,
     /// Absent if that is not known.
     pub silent_seconds: Option<u64>,
     pub queued_pods: i64,
@@ -85,9 +95,18 @@ impl Status {
                 quotas.push(Quota::of(name, &GpuUsageStatus::default(), reading));
             }
         }
+        let missing = reading.own_agreement().filter(|it| it.status != "True");
+        let mut problems = Vec::from_iter(missing.map(|it| it.message.clone()));
+        if let Some(source) = &reading.progress.source
+            && let Some(problem) = &source.problem
+        {
+            problems.push(format!("The source's changes are held up: {problem}."));
+        }
         Self {
             warning: reading.warning(),
             quotas,
+            problems,
+            outside_quotas: reading.progress.outside_quotas.clone(),
         }
     }
 }
@@ -142,6 +161,7 @@ impl Site {
             idle: amount(&row.share).above(in_use + reserved),
             overdraft: amount(&row.overdraft),
             silent: row.silent,
+            without_quota: row.without_quota,
             silent_seconds: silent_since.map(|at| reading.since(at).as_secs()),
             queued_pods: queue.map_or(0, |queue| queue.pods),
             queued_gpus: queue.map(|queue| amount(&queue.gpus)).unwrap_or_default(),

@@ -19,7 +19,7 @@ pub(super) enum Lane {
     Share,
     /// Any other change of an account.
     Accounts,
-    /// Summaries, inventories, and the items that an inventory lacked.
+    /// Summaries, inventories, and the items that an inventory lacked. Also the board and the archive.
     Repair,
     /// Rows that have only billed more.
     Bills,

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::archivist::{Archivist, Feed};
+use super::bulletins::BoardFeed;
 use super::known::{Item, Known, Quotas};
 use super::lanes::{Lane, Lanes, after};
 use super::message::NOTE_WEIGHT;
@@ -11,8 +12,8 @@ use super::push::waiting_and_asked;
 use super::trickle::Sweep;
 use super::window::Window;
 use crate::protocol::{
-    BillNote, Dialect, Digest, Instant, Member, Message, News, PULSE_INTERVAL, QuotaName, Receipt,
-    bounds,
+    BillNote, Board, Dialect, Digest, Instant, Member, Message, News, PULSE_INTERVAL, QuotaName,
+    Receipt, bounds,
 };
 
 /// The least time between a link's pushes of paced changes.
@@ -32,10 +33,18 @@ pub(super) enum When {
     WithPulse,
 }
 
+/// All that a relay could send.
+pub(super) struct Stock<'a> {
+    pub quotas: &'a Quotas,
+    pub archivist: &'a Archivist,
+    pub board: &'a Board,
+}
+
 pub(super) struct Link {
     pub peer: Member,
     pub sweep: Sweep,
     pub archive: Feed,
+    pub board: BoardFeed,
     /// Only a peer of the lean dialect sends receipts, so only then is there a window.
     window: Option<Window>,
     receipt: Option<Receipt>,
@@ -55,6 +64,7 @@ pub(super) struct Link {
     /// Some of them answer the peer's last summary.
     is_answering: bool,
     is_turn_of_rows: bool,
+    is_turn_of_board: bool,
 }
 
 impl Link {
@@ -63,6 +73,7 @@ impl Link {
             peer,
             sweep,
             archive: Feed::default(),
+            board: BoardFeed::new(dialect),
             window: (dialect == Dialect::Lean).then(Window::new),
             receipt: None,
             lanes: Lanes::default(),
@@ -77,6 +88,7 @@ impl Link {
             last_inventory: None,
             is_answering: false,
             is_turn_of_rows: false,
+            is_turn_of_board: true,
         }
     }
 
@@ -176,8 +188,7 @@ impl Link {
     /// The next message of the lanes, if the window has room.
     pub fn next_message(
         &mut self,
-        quotas: &Quotas,
-        archivist: &Archivist,
+        stock: &Stock<'_>,
         summary_interval: Duration,
         now: Instant,
     ) -> Option<Message> {
@@ -199,13 +210,9 @@ impl Link {
         }
         let waiting: Vec<Lane> = self.waiting_lanes().collect();
         let message = match self.lanes.choose(&waiting)? {
-            Lane::Repair if !self.has_quotas_to_repair() => {
-                let portion = self.portion();
-                self.archive.next_message(archivist, portion)
-            }
-            Lane::Repair => self.repair(quotas, now),
-            Lane::Bills if self.window.is_some() => self.notes(quotas),
-            lane => self.update(lane, quotas),
+            Lane::Repair => self.catch_up(stock, now),
+            Lane::Bills if self.window.is_some() => self.notes(stock.quotas),
+            lane => self.update(lane, stock.quotas),
         }?;
         if let Some(window) = &mut self.window {
             window.spend(message.weight());
@@ -229,7 +236,8 @@ impl Link {
     }
 
     fn waiting_lanes(&self) -> impl Iterator<Item = Lane> {
-        let compares = self.has_quotas_to_repair() || !self.archive.is_empty();
+        let compares =
+            self.has_quotas_to_repair() || !self.archive.is_empty() || !self.board.is_empty();
         Lane::ALL
             .into_iter()
             .filter(move |lane| self.lanes.has(*lane) || (*lane == Lane::Repair && compares))
@@ -257,6 +265,22 @@ impl Link {
     /// A summary sent while a repair is under way would find the same gaps, and fill them twice.
     fn put_off_summary(&mut self, now: Instant) {
         self.summary_at = self.summary_at.max(now + REPAIR_PAUSE).min(self.summary_by);
+    }
+
+    /// The board may hold a revocation, so it takes turns with all the rest, of which the archive is last.
+    fn catch_up(&mut self, stock: &Stock<'_>, now: Instant) -> Option<Message> {
+        let portion = self.portion();
+        let has_more = self.has_quotas_to_repair() || !self.archive.is_empty();
+        let sends_board = !self.board.is_empty() && (self.is_turn_of_board || !has_more);
+        self.is_turn_of_board = !sends_board;
+        if sends_board {
+            let message = self.board.next_message(stock.board, portion, now);
+            message.map(Message::Board)
+        } else if self.has_quotas_to_repair() {
+            self.repair(stock.quotas, now)
+        } else {
+            self.archive.next_message(stock.archivist, portion)
+        }
     }
 
     fn repair(&mut self, quotas: &Quotas, now: Instant) -> Option<Message> {

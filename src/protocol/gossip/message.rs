@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::archivist::LINE_WEIGHT;
 use crate::protocol::{
-    ArchiveLine, Beat, BillNote, Charter, Digest, Instant, News, QuotaName, Row, Sum,
+    ArchiveLine, Beat, BillNote, BoardMessage, Charter, Digest, Instant, News, QuotaName, Row, Sum,
 };
 
 /// What the two ends of a link both understand.
@@ -18,7 +18,6 @@ pub enum Dialect {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[expect(clippy::large_enum_variant, reason = "messages are sent, not kept")]
 pub enum Message {
     Pulse(Vec<Beat>),
     /// One digest for each quota that the sender knows.
@@ -31,6 +30,7 @@ pub enum Message {
     /// One for each part of the sender's archive: send the parts that differ.
     ArchiveDigests(Vec<Digest>),
     ArchiveLines(Vec<ArchiveLine>),
+    Board(BoardMessage),
     /// A place in the stream. The receiver answers with a receipt.
     Mark(u64),
     Receipt(Receipt),
@@ -58,6 +58,7 @@ impl Message {
             Self::Pulse(_) | Self::Mark(_) | Self::Receipt(_) => 0,
             Self::ArchiveDigests(digests) => 10 * digests.len(),
             Self::ArchiveLines(lines) => LINE_WEIGHT * lines.len(),
+            Self::Board(message) => message.weight(),
             Self::Summary(quotas) => 20 * quotas.len(),
             Self::Inventory(_, digests) => 50 + 10 * digests.len(),
             Self::Update(_, news) => {

@@ -5,6 +5,7 @@
 //! allows. [`heartbeats`] pass beside all that, and tell which sites are in [`contact`].
 
 mod archivist;
+pub(super) mod bulletins;
 pub(super) mod contact;
 mod heartbeats;
 mod known;

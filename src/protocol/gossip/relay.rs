@@ -12,13 +12,13 @@ use super::archivist::{Archivist, Feed};
 use super::heartbeats::{Hasten, Heartbeats};
 use super::known::{Item, Known, Quotas};
 use super::lanes::Lane;
-use super::link::{Link, REPAIR_PAUSE, When};
+use super::link::{Link, REPAIR_PAUSE, Stock, When};
 use super::note::Reading;
 use super::push::{Concerned, Push};
 use super::trickle::{RowName, Trickle};
 use crate::protocol::{
-    BillNote, Change, Charter, Contact, Dialect, Instant, LinkId, Member, Message, News, Now,
-    QuotaName, Row, RowKey, Second, Sum, bounds,
+    BillNote, Board, Change, Charter, Contact, Dialect, Instant, LinkId, Member, Message, News,
+    Now, Post, QuotaName, Row, RowKey, Second, Sum, bounds,
 };
 
 /// How many links get a change at once, besides those to the sites that it concerns.
@@ -43,6 +43,8 @@ pub struct Relay {
     pub(super) quotas: Quotas,
     pub(super) links: BTreeMap<LinkId, Link>,
     pub(super) archivist: Archivist,
+    pub(super) board: Board,
+    pub(super) unverified: Vec<Post>,
     heartbeats: Heartbeats,
     /// Over all quotas.
     rows: usize,
@@ -60,6 +62,8 @@ impl Relay {
             quotas: Quotas::new(),
             links: BTreeMap::new(),
             archivist: Archivist::default(),
+            board: Board::default(),
+            unverified: Vec::new(),
             rows: 0,
             trickle: Trickle::default(),
             turn: 0,
@@ -134,6 +138,7 @@ impl Relay {
             }
             Message::ArchiveDigests(theirs) => link.archive.take_digests(&theirs, &self.archivist),
             Message::ArchiveLines(lines) => self.note_lines(&lines),
+            Message::Board(message) => self.receive_board(from, message),
             Message::Update(quota, news) => heard.push((quota, news)),
             Message::Bills(quotas) => {
                 for (quota, notes) in quotas {
@@ -160,8 +165,14 @@ impl Relay {
             return Some(signal);
         }
         if !link.begin_pulse(now.mono) {
-            return link.next_message(&self.quotas, &self.archivist, summary_interval, now.mono);
+            let stock = Stock {
+                quotas: &self.quotas,
+                archivist: &self.archivist,
+                board: &self.board,
+            };
+            return link.next_message(&stock, summary_interval, now.mono);
         }
+        link.board.pulse(&self.board, now.mono);
         // Every site pushes its own bills on all of its links.
         let gets_elsewhere = |key: &RowKey| self.heartbeats.peer_hears(id, &key.member, now.mono);
         let batch = self

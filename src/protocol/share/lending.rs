@@ -59,6 +59,14 @@ pub(in crate::protocol) fn give_spare(
             donor.give(site.row, asked_of(own.row, site.row), spare);
         }
     }
+
+    if own.policy().is_drained()
+        && own.free().is_positive()
+        && contest.is_quiet(pool)
+        && let Some(heir) = resting::heir(pool)
+    {
+        donor.give(heir, own.free(), own.free());
+    }
 }
 
 /// Whether `other` may have a call on this site's share: it asks for some, or takes any that is freed.

@@ -25,7 +25,7 @@ pub(in crate::protocol) struct Standing<'a> {
     incoming: Gpus,
     /// A site that is not counting still lends, and is given what it asks for if that is spare. But
     /// its pods may be long gone, so no share is kept for its demand, or awaited from its pods.
-    is_counting: bool,
+    pub is_counting: bool,
 }
 
 impl Seat {

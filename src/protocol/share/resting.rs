@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 
 use crate::protocol::share::pool::{BySeat, Pool, Seat};
-use crate::protocol::{Contact, Gpus, Member, RowKey, Table};
+use crate::protocol::{Contact, Gpus, Member, Row, RowKey, Table};
 
 /// Added to each site's recent use, so that a fleet with none spreads its share evenly.
 const BASE_WEIGHT: Gpus = Gpus::whole(1);
@@ -48,6 +48,23 @@ pub(in crate::protocol) fn gap(pool: &Pool<'_>, targets: &BySeat<Gpus>, seat: Se
     } else {
         gap.truncated()
     }
+}
+
+/// Who gets, unasked, the idle share of a drained site that no other will ask for: fractions, and what
+/// is beyond every `restingShare`. There is no one while a site may still ask.
+pub(in crate::protocol) fn heir<'a>(pool: &Pool<'a>) -> Option<&'a Row> {
+    let targets = targets(pool);
+    let mut heirs = Vec::new();
+    for (seat, site) in pool.others().filter(|(_, site)| site.is_counting) {
+        if gap(pool, &targets, seat).is_positive() {
+            return None;
+        }
+        if site.row.demand.policy.is_some_and(|it| !it.is_drained()) {
+            heirs.push((targets[seat], site.row));
+        }
+    }
+    let (_, heir) = heirs.into_iter().max_by_key(|(target, _)| *target)?;
+    Some(heir)
 }
 
 /// The sites in `contact` that would ask for resting share if they knew all of `table`. A replay

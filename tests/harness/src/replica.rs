@@ -20,6 +20,7 @@ pub struct Replica {
     pub(crate) services: [Endpoints; 2],
     pub(crate) binary: Mutex<PathBuf>,
     pub(crate) command: Box<dyn Fn(&Path) -> Command + Send + Sync>,
+    pub(crate) more_flags: Mutex<Vec<String>>,
     pub(crate) log: String,
     pub(crate) process: Mutex<Option<Child>>,
     pub(crate) sandbox: Arc<Sandbox>,
@@ -49,6 +50,12 @@ impl Replica {
     /// The controller that it runs from its next start on.
     pub fn set_binary(&self, binary: &Path) {
         binary.clone_into(&mut self.binary.lock().expect("the binary"));
+    }
+
+    /// Flags of its own, from its next start on.
+    pub fn set_flags(&self, flags: &[&str]) {
+        let flags = flags.iter().map(ToString::to_string);
+        *self.more_flags.lock().expect("the flags") = flags.collect();
     }
 
     /// Starts the process with one more variable, and does not add it to the Services.
@@ -162,7 +169,9 @@ impl Replica {
     }
 
     fn command(&self) -> Command {
-        (self.command)(&self.binary.lock().expect("the binary"))
+        let mut command = (self.command)(&self.binary.lock().expect("the binary"));
+        command.args(self.more_flags.lock().expect("the flags").iter());
+        command
     }
 
     fn set_ready(&self, ready: bool) {

@@ -127,6 +127,7 @@ impl Site {
                 services,
                 binary: Mutex::new(builder.binary.clone()),
                 command,
+                more_flags: Mutex::default(),
                 log,
                 process: Mutex::default(),
                 sandbox: sandbox.clone(),
@@ -176,6 +177,19 @@ impl Site {
     /// As the namespace's tenant.
     pub async fn dry_run(&self, namespace: &str, pod: &Value) -> Result<(), Refusal> {
         self.tenant(namespace).await.dry_run(namespace, pod).await
+    }
+
+    /// Starts the controller anew with these flags, and gives it the rights that `--source` needs.
+    pub async fn restart_with_source(&self, flags: &[&str]) {
+        let apply = "apply --validate=false -f deploy/source/manifests.yaml";
+        self.kubectl(apply).await.ok();
+        for replica in &self.replicas {
+            if replica.is_running() {
+                replica.terminate().await;
+            }
+            replica.set_flags(flags);
+        }
+        self.start().await;
     }
 
     pub fn kill(&self) {

@@ -12,6 +12,7 @@ type Backups = BTreeMap<Spot, Option<Arc<Ledger>>>;
 pub struct Storm {
     pub faults: Vec<Fault>,
     backups: Backups,
+    config_backup: Option<ConfigBackup>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,8 +130,11 @@ impl Storm {
                 oracle.tolerate(*exception);
             }
         }
-        let backups = Backups::new();
-        Self { faults, backups }
+        Self {
+            faults,
+            backups: Backups::new(),
+            config_backup: None,
+        }
     }
 
     pub fn is_gentle(&self) -> bool {
@@ -139,8 +143,27 @@ impl Storm {
     }
 
     pub fn strike(&mut self, world: &mut World) {
-        if let Some(fault) = world.pick(&self.faults) {
-            strike(world, fault, &mut self.backups);
+        let Some(fault) = world.pick(&self.faults) else {
+            return;
+        };
+        strike(world, fault, &mut self.backups);
+        if world.source.is_some() && matches!(fault, Fault::Rollback | Fault::Limit) {
+            self.roll_config_back(world);
+        }
+    }
+
+    /// Mostly the source's. A backup from before a quota was applied would be its deletion.
+    fn roll_config_back(&mut self, world: &mut World) {
+        if let Some(backup) = self.config_backup.take_if(|_| world.chance(0.5)) {
+            return world.restore_config(backup);
+        }
+        let any = world.pick(&world.existing()).unwrap();
+        let at = world.pick(&[0, 0, any]).unwrap();
+        if world
+            .spots_at(at)
+            .all(|spot| world[spot].config.quota.is_some())
+        {
+            self.config_backup.get_or_insert(world.back_up_config(at));
         }
     }
 }
@@ -329,10 +352,13 @@ fn strike(world: &mut World, fault: Fault, backups: &mut Backups) {
     }
 }
 
-/// As GitOps does: each site gets the change in its own time, and some not at all.
+/// As GitOps does: each site gets the change in its own time, and some not at all. With a source, only
+/// that one does.
 fn edit_everywhere(world: &mut World, quota: usize, change: impl Fn(&mut Quota) + Clone + 'static) {
     for spot in world.spots_of(quota) {
-        if world.chance(0.85) {
+        let site = &world.clusters[spot.at].member.site;
+        let is_follower = world.source.as_ref().is_some_and(|source| source != site);
+        if !is_follower && world.chance(0.85) {
             let delay = world.between(0, 2 * SECOND);
             let change = change.clone();
             world.after(delay, move |world| world.edit_quota(spot, change));

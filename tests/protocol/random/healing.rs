@@ -10,6 +10,7 @@ pub fn heal(world: &mut World, is_audited: bool) -> Vec<Gpus> {
     world.weather = Weather::default();
     world.run(9 * SECOND);
     note!(world, "healing");
+    leave_the_source(world);
     leave_one_cluster_for_each_name(world);
     let mut limits = Vec::new();
     for quota in 0..world.quotas.len() {
@@ -38,6 +39,25 @@ pub fn heal(world: &mut World, is_audited: bool) -> Vec<Gpus> {
     }
     world.assert_all_healed(&limits);
     limits
+}
+
+/// First every site must catch up with it, unless one may be shut out or the source is not one cluster.
+fn leave_the_source(world: &mut World) {
+    if world.source.is_none() {
+        return;
+    }
+    let is_plain = |cluster: &Cluster| {
+        cluster.exists && cluster.quotas[0].config.sites.len() == world.clusters.len()
+    };
+    if world.clusters.iter().all(is_plain) && !world.has_dismissed_a_site {
+        world.heal_wires();
+        for at in world.existing() {
+            world.bar_lease(at, false);
+            world.start(at);
+        }
+        world.assert_all_follow(0);
+    }
+    world.source = None;
 }
 
 fn leave_one_cluster_for_each_name(world: &mut World) {

@@ -107,6 +107,9 @@ fn run(seed: u64, trace: bool) -> World {
         shape.settings.settled_moves_kept = 0;
     }
     let mut world = World::shaped(seed, shape, trace);
+    if seed % 5 == 4 {
+        world.set_source(0);
+    }
     let mut storm = Storm::pick(&mut world);
     let mut rate = |most: f64| world.pick(&[0.0, 0.0, most / 5.0, most]).unwrap();
     world.weather = Weather {

@@ -9,6 +9,7 @@ use gpupact::protocol::queue::Group;
 use gpupact::protocol::*;
 
 use super::accountant::{Lease, Sighting};
+use super::source::Followed;
 use super::{World, note};
 
 #[derive(Clone)]
@@ -23,6 +24,7 @@ pub struct Cluster {
     /// Pods behind the gate, oldest first.
     pub gated: Vec<Rc<Workload>>,
     pub(super) lease: Lease,
+    pub(super) followed: Followed,
     /// The process in each replica's place, if one runs.
     pub slots: Vec<Option<usize>>,
     /// How far the wall clock of the next process to start is off.
@@ -178,6 +180,7 @@ impl World {
             pods: BTreeMap::new(),
             gated: Vec::new(),
             lease: Lease::new(self.now),
+            followed: Followed::default(),
             slots: vec![None; replicas],
             skew_millis: 0,
         });

@@ -9,6 +9,7 @@ mod oracle;
 mod queue;
 mod replica;
 mod script;
+mod source;
 mod store;
 mod trace;
 mod webhook;
@@ -24,6 +25,7 @@ use rand::{Rng, SeedableRng};
 pub use cluster::{Cluster, Namespace, Place, Spot, Stored, Workload};
 pub use network::Wire;
 pub use oracle::Exception;
+pub use source::ConfigBackup;
 pub use webhook::{Create, Fate};
 
 use network::Network;
@@ -52,6 +54,10 @@ pub struct World {
     pub weather: Weather,
     pub network: Network,
     pub quotas: Vec<QuotaName>,
+    /// The site whose sites and quotas the others follow.
+    pub source: Option<SiteName>,
+    /// Whether any cluster has ever been told that a site is retired, or is another cluster.
+    pub has_dismissed_a_site: bool,
     /// One for each quota.
     pub oracles: Vec<Oracle>,
     settings: Settings,
@@ -127,6 +133,8 @@ impl World {
             weather: Weather::default(),
             network: Network::default(),
             quotas: quotas.map(|name| QuotaName::from(*name)).collect(),
+            source: None,
+            has_dismissed_a_site: false,
             oracles: (0..shape.quotas).map(|_| Oracle::default()).collect(),
             settings: shape.settings,
             longest_lag: 0,
@@ -220,6 +228,7 @@ impl World {
         for id in self.running() {
             self.with_replica(id, move |world| {
                 world.check_health(id);
+                world.tend_source(id);
                 world.tend_links(id);
             });
         }

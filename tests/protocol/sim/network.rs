@@ -198,7 +198,7 @@ impl World {
         );
         // Some links are as they would be with a site of the last release.
         let dialect = match link.0 % 4 {
-            0 => Dialect::Plain,
+            0 if self.source.is_none() => Dialect::Plain,
             _ => Dialect::Lean,
         };
         for [id, peer] in [ends, [ends[1], ends[0]]] {
@@ -246,6 +246,10 @@ impl World {
         let is_pulse = matches!(message, Message::Pulse(_));
         for (name, news) in self.process_mut(id).relay.receive(link, message, now) {
             self.handle(id, self.quota_named(&name), Event::Heard(news));
+        }
+        let relay = &mut self.process_mut(id).relay;
+        for manifest in relay.take_unverified() {
+            relay.post(manifest);
         }
         if is_pulse {
             self.update_contact(id);

@@ -54,6 +54,11 @@ impl World {
     /// Sets, at one cluster, the `GpuSite` that has the name of `about`.
     pub fn list(&mut self, at: usize, about: usize, listing: Listing) {
         let site = self.clusters[about].member.site.clone();
+        self.list_by_name(at, &site, listing);
+    }
+
+    pub(super) fn list_by_name(&mut self, at: usize, site: &SiteName, listing: Listing) {
+        self.has_dismissed_a_site |= listing != Listing::default();
         for spot in self.spots_at(at) {
             self.configure(spot, |config| {
                 Arc::make_mut(&mut config.sites).insert(site.clone(), listing.clone());

@@ -29,6 +29,8 @@ pub struct Process {
     pub has_lease: bool,
     /// Present while it takes itself for the accountant.
     pub shift: Option<Shift>,
+    /// In which it numbers its manifests, as the source.
+    pub own_run: Option<u64>,
 }
 
 /// One quota's machine, and what its driver keeps.
@@ -79,6 +81,7 @@ impl World {
             contact: Arc::default(),
             has_lease: false,
             shift: None,
+            own_run: None,
         };
         self.replicas.push(Replica {
             cluster: at,

@@ -1,51 +1,27 @@
-//! A site's certificate, as a Secret in its own cluster, and its `GpuSite`, in every cluster.
+//! `site add` and `site rotate`: a site's certificate, as a Secret in its own cluster.
 
-use clap::{Args, Subcommand};
+use clap::Args;
 use k8s_openapi::api::core::v1::{Namespace, Secret};
-use kube::api::{Patch, PatchParams};
 use kube::{Api, Client};
 use rustls::pki_types::CertificateDer;
 use serde_json::{Value, json};
 
-use super::authority::{Authority, Directory};
-use super::output::{Change, date};
-use super::{Failure, Target, helm, retire};
-use crate::api::GpuSite;
+use super::{Lifetime, SECRET, apply, apply_site, certificates, name};
 use crate::cluster::{CallError, call};
-use crate::format::is_name;
-use crate::pki::{self, DAY};
-
-pub(super) const SECRET: &str = "gpupact-peer-tls";
-
-#[derive(Subcommand)]
-pub(super) enum Command {
-    /// Make this cluster the site NAME: give it a certificate, and its GpuSite
-    Add {
-        /// Where other sites dial it. May be repeated. Without one, it only dials out
-        #[arg(long, value_name = "HOST:PORT", value_parser = address)]
-        address: Vec<String>,
-        /// NAME is another cluster: write only its GpuSite here
-        #[arg(long)]
-        peer: bool,
-        #[command(flatten)]
-        arguments: Arguments,
-    },
-    /// Give this cluster, the site NAME, a new certificate and the current CA bundle
-    Rotate(Arguments),
-    /// Declare a site gone for good, so that its share is reclaimed. Asks first
-    Retire(retire::Arguments),
-}
+use crate::pki;
+use crate::plugin::authority::{Authority, Directory};
+use crate::plugin::output::{Change, date};
+use crate::plugin::{Failure, Target};
 
 #[derive(Args)]
-pub(super) struct Arguments {
+pub(in crate::plugin) struct Arguments {
     /// The site's name
     #[arg(value_parser = name)]
-    name: String,
+    pub name: String,
     #[command(flatten)]
     directory: Directory,
-    /// How long the certificate lasts
-    #[arg(long, default_value_t = 730, value_parser = clap::value_parser!(u32).range(1..=36_500))]
-    days: u32,
+    #[command(flatten)]
+    lifetime: Lifetime,
     #[command(flatten)]
     change: Change,
 }
@@ -59,30 +35,11 @@ struct Issued {
     until: String,
 }
 
-pub(super) async fn run(command: Command, target: &Target) -> Result<(), Failure> {
-    match command {
-        Command::Add {
-            address,
-            peer,
-            arguments,
-        } => {
-            let mut spec = json!({});
-            if !address.is_empty() {
-                spec["addresses"] = json!(address);
-            }
-            let site = site_manifest(&arguments.name, spec);
-            if peer {
-                add_peer(site, &arguments, target).await
-            } else {
-                certify(Some(site), &arguments, target).await
-            }
-        }
-        Command::Rotate(arguments) => certify(None, &arguments, target).await,
-        Command::Retire(arguments) => retire::run(arguments, target).await,
-    }
-}
-
-async fn add_peer(site: Value, arguments: &Arguments, target: &Target) -> Result<(), Failure> {
+pub(super) async fn add_peer(
+    site: Value,
+    arguments: &Arguments,
+    target: &Target,
+) -> Result<(), Failure> {
     let mut summary = String::new();
     if !arguments.change.dry_run {
         let client = target.connect().await?;
@@ -92,7 +49,7 @@ async fn add_peer(site: Value, arguments: &Arguments, target: &Target) -> Result
 }
 
 /// Gives this cluster a new certificate. With a `site`, it is being added, and gets that too.
-async fn certify(
+pub(super) async fn certify(
     site: Option<Value>,
     arguments: &Arguments,
     target: &Target,
@@ -128,6 +85,9 @@ async fn certify(
                 summary += "The one before stays valid. \
                             To revoke it, add this to revokedCertificates at every site:\n";
                 summary += &format!("  {}\n", pki::fingerprint(&chain[0]));
+                summary += &format!(
+                    "If it was ever renewed, use `site revoke {name}` before you rotate.\n"
+                );
             }
             None => {
                 summary += "Every other site needs this GpuSite too: \
@@ -167,69 +127,9 @@ fn check_replacement(
     Ok(())
 }
 
-/// Returns a line for the summary.
-async fn apply_site(
-    client: &Client,
-    name: &str,
-    site: &Value,
-    namespace: &str,
-) -> Result<String, Failure> {
-    let sites = Api::<GpuSite>::all(client.clone());
-    let applied = apply(&sites, name, site).await.map_err(missing_crds)?;
-    helm::allow_adoption(&sites, &applied, namespace).await?;
-    Ok(format!("gpusite/{name} applied\n"))
-}
-
-pub(super) fn site_manifest(name: &str, spec: Value) -> Value {
-    json!({
-        "apiVersion": "gpupact.internal/v1alpha1",
-        "kind": "GpuSite",
-        "metadata": {"name": name},
-        "spec": spec,
-    })
-}
-
-/// The certificates in one field of a Secret: at least one.
-pub(super) fn certificates(secret: &Secret, field: &str) -> Option<Vec<CertificateDer<'static>>> {
-    pki::parse_certificates(&secret.data.as_ref()?.get(field)?.0)
-}
-
-pub(super) fn missing_crds(error: CallError) -> Failure {
-    if error.has_code(404) {
-        Failure::Refused(
-            "the CRDs are not installed: run `kubectl apply -f crds/` first".to_owned(),
-        )
-    } else {
-        error.into()
-    }
-}
-
-/// A site's name is a DNS name in its certificate, so it must not look like an address.
-pub(super) fn name(text: &str) -> Result<String, &'static str> {
-    let last_part = text.rsplit('.').next().unwrap_or_default();
-    if !is_name(text) || last_part.bytes().all(|byte| byte.is_ascii_digit()) {
-        return Err(
-            "a site's name has up to 63 lower-case letters, digits, dashes and dots, \
-                    and does not end in a part that is a number",
-        );
-    }
-    Ok(text.to_owned())
-}
-
-fn address(text: &str) -> Result<String, &'static str> {
-    if let Ok(parsed) = text.parse::<hyper::http::uri::Authority>()
-        && !text.contains('@')
-        && !parsed.host().is_empty()
-        && parsed.port_u16().is_some_and(|port| port > 0)
-    {
-        return Ok(text.to_owned());
-    }
-    Err("expected a host and a port, such as desk.example.com:7946")
-}
-
 fn issue(arguments: &Arguments, namespace: &str) -> Result<Issued, Failure> {
     let authority = arguments.directory.load()?;
-    let pair = authority.issue(&arguments.name, DAY * arguments.days)?;
+    let pair = authority.issue(&arguments.name, arguments.lifetime.span())?;
     let until = pki::parse_certificates(pair.certificate.as_bytes())
         .and_then(|chain| pki::first_expiry(&chain));
     let encoded = |pem: String| k8s_openapi::ByteString(pem.into_bytes());
@@ -249,15 +149,6 @@ fn issue(arguments: &Arguments, namespace: &str) -> Result<Issued, Failure> {
         secret,
         until: date(until.unwrap_or_default()),
     })
-}
-
-async fn apply<K: serde::de::DeserializeOwned + Clone + std::fmt::Debug>(
-    api: &Api<K>,
-    name: &str,
-    manifest: &Value,
-) -> Result<K, CallError> {
-    let params = PatchParams::apply("kubectl-gpupact").force();
-    call(api.patch(name, &params, &Patch::Apply(manifest))).await
 }
 
 async fn ensure_namespace(client: &Client, name: &str) -> Result<(), CallError> {

@@ -3,20 +3,21 @@
 use std::collections::BTreeSet;
 
 use clap::Args;
-use kube::api::{ListParams, Patch, PatchParams};
+use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 use serde_json::json;
 
-use super::output::{Change, confirm};
-use super::{Failure, Target, site};
+use super::{Sites, site_manifest};
 use crate::api::{GpuQuota, GpuSite, GpuSiteSpec, GpuUsage};
 use crate::cluster::call;
+use crate::plugin::output::{Change, confirm};
+use crate::plugin::{Failure, Target};
 use crate::view::list;
 
 #[derive(Args)]
-pub(super) struct Arguments {
+pub(in crate::plugin) struct Arguments {
     /// The site's name
-    #[arg(value_parser = site::name)]
+    #[arg(value_parser = super::name)]
     name: String,
     /// Do not ask
     #[arg(long, short)]
@@ -29,19 +30,11 @@ pub(super) async fn run(
     Arguments { name, yes, change }: Arguments,
     target: &Target,
 ) -> Result<(), Failure> {
-    let client = target.connect().await?;
+    let sites = Sites::open(target).await?;
+    let site = sites.find(&name)?;
+    sites.check_is_not_the_source(&name)?;
+    let client = sites.client.clone();
     let all = ListParams::default();
-    let api = Api::<GpuSite>::all(client.clone());
-    let sites = call(api.list(&all))
-        .await
-        .map_err(site::missing_crds)?
-        .items;
-    let Some(site) = sites.iter().find(|site| site.name_any() == name) else {
-        return Err(Failure::Refused(format!(
-            "there is no GpuSite named {name} here; there are: {}",
-            list(sites.iter().map(ResourceExt::name_any), ", ")
-        )));
-    };
     let quotas = call(Api::<GpuQuota>::all(client.clone()).list(&all))
         .await?
         .items;
@@ -49,7 +42,7 @@ pub(super) async fn run(
     eprintln!("Retiring {name} reclaims its share. As it was last heard:");
     print_holdings(&name, &usages);
     print_homes(&name, &quotas);
-    print_recount(&name, &sites);
+    print_recount(&name, &sites.all);
 
     if !change.dry_run {
         if !yes
@@ -59,15 +52,14 @@ pub(super) async fn run(
         {
             return Err(Failure::Refused("nothing was changed".to_owned()));
         }
-        let patch = Patch::Merge(json!({"spec": {"retired": true}}));
-        call(api.patch(&name, &PatchParams::default(), &patch)).await?;
+        sites.edit(&name, json!({"retired": true})).await?;
     }
     let spec = GpuSiteSpec {
         retired: true,
         ..site.spec.clone()
     };
-    let summary = format!("gpusite/{name} retired here. Do the same at every other site.\n");
-    change.report(&[site::site_manifest(&name, json!(spec))], &summary)
+    let summary = format!("gpusite/{name} retired here. {}\n", sites.next_step());
+    change.report(&[site_manifest(&name, json!(spec))], &summary)
 }
 
 fn print_holdings(name: &str, usages: &[GpuUsage]) {
@@ -120,8 +112,9 @@ fn print_recount(name: &str, sites: &[GpuSite]) {
     let mut heard = Vec::new();
     let mut is_still_heard = false;
     for site in sites.iter().filter(|site| !site.spec.retired) {
-        let mut conditions = site.status.iter().flat_map(|status| &status.conditions);
-        let is_in_contact = conditions.any(|condition| condition.status == "True");
+        let is_in_contact = site
+            .condition("Connected")
+            .is_some_and(|it| it.status == "True");
         if site.name_any() == name {
             is_still_heard = is_in_contact;
         } else if is_in_contact {

@@ -1,0 +1,107 @@
+//! The quotas.
+
+use kube::ResourceExt;
+
+use super::install::Install;
+use super::{CHECK_CONTROLLER, Doctor, ONE_CONFIGURATION, UNREPORTED};
+use crate::api::{Condition, GpuQuota, GpuSite, LabelSelector, find_condition};
+use crate::cluster::{self, Labelled};
+use crate::view::list;
+
+impl Doctor<'_> {
+    pub(super) async fn check_quotas(
+        &mut self,
+        install: &Install,
+        sites: &[GpuSite],
+        quotas: &[GpuQuota],
+    ) {
+        let namespaces = cluster::list::<Labelled>(&self.client, "/api/v1/namespaces").await;
+        let namespaces = self.answer_or_unknown("namespaces", namespaces);
+        let mut site_names: Vec<String> = sites
+            .iter()
+            .filter(|site| !site.spec.retired)
+            .map(ResourceExt::name_any)
+            .collect();
+        if site_names.is_empty()
+            && let Some(own) = &install.site
+        {
+            site_names.push(own.clone());
+        }
+        if quotas.iter().any(GpuQuota::has_old_definition) {
+            let detail = "they are older than the controller, so changes leave no trail, and bills do not show a site that lacks a quota";
+            self.note("CRDs", detail, "kubectl apply -f crds/");
+        }
+        for quota in quotas {
+            self.check_quota(quota, &site_names, namespaces.as_deref());
+        }
+    }
+
+    /// `namespaces` is absent if they could not be listed.
+    fn check_quota(&mut self, quota: &GpuQuota, sites: &[String], namespaces: Option<&[Labelled]>) {
+        let name = quota.name_any();
+        let check = format!("quota {name}");
+        let checks_before = self.report.checks.len();
+
+        let home = &quota.spec.home;
+        let conditions = quota.conditions();
+        let is_retired = conditions.iter().any(|it| it.reason == "HomeRetired");
+        if !sites.is_empty() && !sites.contains(home) {
+            let fix = format!(
+                "set spec.home to one of {}, at every site",
+                list(sites, ", ")
+            );
+            let fate = if is_retired { "retired" } else { "no site" };
+            self.fail(&check, format!("its home, {home}, is {fate}"), fix);
+        } else if let Some(condition) = conditions.iter().find(|condition| is_failure(condition)) {
+            let detail = format!("{}: {}", condition.reason, condition.message);
+            let fix = format!("as it says; kubectl describe gpuquota {name} has the rest");
+            self.fail(&check, detail, fix);
+        } else if conditions.is_empty() {
+            self.fail(&check, UNREPORTED, CHECK_CONTROLLER);
+        }
+
+        if let Some(agreed) = find_condition(conditions, "Agreed").filter(|it| it.status != "True")
+        {
+            let detail = format!("{}: {}", agreed.reason, agreed.message);
+            if agreed.reason == "OlderRelease" {
+                self.note(&check, detail, "until then, compare the copies yourself");
+            } else {
+                self.fail(&check, detail, ONE_CONFIGURATION);
+            }
+        }
+
+        let selector = &quota.spec.namespace_selector;
+        let is_selected = |namespace: &&Labelled| selector.matches(&namespace.metadata.labels);
+        let selected = namespaces.map(|all| all.iter().filter(is_selected).count());
+        if selected == Some(0) {
+            let detail = "it selects no namespace, so it limits nothing here";
+            let fix = format!(
+                "{}, or correct spec.namespaceSelector",
+                how_to_label(selector)
+            );
+            self.fail(&check, detail, fix);
+        }
+
+        if self.report.checks.len() == checks_before {
+            let count = selected.map_or("unknown".to_owned(), |count| count.to_string());
+            self.pass(&check, format!("in effect; namespaces selected: {count}"));
+        }
+    }
+}
+
+/// The others have checks of their own.
+fn is_failure(condition: &Condition) -> bool {
+    condition.status != "True"
+        && !["Counted", "DevicesKnown", "Agreed"].contains(&condition.type_.as_str())
+}
+
+fn how_to_label(selector: &LabelSelector) -> String {
+    if selector.match_labels.is_empty() {
+        return "label a namespace".to_owned();
+    }
+    let mut command = "kubectl label namespace NAME".to_owned();
+    for (key, value) in &selector.match_labels {
+        command += &format!(" {key}={value}");
+    }
+    command
+}

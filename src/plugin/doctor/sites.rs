@@ -1,0 +1,169 @@
+//! Every site of the fleet, as this one has heard of it.
+
+use kube::ResourceExt;
+use serde::Serialize;
+
+use super::certificates::is_near_its_end;
+use super::install::Install;
+use super::{CHECK_CONTROLLER, Doctor, ONE_CONFIGURATION, UNREPORTED};
+use crate::api::{Condition, GpuSite};
+use crate::pki;
+use crate::plugin::output::{date, table};
+use crate::protocol::Second;
+use crate::view::list;
+
+/// A line of the fleet's table. What is absent is not known.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct SiteLine {
+    name: String,
+    release: Option<String>,
+    /// The reason of its condition `Connected`.
+    contact: Option<String>,
+    agreed: Option<bool>,
+    counting: Option<bool>,
+    /// A day.
+    certificate_ends: Option<String>,
+}
+
+impl Doctor<'_> {
+    pub(super) fn check_sites(&mut self, install: &Install, sites: &[GpuSite]) {
+        if install.has_peers
+            && let Some(name) = &install.site
+            && !sites.iter().any(|site| site.name_any() == *name)
+        {
+            let fix = format!(
+                "kubectl gpupact site add {name} --peer, with its addresses, at every site"
+            );
+            self.fail("sites", format!("this site, {name}, has no GpuSite"), fix);
+        }
+        let mut in_contact = Vec::new();
+        for site in sites {
+            if !site.spec.retired && self.check_site(site) {
+                in_contact.push(site.name_any());
+            }
+        }
+        if !in_contact.is_empty() {
+            self.pass("sites", format!("in contact: {}", list(in_contact, ", ")));
+        }
+    }
+
+    /// Returns whether it is in contact.
+    fn check_site(&mut self, site: &GpuSite) -> bool {
+        let name = site.name_any();
+        let check = format!("site {name}");
+        let Some(Condition {
+            reason, message, ..
+        }) = site.condition("Connected")
+        else {
+            self.fail(&check, UNREPORTED, CHECK_CONTROLLER);
+            return false;
+        };
+        // A site has this condition only while it is false.
+        if site.condition("Counted").is_some() {
+            self.fail(
+                &check,
+                "it is not counting its pods",
+                format!("run doctor at {name}"),
+            );
+        }
+        self.check_word_of(site);
+        match reason.as_str() {
+            "ThisSite" | "InContact" => return true,
+            "NoPeerCertificate" => {
+                self.fail(&check, message, "set the chart's peers.enabled to true");
+            }
+            "Silent" => {
+                let fix = if site.spec.addresses.is_empty() {
+                    format!("run doctor at {name}; it needs the GpuSite of a site with an address")
+                } else {
+                    format!(
+                        "check that {} leads to port 7946 of its controller, \
+                         and that it has this site's GpuSite and the same CA",
+                        list(&site.spec.addresses, " or ")
+                    )
+                };
+                self.fail(&check, format!("it is unreachable. {message}"), fix);
+            }
+            _ => self.fail(&check, message, format!("kubectl describe gpusite {name}")),
+        }
+        false
+    }
+
+    /// What it has said of its copies and its certificate. This site's own certificate has a check of its own.
+    fn check_word_of(&mut self, site: &GpuSite) {
+        let name = site.name_any();
+        let check = format!("site {name}");
+        if let Some(agreed) = site.condition("Agreed").filter(|it| it.status != "True") {
+            self.fail(&check, &agreed.message, ONE_CONFIGURATION);
+        }
+        let is_here = site
+            .condition("Connected")
+            .is_some_and(|it| it.reason == "ThisSite");
+        if let Some(end) = certificate_end(site).filter(|end| !is_here && is_near_its_end(*end)) {
+            let fix = format!("kubectl gpupact site renew {name}, at the source or else at {name}");
+            self.fail(
+                &check,
+                format!("its certificate ends on {}", date(end)),
+                fix,
+            );
+        }
+    }
+
+    /// `is_counting` is of this site.
+    pub(super) fn list_fleet(&mut self, sites: &[GpuSite], is_counting: Option<bool>) {
+        for site in sites.iter().filter(|site| !site.spec.retired) {
+            let connected = site.condition("Connected");
+            let counting = match connected {
+                Some(connected) if connected.reason == "ThisSite" => is_counting,
+                _ if site.condition("Counted").is_some() => Some(false),
+                // Release 0.1.0 does not say.
+                Some(connected) if connected.status == "True" => release(site).map(|_| true),
+                _ => None,
+            };
+            self.report.sites.push(SiteLine {
+                name: site.name_any(),
+                release: release(site),
+                contact: connected.map(|it| it.reason.clone()),
+                agreed: site.condition("Agreed").map(|it| it.status == "True"),
+                counting,
+                certificate_ends: certificate_end(site).map(date),
+            });
+        }
+    }
+}
+
+pub(super) fn draw(lines: &[SiteLine]) -> String {
+    let word = |answer: Option<bool>| answer.map(|yes| if yes { "yes" } else { "NO" }.to_owned());
+    let rows = lines.iter().map(|line| {
+        let cells = [
+            Some(line.name.clone()),
+            line.release.clone(),
+            line.contact.clone(),
+            word(line.agreed),
+            word(line.counting),
+            line.certificate_ends.clone(),
+        ];
+        cells.map(|cell| cell.unwrap_or("?".to_owned()))
+    });
+    let headings = [
+        "SITE",
+        "RELEASE",
+        "CONTACT",
+        "AGREED",
+        "COUNTING",
+        "CERTIFICATE ENDS",
+    ];
+    table(headings, rows)
+}
+
+/// Another site chose the text, and it goes to a terminal.
+fn release(site: &GpuSite) -> Option<String> {
+    let release = site.status.as_ref()?.release.as_ref()?;
+    Some(release.escape_default().take(32).collect())
+}
+
+fn certificate_end(site: &GpuSite) -> Option<Second> {
+    let pem = site.status.as_ref()?.certificate.as_ref()?;
+    pki::first_expiry(&pki::parse_certificates(pem.as_bytes())?)
+}

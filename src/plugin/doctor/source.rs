@@ -1,0 +1,45 @@
+//! In a fleet with a source: whether its changes get here, and everywhere.
+
+use kube::Api;
+
+use super::Doctor;
+use crate::api::{GpuManifest, MANIFEST};
+use crate::cluster::{SourceState, call};
+use crate::view::list;
+
+impl Doctor<'_> {
+    pub(super) async fn check_source(&mut self, source: &SourceState) {
+        const CHECK: &str = "source";
+        let name = &source.name;
+        if let Some(problem) = &source.problem {
+            return self.fail(
+                CHECK,
+                problem,
+                "mend what it names; the controller tries again",
+            );
+        }
+        let manifests = Api::<GpuManifest>::all(self.client.clone());
+        let found = self.answer_or_unknown(CHECK, call(manifests.get_opt(MANIFEST)).await);
+        let Some(status) = found.flatten().and_then(|manifest| manifest.status) else {
+            return;
+        };
+        let version = status.version;
+        if status.behind.is_empty() {
+            self.pass(CHECK, format!("every site has version {version} of {name}"));
+        } else {
+            let behind = list(&status.behind, ", ");
+            let detail = format!("not known to have version {version} of {name}: {behind}");
+            let fix = format!("if that lasts, run doctor there; each needs `source: {name}`");
+            self.fail(CHECK, detail, fix);
+        }
+        if !status.not_from_source.is_empty() {
+            let objects = list(&status.not_from_source, ", ");
+            let detail = format!("these are not from {name}, and are left alone: {objects}");
+            self.note(
+                CHECK,
+                detail,
+                format!("apply them at {name}, or delete them"),
+            );
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! `site drain` and `site undrain`.
+
+use std::time::{Duration, Instant};
+
+use clap::Args;
+use serde_json::json;
+
+use super::Sites;
+use crate::plugin::output::print;
+use crate::plugin::reading::{Reading, amount};
+use crate::plugin::{Failure, Target};
+use crate::view::{gpus, list};
+
+const LOOK_INTERVAL: Duration = Duration::from_millis(500);
+
+#[derive(Args)]
+pub(in crate::plugin) struct Arguments {
+    /// The site's name
+    #[arg(value_parser = super::name)]
+    name: String,
+    /// How many seconds `drain` waits for the idle share to leave
+    #[arg(long, value_name = "SECONDS", default_value_t = 60)]
+    timeout: u64,
+}
+
+pub(super) async fn run(arguments: Arguments, drain: bool, target: &Target) -> Result<(), Failure> {
+    let Arguments { name, timeout } = arguments;
+    let sites = Sites::open(target).await?;
+    let connected = sites.find(&name)?.condition("Connected");
+    if sites.source.is_none() && connected.is_some_and(|it| it.reason != "ThisSite") {
+        return Err(Failure::Refused(format!(
+            "only its own GpuSite drains a site, and this fleet has no source: run the command at {name}"
+        )));
+    }
+    sites
+        .edit(&name, json!({"drain": drain.then_some(true)}))
+        .await?;
+    if !drain {
+        return print(&format!(
+            "gpusite/{name} undrained. Idle share drifts back to it.\n"
+        ));
+    }
+
+    let began = Instant::now();
+    loop {
+        let reading = Reading::take(&sites.client, &target.namespace, None).await?;
+        let Some(obstacle) = obstacle(&name, &reading) else {
+            return print(&summary(&name, &reading));
+        };
+        if began.elapsed().as_secs() >= timeout {
+            return Err(Failure::Refused(format!(
+                "{name} is set to drain, but {obstacle}. It goes on trying"
+            )));
+        }
+        tokio::time::sleep(LOOK_INTERVAL).await;
+    }
+}
+
+/// Why the site cannot be called drained yet.
+fn obstacle(name: &str, reading: &Reading) -> Option<String> {
+    if let Some(staleness) = reading.staleness() {
+        return Some(staleness);
+    }
+    if reading.last_heard(name).is_some() {
+        return Some("it is silent".to_owned());
+    }
+    let mut left = Vec::new();
+    for (quota, usage) in &reading.usages {
+        let is_applied = reading.quota(quota).is_some();
+        let current = usage.sites.iter().filter(|row| !row.retired);
+        for row in current.filter(|row| is_applied && row.name == name && !row.without_quota) {
+            let idle = amount(&row.share).above(amount(&row.in_use));
+            if idle.is_positive() {
+                left.push(format!("{} of {quota}", gpus(idle)));
+            }
+        }
+    }
+    (!left.is_empty()).then(|| {
+        format!(
+            "it still has idle or reserved {}. Share leaves only for a site in contact that has the \
+             quota, is not drained and has no restingShare of 0",
+            list(left, ", ")
+        )
+    })
+}
+
+fn summary(name: &str, reading: &Reading) -> String {
+    let mut held = Vec::new();
+    for (quota, usage) in &reading.usages {
+        for row in usage
+            .sites
+            .iter()
+            .filter(|it| !it.retired && it.name == name)
+        {
+            if amount(&row.in_use).is_positive() {
+                held.push(format!("{} of {quota}", gpus(amount(&row.in_use))));
+            }
+        }
+    }
+    let mut summary = format!("gpusite/{name} drained: it has no idle share.\n");
+    if !held.is_empty() {
+        summary += &format!(
+            "Its pods still hold {}. That share leaves as they end, while the site is in contact.\n",
+            list(held, ", ")
+        );
+    }
+    summary
+}

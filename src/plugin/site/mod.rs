@@ -1,0 +1,239 @@
+//! `site`: the commands that change a `GpuSite` or its certificate, and what they share.
+
+mod add;
+mod drain;
+mod helm;
+mod invite;
+mod renew;
+mod retire;
+
+use std::time::Duration;
+
+use clap::{Args, Subcommand};
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::Secret;
+use kube::api::{ListParams, Patch, PatchParams};
+use kube::{Api, Client, ResourceExt};
+use rustls::pki_types::CertificateDer;
+use serde_json::{Value, json};
+
+use super::{Failure, Target};
+use crate::api::GpuSite;
+use crate::cluster::{CallError, LEASE, Progress, SourceState, call};
+use crate::format::is_name;
+use crate::pki::{self, DAY};
+use crate::view::list;
+
+pub(super) const SECRET: &str = "gpupact-peer-tls";
+
+#[derive(Subcommand)]
+pub(super) enum Command {
+    /// At the source: list the site NAME, and write the file that it is installed with
+    Invite(invite::Arguments),
+    /// Make this cluster the site NAME: give it a certificate, and its GpuSite
+    Add {
+        /// Where other sites dial it. May be repeated. Without one, it only dials out
+        #[arg(long, value_name = "HOST:PORT", value_parser = address)]
+        address: Vec<String>,
+        /// NAME is another cluster: write only its GpuSite here
+        #[arg(long)]
+        peer: bool,
+        #[command(flatten)]
+        arguments: add::Arguments,
+    },
+    /// Give this cluster, the site NAME, a new key and certificate, and the current CA bundle
+    Rotate(add::Arguments),
+    /// At the source: give sites later certificates for the keys that they have
+    Renew(renew::Arguments),
+    /// Shut out the key and certificate that the site NAME has now. Asks first
+    Revoke(renew::Revocation),
+    /// Have a site keep no idle share, and wait until that has left
+    Drain(drain::Arguments),
+    /// Let a drained site keep idle share again
+    Undrain(drain::Arguments),
+    /// Declare a site gone for good, so that its share is reclaimed. Asks first
+    Retire(retire::Arguments),
+}
+
+#[derive(Args)]
+struct Lifetime {
+    /// How long the certificate lasts
+    #[arg(long, default_value_t = 730, value_parser = clap::value_parser!(u32).range(1..=36_500))]
+    days: u32,
+}
+
+/// A cluster's `GpuSite`s, for a command that changes one.
+struct Sites {
+    client: Client,
+    all: Vec<GpuSite>,
+    /// As the controller last said.
+    source: Option<SourceState>,
+}
+
+pub(super) async fn run(command: Command, target: &Target) -> Result<(), Failure> {
+    match command {
+        Command::Add {
+            address,
+            peer,
+            arguments,
+        } => {
+            let mut spec = json!({});
+            if !address.is_empty() {
+                spec["addresses"] = json!(address);
+            }
+            let site = site_manifest(&arguments.name, spec);
+            if peer {
+                add::add_peer(site, &arguments, target).await
+            } else {
+                add::certify(Some(site), &arguments, target).await
+            }
+        }
+        Command::Rotate(arguments) => add::certify(None, &arguments, target).await,
+        Command::Invite(arguments) => invite::run(arguments, target).await,
+        Command::Renew(arguments) => renew::run(arguments, target).await,
+        Command::Revoke(arguments) => renew::revoke(arguments, target).await,
+        Command::Drain(arguments) => drain::run(arguments, true, target).await,
+        Command::Undrain(arguments) => drain::run(arguments, false, target).await,
+        Command::Retire(arguments) => retire::run(arguments, target).await,
+    }
+}
+
+impl Lifetime {
+    fn span(&self) -> Duration {
+        DAY * self.days
+    }
+}
+
+impl Sites {
+    /// Fails at a site that follows a source.
+    async fn open(target: &Target) -> Result<Self, Failure> {
+        let client = target.connect().await?;
+        let api = Api::<GpuSite>::all(client.clone());
+        let listed = call(api.list(&ListParams::default())).await;
+        let all = listed.map_err(missing_crds)?.items;
+        // Whoever may not read the Lease still gets the API server's refusal of an edit.
+        let leases = Api::<Lease>::namespaced(client.clone(), &target.namespace);
+        let lease = call(leases.get(LEASE)).await.unwrap_or_default();
+        let source = Progress::read(&lease).source;
+        if let Some(SourceState { name, .. }) = source.as_ref().filter(|it| !it.is_here) {
+            return Err(Failure::Refused(format!(
+                "this site follows the source {name}: run the command there"
+            )));
+        }
+        Ok(Self {
+            client,
+            all,
+            source,
+        })
+    }
+
+    fn find(&self, name: &str) -> Result<&GpuSite, Failure> {
+        let site = self.all.iter().find(|site| site.name_any() == name);
+        site.ok_or_else(|| {
+            let names = list(self.all.iter().map(ResourceExt::name_any), ", ");
+            Failure::Refused(format!(
+                "there is no GpuSite named {name} here; there are: {names}"
+            ))
+        })
+    }
+
+    fn check_is_not_the_source(&self, name: &str) -> Result<(), Failure> {
+        if self.source.as_ref().is_some_and(|it| it.name == name) {
+            return Err(Failure::Refused(format!(
+                "{name} is the source, and no site would take another change from it. Move the source first"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Merges `spec` into a site's. A CRD of an earlier release would drop a field without a word.
+    async fn edit(&self, name: &str, spec: Value) -> Result<(), Failure> {
+        let api = Api::<GpuSite>::all(self.client.clone());
+        let params = PatchParams::default().validation_strict();
+        let patch = Patch::Merge(json!({"spec": spec}));
+        match call(api.patch(name, &params, &patch)).await {
+            Ok(_) => Ok(()),
+            Err(error) if error.to_string().contains("unknown field") => Err(Failure::Refused(
+                format!("{error}. Run `kubectl apply -f crds/` first"),
+            )),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// How an edit that every site needs gets there.
+    fn next_step(&self) -> &'static str {
+        match self.source {
+            Some(_) => "The other sites follow; `kubectl get gpumanifest` shows how many have.",
+            None => "Do the same at every other site.",
+        }
+    }
+}
+
+/// Returns a line for the summary.
+async fn apply_site(
+    client: &Client,
+    name: &str,
+    site: &Value,
+    namespace: &str,
+) -> Result<String, Failure> {
+    let sites = Api::<GpuSite>::all(client.clone());
+    let applied = apply(&sites, name, site).await.map_err(missing_crds)?;
+    helm::allow_adoption(&sites, &applied, namespace).await?;
+    Ok(format!("gpusite/{name} applied\n"))
+}
+
+pub(super) fn site_manifest(name: &str, spec: Value) -> Value {
+    json!({
+        "apiVersion": "gpupact.internal/v1alpha1",
+        "kind": "GpuSite",
+        "metadata": {"name": name},
+        "spec": spec,
+    })
+}
+
+/// The certificates in one field of a Secret: at least one.
+pub(super) fn certificates(secret: &Secret, field: &str) -> Option<Vec<CertificateDer<'static>>> {
+    pki::parse_certificates(&secret.data.as_ref()?.get(field)?.0)
+}
+
+pub(super) fn missing_crds(error: CallError) -> Failure {
+    if error.has_code(404) {
+        Failure::Refused(
+            "the CRDs are not installed: run `kubectl apply -f crds/` first".to_owned(),
+        )
+    } else {
+        error.into()
+    }
+}
+
+/// A site's name is a DNS name in its certificate, so it must not look like an address.
+pub(super) fn name(text: &str) -> Result<String, &'static str> {
+    let last_part = text.rsplit('.').next().unwrap_or_default();
+    if !is_name(text) || last_part.bytes().all(|byte| byte.is_ascii_digit()) {
+        return Err(
+            "a site's name has up to 63 lower-case letters, digits, dashes and dots, \
+                    and does not end in a part that is a number",
+        );
+    }
+    Ok(text.to_owned())
+}
+
+fn address(text: &str) -> Result<String, &'static str> {
+    if let Ok(parsed) = text.parse::<hyper::http::uri::Authority>()
+        && !text.contains('@')
+        && !parsed.host().is_empty()
+        && parsed.port_u16().is_some_and(|port| port > 0)
+    {
+        return Ok(text.to_owned());
+    }
+    Err("expected a host and a port, such as desk.example.com:7946")
+}
+
+async fn apply<K: serde::de::DeserializeOwned + Clone + std::fmt::Debug>(
+    api: &Api<K>,
+    name: &str,
+    manifest: &Value,
+) -> Result<K, CallError> {
+    let params = PatchParams::apply("kubectl-gpupact").force();
+    call(api.patch(name, &params, &Patch::Apply(manifest))).await
+}

@@ -1,0 +1,165 @@
+//! `site renew` and `site revoke`. Both go by the certificate that a site has told the fleet of.
+//!
+//! A renewal is for the key that the site has, so nothing secret has to reach it, and the CA's key stays
+//! where the command is run.
+
+use clap::Args;
+use kube::ResourceExt;
+use serde_json::json;
+
+use super::{Lifetime, Sites};
+use crate::api::GpuSite;
+use crate::pki::{self, Chain};
+use crate::plugin::authority::{Authority, Directory};
+use crate::plugin::output::{confirm, date, print};
+use crate::plugin::{Failure, Target};
+
+#[derive(Args)]
+pub(in crate::plugin) struct Arguments {
+    /// The sites' names [default: all that are not retired]
+    #[arg(value_parser = super::name)]
+    names: Vec<String>,
+    #[command(flatten)]
+    directory: Directory,
+    #[command(flatten)]
+    lifetime: Lifetime,
+}
+
+#[derive(Args)]
+pub(in crate::plugin) struct Revocation {
+    /// The site's name
+    #[arg(value_parser = super::name)]
+    name: String,
+    /// Do not ask
+    #[arg(long, short)]
+    yes: bool,
+}
+
+/// A site that cannot be renewed holds up no other.
+pub(super) async fn run(arguments: Arguments, target: &Target) -> Result<(), Failure> {
+    let sites = Sites::open(target).await?;
+    let authority = arguments.directory.load()?;
+    let mut chosen = Vec::new();
+    for name in &arguments.names {
+        chosen.push(sites.find(name)?);
+    }
+    if chosen.is_empty() {
+        chosen.extend(sites.all.iter().filter(|site| !site.spec.retired));
+    }
+    let mut left_out = 0;
+    for site in &chosen {
+        let name = site.name_any();
+        match renew(
+            site,
+            &authority,
+            &arguments.lifetime,
+            sites.source.is_some(),
+        ) {
+            Ok(pem) => {
+                let end = chain_in(Some(&pem)).and_then(|chain| pki::first_expiry(&chain));
+                sites.edit(&name, json!({"certificate": pem})).await?;
+                let end = date(end.unwrap_or_default());
+                print(&format!("gpusite/{name} renewed until {end}\n"))?;
+            }
+            Err(failure) => {
+                eprintln!("{name} is not renewed: {failure}");
+                left_out += 1;
+            }
+        }
+    }
+    if left_out > 0 {
+        let all = chosen.len();
+        return Err(Failure::Refused(format!(
+            "{left_out} of {all} sites were not renewed"
+        )));
+    }
+    print("`kubectl gpupact doctor` shows the certificates that the sites have taken up.\n")
+}
+
+/// Returns the new certificate, in PEM.
+fn renew(
+    site: &GpuSite,
+    authority: &Authority,
+    lifetime: &Lifetime,
+    has_source: bool,
+) -> Result<String, Failure> {
+    let name = site.name_any();
+    let is_here = site
+        .condition("Connected")
+        .is_some_and(|it| it.reason == "ThisSite");
+    if !has_source && !is_here {
+        return Err(Failure::Refused(format!(
+            "this fleet has no source, so run the command at {name}"
+        )));
+    }
+    let chain = shown_chain(site)?;
+    // Any relay could have put a key of its own there. The CA's signature is what ties this one to the site.
+    if !pki::has_name(&chain[0], &name) || !authority.vouches_for(&chain) {
+        return Err(Failure::Refused(format!(
+            "its certificate has ended, or is not this CA's for {name}. Check --ca-dir, or use `site rotate {name}` there"
+        )));
+    }
+    if site.spec.retired || pki::is_revoked(&chain[0], &site.spec.revoked_certificates) {
+        return Err(Failure::Refused(
+            "it is retired, or its certificate is revoked".to_owned(),
+        ));
+    }
+    let pem = authority.renew(&name, &chain[0], lifetime.span())?;
+    let end = pki::first_expiry(&chain);
+    if chain_in(Some(&pem)).and_then(|chain| pki::first_expiry(&chain)) <= end {
+        return Err(Failure::Refused(format!(
+            "its certificate lasts until {} already. Give more --days, or roll the CA over if that ends",
+            date(end.unwrap_or_default())
+        )));
+    }
+    Ok(pem)
+}
+
+/// The key's fingerprint covers every renewal. Release 0.1.0 knows only those of certificates.
+pub(super) async fn revoke(revocation: Revocation, target: &Target) -> Result<(), Failure> {
+    let Revocation { name, yes } = revocation;
+    let sites = Sites::open(target).await?;
+    let site = sites.find(&name)?;
+    sites.check_is_not_the_source(&name)?;
+    // The one in the spec is that of its invitation, or of its last renewal.
+    let listed = chain_in(site.spec.certificate.as_ref());
+    let chains = match shown_chain(site) {
+        Err(failure) if listed.is_none() => return Err(failure),
+        shown => [shown.ok(), listed],
+    };
+    let mut revoked = site.spec.revoked_certificates.clone();
+    for chain in chains.iter().flatten() {
+        for bytes in [&chain[0][..], &pki::public_key(&chain[0])] {
+            let fingerprint = pki::fingerprint(bytes);
+            if !revoked.contains(&fingerprint) {
+                eprintln!("Revoking {fingerprint}");
+                revoked.push(fingerprint);
+            }
+        }
+    }
+    let question = format!("Cut {name} off until it has a new key? Its share is not reclaimed.");
+    if !yes && !confirm(&question)? {
+        return Err(Failure::Refused("nothing was changed".to_owned()));
+    }
+    let spec = json!({"revokedCertificates": revoked, "certificate": null});
+    sites.edit(&name, spec).await?;
+    print(&format!(
+        "gpusite/{name}: its key is revoked here. {}\n\
+         Run `site rotate {name}` there to let it back in, or `site retire {name}` to reclaim its share.\n",
+        sites.next_step()
+    ))
+}
+
+fn shown_chain(site: &GpuSite) -> Result<Chain, Failure> {
+    let pem = site.status.as_ref().and_then(|it| it.certificate.as_ref());
+    chain_in(pem).ok_or_else(|| {
+        Failure::Refused(format!(
+            "{} has not told this site of its certificate: it has never been heard, or runs release 0.1.0",
+            site.name_any()
+        ))
+    })
+}
+
+fn chain_in(pem: Option<&String>) -> Option<Chain> {
+    pki::parse_certificates(pem?.as_bytes())
+}

@@ -1,0 +1,95 @@
+//! One source for the fleet's sites and quotas: which manifest to follow, and what to write for it.
+//!
+//! None of it is in the way of a pod. A follower writes ordinary objects, and the cap treats them as if
+//! an operator had.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::protocol::{Bulletin, ConfigName, Lineage, Post, Second, SiteName, Specs};
+
+/// A `GpuSite` or `GpuQuota` in this cluster.
+#[derive(Clone, Debug)]
+pub struct Local {
+    pub spec: Arc<str>,
+    /// The source that it is a copy from, if it is one.
+    pub copied_from: Option<SiteName>,
+    /// When its spec was last written.
+    pub changed: Second,
+}
+
+pub type Locals = BTreeMap<ConfigName, Local>;
+
+/// The spec that an object is to have. With none, it is to be deleted.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Edit {
+    pub name: ConfigName,
+    pub spec: Option<Arc<str>>,
+}
+
+/// The one of a source's `manifests` to follow, at a site that has last followed `stored`.
+///
+/// It must have come from that one, so neither a replay nor a restored source can take the site back.
+/// A new source may have missed the old one's last words, so there any will do that is not older.
+pub fn manifest_to_follow<'a>(
+    manifests: &'a [Post],
+    stored: Option<&Bulletin>,
+) -> Option<&'a Post> {
+    manifests.iter().find(|post| match stored {
+        Some(stored) if stored.heading == post.bulletin.heading => {
+            post.lineage().covers(&stored.lineage)
+        }
+        Some(stored) => !stored.lineage.covers(post.lineage()),
+        None => true,
+    })
+}
+
+/// Makes a follower's objects the `wanted` ones of `source`. Those that are no copies stay.
+pub fn edits_to_follow(locals: &Locals, wanted: &Specs, source: &SiteName) -> Vec<Edit> {
+    edits(
+        locals,
+        wanted,
+        |local, spec| local.spec != *spec || local.copied_from.as_ref() != Some(source),
+        |local| local.copied_from.is_some(),
+    )
+}
+
+/// One of its own `manifests` that a source has lost, with its etcd or its CRDs. It must recover
+/// that before it publishes again: no site that has followed it takes a manifest that lacks it.
+pub fn lost_manifest<'a>(manifests: &'a [Post], known: &Lineage) -> Option<&'a Post> {
+    manifests.iter().find(|post| !known.covers(post.lineage()))
+}
+
+/// Brings back a lost manifest, but for the objects that have been written since it was `published`.
+pub fn edits_to_recover(locals: &Locals, lost: &Specs, published: Second) -> Vec<Edit> {
+    let is_older = |local: &Local| local.changed <= published;
+    let is_outdated = |local: &Local, spec: &Arc<str>| local.spec != *spec && is_older(local);
+    edits(locals, lost, is_outdated, is_older)
+}
+
+/// Sites come before quotas, and deletions last.
+fn edits(
+    locals: &Locals,
+    wanted: &Specs,
+    must_replace: impl Fn(&Local, &Arc<str>) -> bool,
+    may_delete: impl Fn(&Local) -> bool,
+) -> Vec<Edit> {
+    let mut edits = Vec::new();
+    for (name, spec) in wanted {
+        if locals.get(name).is_none_or(|it| must_replace(it, spec)) {
+            edits.push(Edit {
+                name: name.clone(),
+                spec: Some(spec.clone()),
+            });
+        }
+    }
+    for (name, local) in locals {
+        if !wanted.contains_key(name) && may_delete(local) {
+            edits.push(Edit {
+                name: name.clone(),
+                spec: None,
+            });
+        }
+    }
+    edits
+}

@@ -1,0 +1,66 @@
+//! The `GpuManifest`: the last manifest that was published or followed here, without its specs.
+
+use std::sync::Arc;
+
+use kube::api::PostParams;
+use kube::{Api, Client};
+
+use super::Problem;
+use crate::api::{GpuManifest, GpuManifestSpec, MANIFEST};
+use crate::cluster::{self, call};
+use crate::format::board::{read_bulletin, write_bulletin};
+use crate::protocol::Bulletin;
+
+const FORMAT: u32 = 1;
+
+pub(super) struct Stored {
+    api: Api<GpuManifest>,
+    object: Option<GpuManifest>,
+    /// Absent too if it cannot be read, as after an edit by hand.
+    pub bulletin: Option<Arc<Bulletin>>,
+}
+
+impl Stored {
+    pub async fn read(client: &Client) -> Result<Self, Problem> {
+        let api = Api::<GpuManifest>::all(client.clone());
+        let object = call(api.get_opt(MANIFEST)).await?;
+        let spec = object.as_ref().map(|object| &object.spec);
+        if spec.is_some_and(|spec| spec.format > FORMAT) {
+            return Err(Problem(format!(
+                "a later release has written gpumanifest/{MANIFEST}. Upgrade the controller"
+            )));
+        }
+        let bulletin = spec.and_then(|spec| read_bulletin(&spec.bulletin).ok());
+        Ok(Self {
+            api,
+            bulletin: bulletin.map(Arc::new),
+            object,
+        })
+    }
+
+    /// Empty, unless it was written by a source.
+    pub fn definitions(&self) -> &[String] {
+        self.object.as_ref().map_or(&[], |it| &it.spec.definitions)
+    }
+
+    /// Fails if another replica has written since it was read.
+    pub async fn write(self, bulletin: &Bulletin, definitions: Vec<String>) -> Result<(), Problem> {
+        let spec = GpuManifestSpec {
+            format: FORMAT,
+            bulletin: write_bulletin(bulletin),
+            definitions,
+        };
+        match self.object {
+            Some(object) if object.spec == spec => {}
+            Some(object) => {
+                let object = GpuManifest { spec, ..object };
+                call(cluster::replace(&self.api, MANIFEST, None, &object)).await?;
+            }
+            None => {
+                let object = GpuManifest::new(MANIFEST, spec);
+                call(self.api.create(&PostParams::default(), &object)).await?;
+            }
+        }
+        Ok(())
+    }
+}

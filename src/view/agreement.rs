@@ -1,0 +1,125 @@
+//! The condition `Agreed`, of a `GpuQuota` and of a `GpuSite`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Finding, list};
+use crate::agreement::{Comparison, Differences};
+use crate::api::GpuQuotaSpec;
+use crate::protocol::{QuotaName, SiteName, Snapshot};
+
+/// Whether every site has this quota as this one does.
+pub(crate) fn quota_agreed(
+    quota: &QuotaName,
+    spec: &GpuQuotaSpec,
+    snapshot: &Snapshot,
+    comparison: &Comparison,
+    is_site: impl Fn(&str) -> bool,
+) -> Result<Finding, Finding> {
+    let mut missing = BTreeSet::new();
+    // By what is different, so that a hundred sites with one mistake take one sentence.
+    let mut differing = BTreeMap::<String, Vec<&SiteName>>::new();
+    for (site, differences) in &comparison.sites {
+        if differences.missing.contains(quota) {
+            missing.insert(site);
+        }
+        if let Some(fields) = differences.fields.get(quota) {
+            let what = format!("has another {}", list(fields, ", "));
+            differing.entry(what).or_default().push(site);
+        }
+        // A silent site's list is bound to grow old, and its `GpuSite` says so once for all quotas.
+        if snapshot.contact.reaches_site(site) {
+            for what in &differences.site_list {
+                differing.entry(what.clone()).or_default().push(site);
+            }
+        }
+    }
+    // A site that has no card still has a row, which tells whether it has the quota at all.
+    let mut uncompared = BTreeSet::new();
+    for (site, listing) in snapshot.config.sites.iter() {
+        let is_compared = *site == snapshot.member.site || comparison.sites.contains_key(site);
+        if !listing.retired && !is_compared && !spec.exempts(site.as_str()) {
+            uncompared.insert(site);
+        }
+    }
+    for row in snapshot.current() {
+        if !row.is_recalled() && row.demand.policy.is_none() && uncompared.remove(row.key.site()) {
+            missing.insert(row.key.site());
+        }
+    }
+    let mut older = snapshot.outdated_sites();
+    older.retain(|site| uncompared.contains(site));
+
+    let mut faults = Vec::new();
+    if !missing.is_empty() {
+        let sites = list(missing, ", ");
+        let words = format!(
+            "It is missing at {sites}, where its pods are neither limited nor billed. Apply it \
+             there, or mark the site exempt in spec.sites."
+        );
+        faults.push(("MissingAtSite", words));
+    }
+    if !differing.is_empty() {
+        let each = differing.iter();
+        let each = each.map(|(what, sites)| format!("{} {what}", list(sites, ", ")));
+        let words = format!("The copies differ: {}.", list(each, "; "));
+        faults.push(("DiffersAtSite", words));
+    }
+    let names = spec.sites.iter().map(|entry| &entry.name);
+    let unknown = Vec::from_iter(names.filter(|name| !is_site(name)));
+    if !unknown.is_empty() {
+        let words = format!("spec.sites names no GpuSite: {}.", list(unknown, ", "));
+        faults.push(("DiffersAtSite", words));
+    }
+    if !older.is_empty() {
+        let words = format!(
+            "Release 0.1.0 does not show its copy, so upgrade {}.",
+            list(older, ", ")
+        );
+        faults.push(("OlderRelease", words));
+    }
+
+    if let Some((reason, _)) = faults.first() {
+        let sentences = Vec::from_iter(faults.iter().map(|(_, words)| words.as_str()));
+        Err(Finding::new(reason, sentences.join(" ")))
+    } else {
+        let words = "Every site that has been heard has the same quota.".to_owned();
+        Ok(Finding::new("SameEverywhere", words))
+    }
+}
+
+/// Whether another site has what this one has.
+pub(crate) fn site_agreed(differences: &Differences) -> Result<Finding, Finding> {
+    let mut faults = Vec::new();
+    for quota in &differences.missing {
+        faults.push(format!("lacks the GpuQuota {quota}"));
+    }
+    for (quota, fields) in &differences.fields {
+        let fields = list(fields, ", ");
+        faults.push(format!("has another {fields} in the GpuQuota {quota}"));
+    }
+    faults.extend(differences.site_list.iter().cloned());
+    let words = format!("It {}.", list(&faults, "; "));
+    if faults.is_empty() {
+        let words = "It has this site's quotas and sites.".to_owned();
+        Ok(Finding::new("SameAsHere", words))
+    } else if differences.missing.is_empty() {
+        Err(Finding::new("DiffersAtSite", words))
+    } else {
+        Err(Finding::new("MissingAtSite", words))
+    }
+}
+
+/// Whether this site has every quota that another has.
+pub(crate) fn own_site_agreed(comparison: &Comparison) -> Result<Finding, Finding> {
+    if comparison.missing_here.is_empty() {
+        let words = "No quota is missing here.".to_owned();
+        return Ok(Finding::new("NothingMissing", words));
+    }
+    let each = comparison.missing_here.iter();
+    let each = each.map(|(quota, sites)| format!("{quota} (at {})", list(sites, ", ")));
+    let words = format!(
+        "This site lacks the GpuQuota {}, so its pods here are neither limited nor billed.",
+        list(each, "; ")
+    );
+    Err(Finding::new("MissingAtSite", words))
+}

@@ -1,0 +1,222 @@
+//! A source: the real board, lineages and edits, with the accountants' rounds played here.
+//!
+//! No manifest is signed, as no site lies. A quota's spec leaves out the policy, which is each site's own.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use gpupact::protocol::source::*;
+use gpupact::protocol::*;
+use serde_json::{Value, json};
+
+use super::{SECOND, Spot, World, note};
+
+/// What one cluster's etcd holds for the source's sake.
+#[derive(Clone, Default)]
+pub struct Followed {
+    manifest: Option<Arc<Bulletin>>,
+    copies: BTreeSet<ConfigName>,
+    /// Each spec as the last round saw it, and since when it has been so.
+    seen: BTreeMap<ConfigName, (Arc<str>, Second)>,
+}
+
+/// A cluster's sites and quotas, as a backup has them.
+pub struct ConfigBackup {
+    at: usize,
+    specs: Specs,
+    followed: Followed,
+}
+
+impl World {
+    /// The links open anew, as a site of the last release would relay no manifest.
+    pub fn set_source(&mut self, at: usize) {
+        self.source = Some(self.clusters[at].member.site.clone());
+        self.disconnect(|_| true);
+        self.network.is_connected = false;
+        self.connect();
+    }
+
+    /// One round, if the process takes itself for the accountant.
+    pub(super) fn tend_source(&mut self, id: usize) {
+        let Some(source) = self.source.clone() else {
+            return;
+        };
+        let at = self.replicas[id].cluster;
+        let sites = self[at].config.sites.keys().cloned().collect();
+        self.process_mut(id).relay.set_board_sites(sites);
+        let process = self.process(id);
+        // A real round fails at its compare-and-swap if another replica has taken over.
+        if process.shift.is_none() || !process.has_lease {
+            return;
+        }
+        let manifests = process.relay.board().posts(&Topic::MANIFEST.of(&source));
+        let manifests = manifests.to_vec();
+        if self.clusters[at].member.site == source {
+            self.publish(id, &source, &manifests);
+        } else {
+            self.follow(at, &source, &manifests);
+        }
+    }
+
+    fn publish(&mut self, id: usize, source: &SiteName, manifests: &[Post]) {
+        let at = self.replicas[id].cluster;
+        let last = self.clusters[at].followed.manifest.clone();
+        let mut lineage = last
+            .as_ref()
+            .map(|it| it.lineage.clone())
+            .unwrap_or_default();
+        while let Some(lost) = lost_manifest(manifests, &lineage) {
+            note!(self, "{} recovers {:?}", self.label(id), lost.lineage());
+            let published = lost.bulletin.text.parse().unwrap();
+            for edit in edits_to_recover(&self.locals(at), &lost.copies.specs(), published) {
+                self.apply_edit(at, &edit);
+            }
+            lineage = lineage.joined(lost.lineage());
+        }
+        // So that no later manifest is taken to be older than its own objects.
+        self.locals(at);
+        let copies = Arc::new(Copies::new(self.specs(at)));
+        let post = match last {
+            Some(bulletin) if bulletin.lineage == lineage && bulletin.copies == copies.digest() => {
+                Post { bulletin, copies }
+            }
+            _ => {
+                let now = self.clock(id);
+                let lineage = lineage.next(&mut self.process_mut(id).own_run, now);
+                note!(self, "{} publishes {lineage:?}", self.label(id));
+                let heading = Topic::MANIFEST.of(source);
+                Post::new(heading, lineage, &self.second().to_string(), copies)
+            }
+        };
+        self.clusters[at].followed.manifest = Some(post.bulletin.clone());
+        self.process_mut(id).relay.post(post);
+    }
+
+    fn follow(&mut self, at: usize, source: &SiteName, manifests: &[Post]) {
+        let stored = self.clusters[at].followed.manifest.clone();
+        let Some(manifest) = manifest_to_follow(manifests, stored.as_deref()) else {
+            return;
+        };
+        self.clusters[at].followed.manifest = Some(manifest.bulletin.clone());
+        for edit in edits_to_follow(&self.locals(at), &manifest.copies.specs(), source) {
+            self.apply_edit(at, &edit);
+            self.clusters[at].followed.copies.insert(edit.name);
+        }
+    }
+
+    pub fn specs(&self, at: usize) -> Specs {
+        let mut specs = Specs::new();
+        for (name, listing) in self[at].config.sites.iter() {
+            let cluster = listing.cluster.as_ref().map(ClusterId::as_str);
+            let spec = json!({"retired": listing.retired, "cluster": cluster});
+            specs.insert(ConfigName::Site(name.clone()), spec.to_string().into());
+        }
+        for spot in self.spots_at(at) {
+            if let Some(quota) = &self[spot].config.quota {
+                let budget = quota.budget.map(GpuTime::milli);
+                let spec = json!({"limit": quota.limit.milli(), "home": quota.home.as_str(), "budget": budget});
+                let name = ConfigName::Quota(self.quotas[spot.quota].clone());
+                specs.insert(name, spec.to_string().into());
+            }
+        }
+        specs
+    }
+
+    fn locals(&mut self, at: usize) -> Locals {
+        let (now, source) = (self.second(), self.source.clone());
+        let specs = self.specs(at);
+        let followed = &mut self.clusters[at].followed;
+        followed
+            .seen
+            .retain(|name, (spec, _)| specs.get(name) == Some(spec));
+        followed.copies.retain(|name| specs.contains_key(name));
+        let mut locals = Locals::new();
+        for (name, spec) in specs {
+            let (_, changed) = followed
+                .seen
+                .entry(name.clone())
+                .or_insert((spec.clone(), now));
+            let local = Local {
+                spec,
+                copied_from: source.clone().filter(|_| followed.copies.contains(&name)),
+                changed: *changed,
+            };
+            locals.insert(name, local);
+        }
+        locals
+    }
+
+    fn apply_edit(&mut self, at: usize, Edit { name, spec }: &Edit) {
+        let spec: Option<Value> = spec.as_ref().map(|it| serde_json::from_str(it).unwrap());
+        match name {
+            ConfigName::Quota(name) => {
+                let quota = self.quota_named(name);
+                self.configure(Spot { at, quota }, |config| {
+                    let policy = config.quota.as_ref().map(|quota| quota.policy);
+                    config.quota = spec.map(|spec| Quota {
+                        limit: Gpus::from_milli(spec["limit"].as_i64().unwrap()),
+                        home: spec["home"].as_str().unwrap().into(),
+                        policy: policy.unwrap_or_default(),
+                        budget: spec["budget"].as_i64().map(GpuTime::from_milli),
+                        scope: Digest(1),
+                    });
+                });
+            }
+            ConfigName::Site(site) => {
+                let spec = spec.expect("no simulated operator deletes a site");
+                let listing = Listing {
+                    retired: spec["retired"] == true,
+                    cluster: spec["cluster"].as_str().map(Into::into),
+                };
+                self.list_by_name(at, site, listing);
+            }
+        }
+    }
+
+    pub fn back_up_config(&mut self, at: usize) -> ConfigBackup {
+        ConfigBackup {
+            at,
+            specs: self.specs(at),
+            followed: self.clusters[at].followed.clone(),
+        }
+    }
+
+    pub fn restore_config(
+        &mut self,
+        ConfigBackup {
+            at,
+            specs,
+            followed,
+        }: ConfigBackup,
+    ) {
+        note!(self, "{} gets its old specs back", self.clusters[at].member);
+        for name in self.specs(at).into_keys().chain(specs.keys().cloned()) {
+            let spec = specs.get(&name).cloned();
+            self.apply_edit(at, &Edit { name, spec });
+        }
+        self.clusters[at].followed = followed;
+    }
+
+    /// Every site must come to have the source's version, all of its objects, and no other copies.
+    pub fn assert_all_follow(&mut self, source: usize) {
+        let follows = |world: &World, at: usize| {
+            let (wanted, specs) = (world.specs(source), world.specs(at));
+            let [theirs, ours] = [source, at].map(|at| &world.clusters[at].followed);
+            let is_extra =
+                |name: &ConfigName| specs.contains_key(name) && !wanted.contains_key(name);
+            ours.manifest.is_some()
+                && ours.manifest == theirs.manifest
+                && wanted
+                    .iter()
+                    .all(|(name, spec)| specs.get(name) == Some(spec))
+                && !ours.copies.iter().any(is_extra)
+        };
+        for _ in 0..60 {
+            self.run(SECOND);
+            if self.existing().into_iter().all(|at| follows(self, at)) {
+                return;
+            }
+        }
+        panic!("a minute after healing, a site does not follow the source");
+    }
+}
