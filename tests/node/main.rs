@@ -96,7 +96,6 @@ async fn gpupact_is_installed_joined_used_upgraded_and_removed() {
     operator
         .run("kubectl config rename-context node shelf")
         .await;
-    operator.run("kubectl create namespace gpupact-system; kubectl label namespace gpupact-system pod-security.kubernetes.io/enforce=restricted").await;
 
     let _desk_address = fleet["desk"]
         .expose(format!("{node_address}:7946").parse().unwrap())
@@ -115,26 +114,31 @@ async fn gpupact_is_installed_joined_used_upgraded_and_removed() {
 /// By the commands in the docs, less the one that would start desk's pods.
 async fn join(operator: &Operator, shelf: &Api, desk: &harness::Site, node_address: &str) {
     let docs = include_str!("../../docs/install.md");
-    let block = docs
-        .split_once("runs this block -->\n```sh\n")
-        .unwrap()
-        .1
-        .split_once("```")
-        .unwrap()
-        .0;
-    let script: Vec<&str> = block
-        .lines()
-        .filter(|line| !line.contains("--kube-context desk"))
-        .collect();
-    // The node has no DNS.
-    let alias = format!(
-        "--set site=shelf --set hostAliases[0].ip={node_address},hostAliases[0].hostnames[0]=desk.example.com"
-    );
+    let blocks = docs.split("runs this block -->\n```sh\n").skip(1);
+    let blocks = Vec::from_iter(blocks.map(|rest| rest.split_once("\n```").unwrap().0));
+    let [first_site, further_site] = blocks[..] else {
+        panic!("{blocks:?}");
+    };
     operator
-        .run(&script.join("\n").replace("--set site=shelf", &alias))
+        .run(first_site.split_once("helm install").unwrap().0)
         .await;
     desk.mount_peer_secret().await;
-    desk.start().await;
+    desk.restart_with_source(&["--source=desk"]).await;
+    desk.wait_for_reason("gpusites/desk", "Connected", "ThisSite")
+        .await;
+
+    assert_eq!(further_site.lines().count(), 2);
+    // The invitation stays out of the repository, and the node has no DNS.
+    let (dir, root) = (operator.sandbox.dir().display(), harness::root());
+    let root = root.display();
+    operator
+        .run(&format!(
+            "mkdir {dir}/invited && cd {dir}/invited && ln -s {root}/deploy .\n{further_site} \
+             --set hostAliases[0].ip={node_address},hostAliases[0].hostnames[0]=desk.example.com"
+        ))
+        .await;
+    let restricted = "kubectl label namespace gpupact-system pod-security.kubernetes.io/enforce=restricted --warnings-as-errors";
+    operator.run(restricted).await;
     shelf
         .wait_for_reason("gpusites/desk", "Connected", "InContact")
         .await;
@@ -154,10 +158,8 @@ async fn run_a_job(operator: &Operator, shelf: &Api, desk: &Api) {
     for site in [shelf, desk] {
         site.create_namespace("vision", json!({"team": "vision"}))
             .await;
-        site.create("GpuQuota", "vision", quota.clone())
-            .await
-            .unwrap();
     }
+    desk.create("GpuQuota", "vision", quota).await.unwrap();
     shelf
         .wait_for_reason("gpuquotas/vision", "LimitInEffect", "InEffect")
         .await;
@@ -165,7 +167,11 @@ async fn run_a_job(operator: &Operator, shelf: &Api, desk: &Api) {
         shelf.dry_run("vision", &unschedulable(4)).await
     })
     .await;
-    operator.run("kubectl gpupact doctor").await;
+    // It fails until shelf's card has told of the quota.
+    wait_until("doctor to pass", true, async || {
+        operator.try_run("kubectl gpupact doctor").await.success
+    })
+    .await;
 
     // The node has room for all three at once, and the quota for two.
     let container = json!({"name": "train", "image": "localhost/busybox:1", "command": ["/busybox", "sleep", "4"], "resources": {"limits": {"nvidia.com/gpu": 2}}});
