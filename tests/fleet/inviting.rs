@@ -20,6 +20,8 @@ async fn a_site_joins_by_one_file_and_is_renewed_without_a_visit() {
         &plugin(&fleet, "shelf", "site invite desk").await.text,
         "Set the chart's `source`",
     );
+    let name_the_site = "-n gpupact-system set env deployment/gpupact GPUPACT_SITE=shelf";
+    shelf.kubectl(name_the_site).await.ok();
     shelf.mount_peer_secret().await;
     shelf.restart_with_source(&["--source=shelf"]).await;
     plugin_until(

@@ -163,8 +163,11 @@ async fn a_relay_can_neither_forge_nor_replay_a_manifest_and_a_revocation_shuts_
         .await;
 
     // The forgeries failed for their signatures alone.
-    let real = overhear(&fleet).await;
+    edge.wait_for_reason("gpusites/desk", "Connected", "Silent")
+        .await;
     let of_the_source = fleet.authority.issue("shelf");
-    offer(&fleet, forge(&real, Some(&of_the_source)), " applied ").await;
+    let signed = forge(&overhear(&fleet).await, Some(&of_the_source));
+    let applied = format!("applied source=shelf version={}", signed.lineage().number());
+    offer(&fleet, signed, &applied).await;
     wait_for_limits(&fleet.sites[2..], json!({"vision": 99})).await;
 }

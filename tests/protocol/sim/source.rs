@@ -54,7 +54,7 @@ impl World {
         if self.clusters[at].member.site == source {
             self.publish(id, &source, &manifests);
         } else {
-            self.follow(at, &source, &manifests);
+            self.follow(id, &source, &manifests);
         }
     }
 
@@ -92,9 +92,15 @@ impl World {
         self.process_mut(id).relay.post(post);
     }
 
-    fn follow(&mut self, at: usize, source: &SiteName, manifests: &[Post]) {
+    fn follow(&mut self, id: usize, source: &SiteName, manifests: &[Post]) {
+        let at = self.replicas[id].cluster;
         let stored = self.clusters[at].followed.manifest.clone();
         let Some(manifest) = manifest_to_follow(manifests, stored.as_deref()) else {
+            // A restart has emptied the board, and the source may have lost this version.
+            let copies = Arc::new(Copies::new(self.specs(at)));
+            if let Some(bulletin) = stored.filter(|it| it.copies == copies.digest()) {
+                self.process_mut(id).relay.post(Post { bulletin, copies });
+            }
             return;
         };
         self.clusters[at].followed.manifest = Some(manifest.bulletin.clone());
@@ -216,6 +222,11 @@ impl World {
             if self.existing().into_iter().all(|at| follows(self, at)) {
                 return;
             }
+        }
+        for at in self.existing() {
+            let (member, followed) = (&self.clusters[at].member, &self.clusters[at].followed);
+            let lineage = followed.manifest.as_ref().map(|it| &it.lineage);
+            note!(self, "{member} has {lineage:?}: {:?}", self.specs(at));
         }
         panic!("a minute after healing, a site does not follow the source");
     }
