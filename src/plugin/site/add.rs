@@ -90,7 +90,7 @@ pub(super) async fn certify(
                 );
             }
             None => {
-                summary += "Every other site needs this GpuSite too: \
+                summary += "In a fleet with no source, every other site needs this GpuSite too: \
                             run the same command there, with --peer.\n";
             }
         }

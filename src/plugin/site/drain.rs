@@ -1,17 +1,15 @@
 //! `site drain` and `site undrain`.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use clap::Args;
 use serde_json::json;
 
-use super::Sites;
+use super::{LOOK_INTERVAL, Sites};
 use crate::plugin::output::print;
 use crate::plugin::reading::{Reading, amount};
 use crate::plugin::{Failure, Target};
 use crate::view::{gpus, list};
-
-const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Args)]
 pub(in crate::plugin) struct Arguments {

@@ -1,13 +1,14 @@
 //! `site invite`: lists a site at the source, and writes the chart's values for it.
 
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use clap::Args;
 use k8s_openapi::api::apps::v1::Deployment;
 use kube::{Api, ResourceExt};
 use serde_json::{Map, Value, json};
 
-use super::{Lifetime, Sites, apply_site, site_manifest};
+use super::{LOOK_INTERVAL, Lifetime, Sites, apply_site, site_manifest};
 use crate::cluster::call;
 use crate::plugin::authority::Directory;
 use crate::plugin::output::{Format, print, write_privately};
@@ -15,6 +16,8 @@ use crate::plugin::{Failure, Target};
 
 /// How many sites a new one is given to dial. Its first manifest brings the rest.
 const SEEDS: usize = 8;
+/// How long a controller that has just become ready may take to say that it is the source.
+const FIRST_WORD: Duration = Duration::from_secs(8);
 
 #[derive(Args)]
 pub(in crate::plugin) struct Arguments {
@@ -35,7 +38,12 @@ pub(in crate::plugin) struct Arguments {
 
 pub(super) async fn run(arguments: Arguments, target: &Target) -> Result<(), Failure> {
     let (name, namespace) = (&arguments.name, &target.namespace);
-    let sites = Sites::open(target).await?;
+    let began = Instant::now();
+    let mut sites = Sites::open(target).await?;
+    while sites.source.is_none() && began.elapsed() < FIRST_WORD {
+        tokio::time::sleep(LOOK_INTERVAL).await;
+        sites = Sites::open(target).await?;
+    }
     let source = check_invitation(name, &sites, namespace)?;
     let listed = sites.find(name).ok();
     let mut addresses = arguments.address.clone();

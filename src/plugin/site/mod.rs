@@ -25,6 +25,8 @@ use crate::pki::{self, DAY};
 use crate::view::list;
 
 pub(super) const SECRET: &str = "gpupact-peer-tls";
+/// Between looks, for a command that waits.
+const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Subcommand)]
 pub(super) enum Command {
