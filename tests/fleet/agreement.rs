@@ -149,11 +149,11 @@ async fn a_change_made_at_each_site_in_turn_leaves_a_trail_and_no_warning_and_a_
         warnings(&fleet.sites[0]).await,
         warnings(&fleet.sites[1]).await,
     ];
-    for limit in [8, 7] {
+    for limit in ["8", "7"] {
         for site in &fleet.sites {
             wait_until("the home's limit", true, async || {
                 site.name == "shelf"
-                    || site.get(QUOTA_PATH).await["status"]["effectiveLimit"] == limit.to_string()
+                    || site.get(QUOTA_PATH).await["status"]["effectiveLimit"] == limit
             })
             .await;
             let patch =
