@@ -21,24 +21,38 @@ const CROWDED: usize = bounds::ROWS * 3 / 4;
 /// Step 1, for the holder `me`.
 pub(super) fn settle(charter: &mut Charter, recount: &Recount, me: &RowKey, table: &Table) {
     let has_old_rows = table.rows().len() > charter.roster.enrolled().count();
+    // An earlier holder's sum can arrive without its mark: see `announce_marks`.
+    let summed = || table.sums().map(|sum| &sum.last);
+    let lacks_marks = summed().any(|key| !charter.roster.settled().include(key));
     let is_recounted = recount.awaited.is_empty() && !recount.is_due(charter);
-    if !has_old_rows
+    if !(has_old_rows || lacks_marks)
         || !(is_recounted || is_crowded(table))
         || !all_agree(&charter.roster, me, table)
     {
         return;
     }
     let mut marks = Marks::default();
-    for row in table.rows() {
+    for key in table.rows().map(|row| &row.key).chain(summed()) {
         // Both rosters must say so. The table's is stored somewhere, and its digest is what was agreed on.
         let was_history = table
             .charter()
-            .is_some_and(|heard| heard.roster.is_history(&row.key));
-        if was_history && charter.roster.is_history(&row.key) {
-            marks.raise(row.key.site(), row.key.epoch);
+            .is_some_and(|heard| heard.roster.is_history(key));
+        if was_history && charter.roster.is_history(key) {
+            marks.raise(key.site(), key.epoch);
         }
     }
     charter.roster.settle(&marks);
+}
+
+/// Gives the holder's charter a new version if it has heard marks of an earlier holder. A charter's
+/// digest is that of release 0.1.0 and leaves the marks out, so a repair finds them only by the version.
+pub(in crate::protocol) fn announce_marks(next: &mut Ledger, stored: &Ledger) {
+    if let (Some(new), Some(old)) = (&mut next.charter, stored.held_charter())
+        && new.id == old.id
+        && new.roster.settled() != old.roster.settled()
+    {
+        new.id.version = new.id.version.saturating_add(1);
+    }
 }
 
 /// Step 2: the sums that are due, if `stored` is the holder's ledger.

@@ -234,6 +234,12 @@ impl Site {
         }
     }
 
+    /// As from a peer that has gone since.
+    pub fn hear(&mut self, name: &QuotaName, news: News) {
+        self.relay.publish(name, &news);
+        self.tell(name, Event::Heard(news));
+    }
+
     pub fn end_pods(&mut self, name: &QuotaName) {
         for pod in self.pods.remove(name).unwrap_or_default() {
             let life = Life::Finished(Some(self.now.second()));

@@ -274,6 +274,57 @@ fn a_ledger_that_was_lost_long_before_its_quota_was_deleted_asks_for_nothing() {
     }
 }
 
+/// A row of desk from before the present one, of which only an earlier holder has heard.
+fn old_row_of_desk() -> RowKey {
+    RowKey {
+        member: fleet::member(DESK),
+        epoch: Epoch(1),
+    }
+}
+
+fn assert_marked_everywhere(fleet: &Fleet, key: &RowKey) {
+    for site in &fleet.sites {
+        let charter = site.ledgers[&vision()].charter.as_ref().unwrap();
+        assert!(charter.roster.settled().include(key), "{charter:?}");
+    }
+}
+
+#[test]
+fn a_sum_that_came_without_its_mark_is_marked_again() {
+    let mut fleet = fleet_with_a_pod();
+    let mut sum = Sum::of(&fleet.sites[DESK].ledgers[&vision()].row);
+    sum.last = old_row_of_desk();
+    let news = News {
+        sums: vec![sum.into()],
+        ..News::default()
+    };
+    fleet.sites[DESK].hear(&vision(), news);
+    fleet.run(60);
+    assert_marked_everywhere(&fleet, &old_row_of_desk());
+}
+
+#[test]
+fn an_earlier_holders_mark_reaches_a_site_that_was_away_when_it_came() {
+    let mut fleet = fleet_with_a_pod();
+    // The roster is then mixed already, so that one more mark leaves its digest as it is.
+    fleet.sites[SHELF].delete_ledger(&vision());
+    fleet.run(90);
+    fleet.cut_off(BENCH);
+    let mut charter = fleet.sites[DESK].ledgers[&vision()].charter.clone();
+    let mut marks = Marks::default();
+    marks.raise(old_row_of_desk().site(), old_row_of_desk().epoch);
+    charter.as_mut().unwrap().roster.settle(&marks);
+    let news = News {
+        charter,
+        ..News::default()
+    };
+    fleet.sites[DESK].hear(&vision(), news);
+    fleet.run(10);
+    fleet.heal();
+    fleet.run(60);
+    assert_marked_everywhere(&fleet, &old_row_of_desk());
+}
+
 #[test]
 fn an_epoch_that_began_after_the_tombstone_at_a_site_that_had_not_heard_goes_too() {
     let mut fleet = forgotten_behind_benchs_back();
