@@ -5,6 +5,9 @@ use serde_json::{Value, json};
 
 use crate::*;
 
+/// The demo has no source, so the tests of one read this metric.
+pub const ONLY_WITH_A_SOURCE: &str = "gpupact_site_source_working";
+
 fn rules() -> Vec<Value> {
     let file: Value =
         serde_saphyr::from_str(include_str!("../../deploy/monitoring/alerts.yaml")).unwrap();
@@ -148,7 +151,7 @@ async fn the_demo_plays_out_prometheus_scrapes_it_and_every_query_evaluates() {
         query(&prometheus, expression).await;
         for metric in expression
             .split(|c: char| !c.is_alphanumeric() && c != '_')
-            .filter(|word| word.starts_with("gpupact_"))
+            .filter(|word| word.starts_with("gpupact_") && *word != ONLY_WITH_A_SOURCE)
         {
             assert!(
                 !query(&prometheus, metric).await.is_empty(),

@@ -131,6 +131,11 @@ async fn what_is_applied_at_the_source_holds_everywhere_and_outlives_it() {
     .await;
     edge.delete("gpuquotas/local").await;
     wait_for_status(shelf, "sitesUpToDate", json!("3/3")).await;
+    wait_until("the metric of the source", Some(1.0), async || {
+        let metric = crate::monitoring::ONLY_WITH_A_SOURCE;
+        edge.replicas[0].metric(metric, r#"source="shelf""#).await
+    })
+    .await;
 
     // Edge misses an edit and a deletion, and gets them from a relay that has restarted since.
     edge.kill();
