@@ -90,6 +90,25 @@ pub async fn wait_until_the_plugins_agree(fleet: &Fleet) {
     }
 }
 
+/// The release's `doctor` fails on any false condition, and `Agreed` is false while `site` is old.
+pub async fn wait_until_the_old_doctor_only_asks_to_upgrade(fleet: &Fleet, site: &str) {
+    wait_for("the release's doctor to name the old site", async || {
+        let report = data(&plugin(fleet, &release(), DOCTOR).await);
+        let checks = report["checks"].as_array().unwrap().iter();
+        let failed: Vec<&Value> = checks.filter(|it| it["result"] == "failed").collect();
+        let asks_to_upgrade = |check: &&Value| {
+            let detail = check["detail"].as_str().unwrap();
+            detail.starts_with("OlderRelease: ") && detail.contains(&format!("upgrade {site}"))
+        };
+        if !failed.is_empty() && failed.iter().all(asks_to_upgrade) {
+            Ok(())
+        } else {
+            Err(report.to_string())
+        }
+    })
+    .await;
+}
+
 /// Every scalar, under a path such as `.sites[].name`.
 pub fn leaves(value: &Value) -> Vec<(String, Value)> {
     let (mut found, mut pending) = (Vec::new(), vec![(String::new(), value)]);

@@ -8,6 +8,7 @@
 //! over. Each site has two replicas.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 
 use futures::future::join_all;
 use harness::{Builder, Fleet, LinkState, Site, wait_for, wait_until};
@@ -15,7 +16,7 @@ use serde_json::{Value, json};
 
 use crate::pods::replace;
 use crate::workloads::{SHARED, Workloads};
-use crate::{load, outputs, pods, release, today};
+use crate::{Build, load, outputs, pods, release, today};
 
 #[tokio::test]
 async fn a_fleet_of_the_last_release_upgrades_under_load_and_no_create_fails_and_no_figure_is_lost()
@@ -48,21 +49,21 @@ async fn a_fleet_of_the_last_release_upgrades_under_load_and_no_create_fails_and
     );
     workloads.finish_billing().await;
 
-    for build in [release(), today()] {
-        wait_for(
-            &format!(
-                "{} to find every name of the release",
-                build.plugin.display()
-            ),
-            async || {
-                let lost = &released_names - &outputs::names(&fleet, &build).await;
-                if lost.is_empty() { Ok(()) } else { Err(lost) }
-            },
-        )
-        .await;
-    }
+    wait_for_every_name(&fleet, &today(), &released_names).await;
+    outputs::wait_until_the_old_doctor_only_asks_to_upgrade(&fleet, "desk").await;
     outputs::wait_until_the_plugins_agree(&fleet).await;
     settle_once_the_last_site_is_new(&fleet).await;
+    wait_for_every_name(&fleet, &release(), &released_names).await;
+}
+
+async fn wait_for_every_name(fleet: &Fleet, build: &Build, released_names: &BTreeSet<String>) {
+    let plugin = build.plugin.display();
+    let what = format!("{plugin} to find every name of the release");
+    wait_for(&what, async || {
+        let lost = released_names - &outputs::names(fleet, build).await;
+        if lost.is_empty() { Ok(()) } else { Err(lost) }
+    })
+    .await;
 }
 
 /// A lost ledger is recounted beside a site of the release, and its row stays until that site is upgraded.
