@@ -1,6 +1,6 @@
 //! The Lease, the accountant's one list and watch of pods, and whether its site says that it counts.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -29,6 +29,8 @@ pub struct Shift {
     watch: u64,
     /// When the watch delivers its last queued event. Absent until a list has been read.
     watch_tail: Option<Time>,
+    /// Those events. Their timers alone would not keep the order through freezes that overlap.
+    unseen: VecDeque<Sighting>,
     /// When the latest list began, or will.
     list_began: Option<Instant>,
     /// When the list behind `pods` began. Absent while the picture is partial.
@@ -100,6 +102,7 @@ impl World {
             let Some(shift) = world.shift(id) else { return };
             shift.watch = watch;
             shift.watch_tail = None;
+            shift.unseen.clear();
             shift.listed = None;
             note!(world, "{} loses its watch", world.label(id));
             world.list_pods(id, outage);
@@ -197,6 +200,7 @@ impl World {
             let shift = Shift {
                 watch: self.serial(),
                 watch_tail: None,
+                unseen: VecDeque::new(),
                 list_began: None,
                 listed: None,
                 pods: BTreeMap::new(),
@@ -246,9 +250,13 @@ impl World {
         let at = (self.now + self.api_delay()).max(tail).max(thawed);
         let Some(shift) = self.shift(id) else { return };
         shift.watch_tail = Some(at);
+        shift.unseen.push_back(sighting);
         let watch = shift.watch;
         self.later(id, at - self.now, move |world| {
-            if world.shift(id).is_some_and(|shift| shift.watch == watch) {
+            if let Some(shift) = world.shift(id)
+                && shift.watch == watch
+                && let Some(sighting) = shift.unseen.pop_front()
+            {
                 world.see(id, sighting);
             }
         });
