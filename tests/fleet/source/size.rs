@@ -18,13 +18,16 @@ async fn no_object_passes_256_kib_with_200_sites_and_500_quotas() {
         shelf.create("GpuSite", &name, json!({})).await.unwrap();
     }
     apply(shelf, QUOTA, 1).await;
-    for number in 1..500 {
-        apply(shelf, &format!("team-{number}"), 8).await;
+    for count in 2..=500 {
+        apply(shelf, &format!("team-{}", count - 1), 8).await;
+        // Three sites take longer to found them all than one wait allows.
+        if count % 25 == 0 {
+            wait_until("the quotas at edge", count, async || {
+                limits(edge).await.as_object().unwrap().len()
+            })
+            .await;
+        }
     }
-    wait_until("the quotas at edge", 500, async || {
-        limits(edge).await.as_object().unwrap().len()
-    })
-    .await;
     wait_for_status(shelf, "sitesUpToDate", json!("3/200")).await;
 
     let began = Instant::now();
