@@ -84,12 +84,12 @@ async fn a_site_joins_by_one_file_and_is_renewed_without_a_visit() {
         &["ok peer certificate", "ok source: every site has"],
     )
     .await;
-    assert!(
-        !plugin(&fleet, "shelf", "doctor")
-            .await
-            .text
-            .contains("certificate ends on")
-    );
+    // Desk may have been killed before it told of its new certificate.
+    wait_until("a certificate near its end", false, async || {
+        let report = plugin(&fleet, "shelf", "doctor").await.text;
+        report.contains("certificate ends on")
+    })
+    .await;
 
     // Revoked by its key, it gets in with neither of its certificates.
     plugin(&fleet, "shelf", "site revoke desk --yes").await.ok();

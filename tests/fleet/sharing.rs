@@ -164,6 +164,19 @@ async fn dry_runs_get_the_real_verdict_and_like_idleness_write_nothing() {
                 .contains(&format!(r#""asOf":{}"#, as_of().await))
         })
         .await;
+        // A site's first comparison comes some seconds after it starts, and is written as conditions.
+        site.wait_for_reason(QUOTA_PATH, "Agreed", "SameEverywhere")
+            .await;
+        for other in &fleet.sites {
+            let is_here = other.name == site.name;
+            let reason = if is_here {
+                "NothingMissing"
+            } else {
+                "SameAsHere"
+            };
+            site.wait_for_reason(&format!("gpusites/{}", other.name), "Agreed", reason)
+                .await;
+        }
     }
     let versions = async || {
         let paths = [
