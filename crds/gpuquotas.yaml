@@ -359,6 +359,10 @@ spec:
                 description: This site's name.
                 nullable: true
                 type: string
+              source:
+                description: The fleet's source, if it has one.
+                nullable: true
+                type: string
               waitingFor:
                 description: The sites that the quota waits for. The conditions say why.
                 items:

@@ -163,6 +163,9 @@ pub struct GpuQuotaStatus {
     /// The site that acts as the home now.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub home: Option<String>,
+    /// The fleet's source, if it has one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
     /// The sites that the quota waits for. The conditions say why.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub waiting_for: Vec<String>,

@@ -277,6 +277,7 @@ async fn start(options: &Options) -> Result<Running, StartError> {
             health,
             peer_tls,
         )
+        .with_source(options.source.clone())
         .run(leadership),
     );
     let admitter = Admitter::new(

@@ -27,7 +27,7 @@ use crate::cluster::{Events, Leadership};
 use crate::health::Health;
 use crate::ledger::{Changes, Exchange, Ledgers, Outlets};
 use crate::pki::PeerTls;
-use crate::protocol::{Member, QuotaName};
+use crate::protocol::{Member, QuotaName, SiteName};
 use crate::sync;
 use crate::view::Finding;
 use crate::workload::Interception;
@@ -48,6 +48,7 @@ const PASSING_REASONS: [&str; 6] = [
 pub struct Reconciler {
     client: Client,
     member: Member,
+    source: Option<SiteName>,
     catalog: CatalogReceiver,
     ledgers: Arc<Ledgers>,
     changes: Arc<Changes>,
@@ -78,6 +79,7 @@ impl Reconciler {
         Self {
             client,
             member,
+            source: None,
             catalog: ledgers.catalogs(),
             ledgers,
             changes: outlets.changes.clone(),
@@ -90,6 +92,10 @@ impl Reconciler {
             compared: Mutex::default(),
             written: Mutex::new(Written::new()),
         }
+    }
+
+    pub fn with_source(self, source: Option<SiteName>) -> Self {
+        Self { source, ..self }
     }
 
     pub async fn run(self, mut leadership: watch::Receiver<Leadership>) -> Infallible {

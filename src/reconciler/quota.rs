@@ -150,6 +150,7 @@ impl Reconciler {
             effective_limit: charter.map(|charter| charter.limit.to_string()),
             site: Some(self.member.site.to_string()),
             home: charter.map(|charter| charter.id.holder.site().to_string()),
+            source: self.source.as_ref().map(ToString::to_string),
             waiting_for: waiting.into_iter().map(ToString::to_string).collect(),
             observed_generation: quota.metadata.generation,
             observed_spec: Some(specs::of_quota(&quota.spec)),

@@ -60,7 +60,8 @@ spec:
     {{- include "gpupact.constraints" (list "gpupact.internal" "gpuquotas" "[CREATE, UPDATE]") | nindent 4 }}
   validations:
     - expression: >-
-        oldObject == null || oldObject.?status.?site.orValue(object.spec.home) == object.spec.home ||
+        oldObject == null || oldObject.?status.?source.hasValue() ||
+        oldObject.?status.?site.orValue(object.spec.home) == object.spec.home ||
         [string(oldObject.spec.limit), string(oldObject.?status.?effectiveLimit.orValue(oldObject.spec.limit))].exists(limit,
         quantity(string(object.spec.limit)).compareTo(quantity(limit)) == 0)
       messageExpression: >-

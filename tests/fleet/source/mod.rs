@@ -108,6 +108,13 @@ async fn what_is_applied_at_the_source_holds_everywhere_and_outlives_it() {
     edge.wait_for_reason(QUOTA_PATH, "Agreed", "SameEverywhere")
         .await;
 
+    // Desk is the home, and its copy is not the operator's to change.
+    let at_the_source =
+        r#"patch gpuquota vision --dry-run=server --type merge -p {"spec":{"limit":9}}"#;
+    assert_eq!(
+        shelf.kubectl(at_the_source).await.ok().trim(),
+        "gpuquota.gpupact.internal/vision patched"
+    );
     let edit = edge
         .try_patch(QUOTA_PATH, &json!({"spec": {"limit": 9}}))
         .await;
