@@ -97,12 +97,18 @@ impl Charter {
         self.circulation.above(self.limit)
     }
 
-    /// Part of the wire format: it covers the fields of version 1, and must never cover more.
+    /// Part of the wire format. Until an epoch is settled, which a site of release 0.1.0 holds up,
+    /// it is that release's. Then it covers the marks too, or a repair would miss those that an
+    /// earlier holder made: the roster's digest leaves them out.
     pub fn digest(&self) -> Digest {
         let mut hash = Hasher::default();
         self.id.feed(&mut hash);
         hash.text(self.home.as_str()).gpus(self.limit);
         hash.gpus(self.circulation).flag(self.recounted);
-        hash.number(self.roster.digest().0).finish()
+        hash.number(self.roster.digest().0);
+        for (site, epoch) in self.roster.settled().iter() {
+            hash.text(site.as_str()).number(epoch.0);
+        }
+        hash.finish()
     }
 }

@@ -21,7 +21,7 @@ const CROWDED: usize = bounds::ROWS * 3 / 4;
 /// Step 1, for the holder `me`.
 pub(super) fn settle(charter: &mut Charter, recount: &Recount, me: &RowKey, table: &Table) {
     let has_old_rows = table.rows().len() > charter.roster.enrolled().count();
-    // An earlier holder's sum can arrive without its mark: see `announce_marks`.
+    // An earlier holder's sum can outlive every copy of its mark.
     let summed = || table.sums().map(|sum| &sum.last);
     let lacks_marks = summed().any(|key| !charter.roster.settled().include(key));
     let is_recounted = recount.awaited.is_empty() && !recount.is_due(charter);
@@ -42,17 +42,6 @@ pub(super) fn settle(charter: &mut Charter, recount: &Recount, me: &RowKey, tabl
         }
     }
     charter.roster.settle(&marks);
-}
-
-/// Gives the holder's charter a new version if it has heard marks of an earlier holder. A charter's
-/// digest is that of release 0.1.0 and leaves the marks out, so a repair finds them only by the version.
-pub(in crate::protocol) fn announce_marks(next: &mut Ledger, stored: &Ledger) {
-    if let (Some(new), Some(old)) = (&mut next.charter, stored.held_charter())
-        && new.id == old.id
-        && new.roster.settled() != old.roster.settled()
-    {
-        new.id.version = new.id.version.saturating_add(1);
-    }
 }
 
 /// Step 2: the sums that are due, if `stored` is the holder's ledger.

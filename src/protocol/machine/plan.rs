@@ -145,9 +145,6 @@ impl Machine {
         if let Some(charter) = &next.charter {
             borrowing::take_gifts(&mut next.row, &charter.roster, &self.table);
         }
-        if let Some(stored) = self.store.sound() {
-            settling::announce_marks(next, stored);
-        }
         duties::take_charter(next, &self.table, config);
         if let (Some(charter), Some(_)) = (&mut next.charter, self.forgetting.tombstone) {
             // A site that is cut off may still hold share of the forgotten life, so all must answer.

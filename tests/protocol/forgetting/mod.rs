@@ -305,11 +305,20 @@ fn a_sum_that_came_without_its_mark_is_marked_again() {
 
 #[test]
 fn an_earlier_holders_mark_reaches_a_site_that_was_away_when_it_came() {
+    miss_an_earlier_holders_mark(BENCH);
+}
+
+#[test]
+fn an_earlier_holders_mark_reaches_a_holder_that_was_away_when_it_came() {
+    miss_an_earlier_holders_mark(SHELF);
+}
+
+fn miss_an_earlier_holders_mark(away: usize) {
     let mut fleet = fleet_with_a_pod();
     // The roster is then mixed already, so that one more mark leaves its digest as it is.
     fleet.sites[SHELF].delete_ledger(&vision());
     fleet.run(90);
-    fleet.cut_off(BENCH);
+    fleet.cut_off(away);
     let mut charter = fleet.sites[DESK].ledgers[&vision()].charter.clone();
     let mut marks = Marks::default();
     marks.raise(old_row_of_desk().site(), old_row_of_desk().epoch);
