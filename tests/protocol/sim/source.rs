@@ -97,16 +97,43 @@ impl World {
         let stored = self.clusters[at].followed.manifest.clone();
         let Some(manifest) = manifest_to_follow(manifests, stored.as_deref()) else {
             // A restart has emptied the board, and the source may have lost this version.
-            let copies = Arc::new(Copies::new(self.specs(at)));
-            if let Some(bulletin) = stored.filter(|it| it.copies == copies.digest()) {
-                self.process_mut(id).relay.post(Post { bulletin, copies });
+            if let Some(post) = self.put_together(at) {
+                self.process_mut(id).relay.post(post);
             }
             return;
         };
         self.clusters[at].followed.manifest = Some(manifest.bulletin.clone());
         for edit in edits_to_follow(&self.locals(at), &manifest.copies.specs(), source) {
             self.apply_edit(at, &edit);
-            self.clusters[at].followed.copies.insert(edit.name);
+            let copies = &mut self.clusters[at].followed.copies;
+            match edit.spec {
+                Some(_) => copies.insert(edit.name),
+                None => copies.remove(&edit.name),
+            };
+        }
+    }
+
+    /// A follower's stored manifest, unless its copies have been changed by hand since.
+    fn put_together(&self, at: usize) -> Option<Post> {
+        let followed = &self.clusters[at].followed;
+        let mut specs = self.specs(at);
+        specs.retain(|name, _| followed.copies.contains(name));
+        let copies = Arc::new(Copies::new(specs));
+        let bulletin = followed.manifest.clone()?;
+        (bulletin.copies == copies.digest()).then_some(Post { bulletin, copies })
+    }
+
+    /// A version that the source has lost is gone for good once no site can put it together. A follower
+    /// that has it then asks for its `GpuManifest` to be deleted, and the operator does so.
+    fn give_up_lost_manifests(&mut self, source: usize) {
+        let Some(latest) = self.clusters[source].followed.manifest.clone() else {
+            return;
+        };
+        for at in self.existing() {
+            if self.put_together(at).is_none() {
+                let stored = &mut self.clusters[at].followed.manifest;
+                stored.take_if(|it| !latest.lineage.covers(&it.lineage));
+            }
         }
     }
 
@@ -217,7 +244,10 @@ impl World {
                     .all(|(name, spec)| specs.get(name) == Some(spec))
                 && !ours.copies.iter().any(is_extra)
         };
-        for _ in 0..60 {
+        for second in 0..60 {
+            if second == 30 {
+                self.give_up_lost_manifests(source);
+            }
             self.run(SECOND);
             if self.existing().into_iter().all(|at| follows(self, at)) {
                 return;
