@@ -77,6 +77,14 @@ impl Judge<'_> {
                 .above(charter.circulation.max(self.oracle.bound))
         });
 
+        // If the ledger was deleted, its share went with it, and the bound may have come down since.
+        let revived = if self.original(at).is_none() && !is_stray {
+            let share = self.share_with_gifts(restored);
+            share.min((self.outstanding() + share).above(self.oracle.bound))
+        } else {
+            Gpus::ZERO
+        };
+
         // This amount takes in what an earlier rollback of the row made it forget.
         let forgetful = Some(Cause::Forgetful {
             at,
@@ -96,7 +104,8 @@ impl Judge<'_> {
         } else {
             forgetful
         };
-        self.grant(Exception::RolledBack, pods + share + unminted, cause);
+        let amount = pods + share + unminted + revived;
+        self.grant(Exception::RolledBack, amount, cause);
         if is_stray || restored.charter.as_ref().map(term) < self.oracle.last_term {
             self.note_second_home(Exception::RolledBack, at, restored);
         }
