@@ -2,6 +2,7 @@
 //! the others dial it.
 
 mod forging;
+mod lost;
 mod size;
 
 use std::time::Instant;
