@@ -106,6 +106,7 @@ impl Judge<'_> {
             }
         }
         if let Some(stored) = stored {
+            check_join(&stored.row, &next.row);
             self.excuse_late_gifts(&stored.row, next);
             self.excuse_gifts_to_twins(&stored.row, &next.row);
         }
@@ -230,4 +231,16 @@ fn minted_once_cleared(stored: &Row, next: &Row) -> Gpus {
         .iter()
         .filter(|(from, _)| cleared.include(from));
     stored.account.minted() + taken.map(|(_, gpus)| gpus).sum()
+}
+
+/// A relay of the first release joins each copy of a row with the one before. That must give the later
+/// copy's share. Today's relays take the later copy whole, so no simulated site would show a fault here.
+fn check_join(before: &Row, after: &Row) {
+    let mut joined = before.clone();
+    joined.merge(after);
+    assert!(
+        joined.account.share() == after.account.share(),
+        "joined with its last copy, {} has another share",
+        after.key
+    );
 }
