@@ -176,10 +176,17 @@ async fn a_budget_warns_then_refuses_at_every_site_and_a_team_member_sees_why() 
             .map(|line| line.rsplit_once(',').unwrap().0.to_owned())
             .collect::<Vec<_>>()
     };
-    assert_eq!(
-        figures(report().await),
-        figures(plugin(&fleet, "shelf", "report -o csv").await.ok())
-    );
+    // Desk's pod is still being billed, and a checkpoint can fall between two reports.
+    wait_for("a member's report to be the administrator's", async || {
+        let at_desk = figures(report().await);
+        let at_shelf = figures(plugin(&fleet, "shelf", "report -o csv").await.ok());
+        if at_desk == at_shelf {
+            Ok(())
+        } else {
+            Err((at_desk, at_shelf))
+        }
+    })
+    .await;
 
     fleet
         .edit_everywhere(QUOTA_PATH, json!({"budget": null}))
