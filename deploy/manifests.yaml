@@ -101,6 +101,10 @@ rules:
   - apiGroups: [gpupact.internal]
     resources: [gpuquotas, gpusites, gpuusages, gpuledgers, gpuarchives, gpumanifests]
     verbs: [get, list, watch]
+  # For `explain --for-namespace`: its labels tell which quotas select it.
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get]
   # Tells whether the figures are current.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]

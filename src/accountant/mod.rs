@@ -5,6 +5,7 @@ mod contents;
 mod courier;
 mod index;
 mod queue;
+mod surveyor;
 
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
@@ -14,6 +15,7 @@ use courier::Courier;
 use index::{ClaimSighting, Index, Output, PodSighting};
 use k8s_openapi::api::core::v1::{Namespace, Pod};
 use kube::Client;
+use surveyor::Surveyor;
 use tokio::sync::{Notify, watch};
 use tokio::time::{MissedTickBehavior, interval};
 
@@ -45,6 +47,7 @@ struct Shift<'a> {
     accountant: &'a Accountant,
     index: Mutex<Index>,
     courier: Mutex<Courier>,
+    surveyor: Mutex<Surveyor>,
 }
 
 impl Accountant {
@@ -57,6 +60,7 @@ impl Accountant {
                 accountant: &self,
                 index: Mutex::new(Index::new(self.ledgers.apply_catalog())),
                 courier: Mutex::default(),
+                surveyor: Mutex::default(),
             };
             let lease = self.health.lease.borrow().clone();
             let handover = Handover {
@@ -68,6 +72,7 @@ impl Accountant {
             tokio::select! {
                 never = shift.follow_objects() => return never,
                 never = shift.follow_quotas() => return never,
+                never = surveyor::follow_supply(&self.client, &shift.surveyor) => return never,
                 never = queue::run(&self, &shift.index) => return never,
                 _ = leadership.wait_for(|state| !state.leading) => {}
             }
@@ -113,6 +118,7 @@ impl Shift<'_> {
         seconds.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             self.update(|index| index.set_catalog(accountant.ledgers.apply_catalog()));
+            lock(&self.surveyor).report(&lock(&self.index), &accountant.ledgers, clock::now());
             tokio::select! {
                 () = sync::changed(&mut catalog) => {}
                 _ = seconds.tick() => {

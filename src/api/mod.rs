@@ -24,7 +24,7 @@ pub use quota::{
 pub use selector::LabelSelector;
 pub use site::{GpuSite, GpuSiteSpec, GpuSiteStatus};
 pub use usage::{
-    FoldedUsage, GpuUsage, GpuUsageStatus, LocalUsage, MonthUsage, QueueUsage, SiteUsage,
+    FoldedUsage, GpuUsage, GpuUsageStatus, LocalUsage, MonthUsage, NodeUsage, QueueUsage, SiteUsage,
 };
 
 /// Those that the controller cannot run without.

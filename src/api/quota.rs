@@ -132,7 +132,7 @@ pub struct SitePolicy {
     #[schemars(length(max = 63), regex(pattern = super::site::NAME))]
     pub name: String,
     /// The share that rests at the site while it is idle, and is lent on demand. If absent, the site
-    /// gets a part of what is left over, by its recent use.
+    /// gets a part of what is left over, by its recent use and up to the GPUs of its nodes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resting_share: Option<Quantity>,
     /// Share that is never lent to a pod elsewhere, so that it is there in a partition. If absent, 0.
@@ -141,8 +141,8 @@ pub struct SitePolicy {
     /// The most that the site's pods may hold. If absent, the limit.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max: Option<Quantity>,
-    /// With a nodeLabelSelector: whether an autoscaler may bring such nodes to the site while it has none.
-    /// If true, a pod counts until it is bound unless it rules them out. If absent, false.
+    /// Whether an autoscaler may bring GPU nodes to the site while it has none. If true, idle share rests there whatever its
+    /// nodes have, and with a nodeLabelSelector a pod counts until it is bound unless it rules such nodes out. If absent, false.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scales_from_zero: Option<bool>,
     /// The site is meant not to have this quota. A source gives it no copy, and its lack is no disagreement.

@@ -47,6 +47,17 @@ impl LabelSelector {
         self.keys().all(|key| self.accepts(key, labels.get(key)))
     }
 
+    /// Whether some labels could match both. For each key, the values worth trying are those that
+    /// either lists, one that neither does, and none.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let unlisted = "\0".to_owned();
+        self.keys().chain(other.keys()).all(|key| {
+            let listed = self.values(key).chain(other.values(key));
+            let mut candidates = listed.map(Some).chain([Some(&unlisted), None]);
+            candidates.any(|value| self.accepts(key, value) && other.accepts(key, value))
+        })
+    }
+
     /// The labels that it looks at.
     pub fn keys(&self) -> impl Iterator<Item = &String> {
         self.match_labels.keys().chain(

@@ -35,6 +35,9 @@ pub struct GpuUsageStatus {
     pub limit: Option<String>,
     /// Held by pods at all sites, over the current epoch of each.
     pub in_use: String,
+    /// The part of that which pods hold without running, at the sites that tell. If absent, 0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub not_running: Option<String>,
     /// Idle share at silent sites, when they were last heard.
     pub stranded: String,
     /// Held by pods without share, at all sites.
@@ -114,6 +117,12 @@ pub struct SiteUsage {
     pub ended: String,
     /// Started less ended.
     pub in_use: String,
+    /// The part of that which is held by pods that are unbound or Pending, and by claims that are not allocated. Absent if the site has not said.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub not_running: Option<String>,
+    /// The GPUs of the site's nodes. Absent if that is not known, as where they are offered through DRA or by runtime class.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub nodes: Option<NodeUsage>,
     /// Held for pods that were allowed and have not appeared yet.
     pub reserved: String,
     /// The GPUs that are being billed. If absent, none, and the bill is complete while the site is in contact.
@@ -141,6 +150,19 @@ pub struct SiteUsage {
     pub as_of: Time,
     /// An entry that does not match this is not read back, so an edit by hand goes no further.
     pub checksum: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeUsage {
+    /// At the quota's rates, on the nodes that it selects and that are neither cordoned nor down.
+    pub gpus: String,
+    /// What no bound pod holds, in any namespace.
+    pub free: String,
+    /// The most that one node has.
+    pub largest: String,
+    /// The most that one node has free.
+    pub largest_free: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -75,6 +75,11 @@ impl Catalog {
         Rates::of(&quota.spec, self.site.as_str())
     }
 
+    pub fn scales_from_zero(&self, quota: &GpuQuota) -> bool {
+        let entry = quota.spec.site(self.site.as_str());
+        entry.is_some_and(|entry| entry.scales_from_zero == Some(true))
+    }
+
     /// Whether the built-in table or any quota knows a resource.
     pub fn has_rate_for(&self, resource: &str) -> bool {
         let specs = || self.quotas.values().map(|quota| &quota.spec);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
-use crate::api::{FoldedUsage, GpuUsageStatus, QueueUsage, SiteUsage, parse_quantity};
+use crate::api::{FoldedUsage, GpuUsageStatus, NodeUsage, QueueUsage, SiteUsage, parse_quantity};
 use crate::protocol::{
     Backlog, Bill, Epoch, GpuTime, Gpus, Hasher, Member, News, PnCounter, QuotaName, Row, RowKey,
     Second, Snapshot, Statement, Sum,
@@ -120,6 +120,8 @@ fn retired_entry(quota: &QuotaName, row: &Row) -> SiteUsage {
         ended: account.ended().to_string(),
         in_use: account.in_use().to_string(),
         reserved: account.reserved().to_string(),
+        not_running: None,
+        nodes: None,
         running: None,
         min: None,
         queue: None,
@@ -145,12 +147,24 @@ fn current_entry(quota: &QuotaName, row: &Row, snapshot: &Snapshot) -> SiteUsage
         retired: false,
         silent: !snapshot.reaches(&row.key.member),
         running: if_any(row.statement.running),
+        not_running: row.not_running().map(|gpus| gpus.to_string()),
+        nodes: nodes(row),
         min: if_any(row.demand.min_share()),
         queue: queue(row, snapshot),
         share: row.account.share().max(Gpus::ZERO).to_string(),
         overdraft: row.account.overdraft().to_string(),
         ..retired_entry(quota, row)
     }
+}
+
+fn nodes(row: &Row) -> Option<NodeUsage> {
+    let nodes = row.room?.nodes?;
+    Some(NodeUsage {
+        gpus: nodes.total.to_string(),
+        free: nodes.free.to_string(),
+        largest: nodes.largest.to_string(),
+        largest_free: nodes.largest_free.to_string(),
+    })
 }
 
 fn queue(row: &Row, snapshot: &Snapshot) -> Option<QueueUsage> {

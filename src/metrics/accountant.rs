@@ -25,6 +25,8 @@ struct QuotaGauge<F> {
 
 /// Of this site's own row, once its pods are counted.
 type OfRow = fn(&Row, Now) -> f64;
+/// The same, for what a site may not know.
+type OfRoom = fn(&Row) -> Option<Gpus>;
 type OfFleet = fn(&Snapshot, Now) -> Option<f64>;
 
 const SITE_GAUGES: [QuotaGauge<OfRow>; 7] = [
@@ -65,7 +67,25 @@ const SITE_GAUGES: [QuotaGauge<OfRow>; 7] = [
     },
 ];
 
-const FLEET_GAUGES: [QuotaGauge<OfFleet>; 5] = [
+const ROOM_GAUGES: [QuotaGauge<OfRoom>; 3] = [
+    QuotaGauge {
+        name: "site_not_running_gpus",
+        help: "Held at this site by pods that do not run",
+        figure: Row::not_running,
+    },
+    QuotaGauge {
+        name: "site_node_gpus",
+        help: "On this site's nodes, at the quota's rates. Do not sum over quotas",
+        figure: |row| Some(row.room?.nodes?.total),
+    },
+    QuotaGauge {
+        name: "site_node_free_gpus",
+        help: "Those of them that no bound pod holds. Do not sum over quotas",
+        figure: |row| Some(row.room?.nodes?.free),
+    },
+];
+
+const FLEET_GAUGES: [QuotaGauge<OfFleet>; 6] = [
     QuotaGauge {
         name: "fleet_limit_gpus",
         help: "The limit, as this site last heard. Do not sum over sites",
@@ -75,6 +95,11 @@ const FLEET_GAUGES: [QuotaGauge<OfFleet>; 5] = [
         name: "fleet_in_use_gpus",
         help: "Held at all sites, as this site last heard. Do not sum over sites",
         figure: |snapshot, _| Some(gpus(snapshot.in_use())),
+    },
+    QuotaGauge {
+        name: "fleet_not_running_gpus",
+        help: "Held at all sites by pods that do not run. Do not sum over sites",
+        figure: |snapshot, _| Some(gpus(snapshot.not_running())),
     },
     QuotaGauge {
         name: "fleet_stranded_gpus",
@@ -167,6 +192,10 @@ pub(super) fn register_quotas(registry: &mut Registry, ledgers: &Ledgers) {
     };
     for QuotaGauge { name, help, figure } in SITE_GAUGES {
         let values = rows().map(|(labels, row)| (labels, figure(row, now)));
+        gauges(registry, name, help, values);
+    }
+    for QuotaGauge { name, help, figure } in ROOM_GAUGES {
+        let values = rows().filter_map(|(labels, row)| Some((labels, gpus(figure(row)?))));
         gauges(registry, name, help, values);
     }
     for QuotaGauge { name, help, figure } in FLEET_GAUGES {

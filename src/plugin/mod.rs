@@ -55,7 +55,7 @@ struct Target {
 enum Command {
     /// Show who holds what where, what waits, and what this site could admit if it were cut off
     Status(status::Arguments),
-    /// Say whether a pod of so many GPUs would be admitted here now, and if not, why
+    /// Say whether a pod of so many GPUs would be admitted here now, if not why, and where a node has room
     Explain(explain::Arguments),
     /// Print GPU-hours by month, quota and site
     Report(report::Arguments),

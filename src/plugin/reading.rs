@@ -100,6 +100,11 @@ impl Reading {
             .find(|quota| quota.metadata.name.as_deref() == Some(name))
     }
 
+    pub fn usage(&self, name: &str) -> Option<&GpuUsageStatus> {
+        let (_, usage) = self.usages.iter().find(|(other, _)| other == name)?;
+        Some(usage)
+    }
+
     pub fn site(&self, name: &str) -> Option<&GpuSite> {
         self.sites
             .iter()
@@ -230,6 +235,12 @@ pub(super) mod examples {
             .unwrap()
             .extend(more.as_object().unwrap().clone());
         row
+    }
+
+    /// A site's only node.
+    pub fn nodes(gpus: u64, free: u64) -> Value {
+        let (gpus, free) = (gpus.to_string(), free.to_string());
+        json!({"gpus": gpus, "free": free, "largest": gpus, "largestFree": free})
     }
 
     /// The quota vision, seen from shelf. Desk was last heard 12 minutes ago.

@@ -55,6 +55,7 @@ pub use queue::line::{Backlog, Entrant, Line, Party, Turn};
 pub use records::account::{Account, Entries};
 pub use records::demand::{Bid, Demand, RecentUse, Urgency, Want};
 pub use records::ledger::{ConfigStamp, Fence, Ledger, Reservation};
+pub use records::room::{NodeGpus, Room};
 pub use records::row::{Change, Row};
 pub use records::statement::{Bill, Statement, Sum};
 pub use records::table::{News, Table};

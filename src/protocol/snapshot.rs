@@ -125,6 +125,11 @@ impl Snapshot {
         self.current().map(|row| row.account.in_use()).sum()
     }
 
+    /// The part of that which pods hold without running, at the sites that tell.
+    pub fn not_running(&self) -> Gpus {
+        self.current().filter_map(Row::not_running).sum()
+    }
+
     /// A cluster that the operator says is gone is not, while it still speaks.
     fn is_gone(&self, member: &Member) -> bool {
         self.config.dismisses(member) && !self.reaches(member)

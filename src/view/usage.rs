@@ -14,6 +14,7 @@ pub fn usage(quota: &QuotaName, snapshot: &Snapshot) -> GpuUsageStatus {
             .to_string()
     };
     let overdraft: Gpus = snapshot.current().map(|row| row.account.overdraft()).sum();
+    let not_running = snapshot.not_running();
     let seconds = snapshot.table.time().units();
     GpuUsageStatus {
         limit: snapshot
@@ -21,6 +22,7 @@ pub fn usage(quota: &QuotaName, snapshot: &Snapshot) -> GpuUsageStatus {
             .charter()
             .map(|charter| charter.limit.to_string()),
         in_use: snapshot.in_use().to_string(),
+        not_running: not_running.is_positive().then(|| not_running.to_string()),
         stranded: stranded_share(snapshot).to_string(),
         overdraft: overdraft.to_string(),
         queued: snapshot

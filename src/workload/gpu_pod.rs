@@ -19,6 +19,8 @@ pub struct GpuPod {
     pub(super) runtime_class: Option<Box<str>>,
     pub(super) placement: Placement,
     pub bound: Option<Second>,
+    /// Its phase is `Pending`: it may have a node, but its containers have not all started.
+    pub pending: bool,
     pub life: Life,
     pub succeeded: bool,
     pub gates: Gates,

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use kube::Client;
 use serde::Deserialize;
 
-use super::Nodes;
+use super::pod_spec::whole_units;
+use super::{Nodes, Stock};
 use crate::cluster::decode::Metadata;
 use crate::cluster::{self, CallError, Change, Labelled, Object};
 
@@ -33,13 +34,30 @@ pub struct Offers(Arc<BTreeMap<String, Vec<String>>>);
 pub struct Node {
     pub metadata: Metadata,
     #[serde(default)]
+    spec: Spec,
+    #[serde(default)]
     status: Status,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+struct Spec {
+    unschedulable: bool,
 }
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 struct Status {
     capacity: BTreeMap<String, String>,
+    allocatable: BTreeMap<String, String>,
+    conditions: Vec<Condition>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+struct Condition {
+    r#type: String,
+    status: String,
 }
 
 impl Object for Node {
@@ -54,6 +72,26 @@ impl Object for Node {
 
 impl Node {
     pub const PATH: &str = "/api/v1/nodes";
+
+    /// Nothing, if it is cordoned or down. Taints are left out, as most GPU nodes have one that
+    /// GPU pods tolerate.
+    pub fn stock(self) -> Option<Stock> {
+        let is_down = |it: &Condition| it.r#type == "Ready" && it.status != "True";
+        if self.spec.unschedulable || self.status.conditions.iter().any(is_down) {
+            return None;
+        }
+        let mut resources = Vec::new();
+        for (name, amount) in self.status.allocatable {
+            let units = whole_units(&amount).unwrap_or_default();
+            if name.contains('/') && units > 0 {
+                resources.push((name, units));
+            }
+        }
+        Some(Stock {
+            labels: self.metadata.labels,
+            resources,
+        })
+    }
 
     pub fn offer(&self) -> Offer {
         let mut resources = Vec::new();

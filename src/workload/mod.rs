@@ -12,6 +12,7 @@ mod placement;
 mod pod;
 mod pod_spec;
 mod rates;
+mod supply;
 pub mod vendors;
 
 pub use claim::{Claim, DeviceClaim};
@@ -26,7 +27,8 @@ pub use name::{Kind, ObjectName};
 pub use object::Metadata;
 pub use placement::{Labels, Nodes};
 pub use pod::Pod;
-pub use rates::{MAX_COST, Rates, resource_name};
+pub use rates::{MAX_COST, Rates, allocation_uid, resource_name};
+pub use supply::{Occupancy, Stock, Supply};
 pub use vendors::GPU_RESOURCES;
 
 /// The webhook is not called for a namespace with this label.

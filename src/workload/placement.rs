@@ -96,6 +96,10 @@ impl Placement {
         }
     }
 
+    pub(super) fn node(&self) -> Option<&str> {
+        self.node.as_deref()
+    }
+
     /// Whether it is on a node of `scope` or, with no known node yet, may come to be.
     pub(super) fn falls_under(&self, scope: &NodeScope, nodes: &Nodes) -> bool {
         if let Some(labels) = self.node.as_deref().and_then(|name| nodes.get(name)) {

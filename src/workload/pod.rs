@@ -132,6 +132,7 @@ impl Pod {
             runtime_class: spec.runtime_class_name.as_deref().map(Into::into),
             placement: spec.placement(),
             bound: self.bound_at(),
+            pending: status.phase == "Pending",
             life: self.life(),
             succeeded: status.phase == "Succeeded",
             gates: self.gates(),

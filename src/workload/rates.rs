@@ -6,7 +6,7 @@ use super::claim::DeviceOption;
 use super::placement::{NodeScope, Placement};
 use super::{DeviceClaim, GpuPod, Labels, Nodes, vendors};
 use crate::api::{GpuQuotaSpec, LabelSelector, Quantity};
-use crate::protocol::{Gpus, Life, Pod};
+use crate::protocol::{Gpus, Life, Pod, PodUid};
 
 /// A pod can ask for a device class as for a resource, under this prefix.
 pub(super) const CLASS_AS_RESOURCE: &str = "deviceclass.resource.kubernetes.io/";
@@ -64,6 +64,10 @@ impl Rates {
 
     pub fn overrides_class(&self, class: &str) -> bool {
         self.device_classes.contains_key(class)
+    }
+
+    pub fn counts_runtime_classes(&self) -> bool {
+        self.runtime_classes.values().any(|rate| rate.is_positive())
     }
 
     pub fn selects(&self, node: &Labels) -> bool {
@@ -153,7 +157,7 @@ impl Rates {
             .iter()
             .map(|class| self.class_rate(class));
         Some(Pod {
-            uid: format!("{}/allocation", claim.uid).as_str().into(),
+            uid: allocation_uid(&claim.uid),
             gpus: Gpus::ZERO,
             billed: rates.sum::<Gpus>().above(prepaid).min(MAX_COST),
             bound: allocation.since,
@@ -188,7 +192,7 @@ impl Rates {
             .unwrap_or_else(|| vendors::class_rate(name))
     }
 
-    fn resource_cost(&self, name: &str, units: i64) -> Gpus {
+    pub fn resource_cost(&self, name: &str, units: i64) -> Gpus {
         if let Some(rate) = self.resources.get(name) {
             times(*rate, units)
         } else if let Some(class) = name.strip_prefix(CLASS_AS_RESOURCE) {
@@ -208,6 +212,11 @@ pub fn resource_name(written: &str) -> &str {
         .strip_prefix("requests.")
         .or(written.strip_prefix("limits."))
         .unwrap_or(written)
+}
+
+/// Of the entry that bills a claim's allocation.
+pub fn allocation_uid(claim: &PodUid) -> PodUid {
+    format!("{claim}/allocation").as_str().into()
 }
 
 fn times(rate: Gpus, units: i64) -> Gpus {

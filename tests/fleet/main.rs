@@ -27,6 +27,7 @@ mod recovery;
 mod relist;
 mod replicas;
 mod resources;
+mod room;
 mod rotation;
 mod sharing;
 mod source;

@@ -157,6 +157,7 @@ async fn dry_runs_get_the_real_verdict_and_like_idleness_write_nothing() {
                 .to_owned()
         };
         site.wait_for_new_ledgers().await;
+        site.wait_for_row(QUOTA, json!({"notRunning": "0"})).await;
         let as_of = async || harness::second(&site.row(QUOTA, &site.name).await["asOf"]);
         wait_until("it to be shown", true, async || {
             state()

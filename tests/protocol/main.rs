@@ -14,6 +14,7 @@ mod queue;
 mod random;
 mod relay;
 mod replay;
+mod room;
 mod sim;
 mod source;
 mod traces;

@@ -258,14 +258,18 @@ spec:
                     restingShare:
                       description: >-
                         The share that rests at the site while it is idle, and is lent on demand. If
-                        absent, the site gets a part of what is left over, by its recent use.
+                        absent, the site gets a part of what is left over, by its recent use and up to the
+                        GPUs of its nodes.
                       maxLength: 24
                       minimum: 0.0
                       nullable: true
                       pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|k|Ki|[eE][+-]?[0-9])?$
                       x-kubernetes-int-or-string: true
                     scalesFromZero:
-                      description: "With a nodeLabelSelector: whether an autoscaler may bring such nodes to the site while it has none. If true, a pod counts until it is bound unless it rules them out. If absent, false."
+                      description: >-
+                        Whether an autoscaler may bring GPU nodes to the site while it has none. If
+                        true, idle share rests there whatever its nodes have, and with a nodeLabelSelector a
+                        pod counts until it is bound unless it rules such nodes out. If absent, false.
                       nullable: true
                       type: boolean
                   required:

@@ -112,6 +112,12 @@ spec:
                   - month
                   type: object
                 type: array
+              notRunning:
+                description: >-
+                  The part of that which pods hold without running, at the sites that tell. If
+                  absent, 0.
+                nullable: true
+                type: string
               overdraft:
                 description: Held by pods without share, at all sites.
                 type: string
@@ -179,6 +185,38 @@ spec:
                       type: string
                     name:
                       description: The site.
+                      type: string
+                    nodes:
+                      description: >-
+                        The GPUs of the site's nodes. Absent if that is not known, as where they are
+                        offered through DRA or by runtime class.
+                      nullable: true
+                      properties:
+                        free:
+                          description: What no bound pod holds, in any namespace.
+                          type: string
+                        gpus:
+                          description: >-
+                            At the quota's rates, on the nodes that it selects and that are neither
+                            cordoned nor down.
+                          type: string
+                        largest:
+                          description: The most that one node has.
+                          type: string
+                        largestFree:
+                          description: The most that one node has free.
+                          type: string
+                      required:
+                      - free
+                      - gpus
+                      - largest
+                      - largestFree
+                      type: object
+                    notRunning:
+                      description: >-
+                        The part of that which is held by pods that are unbound or Pending, and by
+                        claims that are not allocated. Absent if the site has not said.
+                      nullable: true
                       type: string
                     overdraft:
                       description: By how much its pods hold more than its share.

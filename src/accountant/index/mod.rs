@@ -4,6 +4,7 @@
 //! what they all come to.
 
 mod reading;
+mod rooms;
 mod selection;
 
 use std::collections::{HashMap, HashSet};
@@ -29,6 +30,8 @@ pub(super) struct Index {
     pods_listed: Option<Instant>,
     claims_listed: Option<Instant>,
     queue_changed: bool,
+    /// Rises with every change of a pod, a claim, or the quotas that they are under.
+    pub changes: u64,
     /// Whether any pod or claim may be one that cannot be read.
     has_unreadable: bool,
 }
@@ -73,6 +76,7 @@ impl Index {
             pods_listed: None,
             claims_listed: None,
             queue_changed: false,
+            changes: 0,
             has_unreadable: false,
         }
     }
@@ -222,6 +226,7 @@ impl Index {
             .map(|(_, rates)| contents.entries(uid, rates, nodes))
             .collect();
         change(&mut contents);
+        self.changes += 1;
 
         let mut differences = Vec::new();
         for ((quota, rates), before) in self.quotas_of(namespace).zip(before) {
@@ -251,6 +256,7 @@ impl Index {
     fn call_census(&mut self, regrouped: bool) -> Output {
         self.contents.retain(|_, contents| !contents.is_empty());
         self.queue_changed = true;
+        self.changes += 1;
         Output::Census { regrouped }
     }
 }

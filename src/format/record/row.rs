@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::room::Room;
 use super::{
     Bids, Key, Marks, Moves, amount, at_most, gpu_time, is_default, key, month, read_bids,
     read_marks, read_moves, read_unknown, write_bids, write_marks, write_moves, write_unknown,
@@ -60,6 +61,8 @@ pub struct Row {
     recalled_share: Option<i64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     history: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    room: Option<Room>,
     #[serde(flatten)]
     unknown: Map<String, Value>,
 }
@@ -136,6 +139,7 @@ impl Row {
             waited: account.waited,
             recalled_share: account.recalled_share.map(p::Gpus::milli),
             history: row.history.map(|digest| digest.0),
+            room: row.room.map(Room::of),
             unknown: write_unknown(row.unknown.as_deref()),
         }
     }
@@ -184,6 +188,7 @@ impl Row {
             demand,
             statement,
             history: self.history.map(p::Digest),
+            room: self.room.map(Room::read).transpose()?,
             unknown: read_unknown(self.unknown)?,
         })
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anstyle::{AnsiColor, Style};
 
 use super::gather::{Burn, Quota, Site, Status};
+use super::room;
 use crate::plugin::output::wrap;
 use crate::protocol::Gpus;
 use crate::view::{gpus, list, outside_quotas, pods, short_hours, span};
@@ -72,7 +73,8 @@ impl Look {
             text += &self.sites(quota);
             text += &self.legend();
         }
-        for sentence in quota.facts().iter().chain(&quota.problems) {
+        let rooms = room::sentences(quota, self.all_sites);
+        for sentence in quota.facts().iter().chain(&rooms).chain(&quota.problems) {
             text += &wrap(sentence, "  ", self.width);
         }
         if let Some(burn) = &quota.budget {

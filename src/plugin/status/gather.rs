@@ -3,7 +3,9 @@
 use kube::ResourceExt;
 use serde::{Serialize, Serializer};
 
-use crate::api::{Budget, Enforcement, GpuQuota, GpuQuotaSpec, GpuUsageStatus, SiteUsage};
+use crate::api::{
+    Budget, Enforcement, GpuQuota, GpuQuotaSpec, GpuUsageStatus, NodeUsage, SiteUsage,
+};
 use crate::cluster::OutsideQuotas;
 use crate::plugin::reading::{Reading, amount, billed};
 use crate::protocol::{GpuTime, Gpus, Month};
@@ -34,6 +36,9 @@ pub(super) struct Quota {
     pub home: Option<String>,
     #[serde(serialize_with = "as_text")]
     pub in_use: Gpus,
+    /// The part of `in_use` that pods hold without running, at the sites that tell.
+    #[serde(serialize_with = "as_text")]
+    pub not_running: Gpus,
     #[serde(serialize_with = "as_text")]
     pub stranded: Gpus,
     #[serde(serialize_with = "as_text")]
@@ -66,6 +71,10 @@ pub(super) struct Site {
     #[serde(serialize_with = "as_text")]
     pub queued_gpus: Gpus,
     pub longest_wait_seconds: Option<u64>,
+    /// Absent if the site has not said.
+    pub not_running: Option<String>,
+    /// Absent if that is not known.
+    pub nodes: Option<NodeUsage>,
 }
 
 #[derive(Serialize)]
@@ -135,6 +144,7 @@ impl Quota {
             enforcement: spec.map(|spec| spec.enforcement),
             home: reported_home.or(spec.map(|spec| spec.home.clone())),
             in_use: sites.iter().map(|site| site.in_use).sum(),
+            not_running: sites.iter().map(Site::held_without_running).sum(),
             stranded: silent.map(|site| site.idle).sum(),
             admissible_if_cut_off,
             budget,
@@ -167,7 +177,13 @@ impl Site {
             queued_gpus: queue.map(|queue| amount(&queue.gpus)).unwrap_or_default(),
             longest_wait_seconds: queue
                 .map(|queue| reading.since(queue.since.0.as_second()).as_secs()),
+            not_running: row.not_running.clone(),
+            nodes: row.nodes.clone(),
         }
+    }
+
+    pub fn held_without_running(&self) -> Gpus {
+        self.not_running.as_deref().map(amount).unwrap_or_default()
     }
 
     /// Whether it is the site `here`. A silent row of that name is an earlier or another cluster's.

@@ -2,6 +2,7 @@
 
 mod draw;
 mod gather;
+mod room;
 
 use std::io::{IsTerminal, stdout};
 use std::time::Duration;
@@ -90,7 +91,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::plugin::reading::examples::{reading, row};
+    use crate::plugin::reading::examples::{nodes, reading, row};
 
     const PLAIN: Look = Look {
         width: 80,
@@ -138,6 +139,34 @@ mod tests {
     #[test]
     fn three_sites_as_json() {
         insta::assert_snapshot!(Format::Json.render(&three_sites()).unwrap());
+    }
+
+    #[test]
+    fn what_does_not_run_and_what_nodes_have() {
+        let rows = vec![
+            row(
+                "bench",
+                "0",
+                "0",
+                json!({"notRunning": "0", "nodes": nodes(0, 0)}),
+            ),
+            row("cloud", "1", "2", json!({"notRunning": "1"})),
+            row(
+                "desk",
+                "0",
+                "2",
+                json!({"notRunning": "0", "nodes": nodes(4, 4), "silent": true}),
+            ),
+            row(
+                "shelf",
+                "6",
+                "8",
+                json!({"notRunning": "4", "nodes": nodes(8, 6)}),
+            ),
+        ];
+        let status = Status::of(&reading("12", json!({}), rows));
+        let shelf = Format::Json.render(&status.quotas[0].sites[3]).unwrap();
+        insta::assert_snapshot!(PLAIN.draw(&status) + &shelf);
     }
 
     #[test]

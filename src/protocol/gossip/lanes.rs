@@ -17,7 +17,7 @@ const PATIENCE: u32 = 16;
 pub(super) enum Lane {
     /// What a pod may be waiting on: bids, wants, the gifts that answer them, and charters.
     Share,
-    /// Any other change of an account.
+    /// Any other change of an account, and rooms.
     Accounts,
     /// Summaries, inventories, and the items that an inventory lacked. Also the board and the archive.
     Repair,

@@ -80,7 +80,8 @@ pub(super) fn row_weight(row: &Row) -> usize {
         + row.account.entries().cleared.iter().len();
     let figures = row.statement.time.iter().len() + row.demand.bids.len();
     let unknown = row.unknown.as_deref().map_or(0, str::len);
-    450 + ENTRY_WEIGHT * entries + 20 * figures + unknown
+    let room = if row.room.is_some() { 60 } else { 0 };
+    450 + ENTRY_WEIGHT * entries + 20 * figures + room + unknown
 }
 
 pub(super) fn sum_weight(sum: &Sum) -> usize {

@@ -42,8 +42,11 @@ impl Push {
 
     /// `table` has `row` already, in place of `before`.
     pub fn of_row(row: &Row, before: Option<&Row>, table: &Table) -> Self {
-        let lane = if before.is_some_and(|old| row.change_since(old) == Change::Bill) {
+        let change = before.map_or(Change::Share, |old| row.change_since(old));
+        let lane = if change == Change::Bill {
             Lane::Bills
+        } else if change == Change::Room {
+            Lane::Accounts
         } else if before.is_some_and(is_waiting) || has_waiting_site(table) {
             Lane::Share
         } else {
@@ -53,7 +56,7 @@ impl Push {
             item: Item::Row(row.key.clone()),
             lane,
             concerned: concerned(row, before, table),
-            is_paced: before.is_some_and(|old| row.change_since(old) <= Change::Spending),
+            is_paced: change <= Change::Spending,
         }
     }
 }

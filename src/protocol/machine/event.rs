@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::protocol::{
     Census, Config, Contact, Entrant, Epoch, Handover, Instant, Ledger, Line, News, Pod, PodName,
-    PodUid, Rank, Ticket, Tombstone, Turn,
+    PodUid, Rank, Room, Ticket, Tombstone, Turn,
 };
 
 #[derive(Clone, Debug)]
@@ -41,6 +41,8 @@ pub enum Event {
     PodDeleted(PodUid),
     /// No more pod events will come before the next census.
     WatchLost,
+    /// What the site's pods and nodes come to. Only the accountant is told.
+    Surveyed(Room),
     /// Store the GPU time now, as the accountant is about to stop.
     Checkpoint,
     /// Answers `Effect::LookUp`.

@@ -15,6 +15,7 @@ mod forgetting;
 mod plan;
 mod round;
 mod store;
+mod survey;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,6 +27,7 @@ pub use event::{Effect, Event, Found, Refusal, Request, Verdict};
 use forgetting::Forgetting;
 pub(super) use round::barred;
 use store::{Pending, Store};
+use survey::Survey;
 
 use crate::protocol::base::time::Alarm;
 use crate::protocol::home::settling;
@@ -54,6 +56,7 @@ pub struct Machine {
     forgetting: Forgetting,
     admission: Admission,
     accounting: Accounting,
+    survey: Survey,
     borrower: Borrower,
     effects: Vec<Effect>,
     wake_at: Option<Instant>,
@@ -93,6 +96,7 @@ impl Machine {
             forgetting: Forgetting::default(),
             admission: Admission::default(),
             accounting: Accounting::new(replica, settings),
+            survey: Survey::default(),
             borrower: Borrower::default(),
             effects: Vec::new(),
             wake_at: None,
@@ -130,6 +134,7 @@ impl Machine {
                 self.accounting.set_leading(leading);
                 if !leading {
                     self.admission.line = None;
+                    self.survey = Survey::default();
                 }
             }
             Event::Handover(handover) => self.accounting.handover = handover,
@@ -145,6 +150,7 @@ impl Machine {
                     .with_meter(|meter| meter.observe_deletion(&uid, second));
             }
             Event::WatchLost => self.accounting.with_meter(|meter| meter.lose_watch(second)),
+            Event::Surveyed(room) => self.survey.room = Some(room),
             Event::Checkpoint => self.accounting.hasten_checkpoint(),
             Event::LookedUp {
                 uid,

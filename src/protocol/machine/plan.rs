@@ -42,6 +42,9 @@ impl Machine {
                 return None;
             }
         }
+        if self.accounting.has_listed() {
+            self.survey.report(&mut next, stored, alarm);
+        }
         self.accounting.checkpoint(&mut next, stored, alarm);
         if stored == Some(&next) {
             self.store.note_up_to_date();

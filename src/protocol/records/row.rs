@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use crate::protocol::{
-    Account, Backlog, Demand, Digest, Echo, Entries, Gpus, Hasher, PnCounter, Roster, RowKey,
+    Account, Backlog, Demand, Digest, Echo, Entries, Gpus, Hasher, PnCounter, Room, Roster, RowKey,
     Second, Statement,
 };
 
@@ -19,6 +19,9 @@ pub struct Row {
     /// Which statements of old epochs the site knows: its table's `history`. A site of release
     /// 0.1.0 has none, which tells the others that it can neither settle nor forget.
     pub history: Option<Digest>,
+    /// Absent until the accountant has surveyed the site, and at a site of release 0.1.0. Like
+    /// `history`, it stays out of the digest.
+    pub room: Option<Room>,
     /// Fields from a later release, opaque here and relayed as they came.
     pub unknown: Option<Arc<str>>,
 }
@@ -28,6 +31,8 @@ pub struct Row {
 pub enum Change {
     /// In nothing but its GPU time.
     Bill,
+    /// Also in its room, on which no pod waits.
+    Room,
     /// Also in its pods, which hold no less. No pod is refused for want of such news.
     Spending,
     /// Share was freed, moved, wanted or vouched for.
@@ -54,6 +59,7 @@ struct Gauges<'a> {
     waited: bool,
     recalled_share: Option<Gpus>,
     history: Option<Digest>,
+    room: Option<Room>,
     unknown: Option<&'a str>,
 }
 
@@ -66,6 +72,7 @@ impl Row {
             demand: Demand::default(),
             statement: Statement::default(),
             history: None,
+            room: None,
             unknown: None,
         }
     }
@@ -113,6 +120,11 @@ impl Row {
         self.account.share().above(self.kept())
     }
 
+    /// What its pods hold without running. The room is the older figure, so some may have ended.
+    pub fn not_running(&self) -> Option<Gpus> {
+        Some(self.room?.not_running.min(self.account.in_use()))
+    }
+
     /// The share that is not lent to a pod elsewhere: what is held, or `min` if that is more.
     pub(in crate::protocol) fn kept(&self) -> Gpus {
         self.account.held().max(self.demand.min_share())
@@ -141,6 +153,7 @@ impl Row {
             self.statement.as_of = other.statement.as_of;
             self.statement.running = other.statement.running;
             self.history = other.history;
+            self.room = other.room;
             self.unknown = other.unknown.clone();
         }
     }
@@ -159,6 +172,7 @@ impl Row {
     pub(super) fn follows_from(&self, copy: &Self) -> bool {
         let [ours, theirs] = [self, copy].map(|row| Gauges {
             history: None,
+            room: None,
             unknown: None,
             ..row.gauges()
         });
@@ -188,6 +202,8 @@ impl Row {
             || self.statement.running != earlier.statement.running
         {
             Change::Spending
+        } else if self.room != earlier.room {
+            Change::Room
         } else {
             Change::Bill
         }
@@ -280,6 +296,7 @@ impl Row {
             waited: self.account.entries().waited,
             recalled_share: self.account.entries().recalled_share,
             history: self.history,
+            room: self.room,
             unknown: self.unknown.as_deref(),
         }
     }

@@ -12,7 +12,7 @@ use crate::protocol::{Contact, Gpus, Member, Row, RowKey, Table};
 const BASE_WEIGHT: Gpus = Gpus::whole(1);
 
 /// The share that each site of the pool should have: what it keeps, then its `restingShare`, then
-/// a part of the rest by recent use.
+/// a part of the rest by recent use, as far as its nodes could use that.
 pub(in crate::protocol) fn targets(pool: &Pool<'_>) -> BySeat<Gpus> {
     let mut targets = pool.sites.map(|site| site.row.kept());
     let idle = pool
@@ -35,7 +35,14 @@ pub(in crate::protocol) fn targets(pool: &Pool<'_>) -> BySeat<Gpus> {
     for (seat, part) in parts.iter() {
         targets[seat] += gaps[seat].min(*part);
     }
-    spread_by_use(pool, idle.above(gaps.total()), &mut targets);
+
+    let usable = usable(pool);
+    let surplus = spread_by_use(pool, idle.above(gaps.total()), &usable, &mut targets);
+    if usable.values().any(Option::is_some) {
+        // What no site's nodes could use must rest somewhere too. It goes where there are some.
+        let none_if_empty = usable.map(|usable| usable.filter(|gpus| !gpus.is_positive()));
+        spread_by_use(pool, surplus, &none_if_empty, &mut targets);
+    }
     targets
 }
 
@@ -86,9 +93,36 @@ pub fn below_resting_target(table: &Table, contact: &Contact) -> Vec<Member> {
     below.map(|(_, site)| site.row.key.member.clone()).collect()
 }
 
-/// Adds `idle` to the targets of the sites that have no `restingShare`. What a `max` cuts off is
-/// shared out again among the others.
-fn spread_by_use(pool: &Pool<'_>, mut idle: Gpus, targets: &mut BySeat<Gpus>) {
+/// The most share that each site's nodes could use, where that bounds its target.
+///
+/// Nothing does while a site with the quota has no room. It may run release 0.1.0, which goes by
+/// no one's, and sites that disagreed on the targets would ask each other for ever.
+fn usable(pool: &Pool<'_>) -> BySeat<Option<Gpus>> {
+    let mut has_gpus = false;
+    for site in pool.sites.values() {
+        match (site.row.demand.policy, site.row.room) {
+            (None, _) => {}
+            (Some(_), None) => return pool.sites.map(|_| None),
+            (Some(_), Some(room)) => has_gpus |= room.may_have_gpus(),
+        }
+    }
+    if !has_gpus {
+        return pool.sites.map(|_| None);
+    }
+    // Share drifts in whole GPUs, and seven slices of a card come to 0.994.
+    let rounded_up = |gpus: Gpus| (gpus + Gpus::from_milli(999)).truncated();
+    pool.sites
+        .map(|site| site.row.room?.usable().map(rounded_up))
+}
+
+/// Adds `idle` to the targets of the sites that have no `restingShare`. What a `max` or a ceiling
+/// cuts off is shared out again among the others. Returns what is left.
+fn spread_by_use(
+    pool: &Pool<'_>,
+    mut idle: Gpus,
+    ceilings: &BySeat<Option<Gpus>>,
+    targets: &mut BySeat<Gpus>,
+) -> Gpus {
     let times = pool.sites.values().map(|site| site.row.demand.recent.at);
     let latest = times.max().unwrap_or_default();
     let mut weights = pool.sites.map(|site| match site.row.demand.policy {
@@ -101,6 +135,7 @@ fn spread_by_use(pool: &Pool<'_>, mut idle: Gpus, targets: &mut BySeat<Gpus>) {
         let mut was_cut = false;
         for (seat, &part) in apportion(pool, idle, &weights).iter() {
             let allowed = pool.sites[seat].policy().capped(targets[seat] + part);
+            let allowed = ceilings[seat].map_or(allowed, |ceiling| allowed.min(ceiling));
             let fitted = allowed.above(targets[seat]).truncated();
             targets[seat] += fitted;
             idle -= fitted;
@@ -110,7 +145,7 @@ fn spread_by_use(pool: &Pool<'_>, mut idle: Gpus, targets: &mut BySeat<Gpus>) {
             }
         }
         if !was_cut {
-            return;
+            return idle;
         }
     }
 }

@@ -25,8 +25,8 @@ pub async fn play(fleet: &Fleet) {
     show_shares(fleet, "bench").await;
 
     heading("Shelf runs 3 GPUs, and desk 1.");
-    succeed(fleet, &create("shelf", 3)).await;
-    succeed(fleet, &create("desk", 1)).await;
+    start(fleet, "shelf", 3).await;
+    start(fleet, "desk", 1).await;
     waiting(
         "every site to hear of them",
         fleet.wait_for_shares("vision", &[4, 2, 0], 4),
@@ -70,7 +70,7 @@ pub async fn play(fleet: &Fleet) {
     heading("Contact returns. Shelf asks again, and desk's idle GPU moves while kubectl waits.");
     fleet.heal();
     waiting("the sites to reconnect", wait_for_contact(fleet, "3/3")).await;
-    succeed(fleet, &create("shelf", 2)).await;
+    start(fleet, "shelf", 2).await;
     waiting(
         "every site to hear of it",
         fleet.wait_for_shares("vision", &[5, 1, 0], 6),
@@ -131,6 +131,20 @@ pub async fn waiting<T>(what: &str, work: impl Future<Output = T>) -> T {
     let result = tokio::select! { result = work => result, never = dots => never };
     println!();
     result
+}
+
+/// Creates a pod, and marks it as running, as a kubelet would.
+async fn start(fleet: &Fleet, site: &str, gpus: u32) {
+    succeed(fleet, &create(site, gpus)).await;
+    let pods = "/api/v1/namespaces/vision/pods";
+    for pod in fleet[site].list(pods).await {
+        if pod["status"]["phase"] == "Pending" {
+            let name = pod["metadata"]["name"].as_str().expect("a name");
+            fleet[site]
+                .set_phase(&format!("{pods}/{name}"), "Running")
+                .await;
+        }
+    }
 }
 
 fn create(site: &str, gpus: u32) -> String {

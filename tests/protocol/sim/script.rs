@@ -51,6 +51,15 @@ impl World {
         self.held().units()
     }
 
+    /// Tells a site's accountant what its pods and nodes come to.
+    pub fn survey(&mut self, at: usize, room: Room) {
+        for id in self.running_at(at) {
+            if self.process(id).shift.is_some() {
+                self.handle(id, 0, Event::Surveyed(room));
+            }
+        }
+    }
+
     /// Of the first quota.
     pub fn held(&self) -> Gpus {
         self.held_of(0)

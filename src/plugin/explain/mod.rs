@@ -1,15 +1,19 @@
 //! `explain`: the verdict that the webhook would give, by its own code, from what the controller
 //! has written.
 
+mod namespace;
+mod nodes;
+
 use clap::Args;
-use kube::Api;
+use kube::{Api, Client, ResourceExt};
+use nodes::Fit;
 use serde::Serialize;
 
 use super::output::{self, Format, wrap};
 use super::reading::{Reading, quota_name};
 use super::snapshot::snapshot_of;
 use super::{Failure, Target};
-use crate::api::{Enforcement, GpuLedger, parse_quantity};
+use crate::api::{Enforcement, GpuLedger, GpuQuota, parse_quantity};
 use crate::catalog::Catalog;
 use crate::cluster::call;
 use crate::format::stored;
@@ -18,18 +22,22 @@ use crate::{clock, view};
 
 #[derive(Args)]
 pub(super) struct Arguments {
-    /// The quota's name
-    #[arg(value_parser = quota_name)]
-    quota: String,
+    /// Judge by this quota alone
+    #[arg(value_parser = quota_name, required_unless_present = "for_namespace")]
+    #[arg(conflicts_with_all = ["for_namespace", "resource", "node_selector"])]
+    quota: Option<String>,
     /// How many GPUs the pod asks for: 2, 0.5 or 500m
     #[arg(long, value_name = "N", value_parser = positive, allow_negative_numbers = true)]
     gpus: Gpus,
+    #[command(flatten)]
+    pod: namespace::Pod,
     /// Print the verdict as data
     #[arg(long, short, value_name = "FORMAT")]
     output: Option<Format>,
 }
 
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 struct Answer {
     quota: String,
     site: String,
@@ -42,9 +50,16 @@ struct Answer {
     message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     warning: Option<String>,
+    /// Absent if no site has said what its nodes have.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    nodes: Option<Fit>,
+    /// Quotas that were not asked, and may select the pod's namespace too.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    other_quotas: Vec<String>,
 }
 
-#[derive(Clone, Copy, Serialize)]
+/// From the best for the pod to the worst.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "camelCase")]
 enum Verdict {
     Allowed,
@@ -54,23 +69,78 @@ enum Verdict {
 }
 
 pub(super) async fn run(arguments: Arguments, target: &Target) -> Result<(), Failure> {
-    let name = arguments.quota;
     let client = target.connect().await?;
-    let reading = Reading::take(&client, &target.namespace, Some(&name)).await?;
-    let unknown = |why: String| Failure::CouldNotTell(format!("cannot tell for {name}: {why}"));
-    let quota = reading
-        .quota(&name)
-        .ok_or_else(|| unknown("it has been deleted here, and limits nothing".to_owned()))?;
-    if let Some(staleness) = reading.staleness() {
-        return Err(unknown(format!(
-            "{staleness}. While none runs, every GPU pod is refused"
-        )));
+    let only = arguments.quota.as_deref();
+    let mut reading = Reading::take_even_if_absent(&client, &target.namespace, only).await?;
+    let admitted = if let Some(name) = only {
+        let other_quotas = overlapping(name, &reading);
+        reading.keep_only(name)?;
+        let quota = reading
+            .quota(name)
+            .ok_or_else(|| cannot_tell(name, "it has been deleted here, and limits nothing"))?;
+        let enforcement = quota.spec.enforcement;
+        let answer = Answer {
+            other_quotas,
+            ..ask(&client, &reading, quota, arguments.gpus, enforcement).await?
+        };
+        output::print_as(arguments.output, &answer, Answer::to_text)?;
+        answer.admitted
+    } else {
+        let answers = namespace::ask_all(&client, &reading, &arguments.pod, arguments.gpus).await?;
+        output::print_as(arguments.output, &answers, namespace::Answers::to_text)?;
+        answers.admitted
+    };
+    if admitted { Ok(()) } else { Err(Failure::No) }
+}
+
+/// The other quotas that could hold back a pod of this one.
+fn overlapping(name: &str, reading: &Reading) -> Vec<String> {
+    let mut others = Vec::new();
+    let Some(quota) = reading.quota(name) else {
+        return others;
+    };
+    let selector = &quota.spec.namespace_selector;
+    for other in &reading.quotas {
+        if other.name_any() != name
+            && other.spec.enforcement != Enforcement::Warn
+            && other.spec.namespace_selector.overlaps(selector)
+        {
+            others.push(other.name_any());
+        }
     }
-    let stored = call(Api::<GpuLedger>::all(client).get_opt(&name)).await?;
+    others
+}
+
+fn cannot_tell(subject: &str, why: &str) -> Failure {
+    Failure::CouldNotTell(format!("cannot tell for {subject}: {why}"))
+}
+
+fn check_controller_runs(subject: &str, reading: &Reading) -> Result<(), Failure> {
+    match reading.staleness() {
+        Some(staleness) => {
+            let why = format!("{staleness}. While none runs, every GPU pod is refused");
+            Err(cannot_tell(subject, &why))
+        }
+        None => Ok(()),
+    }
+}
+
+/// One quota's verdict.
+async fn ask(
+    client: &Client,
+    reading: &Reading,
+    quota: &GpuQuota,
+    gpus: Gpus,
+    enforcement: Enforcement,
+) -> Result<Answer, Failure> {
+    let name = quota.name_any();
+    check_controller_runs(&name, reading)?;
+    let unknown = |why: String| cannot_tell(&name, &why);
+    let stored = call(Api::<GpuLedger>::all(client.clone()).get_opt(&name)).await?;
     let found = stored.as_ref().map(stored::open).transpose();
     let found = found
         .map_err(|error| unknown(error.to_string().replace("the controller", "this plugin")))?;
-    let (Some(Found::Ledger(ledger)), Some((_, usage))) = (found, reading.usages.first()) else {
+    let (Some(Found::Ledger(ledger)), Some(usage)) = (found, reading.usage(&name)) else {
         return Err(unknown(
             "the controller has not counted its pods yet".to_owned(),
         ));
@@ -87,19 +157,10 @@ pub(super) async fn run(arguments: Arguments, target: &Target) -> Result<(), Fai
     };
     let config = Catalog::of(site, quota.clone(), fleet).config(&name);
     let snapshot = snapshot_of(ledger, usage, config, &reading.sites, now);
-    let answer = judge(
-        &name,
-        arguments.gpus,
-        quota.spec.enforcement,
-        &snapshot,
-        now,
-    );
-    output::print_as(arguments.output, &answer, Answer::to_text)?;
-    if answer.admitted {
-        Ok(())
-    } else {
-        Err(Failure::No)
-    }
+    Ok(Answer {
+        nodes: Fit::of(gpus, &quota.spec, usage),
+        ..judge(&name, gpus, enforcement, &snapshot, now)
+    })
 }
 
 fn positive(text: &str) -> Result<Gpus, &'static str> {
@@ -125,6 +186,8 @@ fn judge(
         cause: None,
         message: String::new(),
         warning: None,
+        nodes: None,
+        other_quotas: Vec::new(),
     };
     let Err(refusal) = snapshot.judge(gpus, now) else {
         answer.message = source_of_share(gpus, snapshot);
@@ -183,25 +246,38 @@ fn why_it_waits(quota: &QuotaName, gpus: Gpus, snapshot: &Snapshot, now: Now) ->
     view::place_in_queue(quota, gpus, ahead, Rank::by_age(now.unix_millis), snapshot)
 }
 
+impl Verdict {
+    /// `place` is such as `at shelf`.
+    fn sentence(self, gpus: &str, place: &str) -> String {
+        let (word, fate) = match self {
+            Self::Allowed => ("Yes", "be admitted"),
+            Self::Warned => ("Yes", "be let in with a warning, as the quota only warns,"),
+            Self::Queued => ("Not yet", "be created, and wait in the queue"),
+            Self::Refused => ("No", "be refused"),
+        };
+        let noun = if gpus == "1" { "GPU" } else { "GPUs" };
+        format!("{word}: a pod of {gpus} {noun} would {fate} {place}.")
+    }
+}
+
 impl Answer {
     fn to_text(&self) -> String {
-        let (word, fate) = match self.verdict {
-            Verdict::Allowed => ("Yes", "be admitted"),
-            Verdict::Warned => ("Yes", "be let in with a warning, as the quota only warns,"),
-            Verdict::Queued => ("Not yet", "be created, and wait in the queue"),
-            Verdict::Refused => ("No", "be refused"),
-        };
-        let gpus = if self.gpus == "1" {
-            "1 GPU".to_owned()
-        } else {
-            format!("{} GPUs", self.gpus)
-        };
-        let verdict = format!("{word}: a pod of {gpus} would {fate} at {}.", self.site);
-        [&verdict, &self.message]
-            .into_iter()
-            .chain(&self.warning)
-            .map(|text| wrap(text, "", output::width()))
-            .collect()
+        let place = format!("at {}", self.site);
+        let mut sentences = vec![
+            self.verdict.sentence(&self.gpus, &place),
+            self.message.clone(),
+        ];
+        sentences.extend(self.warning.clone());
+        sentences.extend(self.nodes.as_ref().and_then(|fit| fit.message.clone()));
+        if !self.other_quotas.is_empty() {
+            sentences.push(format!(
+                "Other quotas may select the pod too: {}. To ask them all, give --for-namespace \
+                 in place of the quota.",
+                view::list(&self.other_quotas, ", ")
+            ));
+        }
+        let wrapped = sentences.iter().map(|text| wrap(text, "", output::width()));
+        wrapped.collect()
     }
 }
 
@@ -216,7 +292,7 @@ mod tests {
     #[test]
     fn verdicts_in_each_mode() {
         let spec: GpuLedgerSpec =
-            serde_json::from_str(include_str!("../../tests/fixtures/v1/ledger.json")).unwrap();
+            serde_json::from_str(include_str!("../../../tests/fixtures/v1/ledger.json")).unwrap();
         let Ok(Found::Ledger(ledger)) = stored::decode(&spec, "object-uid") else {
             panic!("unreadable")
         };

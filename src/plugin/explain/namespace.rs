@@ -1,0 +1,213 @@
+//! The verdict of every quota that would select a pod in some namespace.
+
+use clap::Args;
+use k8s_openapi::api::core::v1::Namespace;
+use kube::{Api, Client, ResourceExt};
+use serde::Serialize;
+
+use super::nodes::Fit;
+use super::{Answer, Verdict, ask, cannot_tell, check_controller_runs};
+use crate::api::{Enforcement, GpuQuota, GpuUsageStatus, LabelSelector};
+use crate::cluster::call;
+use crate::format::is_name;
+use crate::plugin::Failure;
+use crate::plugin::output::{self, wrap};
+use crate::plugin::reading::{Reading, amount};
+use crate::protocol::Gpus;
+use crate::workload::{BYPASS, GPU_RESOURCES, Labels, MAX_COST, Rates};
+
+/// What decides which quotas select the pod, and what each charges.
+#[derive(Args)]
+pub(super) struct Pod {
+    /// Judge by every quota that would select a pod in this namespace
+    #[arg(long, value_name = "NS", value_parser = namespace_name)]
+    for_namespace: Option<String>,
+    /// With --for-namespace: the resource of which it asks for N
+    #[arg(long, value_name = "NAME", default_value = GPU_RESOURCES[0])]
+    resource: String,
+    /// With --for-namespace: a label in its nodeSelector; may be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = label)]
+    node_selector: Vec<(String, String)>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Answers {
+    namespace: String,
+    gpus: String,
+    /// Whether the pod would start now.
+    pub admitted: bool,
+    /// The worst of the quotas'.
+    verdict: Verdict,
+    /// The namespace has the bypass label, so no quota is asked.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    bypassed: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    nodes: Option<Fit>,
+    quotas: Vec<Answer>,
+}
+
+/// A quota that selects the pod, and what it charges.
+struct Charge<'a> {
+    quota: &'a GpuQuota,
+    gpus: Gpus,
+}
+
+pub(super) async fn ask_all(
+    client: &Client,
+    reading: &Reading,
+    pod: &Pod,
+    gpus: Gpus,
+) -> Result<Answers, Failure> {
+    let namespace = pod.for_namespace.clone().unwrap_or_default();
+    let labels = labels_of(client, &namespace).await?;
+    let bypassed = labels.contains_key(BYPASS);
+    let mut charges = Vec::new();
+    if !bypassed {
+        check_controller_runs(&namespace, reading)?;
+        charges = pod.charges(gpus, &labels, reading);
+    }
+
+    // One quota that queues gates the pod, which then waits for those that deny too.
+    let is_gated = charges
+        .iter()
+        .any(|charge| charge.quota.spec.enforcement == Enforcement::Queue);
+    let mut quotas = Vec::new();
+    let mut nodes = None;
+    for Charge { quota, gpus } in charges {
+        let enforcement = match quota.spec.enforcement {
+            Enforcement::Deny if is_gated => Enforcement::Queue,
+            own => own,
+        };
+        let answer = ask(client, reading, quota, gpus, enforcement).await?;
+        // Each quota has its own nodes. The pod's are those that it asks for, or else all.
+        let has_its_nodes = match node_selector(quota) {
+            Some(selector) => pod.asks_for(selector),
+            None => pod.node_selector.is_empty(),
+        };
+        if has_its_nodes || nodes.is_none() {
+            nodes = answer.nodes.clone().or(nodes);
+        }
+        quotas.push(answer);
+    }
+    let verdicts = quotas.iter().map(|answer| answer.verdict);
+    Ok(Answers {
+        namespace,
+        gpus: gpus.to_string(),
+        admitted: quotas.iter().all(|answer| answer.admitted),
+        verdict: verdicts.max().unwrap_or(Verdict::Allowed),
+        bypassed,
+        nodes,
+        quotas,
+    })
+}
+
+impl Pod {
+    fn charges<'a>(&self, gpus: Gpus, labels: &Labels, reading: &'a Reading) -> Vec<Charge<'a>> {
+        let mut charges = Vec::new();
+        for quota in &reading.quotas {
+            let usage = reading.usage(&quota.name_any());
+            let site = usage.map_or("", |usage| &usage.here.name);
+            let rate = Rates::of(&quota.spec, site).resource_cost(&self.resource, 1);
+            let milli = rate.milli().saturating_mul(gpus.milli()) / 1000;
+            let gpus = Gpus::from_milli(milli).min(MAX_COST);
+            if gpus.is_positive()
+                && quota.spec.namespace_selector.matches(labels)
+                && self.may_land_under(quota, usage)
+            {
+                charges.push(Charge { quota, gpus });
+            }
+        }
+        charges
+    }
+
+    /// As the webhook decides it, but from the quota's figures: a viewer may not read nodes.
+    fn may_land_under(&self, quota: &GpuQuota, usage: Option<&GpuUsageStatus>) -> bool {
+        let Some(selector) = node_selector(quota) else {
+            return true;
+        };
+        let mut labels = self.node_selector.iter();
+        if labels.any(|(key, value)| !selector.accepts(key, Some(value))) {
+            return false;
+        }
+        let Some(usage) = usage else { return true };
+        let site = &usage.here.name;
+        let mut rows = usage.sites.iter();
+        let here = rows.find(|row| row.name == *site && !row.retired && !row.silent);
+        let nodes = here.and_then(|row| row.nodes.as_ref());
+        self.asks_for(selector)
+            || quota.spec.site(site).and_then(|it| it.scales_from_zero) == Some(true)
+            || nodes.is_none_or(|nodes| amount(&nodes.gpus).is_positive())
+    }
+
+    fn asks_for(&self, selector: &LabelSelector) -> bool {
+        let mut labels = self.node_selector.iter();
+        labels.any(|(asked, _)| selector.keys().any(|key| key == asked))
+    }
+}
+
+impl Answers {
+    pub fn to_text(&self) -> String {
+        let width = output::width();
+        let mut place = format!("in {}", self.namespace);
+        if let Some(first) = self.quotas.first() {
+            place += &format!(" at {}", first.site);
+        }
+        let mut text = wrap(&self.verdict.sentence(&self.gpus, &place), "", width);
+        if self.bypassed {
+            text += &wrap(&format!("The namespace has the label {BYPASS}."), "", width);
+        } else if self.quotas.is_empty() {
+            text += "No quota would charge it.\n";
+        }
+        for answer in &self.quotas {
+            let word = match answer.verdict {
+                Verdict::Allowed => "admits it",
+                Verdict::Warned => "warns",
+                Verdict::Queued => "makes it wait",
+                Verdict::Refused => "refuses it",
+            };
+            let sentence = format!("Quota {} {word}. {}", answer.quota, answer.message);
+            for sentence in [&sentence].into_iter().chain(&answer.warning) {
+                text += &wrap(sentence, "  ", width);
+            }
+        }
+        if let Some(message) = self.nodes.as_ref().and_then(|fit| fit.message.as_ref()) {
+            text += &wrap(message, "", width);
+        }
+        text
+    }
+}
+
+fn node_selector(quota: &GpuQuota) -> Option<&LabelSelector> {
+    let selector = quota.spec.node_label_selector.as_ref();
+    selector.filter(|selector| **selector != LabelSelector::default())
+}
+
+async fn labels_of(client: &Client, name: &str) -> Result<Labels, Failure> {
+    match call(Api::<Namespace>::all(client.clone()).get(name)).await {
+        Ok(namespace) => Ok(namespace.metadata.labels.unwrap_or_default()),
+        Err(error) if error.has_code(404) => {
+            Err(cannot_tell(name, "there is no such namespace here"))
+        }
+        Err(error) if error.has_code(403) => {
+            let why = format!("{error}. Ask to be bound to the ClusterRole gpupact-view");
+            Err(cannot_tell(name, &why))
+        }
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn namespace_name(text: &str) -> Result<String, &'static str> {
+    if !is_name(text) || text.contains('.') {
+        return Err("a namespace's name has up to 63 lower-case letters, digits and dashes");
+    }
+    Ok(text.to_owned())
+}
+
+fn label(text: &str) -> Result<(String, String), &'static str> {
+    match text.split_once('=') {
+        Some((key, value)) if !key.is_empty() && !value.contains(['=', ',']) => {
+            Ok((key.to_owned(), value.to_owned()))
+        }
+        _ => Err("expected one KEY=VALUE, such as nvidia.com/gpu.product=NVIDIA-L4"),
+    }
+}

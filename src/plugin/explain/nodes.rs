@@ -1,0 +1,125 @@
+//! Whether a node could hold the pod, here or at another site. It changes no verdict.
+
+use std::cmp::Reverse;
+
+use serde::Serialize;
+
+use crate::api::{GpuQuotaSpec, GpuUsageStatus, NodeUsage};
+use crate::plugin::reading::amount;
+use crate::protocol::Gpus;
+use crate::view;
+
+#[derive(Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Fit {
+    /// Whether a node here has so many GPUs. Absent if that is not known.
+    fits_here: Option<bool>,
+    /// Whether one has them free.
+    free_here: Option<bool>,
+    /// The other sites in contact where one has, those with the most free GPUs first.
+    room_at: Vec<String>,
+    /// Absent if there is nothing to warn of.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+}
+
+impl Fit {
+    pub fn of(gpus: Gpus, spec: &GpuQuotaSpec, usage: &GpuUsageStatus) -> Option<Self> {
+        let site = &usage.here.name;
+        let mut here = None;
+        let mut elsewhere = Vec::new();
+        let mut is_any_known = false;
+        for row in usage.sites.iter().filter(|row| !row.retired && !row.silent) {
+            let Some(nodes) = &row.nodes else { continue };
+            is_any_known = true;
+            let max = spec
+                .site(&row.name)
+                .and_then(|it| it.max.as_ref()?.gpus().ok());
+            let is_within_max = max.is_none_or(|max| amount(&row.in_use) + gpus <= max);
+            if row.name == *site {
+                here = Some(nodes);
+            } else if amount(&nodes.largest_free) >= gpus && is_within_max {
+                elsewhere.push((Reverse(amount(&nodes.free)), row.name.clone()));
+            }
+        }
+        if !is_any_known {
+            return None;
+        }
+        elsewhere.sort();
+        let room_at = Vec::from_iter(elsewhere.into_iter().map(|(_, name)| name));
+        let mut message = here.and_then(|nodes| shortage(gpus, site, nodes));
+        if let Some(message) = &mut message {
+            let scales = spec.site(site).and_then(|it| it.scales_from_zero);
+            *message += if scales == Some(true) {
+                " The site scales from zero, so a node may come for it."
+            } else {
+                " That alone refuses no pod: once admitted, it holds its share while Pending."
+            };
+            if !room_at.is_empty() {
+                *message += &format!(" There is room at {}.", view::list(&room_at, ", "));
+            }
+        }
+        Some(Self {
+            fits_here: here.map(|nodes| amount(&nodes.largest) >= gpus),
+            free_here: here.map(|nodes| amount(&nodes.largest_free) >= gpus),
+            room_at,
+            message,
+        })
+    }
+}
+
+fn shortage(gpus: Gpus, site: &str, nodes: &NodeUsage) -> Option<String> {
+    let (largest, largest_free) = (amount(&nodes.largest), amount(&nodes.largest_free));
+    if !largest.is_positive() {
+        Some(format!(
+            "No node at {site} could hold it: none has a GPU that the quota counts."
+        ))
+    } else if largest < gpus {
+        Some(format!(
+            "No node at {site} could hold it: the largest has {}.",
+            view::gpus(largest)
+        ))
+    } else if largest_free < gpus {
+        Some(format!(
+            "No node at {site} has {} free now: the most is {largest_free}.",
+            view::gpus(gpus)
+        ))
+    } else {
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::plugin::reading::examples::{nodes, reading, row};
+
+    #[test]
+    fn a_pod_fits_must_wait_for_a_node_or_is_too_large() {
+        let rows = vec![
+            row("bench", "0", "0", json!({"nodes": nodes(8, 3)})),
+            row("cloud", "0", "0", json!({})),
+            row(
+                "desk",
+                "0",
+                "0",
+                json!({"nodes": nodes(8, 8), "silent": true}),
+            ),
+            row("edge", "1", "1", json!({"nodes": nodes(8, 7)})),
+            row("lab", "0", "0", json!({"nodes": nodes(8, 6)})),
+            row("shelf", "3", "4", json!({"nodes": nodes(4, 1)})),
+        ];
+        let reading = reading("16", json!({"sites": [{"name": "edge", "max": 2}]}), rows);
+        let fit = |gpus| {
+            Fit::of(
+                Gpus::whole(gpus),
+                &reading.quotas[0].spec,
+                &reading.usages[0].1,
+            )
+        };
+        let fits = [1, 2, 6, 7].map(|gpus| serde_json::to_string(&fit(gpus)).unwrap());
+        insta::assert_snapshot!(fits.join("\n"));
+    }
+}
