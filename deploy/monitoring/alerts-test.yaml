@@ -237,3 +237,38 @@ tests:
             exp_annotations:
               summary: "The changes of shelf are held up at lab."
               runbook: docs/runbook.md#the-sites-disagree
+  - interval: 1m
+    input_series:
+      - {series: 'gpupact_site_queued_pods{site="shelf", quota="idle"}', values: 2x40}
+      - {series: 'gpupact_fleet_limit_gpus{site="shelf", quota="idle"}', values: 8x40}
+      - {series: 'gpupact_fleet_in_use_gpus{site="shelf", quota="idle"}', values: 3x40}
+      - {series: 'gpupact_fleet_not_running_gpus{site="shelf", quota="idle"}', values: 0x40}
+      - {series: 'gpupact_site_queued_pods{site="shelf", quota="pending"}', values: 2x40}
+      - {series: 'gpupact_fleet_limit_gpus{site="shelf", quota="pending"}', values: 8x40}
+      - {series: 'gpupact_fleet_in_use_gpus{site="shelf", quota="pending"}', values: 8x40}
+      - {series: 'gpupact_fleet_not_running_gpus{site="shelf", quota="pending"}', values: 4x40}
+      - {series: 'gpupact_site_queued_pods{site="shelf", quota="full"}', values: 2x40}
+      - {series: 'gpupact_fleet_limit_gpus{site="shelf", quota="full"}', values: 8x40}
+      - {series: 'gpupact_fleet_in_use_gpus{site="shelf", quota="full"}', values: 8x40}
+      - {series: 'gpupact_fleet_not_running_gpus{site="shelf", quota="full"}', values: 0x40}
+      - {series: 'gpupact_site_queued_pods{site="shelf", quota="quiet"}', values: 0x40}
+      - {series: 'gpupact_fleet_limit_gpus{site="shelf", quota="quiet"}', values: 8x40}
+      - {series: 'gpupact_fleet_in_use_gpus{site="shelf", quota="quiet"}', values: 3x40}
+      - {series: 'gpupact_fleet_not_running_gpus{site="shelf", quota="quiet"}', values: 2x40}
+      - {series: 'gpupact_site_queued_pods{site="shelf", quota="starting"}', values: 2x40}
+      - {series: 'gpupact_fleet_limit_gpus{site="shelf", quota="starting"}', values: 8x40}
+      - {series: 'gpupact_fleet_in_use_gpus{site="shelf", quota="starting"}', values: 8x40}
+      - {series: 'gpupact_fleet_not_running_gpus{site="shelf", quota="starting"}', values: 4x10 0x30}
+    alert_rule_test:
+      - {eval_time: 29m, alertname: GpupactIdleBesideQueue, exp_alerts: []}
+      - eval_time: 31m
+        alertname: GpupactIdleBesideQueue
+        exp_alerts:
+          - exp_labels: {severity: warning, site: shelf, quota: idle}
+            exp_annotations:
+              summary: "Pods of idle wait at shelf while some of its GPUs are idle, or held by pods that do not run."
+              runbook: docs/runbook.md#gpus-stand-idle-beside-a-queue
+          - exp_labels: {severity: warning, site: shelf, quota: pending}
+            exp_annotations:
+              summary: "Pods of pending wait at shelf while some of its GPUs are idle, or held by pods that do not run."
+              runbook: docs/runbook.md#gpus-stand-idle-beside-a-queue

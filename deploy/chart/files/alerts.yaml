@@ -116,6 +116,17 @@ groups:
         annotations:
           summary: "{{ $labels.site }} refuses pods of {{ $labels.quota }} while share lies idle at silent sites."
           runbook: docs/runbook.md#a-site-is-offline
+      # Free nodes alone are no cause: a queue beside them is the limit at work.
+      - alert: GpupactIdleBesideQueue
+        expr: >-
+          max by (site, quota) (gpupact_site_queued_pods) > 0
+          and (max by (site, quota) (gpupact_fleet_limit_gpus - gpupact_fleet_in_use_gpus) >= 1
+          or max by (site, quota) (gpupact_fleet_not_running_gpus) >= 1)
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pods of {{ $labels.quota }} wait at {{ $labels.site }} while some of its GPUs are idle, or held by pods that do not run."
+          runbook: docs/runbook.md#gpus-stand-idle-beside-a-queue
       - alert: GpupactOverdraft
         expr: >-
           max by (site, quota) (gpupact_site_overdraft_gpus) > 0
