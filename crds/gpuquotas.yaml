@@ -99,6 +99,11 @@ spec:
                 maxLength: 63
                 pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                 type: string
+              keepIdleFor:
+                description: "With Queue: the longest that GPUs stand idle for one pod, before smaller pods behind it get a turn. Such as 30m or 1h30m. The large pod may then wait for ever. If absent, no bound."
+                maxLength: 24
+                nullable: true
+                type: string
               limit:
                 description: "The most GPUs that the quota's pods may hold at once, over all sites; at most 1000000. Only the home's copy counts. Lowering it evicts nothing: share is taken back as pods end."
                 maxLength: 24
@@ -380,6 +385,11 @@ spec:
         x-kubernetes-validations:
         - message: the name may have at most 63 characters
           rule: size(self.metadata.name) <= 63
+        - fieldPath: .spec.keepIdleFor
+          message: >-
+            write a time above zero in whole hours, minutes and seconds, such as 30m or
+            1h30m
+          rule: "!has(self.spec.keepIdleFor) || self.spec.keepIdleFor.matches('^([0-9]{1,4}h)?([0-9]{1,6}m)?([0-9]{1,7}s)?$') && self.spec.keepIdleFor.matches('[1-9]')"
     served: true
     storage: true
     subresources:

@@ -51,6 +51,29 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
     verbs: [get, list, watch]
+  # To remove its gate. The policy gpupact-controller-claims keeps it to that.
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [patch]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaimtemplates]
+    verbs: [get]
+  # To learn how many pods a queued group is to have. A JobSet's Jobs are found by their label.
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [get, list]
+  - apiGroups: [apps]
+    resources: [replicasets, statefulsets]
+    verbs: [get]
+  - apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io, scheduling.run.ai, scheduling.k8s.io]
+    resources: [podgroups]
+    verbs: [get]
+  - apiGroups: [leaderworkerset.x-k8s.io]
+    resources: [leaderworkersets]
+    verbs: [get]
+  - apiGroups: [ray.io]
+    resources: [rayclusters]
+    verbs: [get]
   # To name those that look like GPUs and are not counted.
   - apiGroups: [resource.k8s.io]
     resources: [deviceclasses]
@@ -280,6 +303,30 @@ webhooks:
           || size(object.metadata.?annotations.orValue({})) > 1000 || object.metadata.?annotations.orValue({}).exists(name,
           name in ['gpu-fraction', 'gpu-memory'] || name.startsWith('nvidia.com/container.') && name.contains('.gpu-memory.'))
           || object.spec.?runtimeClassName.orValue('') in ["nvidia"]
+          || object.spec.?resourceClaims.orValue([]).exists(claim, has(claim.resourceClaimTemplateName))
+  - name: claims.gpupact.internal
+    admissionReviewVersions: [v1]
+    clientConfig:
+      service: {name: gpupact-webhook, namespace: gpupact-system, path: /mutate-claims, port: 443}
+    timeoutSeconds: 10
+    namespaceSelector:
+      matchExpressions:
+        - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system, gpupact-system]}
+        - {key: gpupact.internal/bypass, operator: DoesNotExist}
+    rules:
+      - {apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [CREATE], resources: [resourceclaims], scope: Namespaced}
+    failurePolicy: Ignore
+    reinvocationPolicy: Never
+    sideEffects: None
+    matchConditions:
+      - name: is-made-from-a-template
+        expression: >-
+          'resource.kubernetes.io/pod-claim-name' in object.metadata.?annotations.orValue({})
+      - name: asks-for-gpus
+        expression: >-
+          object.?spec.?devices.?requests.orValue([]) != null && object.?spec.?devices.?requests.orValue([]).exists(request,
+          ([request.?exactly.orValue({})] + request.?firstAvailable.orValue([])).exists(option,
+          ["gpu.","mig.nvidia.com","vfio.gpu.nvidia.com","gpu-vfio.intel.com","gaudi.intel.com","hami-core-gpu."].exists(prefix, option.?deviceClassName.orValue('').startsWith(prefix))))
 ---
 # Neither has a caBundle, so that applying them again leaves the injected one alone. The annotations
 # repeat the conditions for the controller and `doctor`: change both together.
@@ -335,15 +382,38 @@ webhooks:
         - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system, gpupact-system]}
         - {key: gpupact.internal/bypass, operator: DoesNotExist}
     rules:
-      - {apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [CREATE], resources: [resourceclaims], scope: Namespaced}
+      - {apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [resourceclaims, resourceclaims/status], scope: Namespaced}
     failurePolicy: Fail
     sideEffects: NoneOnDryRun
     matchConditions:
+      - name: is-created-without-the-gate-or-changes-it-or-is-allocated-behind-it
+        expression: >-
+          oldObject == null ? !('gpupact.internal/quota' in object.metadata.?annotations.orValue({})) :
+          ('gpupact.internal/quota' in object.metadata.?annotations.orValue({})) != ('gpupact.internal/quota' in oldObject.metadata.?annotations.orValue({})) ||
+          ('gpupact.internal/quota' in oldObject.metadata.?annotations.orValue({})) && object.?status.?allocation.orValue(null) != null
       - name: asks-for-gpus
         expression: >-
           object.?spec.?devices.?requests.orValue([]) != null && object.?spec.?devices.?requests.orValue([]).exists(request,
           ([request.?exactly.orValue({})] + request.?firstAvailable.orValue([])).exists(option,
           ["gpu.","mig.nvidia.com","vfio.gpu.nvidia.com","gpu-vfio.intel.com","gaudi.intel.com","hami-core-gpu."].exists(prefix, option.?deviceClassName.orValue('').startsWith(prefix))))
+  # It only warns.
+  - name: groups.gpupact.internal
+    admissionReviewVersions: [v1]
+    clientConfig:
+      service: {name: gpupact-webhook, namespace: gpupact-system, path: /validate-groups, port: 443}
+    timeoutSeconds: 10
+    namespaceSelector:
+      matchExpressions:
+        - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system, gpupact-system]}
+        - {key: gpupact.internal/bypass, operator: DoesNotExist}
+    rules:
+      - {apiGroups: [batch, apps], apiVersions: [v1], operations: [CREATE], resources: [jobs, deployments, statefulsets], scope: Namespaced}
+    failurePolicy: Ignore
+    sideEffects: None
+    matchConditions:
+      - name: makes-a-group
+        expression: >-
+          'gpupact.internal/group' in object.spec.template.?metadata.?labels.orValue({})
 ---
 apiVersion: flowcontrol.apiserver.k8s.io/v1
 kind: FlowSchema
@@ -415,6 +485,32 @@ spec:
       reason: Forbidden
       message: "gpupact may only remove its own scheduling gate"
 ---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpupact-controller-claims
+  labels:
+    app.kubernetes.io/name: gpupact
+spec:
+  matchConstraints:
+    namespaceSelector: {}
+    matchPolicy: Equivalent
+    objectSelector: {}
+    resourceRules:
+      - {apiGroups: ["resource.k8s.io"], apiVersions: ["*"], operations: [UPDATE], resources: [resourceclaims], scope: "*"}
+  matchConditions:
+    - name: is-the-controller
+      expression: request.userInfo.username == 'system:serviceaccount:gpupact-system:gpupact'
+  validations:
+    # A claim's spec cannot be changed by anyone.
+    - expression: >-
+        'gpupact.internal/quota' in oldObject.metadata.?annotations.orValue({}) &&
+        !('gpupact.internal/quota' in object.metadata.?annotations.orValue({})) &&
+        object.metadata.all(f, f in ["labels","annotations","managedFields"] || f in oldObject.metadata && object.metadata[f] == oldObject.metadata[f]) && oldObject.metadata.all(f, f in ["labels","annotations","managedFields"] || f in object.metadata)
+        || object.metadata == oldObject.metadata
+      reason: Forbidden
+      message: "gpupact may only remove its own annotation from a claim"
+---
 # Whoever can point a mutating webhook elsewhere, or widen its rules, can change any object in the cluster.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -470,8 +566,8 @@ spec:
     - expression: >-
         variables.targets.all(pair, pair.new.?url == pair.old.?url && pair.new.?service == pair.old.?service ||
         has(pair.new.url) && has(pair.old.url) && url(pair.new.url).getHost() == url(pair.old.url).getHost() &&
-        url(pair.new.url).getEscapedPath().matches('^/(validate-pods|validate-claims|mutate-pods)(-[0-9a-f]{32})?$') ||
-        has(pair.new.service) && has(pair.old.service) && pair.new.service.?path.orValue('').matches('^/(validate-pods|validate-claims|mutate-pods)(-[0-9a-f]{32})?$') &&
+        url(pair.new.url).getEscapedPath().matches('^/(validate-(pods|claims|groups)|mutate-(pods|claims))(-[0-9a-f]{32})?$') ||
+        has(pair.new.service) && has(pair.old.service) && pair.new.service.?path.orValue('').matches('^/(validate-(pods|claims|groups)|mutate-(pods|claims))(-[0-9a-f]{32})?$') &&
         pair.new.service.all(f, f in ["path"] || f in pair.old.service && pair.new.service[f] == pair.old.service[f]) && pair.old.service.all(f, f in ["path"] || f in pair.new.service))
       reason: Forbidden
       message: "gpupact may not point a webhook elsewhere"
@@ -643,6 +739,16 @@ metadata:
     app.kubernetes.io/name: gpupact
 spec:
   policyName: gpupact-controller
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpupact-controller-claims
+  labels:
+    app.kubernetes.io/name: gpupact
+spec:
+  policyName: gpupact-controller-claims
   validationActions: [Deny]
 ---
 apiVersion: admissionregistration.k8s.io/v1

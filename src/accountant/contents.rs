@@ -50,6 +50,10 @@ impl Contents {
         !self.claims.is_empty()
     }
 
+    pub fn claims(&self) -> impl Iterator<Item = &DeviceClaim> {
+        self.claims.values()
+    }
+
     pub fn unreadable(&self) -> Vec<Unreadable<'_>> {
         let mut objects = Vec::new();
         for Seen { pod, .. } in self.pods.values() {
@@ -79,9 +83,17 @@ impl Contents {
             arrival = before.arrival;
             // An annotation can be edited, but a pod that was admitted keeps the GPU that it was given.
             let fraction = before.pod.fraction;
-            if !before.pod.gates.any() && fraction.is_positive() {
-                let pod = pod.get_or_insert(before.pod);
-                pod.fraction = pod.fraction.max(fraction);
+            // It stays in its group too, or each edit would pass for the loss of a member.
+            let membership = before.pod.membership.clone();
+            let membership = membership.filter(|it| !it.is_provisional());
+            if !before.pod.gates.any() {
+                if fraction.is_positive() {
+                    let pod = pod.get_or_insert(before.pod);
+                    pod.fraction = pod.fraction.max(fraction);
+                }
+                if let (Some(pod), Some(membership)) = (&mut pod, membership) {
+                    pod.membership = Some(membership);
+                }
             }
         }
         if let Some(pod) = pod {

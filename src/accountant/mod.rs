@@ -5,6 +5,7 @@ mod contents;
 mod courier;
 mod index;
 mod queue;
+mod readings;
 mod surveyor;
 
 use std::convert::Infallible;
@@ -12,7 +13,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use courier::Courier;
-use index::{ClaimSighting, Index, Output, PodSighting};
+use index::{ClaimSighting, Index, Output, PodSighting, Vacated};
 use k8s_openapi::api::core::v1::{Namespace, Pod};
 use kube::Client;
 use surveyor::Surveyor;
@@ -25,6 +26,7 @@ use crate::cluster::{Events, Follower, Labelled, Leadership, Resync};
 use crate::health::Health;
 use crate::ledger::Ledgers;
 use crate::metrics::Metrics;
+use crate::protocol::queue::Queue;
 use crate::protocol::{Event, Handover};
 use crate::sync::{self, lock};
 use crate::workload::{self, Claim};
@@ -48,6 +50,7 @@ struct Shift<'a> {
     index: Mutex<Index>,
     courier: Mutex<Courier>,
     surveyor: Mutex<Surveyor>,
+    queue: Mutex<Queue>,
 }
 
 impl Accountant {
@@ -61,6 +64,7 @@ impl Accountant {
                 index: Mutex::new(Index::new(self.ledgers.apply_catalog())),
                 courier: Mutex::default(),
                 surveyor: Mutex::default(),
+                queue: Mutex::new(Queue::new(self.reservation_ttl)),
             };
             let lease = self.health.lease.borrow().clone();
             let handover = Handover {
@@ -73,7 +77,7 @@ impl Accountant {
                 never = shift.follow_objects() => return never,
                 never = shift.follow_quotas() => return never,
                 never = surveyor::follow_supply(&self.client, &shift.surveyor) => return never,
-                never = queue::run(&self, &shift.index) => return never,
+                never = queue::run(&shift) => return never,
                 _ = leadership.wait_for(|state| !state.leading) => {}
             }
             self.ledgers.broadcast(&Event::Leading(false));
@@ -150,6 +154,15 @@ impl Shift<'_> {
         let mut index = lock(&self.index);
         let output = change(&mut index);
         let ledgers = &self.accountant.ledgers;
+        for vacated in index.take_vacated() {
+            let Vacated {
+                quota,
+                member,
+                gpus,
+            } = vacated;
+            ledgers.send(&quota, Event::Vacated { member, gpus });
+            lock(&self.queue).resend_line(&quota);
+        }
         lock(&self.courier).deliver(output, &index, ledgers, clock::now().second());
         if index.take_queue_change() {
             self.accountant.queue_change.notify_one();

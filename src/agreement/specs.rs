@@ -32,6 +32,10 @@ pub fn copies_of(catalog: &Catalog) -> Copies {
 pub fn of_quota(spec: &GpuQuotaSpec) -> String {
     let mut spec = spec.clone();
     spec.sites.sort_by(|one, other| one.name.cmp(&other.name));
+    if let Some(time) = spec.keep_idle_for() {
+        let time = jiff::SignedDuration::from_secs(time.as_secs().cast_signed());
+        spec.keep_idle_for = Some(format!("{time:#}").replace(' ', ""));
+    }
     let mut quantities = vec![&mut spec.limit];
     for site in &mut spec.sites {
         site.scales_from_zero.take_if(|it| !*it);

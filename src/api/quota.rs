@@ -1,5 +1,7 @@
 use std::collections::BTreeMap;
+use std::time::Duration;
 
+use jiff::SignedDuration;
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -20,6 +22,7 @@ pub const MAX_LIMIT: Gpus = Gpus::whole(1_000_000);
     status = "GpuQuotaStatus",
     doc = "One team's limit on GPUs, over all sites together. Apply it at the fleet's source or, if there is none, the same at every site.",
     validation = Rule::new("size(self.metadata.name) <= 63").message("the name may have at most 63 characters"),
+    validation = Rule::new("!has(self.spec.keepIdleFor) || self.spec.keepIdleFor.matches('^([0-9]{1,4}h)?([0-9]{1,6}m)?([0-9]{1,7}s)?$') && self.spec.keepIdleFor.matches('[1-9]')").field_path(".spec.keepIdleFor").message("write a time above zero in whole hours, minutes and seconds, such as 30m or 1h30m"),
     printcolumn = r#"{"name": "Limit", "type": "string", "jsonPath": ".status.effectiveLimit", "description": "The limit, as the home last said"}"#,
     printcolumn = r#"{"name": "Home", "type": "string", "jsonPath": ".status.home"}"#,
     printcolumn = r#"{"name": "Enforcement", "type": "string", "jsonPath": ".spec.enforcement"}"#,
@@ -46,6 +49,11 @@ pub struct GpuQuotaSpec {
     /// scheduling gate gpupact.internal/quota until it is the oldest in the fleet and fits.
     #[serde(default)]
     pub enforcement: Enforcement,
+    /// With Queue: the longest that GPUs stand idle for one pod, before smaller pods behind it get a
+    /// turn. Such as 30m or 1h30m. The large pod may then wait for ever. If absent, no bound.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 24))]
+    pub keep_idle_for: Option<String>,
     /// Settings for single sites. Each site reads its own entry; sites without one take part too.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 512), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
@@ -86,6 +94,21 @@ pub struct Budget {
 impl GpuQuotaSpec {
     pub fn site(&self, name: &str) -> Option<&SitePolicy> {
         self.sites.iter().find(|entry| entry.name == name)
+    }
+
+    pub fn keep_idle_for(&self) -> Option<Duration> {
+        let time: SignedDuration = self.keep_idle_for.as_ref()?.parse().ok()?;
+        time.try_into().ok()
+    }
+
+    /// The most that this spec lets the pods of one site hold.
+    pub fn most_at(&self, site: &str) -> Gpus {
+        let gpus = |amount: &Option<Quantity>| amount.as_ref()?.gpus().ok();
+        let others = self.sites.iter().filter(|entry| entry.name != site);
+        let kept_elsewhere = others.filter_map(|entry| gpus(&entry.min)).sum();
+        let most = self.limit.gpus().unwrap_or_default().above(kept_elsewhere);
+        let max = self.site(site).and_then(|entry| gpus(&entry.max));
+        max.map_or(most, |max| max.min(most))
     }
 
     pub fn exempts(&self, site: &str) -> bool {

@@ -10,7 +10,8 @@ pub use follow::run;
 use kube::ResourceExt;
 use tokio::sync::watch;
 
-use crate::api::{Budget, GpuQuota, GpuSite, MAX_LIMIT, Quantity};
+use crate::api::{Budget, Enforcement, GpuQuota, GpuSite, MAX_LIMIT, Quantity};
+use crate::protocol::queue::Enforcer;
 use crate::protocol::{
     Config, Digest, Gpus, Hasher, Instant, Listing, Policy, Quota, QuotaName, SiteName,
 };
@@ -69,6 +70,23 @@ impl Catalog {
         self.quotas
             .iter()
             .filter(|(_, quota)| quota.spec.namespace_selector.matches(labels))
+    }
+
+    pub fn queues(&self, name: &QuotaName) -> bool {
+        let quota = self.quotas.get(name);
+        quota.is_some_and(|quota| quota.spec.enforcement == Enforcement::Queue)
+    }
+
+    /// The quota as the queue sees it, unless it only warns.
+    pub fn enforcer(&self, name: &QuotaName) -> Option<Enforcer> {
+        let spec = &self.quotas.get(name)?.spec;
+        (spec.enforcement != Enforcement::Warn).then(|| Enforcer {
+            name: name.clone(),
+            limit: spec.limit.gpus().unwrap_or_default(),
+            most_here: spec.most_at(self.site.as_str()),
+            queues: spec.enforcement == Enforcement::Queue,
+            keep_idle_for: spec.keep_idle_for(),
+        })
     }
 
     pub fn rates(&self, quota: &GpuQuota) -> Rates {

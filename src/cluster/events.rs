@@ -49,7 +49,11 @@ impl Events {
         reason: &str,
         note: &str,
     ) {
-        let event = self.event(object.object_ref(&()), warning, reason, note);
+        self.record_for(object.object_ref(&()), warning, reason, note);
+    }
+
+    pub fn record_for(&self, regarding: ObjectReference, warning: bool, reason: &str, note: &str) {
+        let event = self.event(regarding, warning, reason, note);
         _ = self.queue.try_send(event);
     }
 

@@ -91,16 +91,16 @@ pub async fn missing_crds(client: &Client) -> Result<Vec<String>, CallError> {
     Ok(missing.filter_map(|crd| crd.metadata.name).collect())
 }
 
-/// Applies a strategic merge patch to a pod.
-pub async fn patch_pod(
+/// Applies a strategic merge patch to one object of the collection at `path`.
+pub async fn patch(
     client: &Client,
-    namespace: &str,
+    path: &str,
     name: &str,
     patch: &serde_json::Value,
     limit: Duration,
 ) -> Result<(), CallError> {
-    let pods = Request::new(format!("/api/v1/namespaces/{namespace}/pods"));
-    let request = pods.patch_metadata(name, &PatchParams::default(), &Patch::Strategic(patch));
+    let request =
+        Request::new(path).patch_metadata(name, &PatchParams::default(), &Patch::Strategic(patch));
     call_within(limit, send_and_ignore_answer(client, request)).await
 }
 

@@ -9,7 +9,7 @@ use tokio::sync::Semaphore;
 use super::Handle;
 use crate::cluster::{CALL_TIMEOUT, CallError};
 use crate::protocol::{Entrant, Event, PodName, PodUid, Ticket};
-use crate::workload::{Gates, ObjectName};
+use crate::workload::{Gates, Kind, ObjectName};
 
 const CONCURRENT_READS: usize = 16;
 static OVERDUE: Semaphore = Semaphore::const_new(CONCURRENT_READS);
@@ -59,8 +59,14 @@ pub(super) async fn overdue(
 
 /// Nothing if there is no such pod.
 async fn gates(client: &Client, uid: &PodUid, name: &PodName) -> Result<Option<Gates>, CallError> {
-    let found = ObjectName::parse(name).read(client, CALL_TIMEOUT).await?;
-    Ok(found
-        .filter(|pod| pod.metadata.uid == uid.as_str())
-        .map(|pod| pod.gates()))
+    let name = ObjectName::parse(name);
+    let found = name.read(client, CALL_TIMEOUT).await?;
+    let found = found.filter(|object| object.metadata.uid == uid.as_str());
+    Ok(found.map(|object| match name.kind {
+        Kind::Pod => object.gates(),
+        Kind::Claim => Gates {
+            ours: object.metadata.has_claim_gate(),
+            ..Gates::default()
+        },
+    }))
 }

@@ -6,9 +6,9 @@ use serde_json::json;
 
 use super::output::Change;
 use super::{Failure, Target};
-use crate::cluster::{CALL_TIMEOUT, list_with, patch_pod};
+use crate::cluster::{CALL_TIMEOUT, list_with};
 use crate::view;
-use crate::workload::{Pod, gate_removal};
+use crate::workload::{ObjectName, Pod, gate_removal};
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -36,7 +36,8 @@ pub(super) async fn run(
     for pod in &gated {
         let mut patch = gate_removal(&pod.uid);
         if !change.dry_run {
-            match patch_pod(&client, &pod.namespace, &pod.name, &patch, CALL_TIMEOUT).await {
+            let name = ObjectName::pod(&pod.namespace, &pod.name);
+            match name.patch(&client, &patch, CALL_TIMEOUT).await {
                 Ok(()) => {}
                 Err(error) if error.has_code(404) => continue,
                 Err(error) => {

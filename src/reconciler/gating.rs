@@ -1,4 +1,4 @@
-//! Switches the mutating webhook off while no quota queues, which spares every GPU pod a call.
+//! Switches the mutating webhook for pods off while no quota queues, which spares every GPU pod a call.
 //!
 //! The switch is its `objectSelector`, which the chart leaves unset. So it is on until a controller says
 //! otherwise, and applying the chart again changes nothing.
@@ -19,6 +19,8 @@ use crate::workload::CONFIGURATION;
 
 /// No pod has this label.
 const OFF: &str = "gpupact.internal/no-quota-queues";
+/// It stays on, as a claim is gated in any mode while its pod has another's gate.
+const CLAIMS_WEBHOOK: &str = "claims.gpupact.internal";
 const CHECK_INTERVAL: Duration = Duration::from_secs(30);
 
 impl Reconciler {
@@ -58,7 +60,7 @@ impl Reconciler {
                 .get_or_insert_with(LabelSelector::default)
                 .match_labels
                 .get_or_insert_default();
-            changed |= if on {
+            changed |= if on || webhook.name == CLAIMS_WEBHOOK {
                 labels.remove(OFF).is_some()
             } else {
                 labels.insert(OFF.to_owned(), "true".to_owned()).is_none()

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::fmt::Debug;
 
 use k8s_openapi::api::admissionregistration::v1::{
-    MutatingWebhookConfiguration, ValidatingWebhookConfiguration, WebhookClientConfig,
+    MutatingWebhookConfiguration, RuleWithOperations, ValidatingWebhookConfiguration,
+    WebhookClientConfig,
 };
 use kube::api::PostParams;
 use kube::{Api, Resource, ResourceExt};
@@ -62,14 +63,10 @@ impl Configuration for ValidatingWebhookConfiguration {
     fn targets(&mut self) -> Vec<(Route, &mut WebhookClientConfig)> {
         let mut targets = Vec::new();
         for webhook in self.webhooks.iter_mut().flatten() {
-            let mut resources = webhook
-                .rules
-                .iter()
-                .flatten()
-                .flat_map(|rule| rule.resources.iter().flatten());
-            let takes_claims = resources.any(|resource| resource == "resourceclaims");
-            let route = if takes_claims {
+            let route = if takes(&webhook.rules, "resourceclaims") {
                 Route::ValidateClaims
+            } else if takes(&webhook.rules, "jobs") {
+                Route::ValidateGroups
             } else {
                 Route::ValidatePods
             };
@@ -81,12 +78,23 @@ impl Configuration for ValidatingWebhookConfiguration {
 
 impl Configuration for MutatingWebhookConfiguration {
     fn targets(&mut self) -> Vec<(Route, &mut WebhookClientConfig)> {
-        self.webhooks
-            .iter_mut()
-            .flatten()
-            .map(|webhook| (Route::MutatePods, &mut webhook.client_config))
-            .collect()
+        let mut targets = Vec::new();
+        for webhook in self.webhooks.iter_mut().flatten() {
+            let route = if takes(&webhook.rules, "resourceclaims") {
+                Route::MutateClaims
+            } else {
+                Route::MutatePods
+            };
+            targets.push((route, &mut webhook.client_config));
+        }
+        targets
     }
+}
+
+fn takes(rules: &Option<Vec<RuleWithOperations>>, resource: &str) -> bool {
+    let rules = rules.iter().flatten();
+    let mut resources = rules.flat_map(|rule| rule.resources.iter().flatten());
+    resources.any(|named| named == resource)
 }
 
 /// The paths to serve. Unless a secret was asked for, the open ones are among them: the calls may

@@ -18,7 +18,9 @@ const SECRET_DIGITS: usize = 32;
 pub enum Route {
     ValidatePods,
     ValidateClaims,
+    ValidateGroups,
     MutatePods,
+    MutateClaims,
     /// Webhooks that have no path yet all call `/`, and only the review tells them apart.
     Any,
 }
@@ -56,13 +58,21 @@ struct Earlier {
 }
 
 impl Route {
-    const WITH_PATHS: [Self; 3] = [Self::ValidatePods, Self::ValidateClaims, Self::MutatePods];
+    const WITH_PATHS: [Self; 5] = [
+        Self::ValidatePods,
+        Self::ValidateClaims,
+        Self::ValidateGroups,
+        Self::MutatePods,
+        Self::MutateClaims,
+    ];
 
     pub(super) fn open_path(self) -> &'static str {
         match self {
             Self::ValidatePods => "/validate-pods",
             Self::ValidateClaims => "/validate-claims",
             Self::MutatePods => "/mutate-pods",
+            Self::ValidateGroups => "/validate-groups",
+            Self::MutateClaims => "/mutate-claims",
             Self::Any => "/",
         }
     }

@@ -2,40 +2,100 @@
 
 use super::conditions::readiness;
 use super::{explain, gpus, held, list, own_row, pods};
-use crate::protocol::{Gpus, Now, QuotaName, Rank, Refusal, Snapshot};
+use crate::protocol::{Gpus, Now, QuotaName, Rank, Refusal, Row, Snapshot, bounds};
 
-/// `ahead` pods at this site go before it.
+/// The pods that go before one, and what they ask for.
+#[derive(Clone, Copy)]
+pub struct Ahead {
+    pub pods: u32,
+    pub gpus: Gpus,
+}
+
+/// `here` are at this site. Of the others' queues only the first parties are known, and a group
+/// there counts as one.
 pub fn place_in_queue(
     quota: &QuotaName,
     request: Gpus,
-    ahead: u32,
+    here: Ahead,
     rank: Rank,
     snapshot: &Snapshot,
 ) -> String {
     let site = &snapshot.member.site;
-    let mut place = match ahead {
-        0 => format!("is first at {site}"),
-        _ => format!("has {} ahead of it at {site}", pods(ahead)),
-    };
+    let mut ahead = here;
+    let mut is_exact = true;
     let mut elsewhere = Vec::new();
     for row in snapshot.current().filter(|row| row.key.site() != site) {
-        if snapshot
-            .bids(row)
-            .iter()
-            .any(|bid| bid.queued && bid.rank < rank)
-        {
+        let before = older_bids(row, rank, snapshot);
+        if before.pods > 0 {
+            ahead.pods = ahead.pods.saturating_add(before.pods);
+            ahead.gpus += before.gpus;
+            is_exact &= (before.pods as usize) < bounds::BIDS;
             elsewhere.push(row.key.site());
         }
     }
+    let mut place = if ahead.pods == 0 {
+        "It is first in the fleet".to_owned()
+    } else {
+        let (or_later, at_least) = if is_exact {
+            ("", "")
+        } else {
+            (" or later", "at least ")
+        };
+        format!(
+            "It is number {}{or_later} in the fleet, with {at_least}{} ahead of it",
+            u64::from(ahead.pods) + 1,
+            gpus(ahead.gpus)
+        )
+    };
     if !elsewhere.is_empty() {
+        place += &match here.pods {
+            0 => format!(". It is first at {site}"),
+            _ => format!(". It has {} ahead of it at {site}", pods(here.pods)),
+        };
         place += &format!(", and older pods wait at {}", list(elsewhere, ", "));
     }
     format!(
-        "Waiting for {} of quota {quota}, which has {} of {} in use across sites. It {place}.",
+        "Waiting for {} of quota {quota}, which has {} of {} in use across sites. {place}.",
         gpus(request),
         held(snapshot),
         limit(snapshot)
     )
+}
+
+/// Another site's queued bids that come before a pod of this rank here.
+fn older_bids(row: &Row, rank: Rank, snapshot: &Snapshot) -> Ahead {
+    let mut ahead = Ahead {
+        pods: 0,
+        gpus: Gpus::ZERO,
+    };
+    for bid in snapshot.bids(row) {
+        if bid.queued && (bid.rank, &row.key.member) < (rank, &snapshot.member) {
+            ahead.pods += 1;
+            ahead.gpus += bid.gpus;
+        }
+    }
+    ahead
+}
+
+/// For a pod that needs share which `pinned` pods hold.
+pub fn waits_for_pinned(
+    quota: &QuotaName,
+    request: Gpus,
+    pinned: Gpus,
+    by_predecessors: bool,
+) -> String {
+    let (request, pinned) = (gpus(request), gpus(pinned));
+    let why = if by_predecessors {
+        "beside the pods that it is to replace, and those stay until it is ready. Set the \
+         Deployment's strategy.rollingUpdate to maxSurge: 0 and maxUnavailable: 1, or raise the limit"
+            .to_owned()
+    } else {
+        format!(
+            "beside the {pinned} of workloads that will not end while they have pods waiting. \
+             Scale one of them down, or raise the limit"
+        )
+    };
+    format!("{request} cannot fit in quota {quota} {why}. It waits, and holds no other pod back.")
 }
 
 /// For a pod that would not fit even if every running pod ended. `largest` is the most that would.

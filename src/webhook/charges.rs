@@ -6,6 +6,7 @@ use super::Admitter;
 use crate::api::{Enforcement, GpuQuota};
 use crate::ledger::Handle;
 use crate::protocol::{Gpus, QuotaName};
+use crate::view;
 use crate::workload::{Labels, Nodes, Rates};
 
 /// What an object costs at a quota's rates.
@@ -20,6 +21,15 @@ pub(super) struct Charge {
 }
 
 impl Charge {
+    pub fn queues(&self) -> bool {
+        self.quota.spec.enforcement == Enforcement::Queue
+    }
+
+    pub fn budget_warning(&self) -> Option<String> {
+        let (used, budget) = self.ledger.budget()?;
+        view::budget_warning(&self.name, used, budget)
+    }
+
     pub fn only_warns(&self) -> bool {
         self.quota.spec.enforcement == Enforcement::Warn
     }

@@ -1,4 +1,5 @@
-//! A ResourceClaim is admitted at its creation, on its worst case.
+//! A ResourceClaim is admitted on its worst case: at its creation or, if it has our gate, when that
+//! is removed. Until then nothing is allocated to it, which is why it can be free.
 
 use std::time::Duration;
 
@@ -14,12 +15,34 @@ use super::review::{self, Answer, Review};
 use crate::clock;
 use crate::cluster::call_within;
 use crate::protocol::Gpus;
-use crate::workload::{Claim, DeviceClaim, GpuPod, Nodes, ObjectName, Rates};
+use crate::workload::{Claim, DeviceClaim, GATE, GpuPod, Nodes, ObjectName, Rates};
 
 impl Admitter {
     pub(super) async fn admit_claim(&self, review: &Review<Claim>, allowed: Duration) -> Answer {
-        if !review.is_create() {
-            return Answer::ALLOW;
+        let had_gate = review.old_object.as_ref().map(Claim::has_gate);
+        match (had_gate, review.object.has_gate()) {
+            (None, false) | (Some(true), false) => {}
+            (Some(false), false) => return Answer::ALLOW,
+            (Some(true), true) if !review.object.is_allocated() => return Answer::ALLOW,
+            (Some(true), true) => {
+                return Answer::forbidden(format!(
+                    "the claim waits for its GPU quota, behind the annotation {GATE}. gpupact \
+                     removes that when it is the turn of the pod that the claim was made for"
+                ));
+            }
+            // Its share would be freed and taken again faster than the accountant could follow.
+            (Some(false), true) => {
+                return Answer::forbidden(format!(
+                    "the annotation {GATE} can be put on a claim only when it is created"
+                ));
+            }
+            // A configuration that would guard such a claim does not send it.
+            (None, true) => {
+                return Answer::forbidden(format!(
+                    "the annotation {GATE} needs the webhook configuration of this release: \
+                     upgrade gpupact's chart or manifests"
+                ));
+            }
         }
         let began = clock::mono();
         let claim = review.object.read();
@@ -49,7 +72,7 @@ impl Admitter {
         review: &Review<Claim>,
         limit: Duration,
     ) -> Option<GpuPod> {
-        if !claim.says_extended {
+        if !claim.says_extended || !review.is_create() {
             return None;
         }
         let (name, uid) = claim.owner.as_ref()?;

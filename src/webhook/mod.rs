@@ -1,9 +1,11 @@
-//! The webhooks: one that admits pods and claims, and one that puts pods behind our gate.
+//! The webhooks: they admit pods and claims, put them behind our gate, and warn of groups that will not work.
 
 mod admit;
 mod bodies;
 mod charges;
 mod claims;
+mod gating;
+mod groups;
 mod namespaces;
 mod pods;
 mod quotas;

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::cluster::decode;
-use crate::workload::{Claim, Kind, Metadata, ObjectName, Pod};
+use crate::workload::{Claim, Kind, Metadata, ObjectName, Pod, is_plain_name};
 
 /// What the API server waits by default.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -16,7 +16,7 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Deserialize)]
-#[serde(rename_all = "camelCase", bound = "T: Subject")]
+#[serde(rename_all = "camelCase", bound = "T: DeserializeOwned")]
 pub struct Review<T> {
     /// Of this call, not of the object.
     pub uid: String,
@@ -61,8 +61,11 @@ pub enum Answer {
     Allow {
         warnings: Vec<String>,
     },
-    /// With a JSON patch.
-    Change(Value),
+    Change {
+        /// A JSON patch.
+        patch: Value,
+        warnings: Vec<String>,
+    },
     Refuse {
         code: u16,
         reason: &'static str,
@@ -108,6 +111,16 @@ impl<T: Subject> Review<T> {
         Ok(review)
     }
 
+    pub fn name(&self) -> ObjectName<'_> {
+        ObjectName {
+            kind: T::KIND,
+            namespace: &self.namespace,
+            name: &self.object.metadata().name,
+        }
+    }
+}
+
+impl<T: DeserializeOwned> Review<T> {
     pub fn decode_unnamed(body: &[u8]) -> Result<Self, InvalidReview> {
         #[derive(Deserialize)]
         struct Envelope<R> {
@@ -122,22 +135,14 @@ impl<T: Subject> Review<T> {
         self.operation == "CREATE"
     }
 
-    pub fn name(&self) -> ObjectName<'_> {
-        ObjectName {
-            kind: T::KIND,
-            namespace: &self.namespace,
-            name: &self.object.metadata().name,
-        }
-    }
-
     pub fn respond(&self, answer: Answer) -> Value {
         let response = match answer {
             Answer::Allow { warnings } => {
                 json!({"uid": self.uid, "allowed": true, "warnings": warnings})
             }
-            Answer::Change(patch) => {
+            Answer::Change { patch, warnings } => {
                 let patch = ByteString(patch.to_string().into_bytes());
-                json!({"uid": self.uid, "allowed": true, "patchType": "JSONPatch", "patch": patch})
+                json!({"uid": self.uid, "allowed": true, "patchType": "JSONPatch", "patch": patch, "warnings": warnings})
             }
             Answer::Refuse {
                 code,
@@ -153,13 +158,7 @@ impl<T: Subject> Review<T> {
 
 /// Names and UIDs go into the ledger and into URLs, so they must be as Kubernetes would make them.
 pub(super) fn check(field: &'static str, text: &str, longest: usize) -> Result<(), InvalidReview> {
-    let plain = text
-        .bytes()
-        .all(|byte| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'.');
-    let fits = plain
-        && text.len() <= longest
-        && text.starts_with(|first: char| first.is_ascii_alphanumeric());
-    if !fits {
+    if !is_plain_name(text, longest) {
         return Err(InvalidReview::Field(field));
     }
     Ok(())

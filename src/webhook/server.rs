@@ -21,6 +21,7 @@ use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
 
 use super::bodies::Bodies;
+use super::groups::GroupOwner;
 use super::review::{self, InvalidReview, Review};
 use super::{Admitter, Steering};
 use crate::clock;
@@ -62,6 +63,8 @@ enum Call {
     ValidatePod(Review<Pod>),
     ValidateClaim(Review<Claim>),
     MutatePod(Review<Pod>),
+    MutateClaim(Review<Claim>),
+    ValidateGroup(Review<GroupOwner>),
 }
 
 /// From `draining` on, every answer asks the API server to use a new connection, which its Service
@@ -169,7 +172,15 @@ impl Server {
             Call::ValidateClaim(review) => {
                 review.respond(self.admitter.admit_claim(&review, allowed).await)
             }
-            Call::MutatePod(review) => review.respond(self.admitter.gate(&review, allowed).await),
+            Call::MutatePod(review) => {
+                review.respond(self.admitter.gate_pod(&review, allowed).await)
+            }
+            Call::MutateClaim(review) => {
+                review.respond(self.admitter.gate_claim(&review, allowed).await)
+            }
+            Call::ValidateGroup(review) => {
+                review.respond(self.admitter.advise(&review, allowed).await)
+            }
         };
         pending.answered();
         let mut response = Json(review).into_response();
@@ -211,7 +222,7 @@ impl Call {
         match self {
             Self::ValidatePod(review) => !review.dry_run,
             Self::ValidateClaim(review) => !review.dry_run,
-            Self::MutatePod(_) => false,
+            Self::MutatePod(_) | Self::MutateClaim(_) | Self::ValidateGroup(_) => false,
         }
     }
 
@@ -220,6 +231,8 @@ impl Call {
             Route::ValidatePods => Review::decode(body).map(Self::ValidatePod),
             Route::ValidateClaims => Review::decode(body).map(Self::ValidateClaim),
             Route::MutatePods => Review::decode_unnamed(body).map(Self::MutatePod),
+            Route::MutateClaims => Review::decode_unnamed(body).map(Self::MutateClaim),
+            Route::ValidateGroups => Review::decode_unnamed(body).map(Self::ValidateGroup),
             Route::Any => Self::decode(body, route_of(body)?),
         }
     }
@@ -252,7 +265,9 @@ fn route_of(body: &[u8]) -> Result<Route, InvalidReview> {
     }
     let object = serde_json::from_slice::<Envelope>(body)?.request.object;
     Ok(match (object.kind.as_str(), object.metadata.uid) {
-        ("ResourceClaim", _) => Route::ValidateClaims,
+        ("ResourceClaim", Some(_)) => Route::ValidateClaims,
+        ("ResourceClaim", None) => Route::MutateClaims,
+        ("Job" | "Deployment" | "StatefulSet", _) => Route::ValidateGroups,
         (_, Some(_)) => Route::ValidatePods,
         (_, None) => Route::MutatePods,
     })

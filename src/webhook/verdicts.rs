@@ -89,7 +89,7 @@ impl Admitter {
             self.record(review, charge, verdict);
             if let Err(Explanation { message, .. }) = verdict {
                 warnings.push(format!("{message} It was let in, as the quota only warns."));
-            } else if let Some(warning) = budget_warning(charge) {
+            } else if let Some(warning) = charge.budget_warning() {
                 warnings.push(warning);
             }
         }
@@ -155,9 +155,4 @@ fn explain(charge: &Charge, refused: Refused) -> Explanation {
         }
         Refused::Unavailable(problem) => view::explain_unavailable(name, *gpus, &problem),
     }
-}
-
-fn budget_warning(charge: &Charge) -> Option<String> {
-    let (used, budget) = charge.ledger.budget()?;
-    view::budget_warning(&charge.name, used, budget)
 }

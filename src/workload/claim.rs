@@ -24,6 +24,8 @@ pub struct DeviceClaim {
     pub owner: Option<(String, PodUid)>,
     /// It says that it only stands for its owner's extended resources. Anyone can write that.
     pub says_extended: bool,
+    /// It has our gate, so it cannot be allocated, and holds nothing.
+    pub is_gated: bool,
     /// A pod other than its owner uses it.
     pub shared: bool,
     /// It could not be read, and the rest is the worst that its text allows.
@@ -115,6 +117,30 @@ struct Consumer {
     uid: String,
 }
 
+/// A ResourceClaimTemplate, whose spec is the claim that it makes.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct ClaimTemplate {
+    metadata: Metadata,
+    pub spec: Claim,
+}
+
+impl ClaimTemplate {
+    pub fn path(namespace: &str) -> String {
+        format!("/apis/resource.k8s.io/v1/namespaces/{namespace}/resourceclaimtemplates")
+    }
+}
+
+impl Object for ClaimTemplate {
+    fn key(&self) -> &str {
+        &self.metadata.uid
+    }
+
+    fn version(&self) -> &str {
+        &self.metadata.resource_version
+    }
+}
+
 impl Object for Claim {
     fn key(&self) -> &str {
         &self.metadata.uid
@@ -177,9 +203,23 @@ impl Claim {
             allocation: self.allocation(),
             owner: owner.map(|owner| (owner.name.clone(), owner.uid.as_str().into())),
             says_extended: metadata.annotations.extended_resource_claim.as_deref() == Some("true"),
+            is_gated: self.has_gate() && !self.is_allocated(),
             shared: !self.status.reserved_for.iter().all(is_owner),
             unreadable: self.unreadable,
         }
+    }
+
+    pub fn has_gate(&self) -> bool {
+        self.metadata.has_claim_gate()
+    }
+
+    pub fn is_allocated(&self) -> bool {
+        self.status.allocation.is_some()
+    }
+
+    /// Whether it says that it was made from a template. Anyone can write that.
+    pub fn is_from_template(&self) -> bool {
+        self.metadata.annotations.is_from_template
     }
 
     fn requests(&self) -> &[Request] {

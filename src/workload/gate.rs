@@ -1,38 +1,21 @@
-//! Scheduling gates, and groups of pods that are let go together.
+//! Our gate. On a pod it is a scheduling gate. On a claim it is an annotation of the same name, with
+//! which the webhook lets no device be allocated.
 
 use serde_json::{Value, json};
 
-use super::Metadata;
-pub use crate::protocol::queue::{Gates, Group};
+pub use crate::protocol::queue::Gates;
 
 pub const GATE: &str = "gpupact.internal/quota";
-const GROUP: &str = "gpupact.internal/group";
-pub(super) const GROUP_SIZE: &str = "gpupact.internal/group-size";
-/// A group's pods are all reserved for at once, so it must fit in a ledger.
-const LARGEST_GROUP: usize = 1000;
+/// Volcano removes its gate only from a pod that has no other.
+pub(super) const LAST_GATE: &str = "scheduling.volcano.sh/queue-allocation-gate";
 
-impl Group {
-    pub(super) fn of(metadata: &Metadata) -> Result<Option<Self>, String> {
-        let size = metadata.annotations.group_size.as_deref();
-        let Some(name) = &metadata.labels.group else {
-            return match size {
-                None => Ok(None),
-                Some(_) => Err(format!(
-                    "the annotation {GROUP_SIZE} needs the label {GROUP}"
-                )),
-            };
-        };
-        let Some(size @ 1..=LARGEST_GROUP) = size.and_then(|size| size.parse().ok()) else {
-            return Err(format!(
-                "the label {GROUP} needs the annotation {GROUP_SIZE}, \
-                 with a whole number from 1 to {LARGEST_GROUP}"
-            ));
-        };
-        Ok(Some(Self {
-            name: name.clone(),
-            size,
-            owner: metadata.controller().map(|owner| owner.uid.as_str().into()),
-        }))
+/// A JSON patch, for a new pod that has these gates.
+pub fn gate_addition(gates: Gates) -> Value {
+    let gate = json!({"name": GATE});
+    if gates.any() {
+        json!([{"op": "add", "path": "/spec/schedulingGates/-", "value": gate}])
+    } else {
+        json!([{"op": "add", "path": "/spec/schedulingGates", "value": [gate]}])
     }
 }
 
@@ -42,4 +25,14 @@ pub fn gate_removal(uid: &str) -> Value {
         "metadata": {"uid": uid},
         "spec": {"schedulingGates": [{"$patch": "delete", "name": GATE}]},
     })
+}
+
+/// A JSON patch, for a new claim that was made from a template and so has annotations.
+pub fn claim_gate_addition() -> Value {
+    let path = format!("/metadata/annotations/{}", GATE.replace('/', "~1"));
+    json!([{"op": "add", "path": path, "value": "gated"}])
+}
+
+pub fn claim_gate_removal(uid: &str) -> Value {
+    json!({"metadata": {"uid": uid, "annotations": {GATE: null}}})
 }

@@ -1,7 +1,8 @@
 //! What is kept of a pod that may hold devices.
 
 use super::placement::Placement;
-use super::{Gates, Group};
+use super::{Gates, Membership, Owner};
+use crate::protocol::queue::Service;
 use crate::protocol::{Gpus, Life, PodUid, Second};
 
 const DEVICE_NAMES_KEPT: usize = 32;
@@ -24,11 +25,23 @@ pub struct GpuPod {
     pub life: Life,
     pub succeeded: bool,
     pub gates: Gates,
-    pub group: Option<Box<Group>>,
+    pub membership: Option<Box<Membership>>,
+    pub service: Option<Box<Service>>,
+    /// Kept only until it has a node, for the events of the queue.
+    pub owner: Option<Box<Owner>>,
+    /// Absent unless it has claim templates.
+    pub claims: Option<Box<OwnClaims>>,
     /// The claim that the scheduler has made for its extended resources.
     pub extended_claim: Option<Box<str>>,
     /// It could not be read, and the rest is the worst that its text allows.
     pub unreadable: bool,
+}
+
+/// The claims that have been made from a pod's templates.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct OwnClaims {
+    pub names: Vec<Box<str>>,
+    pub are_all_made: bool,
 }
 
 impl GpuPod {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use kube::Client;
+use serde_json::Value;
 
 use super::{Claim, Pod};
 use crate::cluster::{self, CallError};
@@ -39,15 +40,19 @@ impl<'a> ObjectName<'a> {
         }
     }
 
+    pub fn claim(namespace: &'a str, name: &'a str) -> Self {
+        Self {
+            kind: Kind::Claim,
+            namespace,
+            name,
+        }
+    }
+
     /// The reverse of [`Self::reserved`].
     pub fn parse(reserved: &'a PodName) -> Self {
         let (namespace, name) = reserved.as_str().split_once('/').unwrap_or_default();
         match name.strip_prefix("resourceclaims/") {
-            Some(name) => Self {
-                kind: Kind::Claim,
-                namespace,
-                name,
-            },
+            Some(name) => Self::claim(namespace, name),
             None => Self::pod(namespace, name),
         }
     }
@@ -63,10 +68,23 @@ impl<'a> ObjectName<'a> {
 
     /// By a consistent read. A claim reads as a pod that has metadata and nothing else.
     pub async fn read(self, client: &Client, limit: Duration) -> Result<Option<Pod>, CallError> {
-        let path = match self.kind {
+        cluster::get(client, &self.collection(), self.name, limit).await
+    }
+
+    /// Applies a strategic merge patch.
+    pub async fn patch(
+        self,
+        client: &Client,
+        patch: &Value,
+        limit: Duration,
+    ) -> Result<(), CallError> {
+        cluster::patch(client, &self.collection(), self.name, patch, limit).await
+    }
+
+    fn collection(self) -> String {
+        match self.kind {
             Kind::Pod => format!("/api/v1/namespaces/{}/pods", self.namespace),
             Kind::Claim => Claim::path(Some(self.namespace)),
-        };
-        cluster::get(client, &path, self.name, limit).await
+        }
     }
 }

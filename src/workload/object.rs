@@ -1,11 +1,12 @@
-//! The metadata of a pod or a claim. Only what matters here is parsed.
+//! The metadata of a pod, a claim or their owner. Only what matters here is parsed.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::gate::GROUP_SIZE;
+use super::GATE;
+use super::group::GROUP_SIZE;
 use crate::cluster::Identity;
 use crate::protocol::Second;
 
@@ -36,6 +37,28 @@ pub struct Metadata {
 pub(super) struct Labels {
     #[serde(rename = "gpupact.internal/group")]
     pub group: Option<String>,
+    #[serde(rename = "pod-template-hash")]
+    pub template_hash: Option<String>,
+    #[serde(rename = "leaderworkerset.sigs.k8s.io/name")]
+    pub lws: Option<String>,
+    #[serde(rename = "leaderworkerset.sigs.k8s.io/group-key")]
+    pub lws_replica: Option<String>,
+    #[serde(rename = "leaderworkerset.sigs.k8s.io/worker-index")]
+    pub lws_worker_index: Option<String>,
+    #[serde(rename = "jobset.sigs.k8s.io/jobset-uid")]
+    pub jobset: Option<String>,
+    #[serde(rename = "jobset.sigs.k8s.io/global-replicas")]
+    pub jobset_jobs: Option<String>,
+    #[serde(rename = "kueue.x-k8s.io/pod-group-name")]
+    pub kueue_group: Option<String>,
+    #[serde(rename = "scheduling.x-k8s.io/pod-group")]
+    pub coscheduling_group: Option<String>,
+    #[serde(rename = "ray.io/cluster")]
+    pub ray_cluster: Option<String>,
+    #[serde(rename = "ray.io/group")]
+    pub ray_group: Option<String>,
+    #[serde(rename = "ray.io/worker-group-replica-name")]
+    pub ray_replica: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -48,11 +71,25 @@ pub(super) struct Annotations {
     pub containers_with_gpu_memory: usize,
     pub group_size: Option<String>,
     pub extended_resource_claim: Option<String>,
+    /// The claim was made for an entry of a pod's `resourceClaims`.
+    pub is_from_template: bool,
+    pub has_claim_gate: bool,
+    pub desired_replicas: Option<String>,
+    pub lws_size: Option<String>,
+    /// LeaderWorkerSet or JobSet makes no followers until their leader has a node.
+    pub is_placed_exclusively: bool,
+    pub kueue_group: Option<String>,
+    pub kueue_group_size: Option<String>,
+    /// Kueue itself does not wait for the group to be whole.
+    pub kueue_admits_early: bool,
+    pub volcano_group: Option<String>,
+    pub kai_group: Option<String>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub(super) struct Owner {
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Owner {
+    pub api_version: String,
     pub kind: String,
     pub name: String,
     pub uid: String,
@@ -99,6 +136,21 @@ impl From<BTreeMap<String, String>> for Annotations {
             gpu_fraction_num_devices: all.remove("gpu-fraction-num-devices"),
             group_size: all.remove(GROUP_SIZE),
             extended_resource_claim: all.remove("resource.kubernetes.io/extended-resource-claim"),
+            is_from_template: all.contains_key("resource.kubernetes.io/pod-claim-name"),
+            has_claim_gate: all.contains_key(GATE),
+            desired_replicas: all.remove("deployment.kubernetes.io/desired-replicas"),
+            lws_size: all.remove("leaderworkerset.sigs.k8s.io/size"),
+            is_placed_exclusively: all
+                .contains_key("leaderworkerset.sigs.k8s.io/exclusive-topology")
+                || (all.contains_key("alpha.jobset.sigs.k8s.io/exclusive-topology")
+                    && !all.contains_key("alpha.jobset.sigs.k8s.io/node-selector")),
+            kueue_group: all.remove("kueue.x-k8s.io/pod-group-name"),
+            kueue_group_size: all.remove("kueue.x-k8s.io/pod-group-total-count"),
+            kueue_admits_early: all
+                .get("kueue.x-k8s.io/pod-group-fast-admission")
+                .is_some_and(|value| value == "true"),
+            volcano_group: all.remove("scheduling.k8s.io/group-name"),
+            kai_group: all.remove("pod-group-name"),
         }
     }
 }
@@ -121,6 +173,11 @@ impl Metadata {
         self.owner_references
             .iter()
             .find(|owner| owner.controller == Some(true))
+    }
+
+    /// Only on a claim does that annotation mean anything.
+    pub fn has_claim_gate(&self) -> bool {
+        self.annotations.has_claim_gate
     }
 
     /// When the status was last written, by the API server's clock.
@@ -146,6 +203,14 @@ impl Metadata {
             && suffix.chars().all(|c| SUFFIX_ALPHABET.contains(c))
             && !may_be_ordinal
     }
+}
+
+/// Whether `text` could be an object's name or UID, and so is safe in a URL.
+pub fn is_plain_name(text: &str, longest: usize) -> bool {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'.';
+    text.bytes().all(is_plain)
+        && text.len() <= longest
+        && text.starts_with(|first: char| first.is_ascii_alphanumeric())
 }
 
 /// Each key in the JSON of an object that cannot be read, at any depth, with the string or number

@@ -5,9 +5,12 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 use super::claim::ALL;
+use super::gate::LAST_GATE;
+use super::gpu_pod::OwnClaims;
+use super::group::{labelled_size, service_of};
 use super::object::{Time, raw_pairs};
 use super::pod_spec::{Spec, whole_units};
-use super::{GATE, Gates, GpuPod, Group, Metadata, fraction};
+use super::{GATE, Gates, GpuPod, Membership, Metadata, fraction};
 use crate::cluster::{Identity, Object};
 use crate::protocol::{Life, Second};
 
@@ -29,12 +32,13 @@ struct Status {
     conditions: Vec<Condition>,
     container_statuses: Vec<ContainerStatus>,
     init_container_statuses: Vec<ContainerStatus>,
-    extended_resource_claim_status: ExtendedClaim,
+    extended_resource_claim_status: ClaimStatus,
+    resource_claim_statuses: Vec<ClaimStatus>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-struct ExtendedClaim {
+struct ClaimStatus {
     resource_claim_name: Option<Box<str>>,
 }
 
@@ -108,7 +112,7 @@ impl Object for Pod {
 }
 
 impl Pod {
-    /// Nothing, if no quota could charge it and it does not wait for us.
+    /// Nothing, if no quota could charge it and it does not concern the queue.
     pub fn gpu_pod(&self) -> Option<GpuPod> {
         if !self.may_hold() {
             return None;
@@ -136,7 +140,13 @@ impl Pod {
             life: self.life(),
             succeeded: status.phase == "Succeeded",
             gates: self.gates(),
-            group: Group::of(metadata).ok().flatten().map(Box::new),
+            membership: Membership::of(metadata, spec).map(Box::new),
+            service: service_of(metadata).map(Box::new),
+            owner: match metadata.controller() {
+                Some(owner) if !self.names_its_node() => Some(Box::new(owner.clone())),
+                _ => None,
+            },
+            claims: self.own_claims(),
             extended_claim: extended_claim.resource_claim_name.clone(),
             unreadable: self.unreadable,
         })
@@ -146,7 +156,10 @@ impl Pod {
         let gates = &self.spec.scheduling_gates;
         Gates {
             ours: gates.iter().any(|gate| gate.name == GATE),
-            others: gates.iter().any(|gate| gate.name != GATE),
+            others: gates
+                .iter()
+                .any(|gate| ![GATE, LAST_GATE].contains(&gate.name.as_str())),
+            last: gates.iter().any(|gate| gate.name == LAST_GATE),
         }
     }
 
@@ -162,7 +175,29 @@ impl Pod {
 
     /// Why its group cannot be told.
     pub fn group_flaw(&self) -> Option<String> {
-        Group::of(&self.metadata).err()
+        labelled_size(&self.metadata).err()
+    }
+
+    /// The size of the group that our label puts it in.
+    pub fn group_size(&self) -> Option<usize> {
+        labelled_size(&self.metadata).ok().flatten()
+    }
+
+    pub fn claim_templates(&self) -> impl Iterator<Item = &str> {
+        self.spec.claim_templates()
+    }
+
+    /// From its status, which no tenant can write.
+    fn own_claims(&self) -> Option<Box<OwnClaims>> {
+        let templates = self.claim_templates().count();
+        let made = &self.status.resource_claim_statuses;
+        let names = made.iter().filter_map(|it| it.resource_claim_name.clone());
+        (templates > 0).then(|| {
+            Box::new(OwnClaims {
+                names: names.collect(),
+                are_all_made: made.len() >= templates,
+            })
+        })
     }
 
     fn may_hold(&self) -> bool {
@@ -171,7 +206,11 @@ impl Pod {
             || fraction::read(&self.metadata.annotations)
                 .cost
                 .is_positive();
-        (asks && !self.is_kai_reservation()) || self.gates().ours
+        (asks && !self.is_kai_reservation())
+            || self.gates().ours
+            || self.claim_templates().next().is_some()
+            // A gang's size counts its pods without GPUs too.
+            || Membership::of(&self.metadata, &self.spec).is_some_and(|it| it.counts_every_pod())
     }
 
     /// KAI holds each shared GPU with a reservation pod. The pods that share the GPU are charged

@@ -18,6 +18,21 @@ pub(super) struct Spec {
     affinity: Affinity,
     pub runtime_class_name: Option<String>,
     pub scheduling_gates: Vec<Gate>,
+    pub scheduler_name: String,
+    pub scheduling_group: SchedulingGroup,
+    resource_claims: Vec<ClaimSource>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub(super) struct SchedulingGroup {
+    pub pod_group_name: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct ClaimSource {
+    resource_claim_template_name: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -56,6 +71,12 @@ struct Resources {
 }
 
 impl Spec {
+    /// One for each claim that is to be made for the pod.
+    pub fn claim_templates(&self) -> impl Iterator<Item = &str> {
+        let sources = self.resource_claims.iter();
+        sources.filter_map(|source| source.resource_claim_template_name.as_deref())
+    }
+
     pub fn placement(&self) -> Placement {
         let affinity = self.affinity.node_affinity.required.as_ref();
         Placement::new(&self.node_name, &self.node_selector, affinity)

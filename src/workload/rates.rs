@@ -133,6 +133,7 @@ impl Rates {
         nodes: &Nodes,
     ) -> impl Iterator<Item = Pod> + use<> {
         let gpus = self.claim_cost(claim, prepaid, nodes);
+        let is_gated = claim.is_gated;
         let held = if claim.unreadable {
             // Its allocation is unknown, so its worst case is billed too.
             Pod::live(claim.uid.clone(), gpus, Some(claim.created))
@@ -144,7 +145,7 @@ impl Rates {
         };
         std::iter::once(held)
             .chain(self.count_allocation(claim, prepaid, nodes))
-            .filter(|entry| (entry.gpus + entry.billed).is_positive())
+            .filter(move |entry| !is_gated && (entry.gpus + entry.billed).is_positive())
     }
 
     fn count_allocation(&self, claim: &DeviceClaim, prepaid: Gpus, nodes: &Nodes) -> Option<Pod> {

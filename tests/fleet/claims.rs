@@ -8,12 +8,12 @@ use serde_json::Value;
 
 use crate::*;
 
-const DRA: &str = "/apis/resource.k8s.io/v1";
-const CLAIMS: &str = "/apis/resource.k8s.io/v1/namespaces/vision/resourceclaims";
-const CLASS: &str = "gpu.nvidia.com";
+pub const DRA: &str = "/apis/resource.k8s.io/v1";
+pub const CLAIMS: &str = "/apis/resource.k8s.io/v1/namespaces/vision/resourceclaims";
+pub const CLASS: &str = "gpu.nvidia.com";
 
 /// A site with a node of 8 such devices.
-async fn with_dra(limit: u64, controllers: &str) -> Option<Fleet> {
+pub async fn with_dra(limit: u64, controllers: &str) -> Option<Fleet> {
     if kubernetes_minor() < 34 {
         let fleet = alone(fleet(), 1).await;
         assert_eq!(fleet["shelf"].try_get(CLAIMS).await.unwrap_err().code, 404);
@@ -29,31 +29,43 @@ async fn with_dra(limit: u64, controllers: &str) -> Option<Fleet> {
     let site = &fleet["shelf"];
     site.plane.start_controllers(controllers);
     site.add_node("node", json!({}), 0).await;
+    offer_devices(site, "node", 8).await;
+    Some(fleet)
+}
+
+pub async fn offer_devices(site: &Site, node: &str, count: usize) {
     let class =
         json!({"metadata": {"name": CLASS}, "spec": {"extendedResourceName": "amd.com/gpu"}});
     site.post(&format!("{DRA}/deviceclasses"), &class)
         .await
         .unwrap();
-    let devices: Vec<Value> = (0..8)
+    let devices: Vec<Value> = (0..count)
         .map(|number| json!({"name": format!("gpu-{number}")}))
         .collect();
-    let pool = json!({"name": "node", "generation": 1, "resourceSliceCount": 1});
-    let slice = json!({"metadata": {"name": "node"}, "spec": {"driver": CLASS, "nodeName": "node", "pool": pool, "devices": devices}});
+    let pool = json!({"name": node, "generation": 1, "resourceSliceCount": 1});
+    let slice = json!({"metadata": {"name": node}, "spec": {"driver": CLASS, "nodeName": node, "pool": pool, "devices": devices}});
     site.post(&format!("{DRA}/resourceslices"), &slice)
         .await
         .unwrap();
-    Some(fleet)
 }
 
-fn claim(name: &str, requests: Value) -> Value {
+pub async fn add_template(site: &Site, namespace: &str, name: &str, requests: Value) {
+    let template =
+        json!({"metadata": {"name": name}, "spec": {"spec": {"devices": {"requests": requests}}}});
+    let templates = format!("{DRA}/namespaces/{namespace}/resourceclaimtemplates");
+    let tenant = site.tenant(namespace).await;
+    tenant.post(&templates, &template).await.unwrap();
+}
+
+pub fn claim(name: &str, requests: Value) -> Value {
     json!({"metadata": {"name": name}, "spec": {"devices": {"requests": requests}}})
 }
 
-fn exactly(class: &str, count: u64) -> Value {
+pub fn exactly(class: &str, count: u64) -> Value {
     json!([{"name": "gpu", "exactly": {"deviceClassName": class, "count": count}}])
 }
 
-fn using(source: &str, name: &str) -> Value {
+pub fn using(source: &str, name: &str) -> Value {
     let container =
         json!({"name": "main", "image": "trainer", "resources": {"claims": [{"name": "gpu"}]}});
     json!({"metadata": {"generateName": "train-"}, "spec": {"containers": [container], "resourceClaims": [{"name": "gpu", source: name}]}})
@@ -110,15 +122,7 @@ async fn a_claim_holds_its_worst_case_once_and_is_billed_for_its_allocation() {
 
     let all =
         json!([{"name": "gpu", "exactly": {"deviceClassName": CLASS, "allocationMode": "All"}}]);
-    let template =
-        json!({"metadata": {"name": "all"}, "spec": {"spec": {"devices": {"requests": all}}}});
-    tenant
-        .post(
-            &format!("{DRA}/namespaces/vision/resourceclaimtemplates"),
-            &template,
-        )
-        .await
-        .unwrap();
+    add_template(site, QUOTA, "all", all).await;
     let pod = scheduled(site, &using("resourceClaimTemplateName", "all")).await;
     site.wait_for_row(QUOTA, json!({"inUse": "33", "running": "8"}))
         .await;

@@ -7,11 +7,20 @@ use serde_json::Value;
 
 use crate::*;
 
-const GATE: &str = "gpupact.internal/quota";
-const JOBS: &str = "/apis/batch/v1/namespaces/vision/jobs";
+pub const GATE: &str = "gpupact.internal/quota";
+pub const JOBS: &str = "/apis/batch/v1/namespaces/vision/jobs";
 
 pub async fn queueing(names: &[&str], limit: u64, controllers: Option<&str>) -> Fleet {
-    let fleet = fleet().start(names).await;
+    queueing_in(fleet(), names, limit, controllers).await
+}
+
+pub async fn queueing_in(
+    builder: Builder,
+    names: &[&str],
+    limit: u64,
+    controllers: Option<&str>,
+) -> Fleet {
+    let fleet = builder.start(names).await;
     for (site, controllers) in fleet.sites.iter().zip(controllers.into_iter().cycle()) {
         site.plane.start_controllers(controllers);
         site.plane.start_scheduler();
@@ -27,18 +36,18 @@ pub async fn queueing(names: &[&str], limit: u64, controllers: Option<&str>) -> 
 }
 
 /// The controller switches the mutating webhook on when it sees the first quota that queues.
-async fn wait_for_gating(site: &Site) {
+pub async fn wait_for_gating(site: &Site) {
     wait_for("pods to get their gate", async || {
         site.dry_run(QUOTA, &gpu_pod("probe-", 1000)).await
     })
     .await;
 }
 
-fn path(pod: &Value) -> String {
+pub fn path(pod: &Value) -> String {
     format!("{PODS}/{}", pod["metadata"]["name"].as_str().unwrap())
 }
 
-fn is_gated(pod: &Value) -> bool {
+pub fn is_gated(pod: &Value) -> bool {
     pod["spec"]["schedulingGates"].is_array()
 }
 
@@ -301,7 +310,7 @@ async fn a_gate_holds_no_share_its_removal_is_judged_and_no_pod_is_stranded() {
     site.patch(&kueue, gates(&[GATE])).await;
     assert_says(
         &is_told(site, &kueue, "Queued").await,
-        "It is first at shelf",
+        "It is first in the fleet",
     );
     let younger = run(site, 1).await.unwrap();
     assert_says(
@@ -440,7 +449,10 @@ async fn a_replacement_passes_a_waiting_group_and_a_site_without_its_api_server_
     is_told(desk, &member(desk, "b", gpus(2)).await, "Queued").await;
 
     let younger = run(shelf, 1).await.unwrap();
-    is_told(shelf, &younger, "Queued").await;
+    assert_says(
+        &is_told(shelf, &younger, "Queued").await,
+        "It is number 2 in the fleet, with 3 GPUs ahead of it. It is first at shelf, and older pods wait at desk.",
+    );
     shelf.set_phase(&failing, "Failed").await;
     let replacement = member(shelf, "a", gpus(1)).await;
     starts(shelf, &replacement).await;

@@ -203,10 +203,10 @@ fn any_bill() -> impl Strategy<Value = Bill> {
 
 prop_compose! {
     fn any_row()(key in any_key(), seq in 0..3_u64, account in any_account(), demand in any_demand(),
-        time in any_bill(), as_of in 0..2_i64, running in amount(), history in maybe(0..2_u64), not_running in maybe(amount()), unknown in unknown()) -> Row {
+        time in any_bill(), as_of in 0..2_i64, running in amount(), history in maybe(0..2_u64), (not_running, pinned) in (maybe(amount()), amount()), unknown in unknown()) -> Row {
         let statement = Statement { time, as_of, running };
         let room = not_running.map(|not_running| Room { not_running, ..Room::default() });
-        Row { key, seq, account, demand, statement, history: history.map(Digest), room, unknown }
+        Row { key, seq, account, demand, statement, history: history.map(Digest), room, pinned, unknown }
     }
 }
 

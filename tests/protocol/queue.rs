@@ -166,3 +166,131 @@ fn a_full_team_keeps_nothing_from_the_rest_of_its_department() {
     end(&mut world, 0, &running);
     assert!(world.has_started(0, &of_team));
 }
+
+/// A department of `limits[0]` and a model of `limits[1]`, at two sites.
+fn two_quotas(limits: [i64; 2]) -> World {
+    let shape = Shape {
+        sites: 2,
+        replicas: 1,
+        quotas: 2,
+        settings: settings(),
+    };
+    let mut world = World::shaped(1, shape, true);
+    for (quota, limit) in limits.into_iter().enumerate() {
+        for spot in world.spots_of(quota) {
+            world.apply_quota(spot, limit, 0);
+        }
+    }
+    world.settle();
+    world
+}
+
+fn under(namespace: Namespace, at: usize) -> Place {
+    Place { at, namespace }
+}
+
+#[test]
+fn a_pod_that_waits_for_its_larger_quota_keeps_nothing_of_the_smaller() {
+    let mut world = two_quotas([4, 2]);
+    let running = world.create(0, 4).unwrap();
+    let both = world.enqueue(under(Namespace::Both, 0), &[gpus(2)]);
+    world.run(SECOND);
+    let younger = world.enqueue(under(Namespace::Second, 1), &[gpus(2)]);
+    world.run(SECOND);
+    assert!(world.has_started(1, &younger));
+    end(&mut world, 1, &younger[0]);
+    end(&mut world, 0, &running);
+    assert!(world.has_started(0, &both));
+}
+
+#[test]
+fn a_pod_under_two_quotas_starts_though_younger_pods_always_want_each() {
+    let mut world = two_quotas([1, 1]);
+    let places = [Namespace::First, Namespace::Second].map(|namespace| under(namespace, 1));
+    let mut running = places.map(|place| world.create(place, 1).unwrap());
+    let both = world.enqueue(under(Namespace::Both, 0), &[gpus(1)]);
+    world.run(SECOND);
+    let mut ends = 0;
+    while !world.has_started(0, &both) {
+        assert!(ends < 6, "it is passed over again and again");
+        let side = ends % 2;
+        let next = world.enqueue(places[side], &[gpus(1)]);
+        world.delete_pod(1, &running[side]);
+        world.run(SECOND);
+        running[side] = next[0].clone();
+        ends += 1;
+    }
+}
+
+#[test]
+fn two_rollouts_at_two_sites_that_wait_for_each_other_keep_nothing() {
+    let mut world = World::founded(10, &[5, 5]);
+    let mut serve = |at: usize| {
+        let pod = world.enqueue_serving(at, gpus(4), "serve");
+        world.run(SECOND);
+        pod
+    };
+    let (old, new) = ([0, 1].map(&mut serve), [0, 1].map(&mut serve));
+    let small = queue(&mut world, 1, 2);
+    assert!(world.has_started(1, &small));
+    end(&mut world, 1, &old[1]);
+    assert!(world.has_started(0, &new[..1]));
+}
+
+#[test]
+fn smaller_pods_get_a_turn_once_gpus_have_stood_idle_for_as_long_as_the_quota_allows() {
+    let mut world = World::founded(4, &[2, 1, 1]);
+    world.keep_idle_for = Some(std::time::Duration::from_secs(60));
+    let running = world.create(0, 2).unwrap();
+    // Their times are up at different moments, and neither may keep what the other lets go.
+    let first = queue(&mut world, 0, 4);
+    world.run(20 * SECOND);
+    let second = queue(&mut world, 1, 4);
+    let small = queue(&mut world, 2, 1);
+    world.run(55 * SECOND);
+    assert!(!world.has_started(2, &small));
+    world.run(5 * SECOND);
+    assert!(world.has_started(2, &small));
+
+    world.run(10 * SECOND);
+    let later = queue(&mut world, 2, 1);
+    end(&mut world, 2, &small[0]);
+    end(&mut world, 0, &running);
+    assert!(world.has_started(0, &first));
+    assert!(!world.has_started(1, &second) && !world.has_started(2, &later));
+}
+
+#[test]
+fn a_lost_members_share_is_kept_from_every_site_for_half_a_minute() {
+    let mut world = World::founded(4, &[4, 0]);
+    let ring = world.enqueue(0, &[gpus(1); 4]);
+    world.run(SECOND);
+    let younger = queue(&mut world, 1, 1);
+    let group = world.clusters[0].pods[&ring[0]].group.clone();
+    world.delete_pod(0, &ring[0]);
+    world.run(25 * SECOND);
+    let replacement = world.enqueue_pod(0.into(), gpus(1), group.clone());
+    world.run(SECOND);
+    assert!(world.has_started(0, &[replacement]) && !world.has_started(1, &younger));
+
+    world.delete_pod(0, &ring[1]);
+    world.run(31 * SECOND);
+    assert!(world.has_started(1, &younger));
+    // A late replacement still has the group's place, or it and the large pod would wait for each other.
+    let large = queue(&mut world, 1, 4);
+    let late = world.enqueue_pod(0.into(), gpus(1), group);
+    end(&mut world, 1, &younger[0]);
+    assert!(world.has_started(0, &[late]) && !world.has_started(1, &large));
+}
+
+#[test]
+fn a_group_that_is_deleted_whole_leaves_nothing_kept() {
+    let mut world = World::founded(4, &[4, 0]);
+    let ring = world.enqueue(0, &[gpus(1); 4]);
+    world.run(SECOND);
+    let younger = queue(&mut world, 1, 4);
+    for pod in &ring {
+        end(&mut world, 0, pod);
+    }
+    assert!(world.has_started(1, &younger));
+}

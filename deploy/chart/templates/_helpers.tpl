@@ -95,6 +95,13 @@ name in ['gpu-fraction', 'gpu-memory'] || name.startsWith('nvidia.com/container.
 {{- end }}
 {{- end }}
 
+{{/* CEL: whether a claim may be given GPUs. */}}
+{{- define "gpupact.claimsGpus" -}}
+object.?spec.?devices.?requests.orValue([]) != null && object.?spec.?devices.?requests.orValue([]).exists(request,
+([request.?exactly.orValue({})] + request.?firstAvailable.orValue([])).exists(option,
+{{ toJson .deviceClassPrefixes }}.exists(prefix, option.?deviceClassName.orValue('').startsWith(prefix))))
+{{- end }}
+
 {{/* A policy's matchConstraints is one atomic field, so a default that is left out would show as drift. */}}
 {{- define "gpupact.constraints" -}}
 matchPolicy: Equivalent

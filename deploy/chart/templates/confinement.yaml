@@ -27,6 +27,26 @@ spec:
       reason: Forbidden
       message: "gpupact may only remove its own scheduling gate"
 ---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+{{ include "gpupact.metadata" (list $ "" "gpupact-controller-claims") }}
+spec:
+  matchConstraints:
+    namespaceSelector: {}
+    {{- include "gpupact.constraints" (list "resource.k8s.io" "resourceclaims" "[UPDATE]") | nindent 4 }}
+  matchConditions:
+    - name: is-the-controller
+      expression: {{ $isController }}
+  validations:
+    # A claim's spec cannot be changed by anyone.
+    - expression: >-
+        'gpupact.internal/quota' in oldObject.metadata.?annotations.orValue({}) &&
+        !('gpupact.internal/quota' in object.metadata.?annotations.orValue({})) &&
+        {{ include "gpupact.sameBut" (list "object.metadata" "oldObject.metadata" "labels" "annotations" "managedFields") }}
+        || object.metadata == oldObject.metadata
+      reason: Forbidden
+      message: "gpupact may only remove its own annotation from a claim"
+---
 # Whoever can point a mutating webhook elsewhere, or widen its rules, can change any object in the cluster.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -73,7 +93,7 @@ spec:
         {{ include "gpupact.sameBut" (list "pair.new.?matchLabels.orValue({})" "pair.old.?matchLabels.orValue({})" "gpupact.internal/no-quota-queues") }})
       reason: Forbidden
       message: "gpupact may change a webhook's objectSelector only to switch queueing on and off"
-    {{- $ourPath := "'^/(validate-pods|validate-claims|mutate-pods)(-[0-9a-f]{32})?$'" }}
+    {{- $ourPath := "'^/(validate-(pods|claims|groups)|mutate-(pods|claims))(-[0-9a-f]{32})?$'" }}
     - expression: >-
         variables.targets.all(pair, pair.new.?url == pair.old.?url && pair.new.?service == pair.old.?service ||
         has(pair.new.url) && has(pair.old.url) && url(pair.new.url).getHost() == url(pair.old.url).getHost() &&
@@ -105,7 +125,7 @@ spec:
         object.metadata.name == 'gpupact-webhook-ca' && object.type == 'kubernetes.io/tls'
       reason: Forbidden
       message: "gpupact may only create its own Lease, and the TLS Secret of its webhook's CA"
-{{- range list "gpupact-controller" "gpupact-controller-webhooks" "gpupact-controller-creates" }}
+{{- range list "gpupact-controller" "gpupact-controller-claims" "gpupact-controller-webhooks" "gpupact-controller-creates" }}
 ---
 {{ include "gpupact.binding" (list $ . "Deny") }}
 {{- end }}

@@ -45,16 +45,33 @@ webhooks:
   - name: claims.gpupact.internal
     {{- include "gpupact.webhook" (list $ $openPaths "/validate-claims") | nindent 4 }}
     rules:
-      - {apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [CREATE], resources: [resourceclaims], scope: Namespaced}
+      - {apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [resourceclaims, resourceclaims/status], scope: Namespaced}
     failurePolicy: {{ .failurePolicy }}
     sideEffects: NoneOnDryRun
     matchConditions:
+      {{- $gated := "('gpupact.internal/quota' in %s.metadata.?annotations.orValue({}))" }}
+      {{- $is := printf $gated "object" }}
+      {{- $was := printf $gated "oldObject" }}
+      - name: is-created-without-the-gate-or-changes-it-or-is-allocated-behind-it
+        expression: >-
+          oldObject == null ? !{{ $is }} :
+          {{ $is }} != {{ $was }} ||
+          {{ $was }} && object.?status.?allocation.orValue(null) != null
       - name: asks-for-gpus
         expression: >-
-          object.?spec.?devices.?requests.orValue([]) != null && object.?spec.?devices.?requests.orValue([]).exists(request,
-          ([request.?exactly.orValue({})] + request.?firstAvailable.orValue([])).exists(option,
-          {{ toJson .deviceClassPrefixes }}.exists(prefix, option.?deviceClassName.orValue('').startsWith(prefix))))
+          {{- include "gpupact.claimsGpus" . | nindent 10 }}
   {{- end }}
+  # It only warns.
+  - name: groups.gpupact.internal
+    {{- include "gpupact.webhook" (list $ $openPaths "/validate-groups") | nindent 4 }}
+    rules:
+      - {apiGroups: [batch, apps], apiVersions: [v1], operations: [CREATE], resources: [jobs, deployments, statefulsets], scope: Namespaced}
+    failurePolicy: Ignore
+    sideEffects: None
+    matchConditions:
+      - name: makes-a-group
+        expression: >-
+          'gpupact.internal/group' in object.spec.template.?metadata.?labels.orValue({})
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
@@ -72,6 +89,23 @@ webhooks:
       - name: asks-for-gpus
         expression: >-
           {{- include "gpupact.asksForGpus" . | nindent 10 }}
+          {{- if .deviceClassPrefixes }}
+          || object.spec.?resourceClaims.orValue([]).exists(claim, has(claim.resourceClaimTemplateName))
+  - name: claims.gpupact.internal
+    {{- include "gpupact.webhook" (list $ $openPaths "/mutate-claims") | nindent 4 }}
+    rules:
+      - {apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [CREATE], resources: [resourceclaims], scope: Namespaced}
+    failurePolicy: Ignore
+    reinvocationPolicy: Never
+    sideEffects: None
+    matchConditions:
+      - name: is-made-from-a-template
+        expression: >-
+          'resource.kubernetes.io/pod-claim-name' in object.metadata.?annotations.orValue({})
+      - name: asks-for-gpus
+        expression: >-
+          {{- include "gpupact.claimsGpus" . | nindent 10 }}
+          {{- end }}
 {{- if .certManager }}
 ---
 apiVersion: cert-manager.io/v1

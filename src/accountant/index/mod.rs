@@ -1,8 +1,9 @@
 //! The GPU pods and claims of the cluster, sorted into the quotas that select their namespaces.
 //!
 //! This file follows pods and claims, `selection` follows namespaces and quotas, and `reading` says
-//! what they all come to.
+//! what they all come to. `queueing` says the same for the queue.
 
+mod queueing;
 mod reading;
 mod rooms;
 mod selection;
@@ -10,12 +11,13 @@ mod selection;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+pub(super) use queueing::Vacated;
 use selection::Namespace;
 
 use super::contents::Contents;
 use crate::catalog::Catalog;
 use crate::cluster::Change;
-use crate::protocol::{Instant, Pod, PodUid, QuotaName, Second};
+use crate::protocol::{Gpus, Instant, Pod, PodUid, QuotaName, Second};
 use crate::workload::{DeviceClaim, GpuPod, Rates};
 
 pub(super) struct Index {
@@ -32,6 +34,9 @@ pub(super) struct Index {
     queue_changed: bool,
     /// Rises with every change of a pod, a claim, or the quotas that they are under.
     pub changes: u64,
+    /// Whether any pod waited when the queue last looked.
+    has_queue: bool,
+    vacated: Vec<Vacated>,
     /// Whether any pod or claim may be one that cannot be read.
     has_unreadable: bool,
 }
@@ -77,6 +82,8 @@ impl Index {
             claims_listed: None,
             queue_changed: false,
             changes: 0,
+            has_queue: false,
+            vacated: Vec::new(),
             has_unreadable: false,
         }
     }
@@ -118,13 +125,19 @@ impl Index {
             }
             Change::Applied(ClaimSighting { namespace, claim }) => {
                 self.has_unreadable |= claim.unreadable;
+                self.queue_changed |= claim.is_gated || self.has_queue;
                 let uid = claim.uid.clone();
                 let put = |contents: &mut Contents| contents.put_claim(claim, now);
                 Output::Differences(self.alter(&namespace, &uid, put))
             }
             Change::Deleted(ClaimSighting { namespace, claim }) => {
                 let remove = |contents: &mut Contents| contents.remove_claim(&claim.uid);
-                Output::Differences(self.alter(&namespace, &claim.uid, remove))
+                self.queue_changed |= self.has_queue;
+                let mut differences = self.alter(&namespace, &claim.uid, remove);
+                if claim.is_gated {
+                    differences.extend(self.went_unstarted(&namespace, &claim.uid));
+                }
+                Output::Differences(differences)
             }
         }
     }
@@ -172,8 +185,7 @@ impl Index {
         if before == pod.as_deref() {
             return Vec::new();
         }
-        self.queue_changed |=
-            before.is_some_and(concerns_queue) || pod.as_deref().is_some_and(concerns_queue);
+        self.note_for_queue(&namespace, &uid, pod.as_deref());
         self.has_unreadable |= pod.as_ref().is_some_and(|pod| pod.unreadable);
         self.arrivals += 1;
         let arrival = self.arrivals;
@@ -187,13 +199,29 @@ impl Index {
         let Some(before) = self.pod(&namespace, &uid) else {
             return Vec::new();
         };
-        self.queue_changed |= concerns_queue(before);
-        self.alter(&namespace, &uid, |contents| {
+        let was_gated = before.gates.any();
+        self.note_for_queue(&namespace, &uid, None);
+        let mut differences = self.alter(&namespace, &uid, |contents| {
             contents.pods.remove(&uid);
-        })
+        });
+        if was_gated {
+            differences.extend(self.went_unstarted(&namespace, &uid));
+        }
+        differences
     }
 
-    fn pod(&self, namespace: &str, uid: &PodUid) -> Option<&GpuPod> {
+    /// For a pod or claim that was deleted behind a gate. It was never counted, but share may have
+    /// been reserved for it.
+    fn went_unstarted(&self, namespace: &str, uid: &PodUid) -> Vec<Difference> {
+        let gone = |(quota, _): (&QuotaName, _)| Difference {
+            quota: quota.clone(),
+            pod: Pod::live(uid.clone(), Gpus::ZERO, None),
+            is_gone: true,
+        };
+        self.quotas_of(namespace).map(gone).collect()
+    }
+
+    pub fn pod(&self, namespace: &str, uid: &PodUid) -> Option<&GpuPod> {
         Some(&self.contents.get(namespace)?.pods.get(uid)?.pod)
     }
 
@@ -259,8 +287,4 @@ impl Index {
         self.changes += 1;
         Output::Census { regrouped }
     }
-}
-
-fn concerns_queue(pod: &GpuPod) -> bool {
-    pod.gates.ours || pod.group.is_some()
 }

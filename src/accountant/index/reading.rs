@@ -1,16 +1,13 @@
-//! What the index comes to: for a census, for the queue, and for the condition `Counted`.
+//! What the index comes to: for a census, and for the condition `Counted`.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
-use super::{Index, concerns_queue};
-use crate::accountant::contents::{Contents, Seen};
-use crate::api::Enforcement;
+use super::Index;
 use crate::cluster::OutsideQuotas;
-use crate::protocol::queue::{self, Candidate, Enforcer};
 use crate::protocol::{Digest, Gpus, Instant, Pod, QuotaName, Second};
 use crate::view;
-use crate::workload::{BYPASS, ObjectName, Rates};
+use crate::workload::Rates;
 
 impl Index {
     /// When the oldest of its lists began. Nothing, while the picture is partial.
@@ -36,21 +33,6 @@ impl Index {
             }
         }
         by_quota
-    }
-
-    /// Each known namespace in which a pod has our gate. Nothing, while the picture is partial.
-    pub fn queued_namespaces(&self) -> Option<Vec<queue::Namespace>> {
-        self.began()?;
-        let mut queued = Vec::new();
-        for (name, contents) in &self.contents {
-            if let Some(namespace) = self.namespaces.get(name)
-                && contents.pods.values().any(|seen| seen.pod.gates.ours)
-            {
-                let is_bypassed = namespace.labels.contains_key(BYPASS);
-                queued.push(self.queued_namespace(name, contents, is_bypassed));
-            }
-        }
-        Some(queued)
     }
 
     /// For each quota, the pods and claims that it charges at their worst.
@@ -104,50 +86,5 @@ impl Index {
             gpus: total.to_string(),
             namespaces: view::list(named, ", "),
         })
-    }
-
-    fn queued_namespace(
-        &self,
-        name: &str,
-        contents: &Contents,
-        is_bypassed: bool,
-    ) -> queue::Namespace {
-        let mut quotas = Vec::new();
-        let mut all_rates = Vec::new();
-        for (quota, rates) in self.quotas_of(name) {
-            if let Some(spec) = self.catalog.quotas.get(quota).map(|quota| &quota.spec)
-                && spec.enforcement != Enforcement::Warn
-                && !is_bypassed
-            {
-                quotas.push(Enforcer {
-                    name: quota.clone(),
-                    limit: spec.limit.gpus().unwrap_or_default(),
-                    queues: spec.enforcement == Enforcement::Queue,
-                });
-                all_rates.push(rates);
-            }
-        }
-        let pods = contents.pods.values();
-        let pods = pods
-            .filter(|seen| concerns_queue(&seen.pod))
-            .map(|seen| self.candidate(name, seen, &all_rates))
-            .collect();
-        queue::Namespace { quotas, pods }
-    }
-
-    fn candidate(&self, namespace: &str, seen: &Seen, all_rates: &[&Rates]) -> Candidate {
-        let pod = &seen.pod;
-        let cost = |rates: &&Rates| rates.cost(pod, &self.catalog.nodes);
-        Candidate {
-            uid: pod.uid.clone(),
-            name: ObjectName::pod(namespace, &pod.name).reserved(),
-            created: pod.created,
-            arrival: seen.arrival,
-            life: pod.life,
-            succeeded: pod.succeeded,
-            gates: pod.gates,
-            group: pod.group.clone(),
-            costs: all_rates.iter().map(cost).collect(),
-        }
     }
 }

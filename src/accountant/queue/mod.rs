@@ -1,20 +1,20 @@
-//! Drives the site's [`Queue`]: shows it the pods and the turns, and does what each round says.
+//! Drives the site's [`Queue`](crate::protocol::queue::Queue): shows it the pods and the turns, and
+//! does what each round says.
 
 mod notices;
 mod release;
 
 use std::convert::Infallible;
-use std::sync::Mutex;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use notices::Notices;
 use release::release;
 
-use super::Accountant;
-use super::index::Index;
+use super::Shift;
+use super::readings::Readings;
 use crate::clock;
-use crate::protocol::queue::{Orders, Queue};
+use crate::protocol::queue::{Namespace, Orders};
 use crate::protocol::{Event, Instant};
 use crate::sync::lock;
 
@@ -22,42 +22,66 @@ use crate::sync::lock;
 /// of a core.
 const PAUSE_FACTOR: u32 = 10;
 
-pub(super) async fn run(accountant: &Accountant, index: &Mutex<Index>) -> Infallible {
-    let mut queue = Queue::new(accountant.reservation_ttl);
+pub(super) async fn run(shift: &Shift<'_>) -> Infallible {
+    let accountant = shift.accountant;
     let mut notices = Notices::default();
+    let mut readings = Readings::default();
     let mut releases = FuturesUnordered::new();
+    let mut reads = FuturesUnordered::new();
     let mut pause_until = Instant::default();
+    let mut has_begun = false;
     loop {
         let began = clock::mono();
         let mut wake_at = None;
         if began < pause_until {
             wake_at = Some(pause_until);
-        } else if let Some(round) = hold_round(accountant, index, &mut queue) {
+        } else if let Some(namespaces) = look(shift, &mut readings) {
+            // Until the first round the last accountant's queue stands. A round that lacked the
+            // sizes of the groups would let younger pods pass them.
+            has_begun |= readings.has_read_all();
+            let round = if has_begun {
+                hold_round(shift, namespaces)
+            } else {
+                Orders::default()
+            };
             for party in round.leaving {
                 releases.push(release(accountant, party));
             }
-            let next_notice = notices.send(accountant, &round.waiting);
-            wake_at = [round.wake_at, next_notice].into_iter().flatten().min();
+            let next_notice = notices.send(shift, &round.waiting, &mut readings);
+            let (due, next_read) = readings.due(&round.waiting, began);
+            for address in due {
+                reads.push(address.read(&accountant.client));
+            }
+            wake_at = [round.wake_at, next_notice, next_read]
+                .into_iter()
+                .flatten()
+                .min();
             pause_until = clock::mono() + clock::mono().since(began) * PAUSE_FACTOR;
         }
         tokio::select! {
             () = accountant.queue_change.notified() => {}
             () = clock::sleep_until(wake_at) => {}
-            Some(pods) = releases.next() => queue.take_note(pods, clock::mono()),
+            Some(pods) = releases.next() => lock(&shift.queue).take_note(pods, clock::mono()),
+            Some(answer) = reads.next() => readings.take_note(answer),
         }
     }
 }
 
-/// Holds a round and sends its lines. There is none while the picture is partial.
-fn hold_round(accountant: &Accountant, index: &Mutex<Index>, queue: &mut Queue) -> Option<Orders> {
-    let namespaces = lock(index).queued_namespaces()?;
-    let ledgers = accountant.ledgers.all();
-    let turns = ledgers
+/// Nothing, while the picture is partial.
+fn look(shift: &Shift<'_>, readings: &mut Readings) -> Option<Vec<Namespace>> {
+    lock(&shift.index).queued_namespaces(readings)
+}
+
+/// Holds a round and sends its lines.
+fn hold_round(shift: &Shift<'_>, namespaces: Vec<Namespace>) -> Orders {
+    let ledgers = &shift.accountant.ledgers;
+    let all = ledgers.all();
+    let turns = all
         .iter()
         .map(|ledger| (ledger.name.clone(), ledger.turn()));
-    let round = queue.round(namespaces, turns.collect(), clock::mono());
+    let round = lock(&shift.queue).round(namespaces, turns.collect(), clock::mono());
     for (quota, line) in &round.lines {
-        accountant.ledgers.send(quota, Event::Line(line.clone()));
+        ledgers.send(quota, Event::Line(line.clone()));
     }
-    Some(round)
+    round
 }

@@ -1,17 +1,19 @@
-//! Letting a party go: reserve for all of its pods in every quota, then remove their gates. Each
-//! removal passes through the webhook, which finds the pod's reservation.
+//! Letting a party go: reserve for all of its pods and claims in every quota, then remove their
+//! gates. Each removal passes through the webhook, which finds the reservation.
 
 use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
 use futures::StreamExt;
+use serde_json::Value;
 
 use crate::accountant::Accountant;
 use crate::clock;
-use crate::cluster::{CALL_TIMEOUT, CallError, patch_pod};
+use crate::cluster::{CALL_TIMEOUT, CallError};
 use crate::ledger::{Refused, Reserved};
+use crate::protocol::PodName;
 use crate::protocol::queue::{Candidate, Released, Removal, Waiting};
-use crate::workload::{ObjectName, gate_removal};
+use crate::workload::{ObjectName, claim_gate_removal, gate_removal};
 
 /// Longer than the API server waits for the webhook.
 const PATCH_TIMEOUT: Duration = Duration::from_secs(35);
@@ -35,10 +37,11 @@ pub(super) async fn release(accountant: &Accountant, party: Waiting) -> Vec<Rele
             return party.pods.into_iter().map(not_yet).collect();
         }
     };
-    let removals = futures::stream::iter(party.pods).map(|pod| remove_gate(accountant, pod));
+    let removals = futures::stream::iter(party.pods).map(|pod| let_go(accountant, pod));
     let pods: Vec<Released> = removals.buffered(CONCURRENT_PATCHES).collect().await;
     // Otherwise they are dropped, and only those that the webhook has renewed stay.
-    if pods.iter().all(|pod| pod.removal == Removal::Ungated) {
+    let is_out = |pod: &Released| matches!(pod.removal, Removal::Ungated | Removal::LastGateLeft);
+    if pods.iter().all(is_out) {
         for reserved in reservations {
             reserved.keep();
         }
@@ -53,42 +56,64 @@ async fn reserve(accountant: &Accountant, party: &Waiting) -> Result<Vec<Reserve
         // A quota that has been forgotten meanwhile holds no pod back.
         if let Some(ledger) = accountant.ledgers.find(&charge.quota) {
             let give_up = clock::mono() + CALL_TIMEOUT;
-            reservations.push(ledger.release(party.id().clone(), give_up).await?);
+            reservations.push(ledger.release(party.id.clone(), give_up).await?);
         }
     }
     Ok(reservations)
 }
 
-async fn remove_gate(accountant: &Accountant, pod: Candidate) -> Released {
-    let ObjectName {
-        namespace, name, ..
-    } = ObjectName::parse(&pod.name);
-    let patch = gate_removal(pod.uid.as_str());
-    // A pod of the same name with another UID is refused as a change of that field.
-    let is_gone =
-        |error: &CallError| error.has_code(404) || error.to_string().contains("metadata.uid");
-    let attempt = || patch_pod(&accountant.client, namespace, name, &patch, PATCH_TIMEOUT);
-    let pauses = ExponentialBuilder::new()
-        .with_min_delay(Duration::from_millis(100))
-        .with_max_times(4);
-    let removal = match attempt.retry(pauses).when(|error| !is_gone(error)).await {
-        Ok(()) => {
-            let waited = clock::now()
-                .unix_millis
-                .saturating_sub(pod.created.saturating_mul(1000));
-            accountant
-                .metrics
-                .time_queueing(Duration::from_millis(waited.max(0).unsigned_abs()));
-            Removal::Ungated
-        }
-        Err(error) if is_gone(&error) => Removal::Gone,
-        Err(error) => {
-            tracing::warn!(pod = name, %error, "cannot remove a pod's gate");
-            Removal::Failed(error.to_string())
-        }
-    };
+async fn let_go(accountant: &Accountant, pod: Candidate) -> Released {
+    let removal = remove_gates(accountant, &pod).await;
+    if removal == Removal::Ungated || (removal == Removal::LastGateLeft && pod.gates.ours) {
+        let waited = clock::now()
+            .unix_millis
+            .saturating_sub(pod.created.saturating_mul(1000));
+        accountant
+            .metrics
+            .time_queueing(Duration::from_millis(waited.max(0).unsigned_abs()));
+    }
     Released {
         uid: pod.uid,
         removal,
+    }
+}
+
+/// The claims' go first, so that the scheduler finds them ready.
+async fn remove_gates(accountant: &Accountant, pod: &Candidate) -> Removal {
+    for claim in pod.claims.iter().filter(|claim| claim.is_gated) {
+        let patch = claim_gate_removal(claim.uid.as_str());
+        match remove_gate(accountant, &claim.name, &patch).await {
+            Removal::Ungated => {}
+            // Another is made in its place, if the pod is still there.
+            Removal::Gone => return Removal::NotYet,
+            failed => return failed,
+        }
+    }
+    let mut removal = Removal::Ungated;
+    if pod.gates.ours {
+        removal = remove_gate(accountant, &pod.name, &gate_removal(pod.uid.as_str())).await;
+    }
+    match removal {
+        Removal::Ungated if pod.gates.last => Removal::LastGateLeft,
+        removal => removal,
+    }
+}
+
+async fn remove_gate(accountant: &Accountant, name: &PodName, patch: &Value) -> Removal {
+    let object = ObjectName::parse(name);
+    // One of the same name with another UID is refused as a change of that field.
+    let is_gone =
+        |error: &CallError| error.has_code(404) || error.to_string().contains("metadata.uid");
+    let attempt = || object.patch(&accountant.client, patch, PATCH_TIMEOUT);
+    let pauses = ExponentialBuilder::new()
+        .with_min_delay(Duration::from_millis(100))
+        .with_max_times(4);
+    match attempt.retry(pauses).when(|error| !is_gone(error)).await {
+        Ok(()) => Removal::Ungated,
+        Err(error) if is_gone(&error) => Removal::Gone,
+        Err(error) => {
+            tracing::warn!(pod = %name, %error, "cannot remove a gate");
+            Removal::Failed(error.to_string())
+        }
     }
 }

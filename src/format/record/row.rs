@@ -63,6 +63,8 @@ pub struct Row {
     history: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     room: Option<Room>,
+    #[serde(skip_serializing_if = "is_default")]
+    pinned: i64,
     #[serde(flatten)]
     unknown: Map<String, Value>,
 }
@@ -140,6 +142,7 @@ impl Row {
             recalled_share: account.recalled_share.map(p::Gpus::milli),
             history: row.history.map(|digest| digest.0),
             room: row.room.map(Room::of),
+            pinned: row.pinned.milli(),
             unknown: write_unknown(row.unknown.as_deref()),
         }
     }
@@ -189,6 +192,7 @@ impl Row {
             statement,
             history: self.history.map(p::Digest),
             room: self.room.map(Room::read).transpose()?,
+            pinned: amount(self.pinned)?,
             unknown: read_unknown(self.unknown)?,
         })
     }

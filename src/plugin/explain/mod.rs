@@ -240,9 +240,11 @@ fn why_it_waits(quota: &QuotaName, gpus: Gpus, snapshot: &Snapshot, now: Now) ->
     if gpus > largest {
         return view::cannot_fit(quota, gpus, largest, snapshot, now);
     }
-    let ahead = snapshot
-        .counted_row()
-        .map_or(0, |row| row.demand.backlog.pods);
+    let backlog = snapshot.counted_row().map(|row| row.demand.backlog);
+    let ahead = view::Ahead {
+        pods: backlog.map_or(0, |backlog| backlog.pods),
+        gpus: backlog.map_or(Gpus::ZERO, |backlog| backlog.gpus),
+    };
     view::place_in_queue(quota, gpus, ahead, Rank::by_age(now.unix_millis), snapshot)
 }
 

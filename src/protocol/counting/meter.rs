@@ -19,6 +19,8 @@ use crate::protocol::{
 
 /// How far back a pod that turns up in mid-shift is billed. It covers a stalled watch.
 const LATE_SIGHTING: i64 = 60;
+/// How long a pod that was deleted behind its gate is remembered. A sibling may just have reserved for it.
+const UNSTARTED_KEPT: i64 = 10;
 
 #[derive(Debug)]
 pub(in crate::protocol) struct Meter {
@@ -30,6 +32,8 @@ pub(in crate::protocol) struct Meter {
     pods: BTreeMap<PodUid, Entry>,
     /// Pods that were deleted since the last write, whose reservations may still stand.
     departed: BTreeMap<PodUid, Entry>,
+    /// Those that were deleted before they had started, and when.
+    unstarted: BTreeMap<PodUid, Second>,
     /// When each deleted pod's grace ends.
     deadlines: BTreeSet<(Second, PodUid)>,
     in_use: Gpus,
@@ -75,6 +79,7 @@ impl Meter {
             is_watching: false,
             pods: BTreeMap::new(),
             departed: BTreeMap::new(),
+            unstarted: BTreeMap::new(),
             deadlines: BTreeSet::new(),
             in_use: Gpus::ZERO,
             seen_starts: Gpus::ZERO,
@@ -108,6 +113,7 @@ impl Meter {
         self.advance(now);
         let last_watched = self.billing.billed_to();
         self.remove_unlisted(census, now);
+        self.unstarted.clear();
 
         // A pod that joins because the quota or its namespace changed owes nothing for its past.
         let last_scope = self.listed.map(|listed| listed.scope).or(counted);
@@ -160,20 +166,28 @@ impl Meter {
     }
 
     pub fn observe_deletion(&mut self, uid: &PodUid, now: Second) {
-        if self.is_watching {
-            self.remove(uid, now);
+        if !self.is_watching {
+            return;
         }
+        if !self.pods.contains_key(uid) {
+            self.unstarted.insert(uid.clone(), now);
+        }
+        self.remove(uid, now);
     }
 
     /// Billing stops here, and the next census says which pods ran on.
     pub fn lose_watch(&mut self, now: Second) {
         self.advance(now);
         self.is_watching = false;
+        // A restore of etcd can bring them back.
+        self.unstarted.clear();
     }
 
     /// Ends the deleted pods whose grace has passed.
     pub fn expire(&mut self, alarm: &mut Alarm) {
         let now = alarm.now.second();
+        self.unstarted
+            .retain(|_, deleted| now.abs_diff(*deleted) <= UNSTARTED_KEPT.unsigned_abs());
         while let Some((at, uid)) = self.deadlines.first().cloned() {
             if at > now {
                 alarm.wake_at_second(at);
@@ -199,6 +213,11 @@ impl Meter {
             self.inherited_starts += entry.gpus;
         }
         true
+    }
+
+    /// Whether the pod was deleted behind its gate, and so will never appear.
+    pub fn went_unstarted(&self, uid: &PodUid) -> bool {
+        self.unstarted.contains_key(uid)
     }
 
     pub fn has_seen(&self, uid: &PodUid) -> bool {

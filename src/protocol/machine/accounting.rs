@@ -273,8 +273,8 @@ impl Shift {
         }
     }
 
-    /// A reservation ends when its pod is counted, or when its time has passed and a consistent
-    /// read begun after that lacks the pod.
+    /// A reservation ends when its pod is counted or deleted, or when its time has passed and a
+    /// consistent read begun after that lacks the pod.
     fn end_reservations(
         &mut self,
         ledger: &mut Ledger,
@@ -288,6 +288,9 @@ impl Shift {
                 if let Some(gpus) = self.meter.held_by(uid) {
                     appeared.insert(reservation.name.clone(), (uid.clone(), gpus));
                 }
+                return false;
+            }
+            if self.meter.went_unstarted(uid) {
                 return false;
             }
             let Some(expiry) = self.expiries.get_mut(uid) else {

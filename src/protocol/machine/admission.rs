@@ -7,9 +7,10 @@ use std::time::Duration;
 use super::round::{Round, Rules};
 use super::{Effect, Refusal, Request};
 use crate::protocol::base::time::Alarm;
+use crate::protocol::share::contest::Contest;
 use crate::protocol::share::pool::Pool;
 use crate::protocol::{
-    Bid, Entrant, Instant, Ledger, Line, Party, PodUid, ReplicaId, Ticket, Turn, bounds,
+    Bid, Entrant, Gpus, Instant, Ledger, Line, Party, PodUid, ReplicaId, Ticket, Turn, bounds,
 };
 
 #[derive(Default)]
@@ -53,6 +54,12 @@ impl Admission {
         }
     }
 
+    pub fn keep_vacated(&mut self, member: PodUid, gpus: Gpus) {
+        if let Some(line) = &mut self.line {
+            Arc::make_mut(line).keep_first(member, gpus);
+        }
+    }
+
     pub fn withdraw(&mut self, ticket: Ticket, until: Instant) {
         self.requests.retain(|request| request.ticket != ticket);
         self.releases.retain(|_, asked| *asked != ticket);
@@ -64,7 +71,11 @@ impl Admission {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.requests.is_empty() && self.line.as_ref().is_none_or(|line| line.backlog.pods == 0)
+        self.requests.is_empty()
+            && self
+                .line
+                .as_ref()
+                .is_none_or(|line| line.backlog.pods == 0 && line.parties.is_empty())
     }
 
     /// Allows the requests and releases whose reservations are in `stored`.
@@ -81,9 +92,10 @@ impl Admission {
         {
             effects.push(Effect::Answer(request.ticket, Ok(())));
         }
+        let is_reserved = |ticket| stored.reservations.values().any(|it| it.ticket == ticket);
         for (_, ticket) in self
             .releases
-            .extract_if(.., |party, ticket| holds(party, *ticket))
+            .extract_if(.., |_, ticket| is_reserved(*ticket))
         {
             effects.push(Effect::Answer(ticket, Ok(())));
         }
@@ -111,7 +123,7 @@ impl Admission {
     ) {
         let Some(line) = &self.line else { return };
         let outdated = self.releases.extract_if(.., |id, _| {
-            let party = line.parties.iter().find(|party| party.id() == Some(id));
+            let party = line.parties.iter().find(|party| party.id == *id);
             party.is_some_and(|party| party.pods.iter().any(|pod| is_counted(&pod.uid)))
         });
         for (_, ticket) in outdated {
@@ -176,13 +188,19 @@ impl Admission {
         for (ticket, refusal) in decisions.refusals {
             effects.push(Effect::Answer(ticket, Err(refusal)));
         }
-        self.announce(
-            Turn {
-                ready: decisions.ready,
-                largest: rules.largest,
-            },
-            effects,
-        );
+        let mut turn = Turn {
+            largest: rules.largest,
+            ..Turn::default()
+        };
+        if self.line.as_ref().is_some_and(|it| it.backlog.pods > 0) {
+            let has_share = |id: &_| decisions.ready.contains(id) || decisions.winning.contains(id);
+            let mut ids = parties.iter().map(|party| &party.id);
+            turn.first_short = ids.find(|id| !has_share(id)).cloned();
+            turn.idle = Contest::idle(pool);
+            turn.pinned_elsewhere = pool.pinned_elsewhere();
+        }
+        turn.ready = decisions.ready;
+        self.announce(turn, effects);
         decisions.waiting
     }
 

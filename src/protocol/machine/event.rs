@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use crate::protocol::{
-    Census, Config, Contact, Entrant, Epoch, Handover, Instant, Ledger, Line, News, Pod, PodName,
-    PodUid, Rank, Room, Ticket, Tombstone, Turn,
+    Census, Config, Contact, Entrant, Epoch, Gpus, Handover, Instant, Ledger, Line, News, Pod,
+    PodName, PodUid, Rank, Room, Ticket, Tombstone, Turn,
 };
 
 #[derive(Clone, Debug)]
@@ -24,6 +24,12 @@ pub enum Event {
     Admit(Request),
     /// The pods that wait behind a gate. Only the accountant is told.
     Line(Arc<Line>),
+    /// A member of a group is about to be reported as ended. Its share is kept until the next line,
+    /// which says whether it is to be replaced. Another site would have taken it by then.
+    Vacated {
+        member: PodUid,
+        gpus: Gpus,
+    },
     /// Reserve for a party of the line whose turn it is. It is answered like `Admit`.
     Release {
         party: PodUid,
@@ -38,6 +44,7 @@ pub enum Event {
     Handover(Handover),
     Census(Census),
     Pod(Pod),
+    /// Also for one that was still behind a gate, which may have a reservation.
     PodDeleted(PodUid),
     /// No more pod events will come before the next census.
     WatchLost,

@@ -124,6 +124,7 @@ impl Machine {
 
             Event::Admit(request) => self.admission.enqueue(request, effects),
             Event::Line(line) => self.admission.line = Some(line),
+            Event::Vacated { member, gpus } => self.admission.keep_vacated(member, gpus),
             Event::Release { party, ticket } => self.admission.release(party, ticket, effects),
             Event::Withdraw(ticket) => {
                 self.admission

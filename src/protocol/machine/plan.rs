@@ -140,6 +140,7 @@ impl Machine {
             .refuse_outdated_releases(is_counted, &mut self.effects);
         if let Some(line) = self.line() {
             next.row.demand.backlog = line.backlog;
+            next.row.pinned = line.pinned;
         }
     }
 

@@ -30,6 +30,8 @@ pub(super) struct Decisions {
     pub refusals: BTreeMap<Ticket, Refusal>,
     /// The parties whose share is here.
     pub ready: Vec<PodUid>,
+    /// Those whose share is on its way.
+    pub winning: Vec<PodUid>,
     /// The gated pods that this round was the first to reserve for.
     pub gated: Vec<Entrant>,
     /// The site's bids that still wait, by rank.
@@ -174,7 +176,7 @@ impl<'a> Round<'a> {
         let mut asked = Gpus::ZERO;
         let mut bids = 0;
         for party in self.parties {
-            let gpus = self.prepaid.cost(&party.pods);
+            let gpus = self.prepaid.cost(&party.pods) + party.to_come;
             if gpus.is_positive() {
                 if party.gpus() > self.rules.largest || bids == bounds::BIDS {
                     continue;
@@ -232,12 +234,15 @@ impl<'a> Round<'a> {
     /// Returns whether it still waits. One that is ready does, until its other quotas are too and
     /// the accountant asks for its release.
     fn decide_party(&mut self, party: &Party, outcome: Outcome) -> bool {
-        let Some(id) = party.id() else { return true };
-        let gpus = self.prepaid.cost(&party.pods);
+        let id = &party.id;
+        let gpus = self.prepaid.cost(&party.pods) + party.to_come;
         let may_go = self.has_turn(gpus, outcome)
             && fits_max(self.ledger, gpus)
             && self.ledger.has_room_for(&party.pods);
         if !may_go {
+            if outcome == Outcome::Won {
+                self.decisions.winning.push(id.clone());
+            }
             return true;
         }
         self.decisions.ready.push(id.clone());

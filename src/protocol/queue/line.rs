@@ -10,11 +10,15 @@ pub struct Entrant {
     pub gpus: Gpus,
 }
 
-/// One pod, or a group that goes together. It is known by the UID of its first.
+/// One pod, or a group that goes together.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Party {
+    /// The UID of its first pod. One that has no pods has that of the member whose place it keeps.
+    pub id: PodUid,
     pub rank: Rank,
     pub pods: Vec<Entrant>,
+    /// For members that do not exist yet. It is kept for them, and never reserved.
+    pub to_come: Gpus,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -22,6 +26,8 @@ pub struct Line {
     /// Those that ask this quota for share now, oldest first. The end of a long line may be left out.
     pub parties: Vec<Party>,
     pub backlog: Backlog,
+    /// What running pods hold that will not end until a waiting pod has gone.
+    pub pinned: Gpus,
 }
 
 /// The size of a site's whole queue, for people to read.
@@ -38,16 +44,36 @@ pub struct Backlog {
 pub struct Turn {
     /// The parties whose share is here, and is being kept for them.
     pub ready: Vec<PodUid>,
+    /// The first whose share is neither here nor on its way. Those behind it have none either.
+    pub first_short: Option<PodUid>,
     /// The largest party that could go once running pods have ended. A larger one blocks no one.
     pub largest: Gpus,
+    /// These two are zero while no pod waits here. The pool's idle share that this site may use.
+    pub idle: Gpus,
+    /// The other sites' [`Line::pinned`].
+    pub pinned_elsewhere: Gpus,
 }
 
 impl Party {
-    pub fn id(&self) -> Option<&PodUid> {
-        self.pods.first().map(|pod| &pod.uid)
-    }
-
     pub fn gpus(&self) -> Gpus {
-        self.pods.iter().map(|pod| pod.gpus).sum()
+        self.pods.iter().map(|pod| pod.gpus).sum::<Gpus>() + self.to_come
+    }
+}
+
+impl Line {
+    /// Keeps more share from all others, at the head of the line.
+    pub(in crate::protocol) fn keep_first(&mut self, member: PodUid, gpus: Gpus) {
+        match self.parties.first_mut() {
+            Some(first) if first.rank == Rank::FIRST => first.to_come += gpus,
+            _ => {
+                let party = Party {
+                    id: member,
+                    rank: Rank::FIRST,
+                    pods: Vec::new(),
+                    to_come: gpus,
+                };
+                self.parties.insert(0, party);
+            }
+        }
     }
 }

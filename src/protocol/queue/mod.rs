@@ -1,12 +1,31 @@
 //! The pods that wait behind a gate at one site, and the order in which they go.
 //!
-//! `parties` sorts them into parties and gives each its rank. `round` takes the parties through all
-//! of their quotas, and `line` is what one quota's machine is told of that. The accountant and the
-//! simulator drive the same [`Queue`].
+//! | file | job |
+//! |---|---|
+//! | `candidate` | What the queue is told of pods and quotas |
+//! | `parties`, `groups` | Sort the pods into parties, and give each its rank |
+//! | `vacancies` | Remembers the members that a running group has lost |
+//! | `round` | Takes the parties through their quotas, and lets them go |
+//! | `pinned`, `detours`, `idle` | When a party must keep no share from others |
+//! | `line` | What one quota's machine is told of all that |
+//!
+//! The accountant and the simulator drive the same [`Queue`].
 
+mod candidate;
+mod detours;
+mod groups;
+mod idle;
 pub(super) mod line;
 mod parties;
+mod pinned;
 mod round;
+mod vacancies;
 
-pub use parties::{Candidate, Charge, Enforcer, Gates, Group, Namespace, Waiting};
-pub use round::{Orders, Queue, Released, Removal, Why};
+pub use candidate::{
+    Awaits, Candidate, Enforcer, Gates, Group, GroupKind, Intent, Namespace, OwnedClaim, Pace,
+    Service,
+};
+pub use groups::{GANG_PATIENCE, LARGEST_GROUP};
+pub use parties::{Charge, Waiting, Why};
+pub use round::{Orders, Queue, Released, Removal};
+pub use vacancies::KEPT_FOR_REPLACEMENT;

@@ -1,207 +1,217 @@
-//! Sorts the pods behind our gate into parties: single pods, and groups that go together.
+//! Sorts the pods that wait into parties: single pods, and groups that go together.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::time::Duration;
 
-use crate::protocol::{Entrant, Gpus, Life, Party, PodName, PodUid, QuotaName, Rank, Second};
-
-/// One namespace, as far as it concerns the queue.
-#[derive(Clone, Debug)]
-pub struct Namespace {
-    pub quotas: Vec<Enforcer>,
-    /// Those that have our gate or are in a group. Any others are ignored.
-    pub pods: Vec<Candidate>,
-}
-
-/// A quota that can refuse a namespace's pods.
-#[derive(Clone, Debug)]
-pub struct Enforcer {
-    pub name: QuotaName,
-    pub limit: Gpus,
-    /// False for one that has since been changed to `Deny`.
-    pub queues: bool,
-}
-
-#[derive(Clone, Debug)]
-pub struct Candidate {
-    pub uid: PodUid,
-    pub name: PodName,
-    pub created: Second,
-    /// Rises in the order in which the site first saw its pods. It decides between equal ranks.
-    pub arrival: u64,
-    pub life: Life,
-    pub succeeded: bool,
-    pub gates: Gates,
-    pub group: Option<Box<Group>>,
-    /// What each of the namespace's quotas charges for it, in their order.
-    pub costs: Vec<Gpus>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Gates {
-    pub ours: bool,
-    pub others: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Group {
-    pub name: String,
-    /// At least 1.
-    pub size: usize,
-    /// The Job, or whatever else made the pod.
-    pub owner: Option<PodUid>,
-}
+use super::candidate::{Awaits, Candidate, Enforcer, Namespace};
+use super::groups;
+use super::vacancies::Rolls;
+use crate::protocol::{Entrant, Gpus, Instant, Life, Party, PodUid, QuotaName, Rank};
 
 /// A party, with what it asks of all of its quotas.
 #[derive(Clone, Debug)]
 pub struct Waiting {
+    pub id: PodUid,
     pub rank: Rank,
-    /// Oldest first, and never empty.
+    /// Oldest first. There are none in a party that only keeps a place, which is never in [`Orders`](super::Orders).
     pub pods: Vec<Candidate>,
-    /// The smallest quota comes first, so a team's pod asks nothing of its department until the
-    /// team's share is there.
+    /// The smallest quota comes first.
     pub charges: Vec<Charge>,
-    /// The size of its group, while too few of that group's pods wait.
-    pub incomplete_of: Option<usize>,
+    /// Why it asks for no share yet, if it does not.
+    pub(super) hindrance: Option<Why>,
 }
 
 /// What one quota charges a party.
 #[derive(Clone, Debug)]
 pub struct Charge {
     pub quota: QuotaName,
+    /// With what is to come.
     pub gpus: Gpus,
+    /// What the running members of its group hold, which may not end without it.
+    pub(super) beside: Gpus,
+    pub(super) keep_idle_for: Option<Duration>,
+    to_come: Gpus,
     /// The quota's place in each pod's `costs`.
-    column: usize,
+    pub(super) column: usize,
 }
 
-impl Gates {
-    pub fn any(self) -> bool {
-        self.ours || self.others
-    }
+/// Why a party waits.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Why {
+    InLine {
+        quota: QuotaName,
+        gpus: Gpus,
+        /// This site's pods that are before it, and what they ask for.
+        pods_ahead: u32,
+        gpus_ahead: Gpus,
+    },
+    CannotFit {
+        quota: QuotaName,
+        gpus: Gpus,
+        largest: Gpus,
+    },
+    /// It needs share that is held by pods which will not end while it, or another pod, waits.
+    Pinned {
+        quota: QuotaName,
+        gpus: Gpus,
+        pinned: Gpus,
+        /// Some of them are the pods that it is to replace.
+        by_predecessors: bool,
+    },
+    /// GPUs have stood idle for as long as the quota allows.
+    GivesWay {
+        quota: QuotaName,
+        gpus: Gpus,
+    },
+    Incomplete {
+        present: usize,
+        size: Option<usize>,
+    },
+    /// It is beyond its gang's size, and follows those within it.
+    AfterGroup,
+    Awaits(Awaits),
+    /// It has had its turn, and another's gate stayed.
+    LastGate,
+    /// The removal of its gate was refused.
+    Stuck(String),
 }
 
 impl Waiting {
-    pub fn id(&self) -> &PodUid {
-        &self.pods[0].uid
+    /// `pods` must not be empty.
+    pub(super) fn new(pods: Vec<Candidate>, quotas: &[Enforcer]) -> Self {
+        Self::with_more(pods, 0, quotas)
     }
 
-    /// The party as one quota's machine sees it.
-    pub(super) fn party(&self, charge: &Charge) -> Party {
-        let entrant = |pod: &Candidate| Entrant {
-            uid: pod.uid.clone(),
-            name: pod.name.clone(),
-            gpus: pod.costs[charge.column],
-        };
-        Party {
-            rank: self.rank,
-            pods: self.pods.iter().map(entrant).collect(),
+    /// With share for so many more pods like its first.
+    pub(super) fn with_more(pods: Vec<Candidate>, more: usize, quotas: &[Enforcer]) -> Self {
+        let mut to_come = Vec::new();
+        for column in 0..quotas.len() {
+            let each = pods[0].cost(column).milli();
+            to_come.push(Gpus::from_milli(each.saturating_mul(more as i64)));
         }
+        Self::of(pods[0].uid.clone(), pods[0].rank(), pods, &to_come, quotas)
     }
 
-    fn new(pods: Vec<Candidate>, quotas: &[Enforcer]) -> Self {
+    pub(super) fn of(
+        id: PodUid,
+        rank: Rank,
+        pods: Vec<Candidate>,
+        to_come: &[Gpus],
+        quotas: &[Enforcer],
+    ) -> Self {
         let mut charges = Vec::new();
         for (column, quota) in quotas.iter().enumerate() {
-            let gpus: Gpus = pods.iter().map(|pod| pod.costs[column]).sum();
+            let mut gpus = to_come[column];
+            for pod in &pods {
+                gpus += due(pod, column).map(|it| it.gpus).sum();
+            }
             if gpus.is_positive() {
                 charges.push(Charge {
                     quota: quota.name.clone(),
                     gpus,
+                    beside: Gpus::ZERO,
+                    keep_idle_for: quota.keep_idle_for,
+                    to_come: to_come[column],
                     column,
                 });
             }
         }
         charges.sort_by_key(|charge| quotas[charge.column].limit);
         Self {
-            rank: Rank::by_age(pods[0].created.saturating_mul(1000)),
+            id,
+            rank,
             pods,
             charges,
-            incomplete_of: None,
+            hindrance: None,
+        }
+    }
+
+    pub(super) fn hindered(self, why: Why) -> Self {
+        Self {
+            hindrance: Some(why),
+            ..self
+        }
+    }
+
+    /// The party as one quota's machine sees it.
+    pub(super) fn party(&self, charge: &Charge) -> Party {
+        let pods = self.pods.iter().flat_map(|pod| due(pod, charge.column));
+        Party {
+            id: self.id.clone(),
+            rank: self.rank,
+            pods: pods.collect(),
+            to_come: charge.to_come,
         }
     }
 }
 
-/// The site's parties, in the order in which they go. Pods in `released` have lost our gate, though
-/// the watch has not shown it yet.
-pub(super) fn gather(namespaces: Vec<Namespace>, released: &BTreeSet<PodUid>) -> Vec<Waiting> {
+/// The pod and its claims, as far as one quota has yet to admit them.
+fn due(pod: &Candidate, column: usize) -> impl Iterator<Item = Entrant> {
+    let itself = pod.gates.any().then(|| Entrant {
+        uid: pod.uid.clone(),
+        name: pod.name.clone(),
+        gpus: pod.costs[column],
+    });
+    let claims = pod.claims.iter().filter(|claim| claim.is_gated);
+    let claims = claims.map(move |claim| Entrant {
+        uid: claim.uid.clone(),
+        name: claim.name.clone(),
+        gpus: claim.costs[column],
+    });
+    let all = itself.into_iter().chain(claims);
+    all.filter(|entrant| entrant.gpus.is_positive())
+}
+
+/// The site's parties, in the order in which they go.
+pub(super) fn gather(namespaces: Vec<Namespace>, rolls: &mut Rolls, now: Instant) -> Vec<Waiting> {
     let mut parties = Vec::new();
-    for Namespace { quotas, pods } in namespaces {
+    for Namespace { name, quotas, pods } in namespaces {
         let queues = quotas.iter().any(|quota| quota.queues);
-        let mut groups = BTreeMap::<String, GroupPods>::new();
-        for mut pod in pods {
-            let group = pod.group.as_ref().map(|group| group.name.clone());
-            if !pod.gates.any() || released.contains(&pod.uid) {
-                if let Some(group) = group
-                    && pod.costs.iter().any(|cost| cost.is_positive())
-                {
-                    groups.entry(group).or_default().started.push(pod);
+        let mut members = BTreeMap::<String, Vec<Candidate>>::new();
+        for pod in pods {
+            match &pod.group {
+                _ if !queues => parties.extend(leftover(pod, &quotas)),
+                Some(group) if pod.has_gpus() || !pod.waits() || pod.awaits.is_some() => {
+                    members.entry(group.name.clone()).or_default().push(pod);
                 }
-                continue;
-            }
-            if !pod.gates.ours || pod.life != Life::Live {
-                continue;
-            }
-            if pod.gates.others {
-                // Our gate stays as long as the other, so that the pod queues when that is lifted.
-                if queues {
-                    continue;
-                }
-                // The removal of a gate that is not the last admits nothing.
-                pod.costs.fill(Gpus::ZERO);
-            }
-            match group {
-                Some(group) if queues => groups.entry(group).or_default().waiting.push(pod),
-                _ => parties.push(Waiting::new(vec![pod], &quotas)),
+                _ => parties.extend(single(pod, &quotas)),
             }
         }
-        for group in groups.into_values() {
-            group.split(&quotas, &mut parties);
+        for (group, pods) in members {
+            let roll = rolls.call(&name, group, &pods, &quotas);
+            groups::split(pods, roll, &quotas, now, &mut parties);
         }
     }
-    parties.sort_by_key(|party| (party.rank, party.pods[0].arrival));
+    rolls.end_round();
+    let arrival = |party: &Waiting| party.pods.first().map(|pod| pod.arrival);
+    parties.sort_by_key(|party| (party.rank, arrival(party)));
     parties
 }
 
-/// The pods of one namespace that carry one group's label.
-#[derive(Default)]
-struct GroupPods {
-    waiting: Vec<Candidate>,
-    started: Vec<Candidate>,
-}
-
-impl GroupPods {
-    /// Cuts the waiting pods into parties of the group's size.
-    ///
-    /// If three pods of a group of four run and the fourth has failed, its replacement must not wait
-    /// for three more. It fills the gap, as a party of its own. And it goes before all others: the
-    /// three cannot end without it, so behind a party that waits for their share it would wait for
-    /// ever.
-    fn split(mut self, quotas: &[Enforcer], parties: &mut Vec<Waiting>) {
-        self.waiting.sort_by_key(|pod| (pod.created, pod.arrival));
-        let Some(group) = self.waiting.first().and_then(|pod| pod.group.clone()) else {
-            return;
-        };
-        let under_way = self.started.iter().filter(|pod| has_place(pod, &group));
-        let gap = (group.size - under_way.count() % group.size) % group.size;
-
-        let mut waiting = self.waiting.into_iter();
-        if gap > 0 {
-            parties.push(Waiting {
-                rank: Rank::FIRST,
-                ..Waiting::new(waiting.by_ref().take(gap).collect(), quotas)
-            });
-        }
-        while waiting.len() > 0 {
-            let mut party = Waiting::new(waiting.by_ref().take(group.size).collect(), quotas);
-            if party.pods.len() < group.size {
-                party.incomplete_of = Some(group.size);
-            }
-            parties.push(party);
-        }
+/// Our gate stays as long as another, so that the pod queues when that is lifted.
+pub(super) fn single(pod: Candidate, quotas: &[Enforcer]) -> Option<Waiting> {
+    if !pod.waits() || pod.life != Life::Live || pod.gates.others {
+        return None;
     }
+    Some(Waiting {
+        hindrance: pod.awaits.map(Why::Awaits),
+        ..Waiting::new(vec![pod], quotas)
+    })
 }
 
-/// Whether a pod that has started needs no replacement. One that succeeded for another owner is of
-/// an earlier run under the same label.
-fn has_place(pod: &Candidate, group: &Group) -> bool {
-    let owner = pod.group.as_ref().and_then(|its| its.owner.as_ref());
-    pod.life == Life::Live || (pod.succeeded && owner.is_some() && owner == group.owner.as_ref())
+/// Where no quota queues, we only see to our own gates.
+fn leftover(mut pod: Candidate, quotas: &[Enforcer]) -> Option<Waiting> {
+    if pod.gates.others || pod.gates.last {
+        // The removal of a gate that is not the last admits nothing.
+        pod.costs.fill(Gpus::ZERO);
+        if pod.gates.others {
+            pod.claims.clear();
+        }
+        pod.gates = super::Gates {
+            ours: pod.gates.ours,
+            ..super::Gates::default()
+        };
+    }
+    pod.awaits = None;
+    single(pod, quotas)
 }

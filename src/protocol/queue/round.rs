@@ -2,20 +2,25 @@
 //! quotas.
 //!
 //! Nothing is reserved while a party waits, and an older party takes a younger one's turn in any
-//! quota. So the oldest is first in all of its own, and no two can wait for each other.
+//! quota. So the oldest is first in all that it asks, and no two can wait for each other.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::parties::{self, Charge, Namespace, Waiting};
+use super::candidate::Namespace;
+use super::detours::{Detours, Standing};
+use super::idle::IdleClock;
+use super::parties::{self, Charge, Waiting, Why};
+use super::pinned::Pinned;
+use super::vacancies::Rolls;
 use crate::protocol::{Gpus, Instant, Line, PodUid, QuotaName, Turn, bounds};
 
 const CONCURRENT_RELEASES: usize = 32;
 /// How much of its line a machine is shown: those that it can bid for, and those being let go.
 const SHOWN: usize = bounds::BIDS + CONCURRENT_RELEASES;
-/// A pod whose gate could not be removed stands aside for twice the reservation time, as the attempt
-/// may have left a reservation. That doubles with each further failure, so many times at most.
+/// A pod that had its turn and did not go stands aside for twice the reservation time, as it may
+/// have a reservation. That doubles each further time, so many times at most.
 const SETBACK_DOUBLINGS: u32 = 4;
 
 /// One site's queue, for one shift of its accountant.
@@ -29,6 +34,9 @@ pub struct Queue {
     /// Pods that have lost our gate, until the watch shows it.
     released: BTreeSet<PodUid>,
     setbacks: BTreeMap<PodUid, Setback>,
+    rolls: Rolls,
+    detours: Detours,
+    idle_clocks: BTreeMap<QuotaName, IdleClock>,
 }
 
 /// What the accountant must do after a round.
@@ -43,27 +51,6 @@ pub struct Orders {
     pub wake_at: Option<Instant>,
 }
 
-/// Why a party waits.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Why {
-    InLine {
-        quota: QuotaName,
-        gpus: Gpus,
-        /// How many of this site's pods are before it.
-        ahead: u32,
-    },
-    CannotFit {
-        quota: QuotaName,
-        gpus: Gpus,
-        largest: Gpus,
-    },
-    Incomplete {
-        size: usize,
-    },
-    /// The removal of its gate was refused.
-    Stuck(String),
-}
-
 /// What came of letting one pod go.
 #[derive(Clone, Debug)]
 pub struct Released {
@@ -75,6 +62,8 @@ pub struct Released {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Removal {
     Ungated,
+    /// Ours is gone, and its reservation waits for the last to be removed.
+    LastGateLeft,
     /// It was deleted meanwhile.
     Gone,
     /// One of its quotas did not reserve for it.
@@ -84,8 +73,8 @@ pub enum Removal {
 
 struct Setback {
     until: Instant,
-    failures: u32,
-    problem: String,
+    count: u32,
+    why: Why,
 }
 
 /// One quota, in one round.
@@ -93,9 +82,16 @@ struct Setback {
 struct QuotaLine {
     turn: Turn,
     line: Line,
-    /// Pods in the line so far, those left out of it included.
-    ahead: u32,
+    /// The pods in the line so far, those left out of it included, and what they ask for.
+    pods_ahead: u32,
+    gpus_ahead: Gpus,
+    /// Whether one of them is short.
+    is_jammed: bool,
+    idle_clock: IdleClock,
+    has_given_way: bool,
 }
+
+type QuotaLines = BTreeMap<QuotaName, QuotaLine>;
 
 impl Queue {
     pub fn new(reservation_ttl: Duration) -> Self {
@@ -106,32 +102,44 @@ impl Queue {
             leaving: BTreeSet::new(),
             released: BTreeSet::new(),
             setbacks: BTreeMap::new(),
+            rolls: Rolls::default(),
+            detours: Detours::default(),
+            idle_clocks: BTreeMap::new(),
         }
     }
 
-    /// `namespaces` must hold every pod that has our gate, and `turns` every quota that has a machine.
+    /// `namespaces` must hold every pod that waits or is in a group, and `turns` every quota that
+    /// has a machine.
     pub fn round(
         &mut self,
-        namespaces: Vec<Namespace>,
+        mut namespaces: Vec<Namespace>,
         turns: BTreeMap<QuotaName, Turn>,
         now: Instant,
     ) -> Orders {
-        self.forget_shown_releases(&namespaces);
-        let parties = parties::gather(namespaces, &self.released);
+        self.rolls.let_go = &self.leaving | &self.released;
+        self.catch_up_with_releases(&mut namespaces);
+        let pinned = Pinned::of(&namespaces);
+        let mut quotas = self.open_lines(turns, &namespaces, &pinned, now);
+        let parties = parties::gather(namespaces, &mut self.rolls, now);
         self.forget_setbacks_of_absent_pods(&parties);
 
-        let mut quotas = BTreeMap::<QuotaName, QuotaLine>::new();
-        for (quota, turn) in turns {
-            quotas.entry(quota).or_default().turn = turn;
-        }
         let mut orders = Orders::default();
         for party in parties {
             for charge in &party.charges {
                 let quota_line = quotas.entry(charge.quota.clone()).or_default();
-                quota_line.add_to_backlog(&party, charge);
+                if party.pods.is_empty() {
+                    quota_line.add_to_line(&party, charge);
+                } else {
+                    quota_line.add_to_backlog(&party, charge);
+                }
+            }
+            if party.pods.is_empty() {
+                continue;
             }
             // One that is leaving keeps its place in the lines until its gates are gone.
-            let why = self.line_up(&party, &mut quotas, now);
+            let why = self
+                .why_aside(&party, &mut quotas, &pinned, now)
+                .or_else(|| self.line_up(&party, &mut quotas, now));
             if party.pods.iter().any(|pod| self.leaving.contains(&pod.uid)) {
                 continue;
             }
@@ -145,17 +153,11 @@ impl Queue {
             }
         }
 
-        // An empty line is sent too: until a machine has one, it keeps the last accountant's.
-        let sent = std::mem::take(&mut self.lines);
-        for (quota, quota_line) in quotas {
-            let line = Arc::new(quota_line.line);
-            if sent.get(&quota) != Some(&line) {
-                orders.lines.push((quota.clone(), line.clone()));
-            }
-            self.lines.insert(quota, line);
-        }
-        let ends = self.setbacks.values().map(|setback| setback.until);
-        orders.wake_at = ends.filter(|until| *until > now).min();
+        orders.lines = self.close_lines(quotas);
+        let mut deadlines = vec![self.detours.end_round(), self.rolls.next_deadline(now)];
+        deadlines.extend(self.idle_clocks.values().map(IdleClock::deadline));
+        deadlines.extend(self.setbacks.values().map(|setback| Some(setback.until)));
+        orders.wake_at = deadlines.into_iter().flatten().filter(|at| *at > now).min();
         orders
     }
 
@@ -165,75 +167,137 @@ impl Queue {
         for Released { uid, removal } in pods {
             self.leaving.remove(&uid);
             match removal {
-                Removal::Ungated | Removal::Gone => {
-                    self.released.insert(uid);
-                }
+                Removal::Ungated | Removal::Gone => _ = self.released.insert(uid),
                 Removal::NotYet => {}
-                Removal::Failed(problem) => {
-                    let earlier = self.setbacks.get(&uid).map_or(0, |last| last.failures);
-                    let pause = self.reservation_ttl * (2 << earlier.min(SETBACK_DOUBLINGS));
-                    let setback = Setback {
-                        until: now + pause,
-                        failures: earlier.saturating_add(1),
-                        problem,
-                    };
-                    self.setbacks.insert(uid, setback);
-                }
+                Removal::LastGateLeft => self.set_back(uid, Why::LastGate, now),
+                Removal::Failed(problem) => self.set_back(uid, Why::Stuck(problem), now),
             }
         }
     }
 
-    /// Puts a party in its quotas' lines, up to the first in which it is not its turn. Returns why it
-    /// waits, if it does.
-    fn line_up(
+    /// Call with each [`Event::Vacated`](crate::protocol::Event::Vacated), which stands until the
+    /// quota's next line.
+    pub fn resend_line(&mut self, quota: &QuotaName) {
+        self.lines.remove(quota);
+    }
+
+    fn open_lines(
+        &mut self,
+        turns: BTreeMap<QuotaName, Turn>,
+        namespaces: &[Namespace],
+        pinned: &Pinned,
+        now: Instant,
+    ) -> QuotaLines {
+        let mut quotas = QuotaLines::new();
+        for (quota, turn) in turns {
+            quotas.entry(quota).or_default().turn = turn;
+        }
+        for (quota, gpus) in &pinned.by_quota {
+            quotas.entry(quota.clone()).or_default().line.pinned = *gpus;
+        }
+        let enforcers = namespaces.iter().flat_map(|namespace| &namespace.quotas);
+        let bounds = enforcers.filter_map(|quota| Some((&quota.name, quota.keep_idle_for?)));
+        let mut clocks = std::mem::take(&mut self.idle_clocks);
+        for (quota, keep_idle_for) in BTreeMap::from_iter(bounds) {
+            let quota_line = quotas.entry(quota.clone()).or_default();
+            let clock = clocks.remove(quota).unwrap_or_default();
+            quota_line.idle_clock = clock.advance(&quota_line.turn, keep_idle_for, now);
+        }
+        quotas
+    }
+
+    /// Returns the lines that have changed. An empty one is sent too: until a machine has a line,
+    /// it keeps the last accountant's.
+    fn close_lines(&mut self, quotas: QuotaLines) -> Vec<(QuotaName, Arc<Line>)> {
+        let sent = std::mem::take(&mut self.lines);
+        let mut changed = Vec::new();
+        for (quota, quota_line) in quotas {
+            let clock = quota_line.idle_clock;
+            let is_needed = match clock {
+                IdleClock::Stopped => false,
+                IdleClock::Keeping { .. } => true,
+                IdleClock::GivingWay { .. } => quota_line.has_given_way,
+            };
+            if is_needed {
+                self.idle_clocks.insert(quota.clone(), clock);
+            }
+            let line = Arc::new(quota_line.line);
+            if sent.get(&quota) != Some(&line) {
+                changed.push((quota.clone(), line.clone()));
+            }
+            self.lines.insert(quota, line);
+        }
+        changed
+    }
+
+    /// Why a party is in no line, and so keeps no share, if that is so.
+    fn why_aside(
         &self,
         party: &Waiting,
-        quotas: &mut BTreeMap<QuotaName, QuotaLine>,
+        quotas: &mut QuotaLines,
+        pinned: &Pinned,
         now: Instant,
     ) -> Option<Why> {
-        if let Some(size) = party.incomplete_of {
-            return Some(Why::Incomplete { size });
+        if let Some(why) = &party.hindrance {
+            return Some(why.clone());
         }
         for pod in &party.pods {
             if let Some(setback) = self.setbacks.get(&pod.uid)
                 && setback.until > now
             {
-                return Some(Why::Stuck(setback.problem.clone()));
+                return Some(setback.why.clone());
             }
         }
         for charge in &party.charges {
-            let largest = quotas.entry(charge.quota.clone()).or_default().turn.largest;
-            if charge.gpus > largest {
-                return Some(Why::CannotFit {
-                    quota: charge.quota.clone(),
-                    gpus: charge.gpus,
-                    largest,
-                });
-            }
-        }
-        for charge in &party.charges {
-            let quota_line = quotas.entry(charge.quota.clone()).or_default();
-            if quota_line.line.parties.len() < SHOWN {
-                quota_line.line.parties.push(party.party(charge));
-            }
-            let ahead = quota_line.ahead;
-            quota_line.ahead = ahead.saturating_add(party.pods.len() as u32);
-            if !quota_line.turn.ready.contains(party.id()) {
-                return Some(Why::InLine {
-                    quota: charge.quota.clone(),
-                    gpus: charge.gpus,
-                    ahead,
-                });
+            let quota_line = quotas.get_mut(&charge.quota)?;
+            if let Some(why) = quota_line.why_aside(party, charge, pinned) {
+                return Some(why);
             }
         }
         None
     }
 
-    fn forget_shown_releases(&mut self, namespaces: &[Namespace]) {
+    /// Puts a party in the lines of the quotas that it asks now. Returns why it waits, if it does.
+    fn line_up(&mut self, party: &Waiting, quotas: &mut QuotaLines, now: Instant) -> Option<Why> {
+        let standing = |charge: &Charge| quotas[&charge.quota].standing(party);
+        let is_near_head = |charge: &Charge| quotas[&charge.quota].line.parties.len() < SHOWN;
+        let mut why = None;
+        for charge in self.detours.asked(party, standing, is_near_head, now) {
+            let quota_line = quotas.get_mut(&charge.quota)?;
+            if quota_line.standing(party) != Standing::Ready {
+                why = Some(Why::InLine {
+                    quota: charge.quota.clone(),
+                    gpus: charge.gpus,
+                    pods_ahead: quota_line.pods_ahead,
+                    gpus_ahead: quota_line.gpus_ahead,
+                });
+            }
+            quota_line.add_to_line(party, charge);
+        }
+        why
+    }
+
+    fn set_back(&mut self, uid: PodUid, why: Why, now: Instant) {
+        let earlier = self.setbacks.get(&uid).map_or(0, |last| last.count);
+        let pause = self.reservation_ttl * (2 << earlier.min(SETBACK_DOUBLINGS));
+        let setback = Setback {
+            until: now + pause,
+            count: earlier.saturating_add(1),
+            why,
+        };
+        self.setbacks.insert(uid, setback);
+    }
+
+    /// Takes our gates off the pods that have lost them, for as long as the watch still shows them.
+    fn catch_up_with_releases(&mut self, namespaces: &mut [Namespace]) {
         let released = std::mem::take(&mut self.released);
-        for pod in namespaces.iter().flat_map(|namespace| &namespace.pods) {
-            if pod.gates.ours && released.contains(&pod.uid) {
-                self.released.insert(pod.uid.clone());
+        for pod in namespaces.iter_mut().flat_map(|it| &mut it.pods) {
+            if pod.waits() && released.contains(&pod.uid) {
+                let has_our_gate = pod.gates.ours;
+                pod.ungate();
+                if has_our_gate || !pod.gates.any() {
+                    self.released.insert(pod.uid.clone());
+                }
             }
         }
     }
@@ -249,6 +313,57 @@ impl Queue {
 }
 
 impl QuotaLine {
+    fn standing(&self, party: &Waiting) -> Standing {
+        if self.turn.ready.contains(&party.id) {
+            Standing::Ready
+        } else if self.is_jammed || self.turn.first_short.as_ref() == Some(&party.id) {
+            Standing::Short
+        } else {
+            Standing::Open
+        }
+    }
+
+    fn why_aside(&mut self, party: &Waiting, charge: &Charge, pins: &Pinned) -> Option<Why> {
+        let (quota, gpus, largest) = (|| charge.quota.clone(), charge.gpus, self.turn.largest);
+        let pinned = self.line.pinned + self.turn.pinned_elsewhere + charge.beside;
+        if gpus > largest {
+            return Some(Why::CannotFit {
+                quota: quota(),
+                gpus,
+                largest,
+            });
+        }
+        // What fits now waits for nobody's end. And a party's own reservation is no longer idle.
+        if gpus <= self.turn.idle || self.turn.ready.contains(&party.id) {
+            return None;
+        }
+        if gpus + pinned > largest {
+            return Some(Why::Pinned {
+                quota: quota(),
+                gpus,
+                pinned,
+                by_predecessors: pins.has_predecessors(party),
+            });
+        }
+        if self.idle_clock.gives_way() {
+            self.has_given_way = true;
+            return Some(Why::GivesWay {
+                quota: quota(),
+                gpus,
+            });
+        }
+        None
+    }
+
+    fn add_to_line(&mut self, party: &Waiting, charge: &Charge) {
+        if self.line.parties.len() < SHOWN {
+            self.line.parties.push(party.party(charge));
+        }
+        self.pods_ahead = self.pods_ahead.saturating_add(party.pods.len() as u32);
+        self.gpus_ahead += charge.gpus;
+        self.is_jammed |= self.standing(party) == Standing::Short;
+    }
+
     fn add_to_backlog(&mut self, party: &Waiting, charge: &Charge) {
         let backlog = &mut self.line.backlog;
         let created = party.pods[0].created.saturating_mul(1000);

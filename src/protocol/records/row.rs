@@ -22,6 +22,8 @@ pub struct Row {
     /// Absent until the accountant has surveyed the site, and at a site of release 0.1.0. Like
     /// `history`, it stays out of the digest.
     pub room: Option<Room>,
+    /// The line's [`pinned`](crate::protocol::Line::pinned). It is demand, but came after version 1.
+    pub pinned: Gpus,
     /// Fields from a later release, opaque here and relayed as they came.
     pub unknown: Option<Arc<str>>,
 }
@@ -60,6 +62,7 @@ struct Gauges<'a> {
     recalled_share: Option<Gpus>,
     history: Option<Digest>,
     room: Option<Room>,
+    pinned: Gpus,
     unknown: Option<&'a str>,
 }
 
@@ -73,6 +76,7 @@ impl Row {
             statement: Statement::default(),
             history: None,
             room: None,
+            pinned: Gpus::ZERO,
             unknown: None,
         }
     }
@@ -154,6 +158,7 @@ impl Row {
             self.statement.running = other.statement.running;
             self.history = other.history;
             self.room = other.room;
+            self.pinned = other.pinned;
             self.unknown = other.unknown.clone();
         }
     }
@@ -173,6 +178,7 @@ impl Row {
         let [ours, theirs] = [self, copy].map(|row| Gauges {
             history: None,
             room: None,
+            pinned: Gpus::ZERO,
             unknown: None,
             ..row.gauges()
         });
@@ -194,6 +200,7 @@ impl Row {
             || used_as_before != earlier.demand
             || self.account.held() < earlier.account.held()
             || self.history != earlier.history
+            || self.pinned != earlier.pinned
             || self.unknown != earlier.unknown
         {
             Change::Share
@@ -297,6 +304,7 @@ impl Row {
             recalled_share: self.account.entries().recalled_share,
             history: self.history,
             room: self.room,
+            pinned: self.pinned,
             unknown: self.unknown.as_deref(),
         }
     }

@@ -93,6 +93,11 @@ impl Contest {
         contest
     }
 
+    /// The idle share that this site's pods compete for.
+    pub fn idle(pool: &Pool<'_>) -> Gpus {
+        Idle::of(pool).open_to(Seat::OWN)
+    }
+
     /// What a site can lend to pods elsewhere once its own winners are served.
     pub fn spare(&self, pool: &Pool<'_>, seat: Seat) -> Gpus {
         let site = &pool.sites[seat];

@@ -104,6 +104,14 @@ impl<'a> Pool<'a> {
         policy.capped((above_mins + policy.min).max(site.share.min(policy.min)))
     }
 
+    /// What the other sites' pods hold that will not end while their queues wait.
+    pub fn pinned_elsewhere(&self) -> Gpus {
+        let believed = self.others().filter(|(_, site)| site.is_counting);
+        // What lies under a `min` was never to be had.
+        let above_min = |site: &Standing<'_>| site.row.pinned.above(site.policy().min);
+        believed.map(|(_, site)| above_min(site)).sum()
+    }
+
     fn find(&mut self, key: &RowKey) -> Option<&mut Standing<'a>> {
         let (own, others) = self.sites.0.split_first_mut()?;
         if own.row.key == *key {

@@ -17,7 +17,7 @@ pub struct Rank {
 }
 
 impl Rank {
-    /// Before every pod that is ranked by its age.
+    /// Before every pod. It is only for share that a group has just lost.
     pub const FIRST: Self = Self { since_millis: 0 };
 
     /// For a pod that has waited since then, by its site's wall clock.

@@ -85,6 +85,7 @@ fn drain_queues(world: &mut World, limits: &[Gpus]) {
     {
         return;
     }
+    world.assert_nothing_is_kept_in_vain(limits);
     let began = world.now;
     let can_start_at = |world: &World, at: usize| {
         let mut gated = world.clusters[at].gated.iter();
@@ -145,7 +146,7 @@ fn can_start(world: &World, at: usize, gated: &Workload, limits: &[Gpus]) -> boo
         let is_under_way = cluster.pods.values().any(|it| {
             it.group == gated.group && matches!(it.pod.life, Life::Live | Life::Finished(_))
         });
-        if waiting.clone().count() < group.size && !is_under_way {
+        if Some(waiting.clone().count()) < group.size && !is_under_way {
             return false;
         }
         needed = waiting.map(|it| it.pod.gpus).sum();

@@ -103,6 +103,11 @@ impl Load {
                 let size = world.between(2, 4) as usize;
                 world.enqueue(place, &vec![gpus(1); size]);
             }
+            (6 | 7, _) => {
+                let size = gpus(world.between(1, 1 + self.limit as u64 / 2) as i64);
+                let name = world.pick(&["chat", "search"]).unwrap();
+                world.enqueue_serving(place, size, name);
+            }
             _ => {
                 let most = world.pick(&[1, 1, 2, self.limit as u64 + 1]).unwrap();
                 let size = gpus(world.between(1, most) as i64);

@@ -132,6 +132,9 @@ fn run(seed: u64, trace: bool) -> World {
         has_crashes: storm.faults.contains(&Fault::Crash),
         queueing: world.pick(&[0.0, 0.1, 0.4]).unwrap(),
     };
+    if seed % 13 == 0 {
+        world.keep_idle_for = Some(std::time::Duration::from_secs(3));
+    }
     for quota in 0..shape.quotas {
         let limit = if quota == 0 {
             load.limit

@@ -290,11 +290,16 @@ impl World {
                 (workload, event)
             }
         };
-        if workload.is_gated || workload.group.is_some() {
+        if workload.is_gated || workload.group.is_some() || workload.service.is_some() {
             self.wake_queue(id);
         }
+        let is_deleted = matches!(event, Event::PodDeleted(_));
+        if is_deleted {
+            self.vacate(id, &workload);
+        }
         for &quota in workload.namespace.quotas() {
-            if !workload.is_gated && self.keeper(id, quota).connection.config.quota.is_some() {
+            let is_news = is_deleted || !workload.is_gated;
+            if is_news && self.keeper(id, quota).connection.config.quota.is_some() {
                 self.handle(id, quota, event.clone());
             }
         }

@@ -5,7 +5,7 @@ use std::ops::{Index, IndexMut};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use gpupact::protocol::queue::Group;
+use gpupact::protocol::queue::{Group, Service};
 use gpupact::protocol::*;
 
 use super::accountant::{Lease, Sighting};
@@ -58,6 +58,7 @@ pub struct Workload {
     /// Rises with each pod that is created.
     pub serial: u64,
     pub group: Option<Box<Group>>,
+    pub service: Option<Box<Service>>,
 }
 
 /// A cluster's namespaces, by the quotas that select them.
@@ -219,6 +220,7 @@ impl World {
             created: self.second(),
             serial: self.serial(),
             group: None,
+            service: None,
         }
     }
 

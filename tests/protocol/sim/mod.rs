@@ -58,6 +58,8 @@ pub struct World {
     pub source: Option<SiteName>,
     /// Whether any cluster has ever been told that a site is retired, or is another cluster.
     pub has_dismissed_a_site: bool,
+    /// Of every quota.
+    pub keep_idle_for: Option<std::time::Duration>,
     /// One for each quota.
     pub oracles: Vec<Oracle>,
     settings: Settings,
@@ -135,6 +137,7 @@ impl World {
             quotas: quotas.map(|name| QuotaName::from(*name)).collect(),
             source: None,
             has_dismissed_a_site: false,
+            keep_idle_for: None,
             oracles: (0..shape.quotas).map(|_| Oracle::default()).collect(),
             settings: shape.settings,
             longest_lag: 0,

@@ -5,7 +5,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use gpupact::protocol::queue::{
-    self, Candidate, Enforcer, Gates, Group, Queue, Released, Removal, Waiting,
+    self, Candidate, Enforcer, Gates, Group, GroupKind, Pace, Queue, Released, Removal, Service,
+    Waiting,
 };
 use gpupact::protocol::*;
 
@@ -54,7 +55,10 @@ impl World {
             group = Some(Box::new(Group {
                 owner: Some(name.as_str().into()),
                 name,
-                size: sizes.len(),
+                kind: GroupKind::Labelled,
+                size: Some(sizes.len()),
+                pace: Pace::AtOnce,
+                intent: None,
             }));
         }
         let enqueue = |gpus: &Gpus| self.enqueue_pod(place, *gpus, group.clone());
@@ -62,6 +66,25 @@ impl World {
     }
 
     pub fn enqueue_pod(&mut self, place: Place, gpus: Gpus, group: Option<Box<Group>>) -> PodName {
+        self.enqueue_workload(place, gpus, group, None)
+    }
+
+    /// A pod of the Deployment of that name.
+    pub fn enqueue_serving(&mut self, place: impl Into<Place>, gpus: Gpus, name: &str) -> PodName {
+        let service = Service {
+            name: name.to_owned(),
+            revision: None,
+        };
+        self.enqueue_workload(place.into(), gpus, None, Some(Box::new(service)))
+    }
+
+    fn enqueue_workload(
+        &mut self,
+        place: Place,
+        gpus: Gpus,
+        group: Option<Box<Group>>,
+        service: Option<Box<Service>>,
+    ) -> PodName {
         let name = format!("q{}", self.serial());
         let entrant = Entrant {
             uid: name.as_str().into(),
@@ -71,6 +94,7 @@ impl World {
         let workload = Rc::new(Workload {
             is_gated: true,
             group,
+            service,
             ..self.workload(place.namespace, entrant)
         });
         note!(
@@ -90,6 +114,21 @@ impl World {
 
     pub(super) fn wake_queue(&mut self, id: usize) {
         self.schedule_round(id, 100);
+    }
+
+    /// For a pod that is about to be reported as deleted.
+    pub(super) fn vacate(&mut self, id: usize, workload: &Workload) {
+        let has_ended = matches!(workload.pod.life, Life::Finished(_));
+        if workload.group.is_none() || workload.is_gated || has_ended {
+            return;
+        }
+        for &quota in workload.namespace.quotas() {
+            let name = self.quotas[quota].clone();
+            let Some(shift) = self.shift(id) else { return };
+            shift.usher.queue.resend_line(&name);
+            let (member, gpus) = (workload.pod.uid.clone(), workload.pod.gpus);
+            self.handle(id, quota, Event::Vacated { member, gpus });
+        }
     }
 
     pub(super) fn release_answered(&mut self, id: usize, ticket: Ticket, verdict: Verdict) {
@@ -166,20 +205,22 @@ impl World {
         let process = self.process(id);
         let workloads = process.shift.as_ref()?.pods.values();
         let workloads = workloads.filter(|it| it.namespace == namespace);
-        if !workloads.clone().any(|it| it.is_gated) {
+        if !workloads
+            .clone()
+            .any(|it| it.is_gated || it.group.is_some())
+        {
             return None;
         }
         let mut quotas = Vec::new();
         for &quota in namespace.quotas() {
+            let config = &process.keepers[quota].connection.config;
+            let limit = config.quota.as_ref()?.limit;
             quotas.push(Enforcer {
                 name: self.quotas[quota].clone(),
-                limit: process.keepers[quota]
-                    .connection
-                    .config
-                    .quota
-                    .as_ref()?
-                    .limit,
+                limit,
+                most_here: limit,
                 queues: true,
+                keep_idle_for: self.keep_idle_for,
             });
         }
         let candidate = |it: &Rc<Workload>| Candidate {
@@ -191,16 +232,20 @@ impl World {
             succeeded: matches!(it.pod.life, Life::Finished(_)),
             gates: Gates {
                 ours: it.is_gated,
-                others: false,
+                ..Gates::default()
             },
             group: it.group.clone(),
+            service: it.service.clone(),
             costs: vec![it.pod.gpus; quotas.len()],
+            claims: Vec::new(),
+            awaits: None,
         };
         let pods = workloads
-            .filter(|it| it.is_gated || it.group.is_some())
+            .filter(|it| it.is_gated || it.group.is_some() || it.service.is_some())
             .map(candidate)
             .collect();
-        Some(queue::Namespace { quotas, pods })
+        let name = format!("{namespace:?}");
+        Some(queue::Namespace { name, quotas, pods })
     }
 
     fn begin_release(&mut self, id: usize, party: Waiting) {
@@ -209,7 +254,7 @@ impl World {
             self,
             "{} lets {} go, as release {}",
             self.label(id),
-            party.id(),
+            party.id,
             ticket.0
         );
         self.witness_release(id, &party);
@@ -238,7 +283,7 @@ impl World {
             }
             return;
         };
-        let party = release.party.id().clone();
+        let party = release.party.id.clone();
         self.later(id, CREATE_DEADLINE, move |world| {
             if world
                 .release(id, ticket)
@@ -360,7 +405,7 @@ impl World {
         let mut calls = self.creates.iter();
         let is_under_way = calls.any(|call| call.workload.group.as_ref() == Some(group));
         assert!(
-            party.pods.len() == group.size || is_under_way,
+            Some(party.pods.len()) == group.size || is_under_way,
             "{} lets a part of group {} go",
             self.label(id),
             group.name

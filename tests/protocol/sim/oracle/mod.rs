@@ -7,6 +7,7 @@ mod bound;
 mod excuse;
 mod faults;
 mod healing;
+mod keeping;
 mod truth;
 mod twins;
 mod writes;

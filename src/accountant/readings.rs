@@ -1,0 +1,188 @@
+//! What the Jobs, PodGroups and the like of queued pods last said, and when to read them again.
+//!
+//! A waiting pod joins its group only by a reading that began after the pod was seen. An older one
+//! could take the first of two new pods for all that its Deployment wants. A source is also read
+//! when one of its pods stops running, and now and then while its pods stand aside.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use kube::Client;
+
+use crate::clock;
+use crate::protocol::queue::{Awaits, Candidate, Waiting, Why};
+use crate::protocol::{Instant, Life, PodUid};
+use crate::workload::{Membership, Owner, Reading, Source};
+
+const CONCURRENT_READS: usize = 16;
+/// The pause before a source is read again unprompted. It doubles up to the longest.
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(16);
+
+#[derive(Default)]
+pub(super) struct Readings {
+    entries: HashMap<Address, Entry>,
+    under_way: usize,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Address {
+    namespace: String,
+    source: Source,
+}
+
+#[derive(Default)]
+struct Entry {
+    reading: Option<Reading>,
+    /// The arrival of the latest pod that was seen before that reading began.
+    covers: u64,
+    /// The same for the read that is under way.
+    will_cover: Option<u64>,
+    is_due: bool,
+    again_at: Instant,
+    pause: Duration,
+    /// How many of its pods ran in the last round.
+    ran: usize,
+    /// Events are not sent in every round, so one that they have asked for stays until then.
+    kept_until: Instant,
+    /// Absent if nothing has asked for it since the last round.
+    users: Option<Users>,
+}
+
+/// A source's pods, in one round.
+#[derive(Default)]
+struct Users {
+    latest_arrival: u64,
+    running: usize,
+    waiting: Vec<PodUid>,
+}
+
+/// What came of a read. There is no reading if it failed.
+pub(super) struct Answer {
+    address: Address,
+    reading: Option<Reading>,
+}
+
+impl Readings {
+    /// Gives a pod its group, with what the group's source says.
+    pub fn complete(&mut self, namespace: &str, membership: &Membership, pod: &mut Candidate) {
+        let mut group = membership.group.clone();
+        if let Some(source) = &membership.source {
+            let entry = self.entry(namespace, source.clone());
+            let users = entry.users.get_or_insert_default();
+            users.latest_arrival = users.latest_arrival.max(pod.arrival);
+            if pod.life == Life::Live && pod.waits() {
+                users.waiting.push(pod.uid.clone());
+                if entry.covers < pod.arrival {
+                    entry.is_due |= entry.will_cover < Some(pod.arrival);
+                    pod.awaits.get_or_insert(Awaits::Reading);
+                }
+            } else if pod.life == Life::Live {
+                users.running += 1;
+            }
+            if let Some(reading) = &entry.reading {
+                reading.complete(&mut group);
+            }
+        }
+        pod.group = Some(Box::new(group));
+    }
+
+    /// The workload that people know a pod by: its owner or, for a ReplicaSet, the Deployment.
+    /// Nothing until that has been read.
+    pub fn workload(&mut self, namespace: &str, owner: &Owner) -> Option<Owner> {
+        let Some(source @ Source::ReplicaSet(_)) = Source::of_owner(owner) else {
+            return Some(owner.clone());
+        };
+        let entry = self.entry(namespace, source);
+        entry.users.get_or_insert_default();
+        entry.kept_until = clock::mono() + LONGEST_PAUSE;
+        let reading = entry.reading.as_ref()?;
+        Some(reading.owner.as_ref().unwrap_or(owner).clone())
+    }
+
+    /// Call after each round. Returns the reads to begin, and when there may be more.
+    pub fn due(
+        &mut self,
+        waiting: &[(Waiting, Why)],
+        now: Instant,
+    ) -> (Vec<Address>, Option<Instant>) {
+        let mut aside = HashSet::new();
+        for (party, why) in waiting {
+            if matches!(why, Why::Incomplete { .. } | Why::CannotFit { .. }) {
+                aside.extend(party.pods.iter().map(|pod| &pod.uid));
+            }
+        }
+        self.entries.retain(|_, entry| {
+            entry.users.is_some() || entry.will_cover.is_some() || entry.kept_until > now
+        });
+        let mut reads = Vec::new();
+        let mut wake_at = None::<Instant>;
+        for (address, entry) in &mut self.entries {
+            let Some(users) = entry.users.take() else {
+                continue;
+            };
+            entry.is_due |= users.running < std::mem::replace(&mut entry.ran, users.running);
+            let is_aside = users.waiting.iter().any(|pod| aside.contains(pod));
+            if entry.will_cover.is_some() || self.under_way == CONCURRENT_READS {
+                continue;
+            }
+            entry.is_due |= entry.reading.is_none();
+            if entry.is_due || (is_aside && entry.again_at <= now) {
+                entry.pause = if std::mem::take(&mut entry.is_due) {
+                    FIRST_PAUSE
+                } else {
+                    LONGEST_PAUSE.min(entry.pause * 2)
+                };
+                entry.again_at = now + entry.pause;
+                entry.will_cover = Some(users.latest_arrival);
+                self.under_way += 1;
+                reads.push(address.clone());
+            } else if is_aside {
+                wake_at = Some(wake_at.map_or(entry.again_at, |at| at.min(entry.again_at)));
+            }
+        }
+        (reads, wake_at)
+    }
+
+    pub fn has_read_all(&self) -> bool {
+        self.entries.values().all(|entry| entry.reading.is_some())
+    }
+
+    /// A failed read holds no pod back: the last reading stands, or else an empty one.
+    pub fn take_note(&mut self, Answer { address, reading }: Answer) {
+        self.under_way -= 1;
+        if let Some(entry) = self.entries.get_mut(&address) {
+            entry.covers = entry
+                .covers
+                .max(entry.will_cover.take().unwrap_or_default());
+            entry.reading = reading
+                .or(entry.reading.take())
+                .or(Some(Reading::default()));
+        }
+    }
+
+    fn entry(&mut self, namespace: &str, source: Source) -> &mut Entry {
+        let namespace = namespace.to_owned();
+        self.entries
+            .entry(Address { namespace, source })
+            .or_default()
+    }
+}
+
+impl Address {
+    pub async fn read(self, client: &Client) -> Answer {
+        let Self { namespace, source } = &self;
+        let reading = match source.read(client, namespace, clock::now().second()).await {
+            Ok(reading) => Some(reading),
+            Err(error) => {
+                tracing::warn!(namespace, ?source, %error, "cannot read how many pods a group is to have");
+                // Without the right to read it, waiting would not help.
+                error.has_code(403).then(|| Reading::sized(1))
+            }
+        };
+        Answer {
+            address: self,
+            reading,
+        }
+    }
+}

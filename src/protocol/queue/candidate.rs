@@ -1,0 +1,182 @@
+//! What the queue is told of pods, and of the quotas that charge them.
+
+use std::iter::Sum;
+use std::time::Duration;
+
+use crate::protocol::{Gpus, Life, PodName, PodUid, QuotaName, Rank, Second};
+
+/// One namespace, as far as it concerns the queue.
+#[derive(Clone, Debug)]
+pub struct Namespace {
+    pub name: String,
+    pub quotas: Vec<Enforcer>,
+    /// Those that wait, those in a group, and those of a service of which a pod waits.
+    pub pods: Vec<Candidate>,
+}
+
+/// A quota that can refuse a namespace's pods.
+#[derive(Clone, Debug)]
+pub struct Enforcer {
+    pub name: QuotaName,
+    pub limit: Gpus,
+    /// The most that its spec lets this site's pods hold.
+    pub most_here: Gpus,
+    /// False under `Deny`.
+    pub queues: bool,
+    pub keep_idle_for: Option<Duration>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Candidate {
+    pub uid: PodUid,
+    pub name: PodName,
+    pub created: Second,
+    /// Rises in the order in which the site first saw its pods. It decides between equal ranks.
+    pub arrival: u64,
+    pub life: Life,
+    pub succeeded: bool,
+    pub gates: Gates,
+    pub group: Option<Box<Group>>,
+    pub service: Option<Box<Service>>,
+    /// What each of the namespace's quotas charges for the pod itself, in their order.
+    pub costs: Vec<Gpus>,
+    pub claims: Vec<OwnedClaim>,
+    pub awaits: Option<Awaits>,
+}
+
+/// A DRA claim that was made for one pod.
+#[derive(Clone, Debug)]
+pub struct OwnedClaim {
+    pub uid: PodUid,
+    pub name: PodName,
+    pub is_gated: bool,
+    pub costs: Vec<Gpus>,
+}
+
+/// What must be known before a pod can join the queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Awaits {
+    /// Not all of its claims have been made.
+    Claims,
+    /// What says how large its group is has not been read since the pod came.
+    Reading,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Gates {
+    pub ours: bool,
+    /// Any that ours outstays.
+    pub others: bool,
+    /// One that is only removed when no other is left, so ours must go first.
+    pub last: bool,
+}
+
+/// A workload whose pods run until they are deleted, such as a Deployment.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Service {
+    /// Unique in its namespace.
+    pub name: String,
+    /// Which of a Deployment's templates the pod was made from.
+    pub revision: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Group {
+    /// Unique in its namespace.
+    pub name: String,
+    pub kind: GroupKind,
+    /// At least 1. Absent while the object that tells it is missing.
+    pub size: Option<usize>,
+    /// The Job, or whatever else made the pod.
+    pub owner: Option<PodUid>,
+    pub pace: Pace,
+    /// Absent unless the owner is of a kind that is read.
+    pub intent: Option<Intent>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GroupKind {
+    /// By our label. Its size counts pods with GPUs, and more of them go in further waves.
+    Labelled,
+    /// Another system's. Its size counts all pods, and more of them go one by one.
+    Gang {
+        /// A scheduler places none of it until it can place all.
+        is_all_or_nothing: bool,
+    },
+}
+
+/// How a group's pods are made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pace {
+    AtOnce,
+    /// The rest only when the first has been placed.
+    FirstThenRest,
+    /// Each only when the one before it is ready.
+    OneByOne,
+}
+
+/// How many pods an owner means to make.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Intent {
+    /// The most that it runs at once, when it is at full size.
+    pub width: usize,
+    /// Those that it wants alive now.
+    pub wanted: usize,
+    /// Those that have ended and will not be replaced.
+    pub done: usize,
+    /// Those alive, with all that it will make after them.
+    pub remaining: usize,
+}
+
+impl Sum for Intent {
+    fn sum<I: Iterator<Item = Self>>(intents: I) -> Self {
+        let mut sum = Self::default();
+        for intent in intents {
+            sum.width += intent.width;
+            sum.wanted += intent.wanted;
+            sum.done += intent.done;
+            sum.remaining += intent.remaining;
+        }
+        sum
+    }
+}
+
+impl Gates {
+    pub fn any(self) -> bool {
+        self.ours || self.others || self.last
+    }
+}
+
+impl Candidate {
+    /// Whether it is for the queue to let the pod, or a claim of it, go.
+    pub fn waits(&self) -> bool {
+        self.gates.ours || self.gates.last || self.claims.iter().any(|claim| claim.is_gated)
+    }
+
+    pub(super) fn rank(&self) -> Rank {
+        Rank::by_age(self.created.saturating_mul(1000))
+    }
+
+    /// With its claims, in the quota at that place of its namespace.
+    pub(super) fn cost(&self, column: usize) -> Gpus {
+        let claims = self.claims.iter().map(|claim| claim.costs[column]);
+        self.costs[column] + claims.sum()
+    }
+
+    pub(super) fn has_gpus(&self) -> bool {
+        (0..self.costs.len()).any(|column| self.cost(column).is_positive())
+    }
+
+    /// Whether it has been admitted, and has not ended or been deleted.
+    pub(super) fn runs(&self) -> bool {
+        self.life == Life::Live && !self.waits() && !self.gates.others
+    }
+
+    /// Makes it what the watch will show once it has caught up with the pod's release.
+    pub(super) fn ungate(&mut self) {
+        self.gates.ours = false;
+        for claim in &mut self.claims {
+            claim.is_gated &= self.gates.others;
+        }
+    }
+}

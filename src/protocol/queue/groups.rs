@@ -1,0 +1,346 @@
+//! Cuts the waiting pods of one group into parties.
+//!
+//! While none of a group runs, its pods wait until all are there, and go together. Once some run,
+//! the others only fill its **gap**, and wait for no one. A Job with a group of 4, of which one has
+//! succeeded, two run and one has failed, has a gap of 1. The first pod that waits fills that, and
+//! the next four are its second wave.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::candidate::{Candidate, Enforcer, Group, GroupKind, Intent, Pace};
+use super::parties::{Waiting, Why, single};
+use super::vacancies::{Beginning, Gathering, KEPT_FOR_FOLLOWERS, Roll, Vacancy};
+use crate::protocol::{Gpus, Instant, Life, PodUid};
+
+/// A party is reserved for at once, so it must fit in a ledger.
+pub const LARGEST_GROUP: usize = 1000;
+/// Another system's gang goes as it is, if it has gained no member in this time. Nobody asked us to
+/// wait for it, and we may have misread it.
+pub const GANG_PATIENCE: Duration = Duration::from_secs(30);
+
+/// Those of a group's pods that belong together.
+#[derive(Default)]
+struct Part {
+    /// By age, as all of these are.
+    waiting: Vec<Candidate>,
+    running: Vec<Candidate>,
+    /// Those that have ended, have no GPUs, or wait for something else.
+    rest: Vec<Candidate>,
+    vacancies: Vec<Vacancy>,
+    /// Of all its owners together. Absent unless each is known.
+    intent: Option<Intent>,
+}
+
+struct Cutter<'a> {
+    roll: &'a mut Roll,
+    quotas: &'a [Enforcer],
+    now: Instant,
+    parties: &'a mut Vec<Waiting>,
+}
+
+pub(super) fn split(
+    mut pods: Vec<Candidate>,
+    roll: &mut Roll,
+    quotas: &[Enforcer],
+    now: Instant,
+    parties: &mut Vec<Waiting>,
+) {
+    pods.sort_by_key(|pod| (pod.created, pod.arrival));
+    roll.start_keeping(&pods, now);
+    let parts = parts(pods, std::mem::take(&mut roll.vacancies));
+    let mut cutter = Cutter {
+        roll,
+        quotas,
+        now,
+        parties,
+    };
+    for part in parts {
+        cutter.cut(part);
+    }
+}
+
+/// A labelled group belongs to its owner, so two Jobs with one label are two groups. Owners that are
+/// too small to fill it, such as a leader's Job and its workers', are one part together.
+fn parts(pods: Vec<Candidate>, vacancies: Vec<Vacancy>) -> Vec<Part> {
+    let mut by_owner = BTreeMap::<Option<PodUid>, Vec<&Candidate>>::new();
+    for pod in &pods {
+        if let Some(group) = pod
+            .group
+            .as_ref()
+            .filter(|it| it.kind == GroupKind::Labelled)
+        {
+            by_owner.entry(group.owner.clone()).or_default().push(pod);
+        }
+    }
+    let mut parts = BTreeMap::<Option<PodUid>, Part>::new();
+    let mut pooled = Vec::new();
+    let mut pooled_size = 0;
+    for (owner, own) in by_owner {
+        let groups = || own.iter().filter_map(|pod| pod.group.as_deref());
+        let size = groups().filter_map(|group| group.size).max().unwrap_or(1);
+        let intent = groups().find_map(|group| group.intent);
+        let has_place = |pod: &&&Candidate| pod.life == Life::Live || pod.succeeded;
+        let width = intent.map_or(own.iter().filter(has_place).count(), |it| it.width);
+        if owner.is_some() && width >= size {
+            parts.entry(owner).or_default().intent = intent;
+        } else {
+            pooled.push(intent);
+            pooled_size = size.max(pooled_size);
+        }
+    }
+    // While they are too few and none has run, another owner may be yet to come.
+    let together: Option<Intent> = pooled.into_iter().sum();
+    parts.entry(None).or_default().intent =
+        together.filter(|it| it.width >= pooled_size.max(1) || it.done > 0);
+
+    for pod in pods {
+        let owner = pod.group.as_ref().and_then(|group| group.owner.clone());
+        let part = part_of(&mut parts, owner);
+        let can_go = pod.life == Life::Live && !pod.gates.others && pod.awaits.is_none();
+        if pod.waits() && can_go {
+            part.waiting.push(pod);
+        } else if pod.runs() && pod.has_gpus() {
+            part.running.push(pod);
+        } else {
+            part.rest.push(pod);
+        }
+    }
+    for vacancy in vacancies {
+        let part = part_of(&mut parts, vacancy.member.owner.clone());
+        part.vacancies.push(vacancy);
+    }
+    parts.into_values().collect()
+}
+
+fn part_of(parts: &mut BTreeMap<Option<PodUid>, Part>, owner: Option<PodUid>) -> &mut Part {
+    let key = if parts.contains_key(&owner) {
+        owner
+    } else {
+        None
+    };
+    parts.entry(key).or_default()
+}
+
+impl Part {
+    /// How many of its pods need no place in the queue, or no more.
+    fn placed(&self, group: &Group) -> usize {
+        let mut succeeded = 0;
+        let mut without_gpus = 0;
+        for pod in &self.rest {
+            let owner = pod.group.as_ref().and_then(|its| its.owner.as_ref());
+            let counts = pod.has_gpus() || group.kind != GroupKind::Labelled;
+            // One that succeeded for another owner is of an earlier run under the same name.
+            if pod.succeeded && counts && owner.is_some() && owner == group.owner.as_ref() {
+                succeeded += 1;
+            } else if pod.life == Life::Live && counts && !pod.has_gpus() && !pod.waits() {
+                without_gpus += 1;
+            }
+        }
+        let done = self.intent.map_or(0, |intent| intent.done);
+        self.running.len() + without_gpus + succeeded.max(done)
+    }
+
+    /// How many more pods those that have gone are waiting for.
+    fn gap(&self, group: &Group) -> usize {
+        let size = group.size.unwrap_or(1);
+        match group.kind {
+            GroupKind::Labelled if self.running.is_empty() && self.waiting.len() >= size => 0,
+            GroupKind::Labelled => (size - self.placed(group) % size) % size,
+            GroupKind::Gang { .. } if self.running.is_empty() => 0,
+            GroupKind::Gang { .. } => size.saturating_sub(self.placed(group)),
+        }
+    }
+}
+
+impl Cutter<'_> {
+    fn cut(&mut self, mut part: Part) {
+        let first = part.waiting.first().or(part.running.first());
+        if let Some(group) = first.and_then(|pod| pod.group.clone()) {
+            let mut gap = part.gap(&group);
+            self.review_vacancies(&mut part, &group, gap);
+            gap -= self.fill_vacancies(&mut part);
+            let alive = part.running.len() + part.waiting.len();
+            self.fill_gap(&mut part, &group, gap);
+            match group.kind {
+                GroupKind::Labelled => self.cut_waves(&mut part, &group, alive),
+                GroupKind::Gang { .. } => self.cut_gang(&mut part, &group),
+            }
+        }
+        for pod in part.rest {
+            self.parties.extend(single(pod, self.quotas));
+        }
+    }
+
+    /// Opens the vacancies that a group begins with, and closes those that nobody will fill.
+    fn review_vacancies(&mut self, part: &mut Part, group: &Group, gap: usize) {
+        let Some(first) = part.running.first() else {
+            return part.vacancies.clear();
+        };
+        let (count, kept_for) = match self.roll.beginning {
+            Some(Beginning::LetGo) if group.pace == Pace::FirstThenRest => {
+                let mut columns = self.quotas.iter().enumerate();
+                let fits = columns.all(|(column, quota)| {
+                    first.cost(column).milli().saturating_mul(gap as i64 + 1)
+                        <= quota.most_here.milli()
+                });
+                (if fits { gap } else { 0 }, KEPT_FOR_FOLLOWERS)
+            }
+            Some(Beginning::Inherited) => {
+                let its_size = first.group.as_ref().and_then(|its| its.size);
+                let agrees = group.kind != GroupKind::Labelled || its_size == group.size;
+                (if agrees { part.running.len() } else { 0 }, Duration::ZERO)
+            }
+            _ => (0, Duration::ZERO),
+        };
+        if let Some(member) = self.roll.member(&first.uid) {
+            let vacancy = Vacancy {
+                member: member.clone(),
+                kept_until: Some(self.now + kept_for),
+            };
+            part.vacancies.extend(std::iter::repeat_n(vacancy, count));
+        }
+        let wanted = part.intent.map(|intent| intent.wanted);
+        let missing = wanted.map_or(gap, |wanted| wanted.saturating_sub(part.running.len()));
+        part.vacancies.truncate(gap.min(missing));
+    }
+
+    /// Gives each vacancy a pod that waits, or else keeps its share. Returns how many got a pod.
+    fn fill_vacancies(&mut self, part: &mut Part) -> usize {
+        let mut filled = 0;
+        let mut kept = vec![Gpus::ZERO; self.quotas.len()];
+        let mut first_kept = None;
+        for Vacancy { member, kept_until } in &part.vacancies {
+            let mut waiting = part.waiting.iter();
+            if let Some(place) = waiting.position(|pod| member.covers(pod, self.quotas)) {
+                let mut party = Waiting::new(vec![part.waiting.remove(place)], self.quotas);
+                party.rank = party.rank.min(member.rank);
+                self.parties.push(beside(party, &part.running));
+                filled += 1;
+            } else if kept_until.is_some_and(|until| until > self.now) {
+                first_kept.get_or_insert(member);
+                for (sum, quota) in kept.iter_mut().zip(self.quotas) {
+                    *sum += member.cost(quota);
+                }
+            }
+        }
+        if let Some(member) = first_kept {
+            let (id, rank) = (member.uid.clone(), member.rank);
+            let place = Waiting::of(id, rank, Vec::new(), &kept, self.quotas);
+            self.parties.push(place);
+        }
+        self.roll.vacancies.append(&mut part.vacancies);
+        filled
+    }
+
+    fn fill_gap(&mut self, part: &mut Part, group: &Group, gap: usize) {
+        let count = gap.min(part.waiting.len());
+        let pods: Vec<Candidate> = part.waiting.drain(..count).collect();
+        if group.kind != GroupKind::Labelled {
+            for pod in pods {
+                self.parties.push(Waiting::new(vec![pod], self.quotas));
+            }
+        } else if count > 0 {
+            let party = Waiting::new(pods, self.quotas);
+            self.push(beside(party, &part.running), group);
+        }
+    }
+
+    /// The last wave may be short, if those `alive` are all that their owner will make before it runs.
+    fn cut_waves(&mut self, part: &mut Part, group: &Group, alive: usize) {
+        let size = match group.pace {
+            Pace::OneByOne => 1,
+            _ => group.size.unwrap_or(1),
+        };
+        let is_last = part.intent.is_some_and(|intent| {
+            alive >= intent.remaining || (part.running.is_empty() && alive >= intent.wanted)
+        });
+        let mut waiting = std::mem::take(&mut part.waiting).into_iter();
+        while waiting.len() > 0 {
+            let party = Waiting::new(waiting.by_ref().take(size).collect(), self.quotas);
+            let present = party.pods.len();
+            if present < size && !is_last {
+                let size = Some(size);
+                self.parties
+                    .push(party.hindered(Why::Incomplete { present, size }));
+            } else {
+                self.push(party, group);
+            }
+        }
+    }
+
+    fn cut_gang(&mut self, part: &mut Part, group: &Group) {
+        let gathering = self.roll.gathering.take();
+        let placed = part.placed(group);
+        let mut waiting = std::mem::take(&mut part.waiting);
+        let needed = group.size.map(|size| size.saturating_sub(placed));
+        let mut follow = None;
+        if waiting.is_empty() || !part.running.is_empty() || needed == Some(0) {
+            // It is under way.
+        } else if let Some(needed) = needed.filter(|needed| *needed <= waiting.len()) {
+            let party = Waiting::new(waiting.drain(..needed).collect(), self.quotas);
+            if self.push(party, group) {
+                follow = Some(Why::AfterGroup);
+            }
+        } else if let (Some(needed), Pace::FirstThenRest) = (needed, group.pace) {
+            let more = needed - waiting.len();
+            self.push(Waiting::with_more(waiting, more, self.quotas), group);
+            return;
+        } else {
+            let present = placed + waiting.len();
+            if self.keeps_gathering(gathering, present) {
+                let size = group.size;
+                follow = Some(Why::Incomplete { present, size });
+            }
+        }
+        for pod in waiting {
+            self.parties.push(Waiting {
+                hindrance: follow.clone(),
+                ..Waiting::new(vec![pod], self.quotas)
+            });
+        }
+    }
+
+    /// Each new member gives the gang more time, until it has run out once.
+    fn keeps_gathering(&mut self, before: Option<Gathering>, present: usize) -> bool {
+        let gathering = match before {
+            Some(before) if present <= before.present || before.gives_up_at <= self.now => before,
+            _ => Gathering {
+                present,
+                gives_up_at: self.now + GANG_PATIENCE,
+            },
+        };
+        self.roll.gathering = Some(gathering);
+        gathering.gives_up_at > self.now
+    }
+
+    /// Returns whether it stayed whole. A gang that no quota could ever hold goes pod by pod, as it
+    /// may be of use in part, unless its scheduler would place none of that.
+    fn push(&mut self, party: Waiting, group: &Group) -> bool {
+        let mut charges = party.charges.iter();
+        let is_too_large = charges.any(|it| it.gpus > self.quotas[it.column].most_here);
+        let may_part = group.kind
+            == GroupKind::Gang {
+                is_all_or_nothing: false,
+            };
+        let mut charges = party.charges.iter();
+        let is_too_many = charges.any(|it| party.party(it).pods.len() > LARGEST_GROUP);
+        if is_too_many || (is_too_large && may_part) {
+            for pod in party.pods {
+                self.parties.push(Waiting::new(vec![pod], self.quotas));
+            }
+            return false;
+        }
+        self.parties.push(party);
+        true
+    }
+}
+
+/// Notes what the group's running members hold. A service's are pinned already.
+fn beside(mut party: Waiting, running: &[Candidate]) -> Waiting {
+    for charge in &mut party.charges {
+        let members = running.iter().filter(|pod| pod.service.is_none());
+        charge.beside = members.map(|pod| pod.cost(charge.column)).sum();
+    }
+    party
+}

@@ -1,0 +1,71 @@
+//! `keepIdleFor`: how long a quota's GPUs have stood idle while the head of this site's line waited.
+//!
+//! When that time is up, every party here that is larger than the idle share gives way. They do so
+//! until somebody has used the chance, and not for a set time: large pods at two sites would seldom
+//! give way at the same moment, and each would keep what the other let go.
+
+use std::time::Duration;
+
+use crate::protocol::{Gpus, Instant, PodUid, Turn};
+
+/// How long the way stays open once a pod has taken idle share, so that all that fit can.
+const OTHERS_TURN: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Default)]
+pub(super) enum IdleClock {
+    #[default]
+    Stopped,
+    Keeping {
+        head: PodUid,
+        until: Instant,
+    },
+    GivingWay {
+        most_idle: Gpus,
+        until: Option<Instant>,
+    },
+}
+
+impl IdleClock {
+    pub fn advance(self, turn: &Turn, keep_idle_for: Duration, now: Instant) -> Self {
+        if let Self::GivingWay { most_idle, until } = self {
+            let is_used = turn.idle < most_idle;
+            let until = until.or(is_used.then(|| now + OTHERS_TURN));
+            if until.is_none_or(|until| until > now) {
+                let most_idle = most_idle.max(turn.idle);
+                return Self::GivingWay { most_idle, until };
+            }
+        }
+        let Some(first_short) = turn
+            .first_short
+            .as_ref()
+            .filter(|_| turn.idle.is_positive())
+        else {
+            return Self::Stopped;
+        };
+        match self {
+            Self::Keeping { head, until } if head == *first_short && until <= now => {
+                Self::GivingWay {
+                    most_idle: turn.idle,
+                    until: None,
+                }
+            }
+            Self::Keeping { ref head, .. } if head == first_short => self,
+            _ => Self::Keeping {
+                head: first_short.clone(),
+                until: now + keep_idle_for,
+            },
+        }
+    }
+
+    pub fn gives_way(&self) -> bool {
+        matches!(self, Self::GivingWay { .. })
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        match self {
+            Self::Stopped => None,
+            Self::Keeping { until, .. } => Some(*until),
+            Self::GivingWay { until, .. } => *until,
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! Share that no waiting pod should count on.
+//!
+//! A Deployment removes an old pod only when the new one is ready, and when it shrinks it removes
+//! waiting pods first. So while one of a service's pods waits, its running pods will not end, and
+//! their share is **pinned**. A party that needs any of it gains nothing by keeping idle share.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::candidate::Namespace;
+use super::parties::Waiting;
+use crate::protocol::{Gpus, Life, PodUid, QuotaName};
+
+#[derive(Default)]
+pub(super) struct Pinned {
+    pub by_quota: BTreeMap<QuotaName, Gpus>,
+    /// The waiting pods beside which a pod of another revision runs.
+    successors: BTreeSet<PodUid>,
+}
+
+impl Pinned {
+    pub fn of(namespaces: &[Namespace]) -> Self {
+        let mut pinned = Self::default();
+        for namespace in namespaces {
+            pinned.add(namespace);
+        }
+        pinned
+    }
+
+    pub fn has_predecessors(&self, party: &Waiting) -> bool {
+        self.successors.contains(&party.id)
+    }
+
+    fn add(&mut self, Namespace { quotas, pods, .. }: &Namespace) {
+        let members = || {
+            pods.iter()
+                .filter_map(|pod| Some((pod, pod.service.as_deref()?)))
+        };
+        let waiting = || members().filter(|(pod, _)| pod.waits() && pod.life == Life::Live);
+
+        // For each service that waits, the revisions that run.
+        let mut revisions = BTreeMap::new();
+        for (_, service) in waiting() {
+            revisions.insert(&service.name, BTreeSet::new());
+        }
+        for (pod, service) in members().filter(|(pod, _)| pod.runs()) {
+            if let Some(running) = revisions.get_mut(&service.name) {
+                running.insert(&service.revision);
+                for (column, quota) in quotas.iter().enumerate() {
+                    *self.by_quota.entry(quota.name.clone()).or_default() += pod.cost(column);
+                }
+            }
+        }
+        for (pod, service) in waiting() {
+            let mut running = revisions[&service.name].iter();
+            if running.any(|revision| **revision != service.revision) {
+                self.successors.insert(pod.uid.clone());
+            }
+        }
+    }
+}
