@@ -386,7 +386,7 @@ webhooks:
     failurePolicy: Fail
     sideEffects: NoneOnDryRun
     matchConditions:
-      - name: is-created-without-the-gate-or-changes-it-or-is-allocated-behind-it
+      - name: is-admitted-or-gated-or-allocated-behind-its-gate
         expression: >-
           oldObject == null ? !('gpupact.internal/quota' in object.metadata.?annotations.orValue({})) :
           ('gpupact.internal/quota' in object.metadata.?annotations.orValue({})) != ('gpupact.internal/quota' in oldObject.metadata.?annotations.orValue({})) ||

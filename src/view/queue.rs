@@ -85,17 +85,19 @@ pub fn waits_for_pinned(
     by_predecessors: bool,
 ) -> String {
     let (request, pinned) = (gpus(request), gpus(pinned));
-    let why = if by_predecessors {
-        "beside the pods that it is to replace, and those stay until it is ready. Set the \
-         Deployment's strategy.rollingUpdate to maxSurge: 0 and maxUnavailable: 1, or raise the limit"
-            .to_owned()
+    if by_predecessors {
+        format!(
+            "{request} cannot fit in quota {quota} beside the pods that it is to replace, and those \
+             stay until it is ready. Set the Deployment's strategy.rollingUpdate to maxSurge: 0 and \
+             maxUnavailable: 1, or raise the limit. It waits, and holds no other pod back."
+        )
     } else {
         format!(
-            "beside the {pinned} of workloads that will not end while they have pods waiting. \
-             Scale one of them down, or raise the limit"
+            "Waiting for {request} of quota {quota}. It does not fit beside the {pinned} of \
+             Deployments and the like that have pods waiting, and so will give none up. Scale one of \
+             them down, or raise the limit. It keeps its place, and holds no other pod back."
         )
-    };
-    format!("{request} cannot fit in quota {quota} {why}. It waits, and holds no other pod back.")
+    }
 }
 
 /// For a pod that would not fit even if every running pod ended. `largest` is the most that would.

@@ -209,8 +209,13 @@ impl Mix<'_> {
     async fn check_cap(&mut self) {
         let mut held = BTreeMap::from(LIMITS.map(|(quota, _)| (quota, 0)));
         for site in &self.fleet.sites {
-            for pod in site.list("/api/v1/pods").await {
-                if !kubelet::is_bound(&pod) || kubelet::has_ended(&pod) {
+            for pod in site
+                .list("/api/v1/pods?fieldSelector=metadata.namespace!=gpupact-system")
+                .await
+            {
+                // A Job's finalizer keeps a pod for a moment after it has been stopped.
+                let is_stopped = pod["metadata"]["deletionGracePeriodSeconds"] == 0;
+                if !kubelet::is_bound(&pod) || kubelet::has_ended(&pod) || is_stopped {
                     continue;
                 }
                 let limits = &pod["spec"]["containers"][0]["resources"]["limits"];

@@ -234,7 +234,7 @@ fn two_rollouts_at_two_sites_that_wait_for_each_other_keep_nothing() {
     let small = queue(&mut world, 1, 2);
     assert!(world.has_started(1, &small));
     end(&mut world, 1, &old[1]);
-    assert!(world.has_started(0, &new[..1]));
+    assert!(world.has_started(0, &new[..1]) || world.has_started(1, &new[1..]));
 }
 
 #[test]

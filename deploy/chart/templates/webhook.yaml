@@ -52,7 +52,7 @@ webhooks:
       {{- $gated := "('gpupact.internal/quota' in %s.metadata.?annotations.orValue({}))" }}
       {{- $is := printf $gated "object" }}
       {{- $was := printf $gated "oldObject" }}
-      - name: is-created-without-the-gate-or-changes-it-or-is-allocated-behind-it
+      - name: is-admitted-or-gated-or-allocated-behind-its-gate
         expression: >-
           oldObject == null ? !{{ $is }} :
           {{ $is }} != {{ $was }} ||

@@ -91,14 +91,14 @@ impl Notices {
                 let ObjectName {
                     namespace, name, ..
                 } = ObjectName::parse(&pod.name);
-                batch.tell(&pod.uid, gist, why, |batch| {
+                batch.tell(&pod.uid, gist, |batch| {
                     Some((pod_reference(pod), batch.note(party, why)?))
                 });
                 let owner = index
                     .pod(namespace, &pod.uid)
                     .and_then(|it| it.owner.as_ref());
                 if let Some(owner) = owner.filter(|owner| owners.insert(&owner.uid)) {
-                    batch.tell(&owner.uid.as_str().into(), gist, why, |batch| {
+                    batch.tell(&owner.uid.as_str().into(), gist, |batch| {
                         let workload = readings.workload(namespace, owner)?;
                         let note = format!("Pod {name}: {}", batch.note(party, why)?);
                         Some((reference(namespace, workload), note))
@@ -132,8 +132,10 @@ impl Gist {
             Why::GivesWay { .. } => ("GivesWay", 0),
             Why::CannotFit { largest, .. } => ("CannotFit", largest.milli()),
             Why::Pinned {
-                by_predecessors, ..
-            } => ("CannotFit", -1 - i64::from(*by_predecessors)),
+                by_predecessors: true,
+                ..
+            } => ("CannotFit", -1),
+            Why::Pinned { .. } => ("Queued", -1),
             Why::Incomplete { present, .. } => ("WaitingForGroup", *present as i64),
             Why::AfterGroup => ("WaitingForGroup", 0),
             Why::Awaits(Awaits::Claims) => ("WaitingForClaims", 0),
@@ -151,7 +153,6 @@ impl Batch<'_> {
         &mut self,
         uid: &PodUid,
         gist: Gist,
-        why: &Why,
         compose: impl FnOnce(&mut Self) -> Option<(ObjectReference, String)>,
     ) {
         let untold = Told {
@@ -164,10 +165,7 @@ impl Batch<'_> {
             && self.sent < BATCH
             && let Some((regarding, note)) = compose(self)
         {
-            let warns = matches!(
-                why,
-                Why::CannotFit { .. } | Why::Pinned { .. } | Why::Stuck(_)
-            );
+            let warns = matches!(gist.reason, "CannotFit" | "GateNotRemoved");
             let events = &self.accountant.events;
             events.record_for(regarding, warns, gist.reason, &note);
             self.sent += 1;
