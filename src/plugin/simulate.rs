@@ -189,7 +189,7 @@ impl Arguments {
         Ok(Scenario {
             sites: sites.collect(),
             jobs,
-            outages: Vec::new(),
+            ..Scenario::default()
         })
     }
 

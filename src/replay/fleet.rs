@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Millis;
 use super::network::{Concerned, Network};
+use super::{Millis, sleepers};
 use crate::protocol::{
     Census, Config, Contact, Effect, Entrant, Event, Found, Gpus, Instant, Ledger, Life, Machine,
-    Member, News, Now, Pod, PodUid, Rank, ReplicaId, Request, Settings, Snapshot, Ticket, Verdict,
-    below_resting_target,
+    Member, News, Now, Pod, PodUid, Rank, ReplicaId, Request, Settings, Snapshot, Ticket, Turn,
+    Verdict, below_resting_target,
 };
 
 pub struct Fleet {
@@ -36,10 +36,10 @@ pub struct Fleet {
 }
 
 /// What the fleet has to tell its driver.
-#[expect(clippy::large_enum_variant, reason = "most signals are the large one")]
 pub enum Signal {
     Answered(Ticket, Verdict),
     Published { site: usize, news: News },
+    Turn { site: usize, turn: Turn },
 }
 
 struct Site {
@@ -261,6 +261,11 @@ impl Fleet {
                 self.stir(at);
             }
         }
+        for at in 0..self.sites.len() {
+            if self.sites[at].has_queue() && self.sites[at].is_connected() {
+                self.stir(at);
+            }
+        }
         self.note_change();
     }
 
@@ -286,17 +291,34 @@ impl Fleet {
         self.note_change();
     }
 
-    /// Any change may matter to a site that waits for something.
+    /// Any change may matter to a site that waits for something. One with a queue is left to
+    /// `wake_sleepers`.
     fn note_change(&mut self) {
         self.targets_may_have_moved = true;
         for at in 0..self.sites.len() {
-            if !self.sites[at].is_at_ease && self.sites[at].is_connected() {
+            let site = &self.sites[at];
+            if !site.is_at_ease && site.is_connected() && !site.has_queue() {
                 self.stir(at);
             }
         }
     }
 
-    fn tell(&mut self, at: usize, event: Event) {
+    fn wake_sleepers(&mut self) {
+        if !self.sites.iter().any(Site::has_queue) {
+            return;
+        }
+        let mut places = Vec::new();
+        for member in sleepers::to_wake(&self.network.table, &self.contact) {
+            places.extend(self.places.get(member).copied());
+        }
+        for at in places {
+            if self.sites[at].has_queue() {
+                self.stir(at);
+            }
+        }
+    }
+
+    pub(super) fn tell(&mut self, at: usize, event: Event) {
         self.send(at, event);
         self.stir(at);
         self.run_until_idle();
@@ -326,6 +348,7 @@ impl Fleet {
             if !std::mem::take(&mut self.targets_may_have_moved) {
                 return;
             }
+            self.wake_sleepers();
             for member in below_resting_target(&self.network.table, &self.contact) {
                 if let Some(&at) = self.places.get(&member) {
                     self.stir(at);
@@ -413,7 +436,10 @@ impl Fleet {
                 self.signals.push(Signal::Published { site: at, news });
                 None
             }
-            Effect::Turn(_) => None,
+            Effect::Turn(turn) => {
+                self.signals.push(Signal::Turn { site: at, turn });
+                None
+            }
         }
     }
 
@@ -450,6 +476,11 @@ impl Site {
             contact_version: 0,
             has_missed_news: false,
         }
+    }
+
+    fn has_queue(&self) -> bool {
+        let ledger = self.ledger.as_ref();
+        ledger.is_some_and(|ledger| ledger.row.demand.backlog.pods > 0)
     }
 
     fn is_connected(&self) -> bool {

@@ -2,11 +2,14 @@
 //! `kubectl gpupact simulate` and the benchmarks both use it.
 
 mod fleet;
+mod founding;
 mod network;
 mod policies;
+pub mod queue;
 mod scenario;
+mod sleepers;
 pub mod trace;
 
 pub use fleet::{Fleet, Signal};
 pub use policies::{Policy, Tally, replay};
-pub use scenario::{Job, Millis, Outage, Scenario, Spread};
+pub use scenario::{Job, Millis, Outage, RandomOutages, Scenario, Spread};

@@ -1,33 +1,19 @@
 //! Three ways to keep one limit, on the same pods and outages. A refused pod does not try again.
 
-use std::sync::Arc;
-use std::time::Duration;
-
 use serde::Serialize;
 
+use super::founding::{FOUNDING, SETTINGS, found, uid};
 use super::scenario::Happening;
 use super::{Fleet, Job, Millis, Scenario, Signal};
-use crate::protocol::{
-    self, Config, Digest, Gpus, Listing, Member, PodUid, Quota, Settings, Ticket, bounds,
-};
-
-/// The controller's defaults. Nothing is billed here, so there are no checkpoints.
-const SETTINGS: Settings = Settings {
-    borrow_timeout: Duration::from_secs(2),
-    reservation_ttl: Duration::from_secs(45),
-    checkpoint_interval: Duration::from_secs(30),
-    settled_moves_kept: bounds::SETTLED_MOVES,
-};
-/// How long the fleet has before the first event, to found its quota and spread the share.
-const FOUNDING: Millis = 120_000;
+use crate::protocol::{Gpus, Ticket};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Policy {
     /// The real protocol.
     Gpupact,
-    /// A model: one count in one place, which refuses a site while that is cut off, and hears of
-    /// its ended pods when it is back.
+    /// A model: one count in one place, which admits nothing at a site while that is cut off, and
+    /// hears of its ended pods when it is back.
     Hub,
     /// A model: each site has an equal part of the limit, for good.
     FixedSplit,
@@ -130,7 +116,7 @@ impl Run<'_> {
             let unheard: Gpus = self.sites.iter().map(|site| site.ended_unheard).sum();
             site.outages == 0 && held + unheard + job.gpus <= self.limit
         } else {
-            site.held + job.gpus <= Gpus::from_milli(self.limit.milli() / self.sites.len() as i64)
+            site.held + job.gpus <= self.scenario.slice(self.limit)
         };
         self.is_running[place] = is_admitted;
         if is_admitted {
@@ -159,39 +145,6 @@ impl Run<'_> {
     }
 }
 
-fn found(scenario: &Scenario, limit: Gpus) -> Fleet {
-    let listings = scenario
-        .sites
-        .iter()
-        .map(|(name, _)| (name.clone(), Listing::default()));
-    let listings = Arc::new(listings.collect());
-    let mut sites = Vec::new();
-    for (name, min) in &scenario.sites {
-        let quota = Quota {
-            limit,
-            home: scenario.sites[0].0.clone(),
-            policy: protocol::Policy {
-                min: *min,
-                ..Default::default()
-            },
-            budget: None,
-            scope: Digest(1),
-        };
-        let member = Member {
-            site: name.clone(),
-            cluster: "c".into(),
-        };
-        sites.push((
-            member,
-            Config {
-                quota: Some(quota),
-                sites: Arc::clone(&listings),
-            },
-        ));
-    }
-    Fleet::new(sites, Vec::new(), SETTINGS, 0)
-}
-
 /// Asks for the job's pod, and creates it if it is allowed. Returns whether it was.
 fn admit(fleet: &mut Fleet, place: usize, job: &Job) -> bool {
     fleet.admit(job.site, Ticket(place as u64), &uid(place), job.gpus);
@@ -209,8 +162,4 @@ fn admit(fleet: &mut Fleet, place: usize, job: &Job) -> bool {
             return false;
         }
     }
-}
-
-fn uid(place: usize) -> PodUid {
-    place.to_string().as_str().into()
 }

@@ -37,6 +37,17 @@ pub struct Scenario {
     pub sites: Vec<(SiteName, Gpus)>,
     pub jobs: Vec<Job>,
     pub outages: Vec<Outage>,
+    /// How more are drawn once the trace is over, for a queue that outlasts it.
+    pub later_outages: Option<RandomOutages>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct RandomOutages {
+    /// Of each site's time. Above 0 and below 1.
+    part: f64,
+    pub(super) seed: u64,
+    /// The end of the trace. It stays so if some of the trace's pods are left out.
+    pub(super) from: Millis,
 }
 
 /// How pods that name no site are dealt out.
@@ -81,7 +92,7 @@ impl Scenario {
         Self {
             sites,
             jobs,
-            outages: Vec::new(),
+            ..Self::default()
         }
     }
 
@@ -92,17 +103,26 @@ impl Scenario {
         }
         let span = self.span();
         let mut rng = StdRng::seed_from_u64(!seed);
-        let mean_gap = (SPELL.start() + SPELL.end()) as f64 / 2.0 * (1.0 - part) / part;
+        let random = RandomOutages {
+            part,
+            seed,
+            from: *span.end(),
+        };
         for site in 0..self.sites.len() {
             let mut to = *span.start();
-            while let from =
-                to.saturating_add((-mean_gap * (1.0 - rng.random::<f64>()).ln()) as Millis)
+            while let from = to.saturating_add(random.gap(&mut rng))
                 && from < *span.end()
             {
-                to = from + rng.random_range(SPELL);
+                to = from + RandomOutages::spell(&mut rng);
                 self.outages.push(Outage { site, from, to });
             }
         }
+        self.later_outages = Some(random);
+    }
+
+    /// What each site has under an even fixed split of `limit`.
+    pub fn slice(&self, limit: Gpus) -> Gpus {
+        Gpus::from_milli(limit.milli() / self.sites.len() as i64)
     }
 
     /// From the first start to the last end.
@@ -114,6 +134,12 @@ impl Scenario {
             .min()
             .unwrap_or_default();
         first..=self.jobs.iter().map(|job| job.end).max().unwrap_or(first)
+    }
+
+    /// When the first pod comes or the first outage begins.
+    pub(super) fn first_moment(&self) -> Millis {
+        let cuts = self.outages.iter().map(|outage| outage.from);
+        cuts.fold(*self.span().start(), Millis::min)
     }
 
     /// The most that the pods would hold at once with no limit.
@@ -149,5 +175,17 @@ impl Scenario {
         let mut timeline: Vec<_> = jobs.chain(outages).collect();
         timeline.sort_unstable();
         timeline
+    }
+}
+
+impl RandomOutages {
+    /// From the end of one of a site's outages to its next.
+    pub(super) fn gap(self, rng: &mut StdRng) -> Millis {
+        let mean = (SPELL.start() + SPELL.end()) as f64 / 2.0 * (1.0 - self.part) / self.part;
+        (-mean * (1.0 - rng.random::<f64>()).ln()) as Millis
+    }
+
+    pub(super) fn spell(rng: &mut StdRng) -> Millis {
+        rng.random_range(SPELL)
     }
 }

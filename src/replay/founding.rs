@@ -1,0 +1,57 @@
+//! The fleet in which a scenario is replayed.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Fleet, Millis, Scenario};
+use crate::protocol::{
+    self, Config, Digest, Gpus, Listing, Member, PodUid, Quota, Settings, bounds,
+};
+
+/// The controller's defaults. Nothing is billed here, so there are no checkpoints.
+pub(super) const SETTINGS: Settings = Settings {
+    borrow_timeout: Duration::from_secs(2),
+    reservation_ttl: Duration::from_secs(45),
+    checkpoint_interval: Duration::from_secs(30),
+    settled_moves_kept: bounds::SETTLED_MOVES,
+};
+/// How long the fleet has before the first event, to found its quota and spread the share.
+pub(super) const FOUNDING: Millis = 120_000;
+
+pub(super) fn found(scenario: &Scenario, limit: Gpus) -> Fleet {
+    let listings = scenario
+        .sites
+        .iter()
+        .map(|(name, _)| (name.clone(), Listing::default()));
+    let listings = Arc::new(listings.collect());
+    let mut sites = Vec::new();
+    for (name, min) in &scenario.sites {
+        let quota = Quota {
+            limit,
+            home: scenario.sites[0].0.clone(),
+            policy: protocol::Policy {
+                min: *min,
+                ..Default::default()
+            },
+            budget: None,
+            scope: Digest(1),
+        };
+        let member = Member {
+            site: name.clone(),
+            cluster: "c".into(),
+        };
+        sites.push((
+            member,
+            Config {
+                quota: Some(quota),
+                sites: Arc::clone(&listings),
+            },
+        ));
+    }
+    Fleet::new(sites, Vec::new(), SETTINGS, 0)
+}
+
+/// Of the job that has this place in the scenario.
+pub(super) fn uid(place: usize) -> PodUid {
+    place.to_string().as_str().into()
+}

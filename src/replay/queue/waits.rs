@@ -1,0 +1,60 @@
+//! A schedule, summed up.
+
+use serde::Serialize;
+
+use super::Schedule;
+use crate::replay::{Job, Millis, Policy};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Waits {
+    pub policy: Policy,
+    /// All that were replayed. Those that started at once count as waits of zero.
+    pub pods: usize,
+    /// Those that still waited when the replay gave up. Each counts with its wait until then.
+    pub unstarted: usize,
+    pub mean_seconds: f64,
+    pub median_seconds: f64,
+    pub p95_seconds: f64,
+    pub longest_seconds: f64,
+    pub idle_gpu_hours: f64,
+}
+
+impl Waits {
+    /// There must be a job.
+    pub(super) fn of(policy: Policy, jobs: &[Job], schedule: &Schedule) -> Self {
+        let mut waits: Vec<Millis> = Vec::new();
+        for (job, start) in jobs.iter().zip(&schedule.starts) {
+            waits.push(start.unwrap_or(schedule.until) - job.start);
+        }
+        waits.sort_unstable();
+        // By nearest rank, so it is a wait that some pod had.
+        let percentile =
+            |percent: usize| waits[(waits.len() * percent).div_ceil(100) - 1] as f64 / 1000.0;
+        let total: f64 = waits.iter().map(|wait| *wait as f64).sum();
+        Self {
+            policy,
+            pods: jobs.len(),
+            unstarted: schedule
+                .starts
+                .iter()
+                .filter(|start| start.is_none())
+                .count(),
+            mean_seconds: (total / waits.len() as f64).round() / 1000.0,
+            median_seconds: percentile(50),
+            p95_seconds: percentile(95),
+            longest_seconds: percentile(100),
+            idle_gpu_hours: (schedule.idle_gpu_hours * 1000.0).round() / 1000.0,
+        }
+    }
+}
+
+/// `45s`, `12.5m`, `3.0h` or `21.4d`. A whole number of days would hide what the policies differ by.
+pub fn time_in_words(seconds: f64) -> String {
+    match seconds {
+        ..120.0 => format!("{seconds:.0}s"),
+        ..7200.0 => format!("{:.1}m", seconds / 60.0),
+        ..172_800.0 => format!("{:.1}h", seconds / 3600.0),
+        _ => format!("{:.1}d", seconds / 86_400.0),
+    }
+}
