@@ -2,6 +2,8 @@
 //!
 //! `TRACE=file.csv` bills that trace in place of a made-up one.
 
+mod waits;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -199,21 +201,23 @@ fn every_site_reports_the_whole_bill_less_only_what_vanished_unwatched() {
     assert!(lost.is_positive());
 }
 
+/// Returns its exit code, and all that it printed.
+fn simulate(arguments: &str) -> (Option<i32>, String) {
+    let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_kubectl-gpupact"));
+    let output = command
+        .env_clear()
+        .args(["simulate", "examples/trace.csv"])
+        .args(arguments.split(' '))
+        .output()
+        .unwrap();
+    (
+        output.status.code(),
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
+    )
+}
+
 #[test]
 fn simulate_compares_the_policies_on_a_trace_with_a_named_outage() {
-    let simulate = |arguments: &str| {
-        let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_kubectl-gpupact"));
-        let output = command
-            .env_clear()
-            .args(["simulate", "examples/trace.csv"])
-            .args(arguments.split(' '))
-            .output()
-            .unwrap();
-        (
-            output.status.code(),
-            String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
-        )
-    };
     let outage = "--outage bench=2026-12-14T13:00..2026-12-14T16:00";
     let [(_, plain), (_, with_min)] =
         ["", " --min bench=2"].map(|min| simulate(&format!("--limit 6 {outage}{min}")));
@@ -222,8 +226,25 @@ fn simulate_compares_the_policies_on_a_trace_with_a_named_outage() {
         ("--min attic=1", "there is no site attic"),
         ("--limit 2 --min 1", "add up to 3"),
         ("--outage desk=1", "FROM..TO"),
+        ("--enforcement Warn", "Deny, Queue"),
     ] {
         let (code, text) = simulate(arguments);
         assert!(code == Some(2) && text.contains(words), "{text}");
     }
+}
+
+#[test]
+fn simulate_reports_waits_and_says_which_pods_each_row_has() {
+    let outage = "--outage bench=2026-12-14T13:00..2026-12-14T16:00";
+    let (_, text) = simulate(&format!("--enforcement Queue --limit 3,6,12 {outage}"));
+    let (_, json) = simulate(&format!("--enforcement Queue --limit 3 {outage} -o json"));
+    insta::assert_snapshot!(text + &json);
+}
+
+#[test]
+fn simulate_takes_the_enforcement_in_any_case_and_denies_by_default() {
+    let queue = simulate("--enforcement Queue");
+    assert_eq!(queue.0, Some(0));
+    assert_eq!(simulate("--enforcement qUEUE"), queue);
+    assert_eq!(simulate("--enforcement deny -o json"), simulate("-o json"));
 }

@@ -1,27 +1,29 @@
 //! `simulate`: what a limit would have done to a history of pods.
 
+mod progress;
+mod refusals;
+mod summary;
+mod waits;
+
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use clap::Args;
-use indicatif::{ProgressBar, ProgressStyle};
-use serde::Serialize;
+use clap::{Args, ValueEnum};
+use summary::Summary;
 
 use super::Failure;
-use super::output::{self, Format, table, wrap};
+use super::output::{self, Format};
 use crate::api::{MAX_LIMIT, parse_quantity};
 use crate::protocol::{Gpus, bounds};
 use crate::replay::trace::{Hints, Trace};
-use crate::replay::{Millis, Outage, Policy, Scenario, Spread, Tally, replay};
+use crate::replay::{Millis, Outage, Policy, Scenario, Spread};
 use crate::view;
 
 /// Outages are not made up for a longer history than this: its times are likely misread.
 const LONGEST: Duration = Duration::from_secs(20 * 365 * 86_400);
 /// For a trace that names no sites.
 const DEFAULT_SITES: u16 = 3;
-/// Where no terminal shows progress, a line this often tells a log that the replay goes on.
-const LOG_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -31,6 +33,9 @@ pub(super) struct Arguments {
     /// The limits to try [default: a half, three quarters and all of the trace's peak]
     #[arg(long, value_name = "GPUS", value_delimiter = ',', value_parser = gpus)]
     limit: Vec<Gpus>,
+    /// What becomes of a pod that does not fit
+    #[arg(long, value_name = "MODE", default_value = "Deny", ignore_case = true)]
+    enforcement: Enforcement,
     /// Share that is never lent: N for every site, or SITE=N
     #[arg(long, value_name = "[SITE=]N", value_delimiter = ',')]
     min: Vec<String>,
@@ -57,21 +62,14 @@ pub(super) struct Arguments {
     output: Option<Format>,
 }
 
-#[derive(Serialize)]
-struct Report {
-    pods: usize,
-    sites: usize,
-    outages: usize,
-    peak: String,
-    results: Vec<Outcome>,
-}
-
-#[derive(Serialize)]
-struct Outcome {
-    limit: String,
-    policy: Policy,
-    #[serde(flatten)]
-    tally: Tally,
+/// `Warn` is missing, as it lets every pod in.
+#[derive(Clone, Copy, ValueEnum)]
+#[value(rename_all = "PascalCase")]
+enum Enforcement {
+    /// It is refused, and does not try again
+    Deny,
+    /// It waits, then runs for as long as it did in the trace
+    Queue,
 }
 
 pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
@@ -84,47 +82,17 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
     let scenario = arguments.scenario(&trace).map_err(Failure::CouldNotTell)?;
     let peak = scenario.peak();
     let limits = arguments.limits(&scenario, peak)?;
-    let report = Report {
-        pods: scenario.jobs.len(),
-        sites: scenario.sites.len(),
-        outages: scenario.outages.len(),
-        peak: peak.to_string(),
-        results: replay_all(&scenario, &limits),
-    };
-    output::print_as(arguments.output, &report, |report| {
-        report.to_text(&scenario, &trace)
-    })
-}
-
-fn replay_all(scenario: &Scenario, limits: &[Gpus]) -> Vec<Outcome> {
-    let style = ProgressStyle::with_template("{msg}").expect("the template is valid");
-    let bar = ProgressBar::no_length().with_style(style);
-    let mut logged_at = Instant::now();
-    let mut results = Vec::new();
-    for (place, limit) in limits.iter().enumerate() {
-        for policy in Policy::ALL {
-            let tally = replay(scenario, *limit, policy, |part| {
-                // The models take no time to speak of.
-                if policy != Policy::Gpupact {
-                    return;
-                }
-                let percent = (place as f64 + part) / limits.len() as f64 * 100.0;
-                let line = format!("Replaying with a limit of {limit}: {percent:.0}% of all done");
-                if bar.is_hidden() && logged_at.elapsed() >= LOG_INTERVAL {
-                    logged_at = Instant::now();
-                    eprintln!("{line}");
-                }
-                bar.set_message(line);
-            });
-            results.push(Outcome {
-                limit: limit.to_string(),
-                policy,
-                tally,
-            });
+    let summary = Summary::of(&scenario, &trace, peak);
+    match arguments.enforcement {
+        Enforcement::Deny => {
+            let report = refusals::Report::replay(summary, &scenario, &limits);
+            output::print_as(arguments.output, &report, refusals::Report::to_text)
+        }
+        Enforcement::Queue => {
+            let report = waits::Report::replay(summary, &scenario, &limits);
+            output::print_as(arguments.output, &report, waits::Report::to_text)
         }
     }
-    bar.finish_and_clear();
-    results
 }
 
 impl Arguments {
@@ -211,57 +179,6 @@ impl Arguments {
     }
 }
 
-impl Report {
-    fn to_text(&self, scenario: &Scenario, trace: &Trace) -> String {
-        let mut period = view::span(length(scenario));
-        if trace.has_dates() {
-            period += &format!(" from {}", output::date(scenario.span().start() / 1000));
-        }
-        let mut summary = format!(
-            "GPU pods: {}, over {period}. Sites: {}. Outages: {}. \
-             With no limit they hold up to {} GPUs at once.",
-            self.pods, self.sites, self.outages, self.peak
-        );
-        if trace.skipped > 0 {
-            summary += &format!(" Rows without GPUs: {}.", trace.skipped);
-        }
-        let table = table(
-            [">LIMIT", "POLICY", ">ADMITTED", ">REFUSED", ">NEEDLESSLY"],
-            self.results.iter().map(Outcome::cells),
-        );
-        let note = "A needless refusal is one made while the fleet had room. A refused pod does \
-                    not try again. The hub, which refuses a site that is cut off, and the even \
-                    fixed split are models.";
-        format!(
-            "{}\n{table}\n{}",
-            wrap(&summary, "", output::width()),
-            wrap(note, "", output::width())
-        )
-    }
-}
-
-impl Outcome {
-    fn cells(&self) -> [String; 5] {
-        let policy = match self.policy {
-            Policy::Gpupact => "gpupact",
-            Policy::Hub => "hub",
-            Policy::FixedSplit => "fixed split",
-        };
-        let tally = &self.tally;
-        [
-            self.limit.clone(),
-            policy.to_owned(),
-            tally.admitted.to_string(),
-            tally.refused.to_string(),
-            format!(
-                "{} ({:4.1}%)",
-                tally.refused_needlessly,
-                tally.needless_percent()
-            ),
-        ]
-    }
-}
-
 fn outage(
     text: &str,
     scenario: &Scenario,
@@ -292,6 +209,14 @@ fn place_of(name: &str, scenario: &Scenario) -> Result<usize, String> {
             view::list(names(), ", ")
         )
     })
+}
+
+fn name_of(policy: Policy) -> &'static str {
+    match policy {
+        Policy::Gpupact => "gpupact",
+        Policy::Hub => "hub",
+        Policy::FixedSplit => "fixed split",
+    }
 }
 
 fn length(scenario: &Scenario) -> Duration {

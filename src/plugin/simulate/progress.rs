@@ -1,0 +1,43 @@
+//! Says how far the replays have come.
+
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::protocol::Gpus;
+
+/// Where no terminal shows progress, a line this often tells a log that the replay goes on.
+const LOG_INTERVAL: Duration = Duration::from_secs(5);
+
+pub(super) struct Progress<'a> {
+    limits: &'a [Gpus],
+    bar: ProgressBar,
+    logged_at: Instant,
+}
+
+impl<'a> Progress<'a> {
+    pub fn new(limits: &'a [Gpus]) -> Self {
+        let style = ProgressStyle::with_template("{msg}").expect("the template is valid");
+        Self {
+            limits,
+            bar: ProgressBar::no_length().with_style(style),
+            logged_at: Instant::now(),
+        }
+    }
+
+    /// `part` is done of the limit that has this `place`.
+    pub fn show(&mut self, place: usize, part: f64) {
+        let limit = self.limits[place];
+        let percent = (place as f64 + part) / self.limits.len() as f64 * 100.0;
+        let line = format!("Replaying with a limit of {limit}: {percent:.0}% of all done");
+        if self.bar.is_hidden() && self.logged_at.elapsed() >= LOG_INTERVAL {
+            self.logged_at = Instant::now();
+            eprintln!("{line}");
+        }
+        self.bar.set_message(line);
+    }
+
+    pub fn finish(self) {
+        self.bar.finish_and_clear();
+    }
+}

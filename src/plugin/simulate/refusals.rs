@@ -1,0 +1,80 @@
+//! The report under `Deny`: how many pods each policy refuses.
+
+use serde::Serialize;
+
+use super::progress::Progress;
+use super::{Summary, name_of};
+use crate::plugin::output::{self, table, wrap};
+use crate::protocol::Gpus;
+use crate::replay::{Policy, Scenario, Tally, replay};
+
+#[derive(Serialize)]
+pub(super) struct Report {
+    #[serde(flatten)]
+    summary: Summary,
+    results: Vec<Outcome>,
+}
+
+#[derive(Serialize)]
+struct Outcome {
+    limit: String,
+    policy: Policy,
+    #[serde(flatten)]
+    tally: Tally,
+}
+
+impl Report {
+    pub fn replay(summary: Summary, scenario: &Scenario, limits: &[Gpus]) -> Self {
+        let mut progress = Progress::new(limits);
+        let mut results = Vec::new();
+        for (place, limit) in limits.iter().enumerate() {
+            for policy in Policy::ALL {
+                let tally = replay(scenario, *limit, policy, |part| {
+                    // The models take no time to speak of.
+                    if policy == Policy::Gpupact {
+                        progress.show(place, part);
+                    }
+                });
+                results.push(Outcome {
+                    limit: limit.to_string(),
+                    policy,
+                    tally,
+                });
+            }
+        }
+        progress.finish();
+        Self { summary, results }
+    }
+
+    pub fn to_text(&self) -> String {
+        let table = table(
+            [">LIMIT", "POLICY", ">ADMITTED", ">REFUSED", ">NEEDLESSLY"],
+            self.results.iter().map(Outcome::cells),
+        );
+        let note = "A needless refusal is one made while the fleet had room. A refused pod does \
+                    not try again. The hub, which refuses a site that is cut off, and the even \
+                    fixed split are models.";
+        format!(
+            "{}\n{table}\n{}",
+            self.summary.to_text(),
+            wrap(note, "", output::width())
+        )
+    }
+}
+
+impl Outcome {
+    fn cells(&self) -> [String; 5] {
+        let tally = &self.tally;
+        [
+            self.limit.clone(),
+            name_of(self.policy).to_owned(),
+            tally.admitted.to_string(),
+            tally.refused.to_string(),
+            format!(
+                "{} ({:4.1}%)",
+                tally.refused_needlessly,
+                tally.needless_percent()
+            ),
+        ]
+    }
+}

@@ -1,0 +1,140 @@
+//! The report under `Queue`: how long pods wait under each policy.
+
+use serde::Serialize;
+
+use super::progress::Progress;
+use super::{Summary, name_of};
+use crate::plugin::output::{self, table, wrap};
+use crate::protocol::Gpus;
+use crate::replay::Scenario;
+use crate::replay::queue::{Comparison, Waits, compare, time_in_words};
+
+const NOTE: &str = "A pod waits, then runs for as long as it did in the trace. IDLE is the \
+                    GPU-hours of the limit that stood unused while a pod waited. The hub, which \
+                    has one queue and passes over a site that is cut off, and the even fixed \
+                    split, which has a queue at each site, are models.";
+
+#[derive(Serialize)]
+pub(super) struct Report {
+    #[serde(flatten)]
+    summary: Summary,
+    results: Vec<Outcome>,
+}
+
+#[derive(Serialize)]
+struct Outcome {
+    limit: String,
+    slice: String,
+    #[serde(flatten)]
+    comparison: Comparison,
+}
+
+impl Report {
+    pub fn replay(summary: Summary, scenario: &Scenario, limits: &[Gpus]) -> Self {
+        let mut progress = Progress::new(limits);
+        let mut results = Vec::new();
+        for (place, limit) in limits.iter().enumerate() {
+            results.push(Outcome {
+                limit: limit.to_string(),
+                slice: scenario.slice(*limit).to_string(),
+                comparison: compare(scenario, *limit, |part| progress.show(place, part)),
+            });
+        }
+        progress.finish();
+        Self { summary, results }
+    }
+
+    pub fn to_text(&self) -> String {
+        let mut rows = Vec::new();
+        let mut remarks = String::new();
+        for outcome in &self.results {
+            for waits in outcome.rows() {
+                rows.push(cells(&outcome.limit, waits));
+            }
+            let sentences = outcome.remarks();
+            if !sentences.is_empty() {
+                let remark = format!("At a limit of {}: {}", outcome.limit, sentences.join(" "));
+                remarks += &wrap(&remark, "", output::width());
+                remarks += "\n";
+            }
+        }
+        let headings = [
+            ">LIMIT",
+            ">PODS",
+            "POLICY",
+            ">MEAN WAIT",
+            ">MEDIAN",
+            ">P95",
+            ">LONGEST",
+            ">IDLE",
+        ];
+        format!(
+            "{}\n{}\n{remarks}{}",
+            self.summary.to_text(),
+            table(headings, rows),
+            wrap(NOTE, "", output::width())
+        )
+    }
+}
+
+impl Outcome {
+    fn rows(&self) -> impl Iterator<Item = &Waits> {
+        let comparison = &self.comparison;
+        comparison
+            .within_limit
+            .iter()
+            .chain(&comparison.within_slice)
+    }
+
+    /// Which pods the figures leave out, or cannot tell the whole wait of.
+    fn remarks(&self) -> Vec<String> {
+        let comparison = &self.comparison;
+        let mut sentences = Vec::new();
+        if comparison.never_fit > 0 {
+            sentences.push(format!(
+                "No row has the {} that can never fit the limit, less other sites' --min.",
+                pods(comparison.never_fit)
+            ));
+        }
+        if comparison.larger_than_slice > 0 {
+            sentences.push(format!(
+                "The fixed split can never start {}, as a site's slice is {}.",
+                pods(comparison.larger_than_slice),
+                self.slice
+            ));
+            if let Some(waits) = comparison.within_slice.first() {
+                sentences.push(format!(
+                    "So all three are also replayed with only the other {}.",
+                    pods(waits.pods)
+                ));
+            }
+        }
+        for waits in self.rows().filter(|waits| waits.unstarted > 0) {
+            sentences.push(format!(
+                "Under {}, {} of {} still waited when the replay gave up, so the true waits are longer.",
+                name_of(waits.policy),
+                waits.unstarted,
+                pods(waits.pods)
+            ));
+        }
+        sentences
+    }
+}
+
+fn cells(limit: &str, waits: &Waits) -> [String; 8] {
+    [
+        limit.to_owned(),
+        waits.pods.to_string(),
+        name_of(waits.policy).to_owned(),
+        time_in_words(waits.mean_seconds),
+        time_in_words(waits.median_seconds),
+        time_in_words(waits.p95_seconds),
+        time_in_words(waits.longest_seconds),
+        format!("{:.1}", waits.idle_gpu_hours),
+    ]
+}
+
+fn pods(count: usize) -> String {
+    let noun = if count == 1 { "pod" } else { "pods" };
+    format!("{count} {noun}")
+}
