@@ -10,10 +10,11 @@ mod queue;
 mod refusals;
 mod scale;
 mod traffic;
+mod waits;
 
 use std::fmt::Display;
 
-const SECTIONS: [&str; 12] = [
+const SECTIONS: [&str; 13] = [
     "admission",
     "replicas",
     "floor",
@@ -26,6 +27,7 @@ const SECTIONS: [&str; 12] = [
     "traffic",
     "simulate",
     "refusals",
+    "waits",
 ];
 
 /// One line of the results.
@@ -78,6 +80,7 @@ async fn main() {
             "pods" => scale::pods().await,
             "traffic" => traffic::run(),
             "simulate" => refusals::time_to_simulate(),
+            "waits" => waits::run(),
             _ => refusals::run(),
         }
     }

@@ -26,11 +26,7 @@ pub struct Case {
 
 pub fn run() {
     let Some(trace) = trace() else { return };
-    let seeds = std::env::var("SEEDS").unwrap_or_else(|_| "101".to_owned());
-    let seeds: Vec<u64> = seeds
-        .split(',')
-        .map(|seed| seed.parse().expect("SEEDS such as 101,102"))
-        .collect();
+    let seeds = seeds();
 
     let mut cases = Vec::new();
     for (outages, spread) in [false, true]
@@ -110,7 +106,15 @@ pub fn time_to_simulate() {
     );
 }
 
-fn trace() -> Option<Trace> {
+pub fn seeds() -> Vec<u64> {
+    let seeds = std::env::var("SEEDS").unwrap_or_else(|_| "101".to_owned());
+    seeds
+        .split(',')
+        .map(|seed| seed.parse().expect("SEEDS such as 101,102"))
+        .collect()
+}
+
+pub fn trace() -> Option<Trace> {
     let Ok(path) = std::env::var("TRACE") else {
         println!("not run: give TRACE=openb_pod_list_default.csv, as docs/performance.md says");
         return None;

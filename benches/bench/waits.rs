@@ -1,0 +1,68 @@
+//! Waits under `Queue` on a trace, against models of a hub's one queue and of a fixed split.
+//!
+//! `TRACE` and `SEEDS` are as for `refusals`. Each seed has rows of its own, as one long pod that
+//! starts earlier or later can move a mean by days.
+
+use std::time::Instant;
+
+use gpupact::protocol::Gpus;
+use gpupact::replay::queue::{Comparison, Waits, compare, time_in_words};
+use gpupact::replay::{Scenario, Spread};
+
+use crate::refusals::{LIMITS, SITES, seeds, trace};
+use crate::report;
+
+pub fn run() {
+    let Some(trace) = trace() else { return };
+    for seed in seeds() {
+        println!("seed {seed}: mean wait / p95 / idle GPU-hours");
+        for (links, cut_off) in [("connected", 0.0), ("cut off 10%", 0.1)] {
+            for limit in LIMITS {
+                for sites in SITES {
+                    let mut scenario =
+                        Scenario::dealt(trace.jobs.clone(), sites, Spread::Uniform, seed);
+                    scenario.add_random_outages(cut_off, seed);
+                    let began = Instant::now();
+                    let comparison = compare(&scenario, Gpus::whole(limit), drop);
+                    let took = began.elapsed().as_secs_f64();
+                    let what = format!("{links}, limit {limit}, {sites} sites (took {took:.1} s)");
+                    report_row(&what, &comparison);
+                }
+            }
+        }
+    }
+}
+
+fn report_row(what: &str, comparison: &Comparison) {
+    let [ours, hub, ..] = &comparison.within_limit[..] else {
+        return report(what, "no pod fits", "");
+    };
+    let mut baseline = format!("hub: {}", figures(hub));
+    if hub.mean_seconds > 0.0 {
+        baseline = format!("{:.3}x {baseline}", ours.mean_seconds / hub.mean_seconds);
+    }
+    if let [_, _, split] = &comparison.within_limit[..] {
+        baseline += &format!("; fixed split: {}", figures(split));
+    } else if let [ours, _, split] = &comparison.within_slice[..] {
+        baseline += &format!(
+            "; of the {} pods that fit a slice, gpupact: {}, fixed split: {}",
+            split.pods,
+            figures(ours),
+            figures(split)
+        );
+    }
+    report(what, figures(ours), baseline);
+}
+
+fn figures(waits: &Waits) -> String {
+    let mut text = format!(
+        "{} / {} / {:.0}",
+        time_in_words(waits.mean_seconds),
+        time_in_words(waits.p95_seconds),
+        waits.idle_gpu_hours
+    );
+    if waits.unstarted > 0 {
+        text += &format!(" ({} never started)", waits.unstarted);
+    }
+    text
+}
