@@ -390,7 +390,7 @@ webhooks:
         expression: >-
           oldObject == null ? !('gpupact.internal/quota' in object.metadata.?annotations.orValue({})) :
           ('gpupact.internal/quota' in object.metadata.?annotations.orValue({})) != ('gpupact.internal/quota' in oldObject.metadata.?annotations.orValue({})) ||
-          ('gpupact.internal/quota' in oldObject.metadata.?annotations.orValue({})) && object.?status.?allocation.orValue(null) != null
+          ('gpupact.internal/quota' in oldObject.metadata.?annotations.orValue({})) && object.?status.?allocation.orValue(null) != null && oldObject.?status.?allocation.orValue(null) == null
       - name: asks-for-gpus
         expression: >-
           object.?spec.?devices.?requests.orValue([]) != null && object.?spec.?devices.?requests.orValue([]).exists(request,

@@ -94,7 +94,7 @@ pub fn waits_for_pinned(
     } else {
         format!(
             "Waiting for {request} of quota {quota}. It does not fit beside the {pinned} of \
-             Deployments and the like that have pods waiting, and so will give none up. Scale one of \
+             services and groups that have pods waiting, and so will give none up. If it stays, scale one of \
              them down, or raise the limit. It keeps its place, and holds no other pod back."
         )
     }

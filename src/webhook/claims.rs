@@ -20,7 +20,10 @@ use crate::workload::{Claim, DeviceClaim, GATE, GpuPod, Nodes, ObjectName, Rates
 impl Admitter {
     pub(super) async fn admit_claim(&self, review: &Review<Claim>, allowed: Duration) -> Answer {
         let had_gate = review.old_object.as_ref().map(Claim::has_gate);
+        let was_allocated = review.old_object.as_ref().is_some_and(Claim::is_allocated);
         match (had_gate, review.object.has_gate()) {
+            // It got its devices while the webhook was not in the way, and is counted already.
+            (Some(true), _) if was_allocated => return Answer::ALLOW,
             (None, false) | (Some(true), false) => {}
             (Some(false), false) => return Answer::ALLOW,
             (Some(true), true) if !review.object.is_allocated() => return Answer::ALLOW,

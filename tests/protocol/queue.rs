@@ -294,3 +294,20 @@ fn a_group_that_is_deleted_whole_leaves_nothing_kept() {
     }
     assert!(world.has_started(1, &younger));
 }
+
+#[test]
+fn a_group_that_has_passed_a_large_pod_still_gets_its_replacement() {
+    let mut world = World::founded(4, &[2, 2]);
+    world.set_wires(0, 1, Wire::Silent);
+    world.settle();
+    let large = queue(&mut world, 1, 4);
+    let pair = world.enqueue(0, &[gpus(1); 2]);
+    world.run(SECOND);
+    world.heal_wires();
+    world.settle();
+    let group = world.clusters[0].pods[&pair[0]].group.clone();
+    world.delete_pod(0, &pair[0]);
+    let replacement = world.enqueue_pod(0.into(), gpus(1), group);
+    world.run(SECOND);
+    assert!(world.has_started(0, &[replacement]) && !world.has_started(1, &large));
+}

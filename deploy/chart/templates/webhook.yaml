@@ -56,7 +56,7 @@ webhooks:
         expression: >-
           oldObject == null ? !{{ $is }} :
           {{ $is }} != {{ $was }} ||
-          {{ $was }} && object.?status.?allocation.orValue(null) != null
+          {{ $was }} && object.?status.?allocation.orValue(null) != null && oldObject.?status.?allocation.orValue(null) == null
       - name: asks-for-gpus
         expression: >-
           {{- include "gpupact.claimsGpus" . | nindent 10 }}

@@ -69,6 +69,9 @@ fn check(row: &Row) -> Digest {
     for (site, epoch) in row.account.entries().cleared.iter() {
         hash.text(site.as_str()).number(epoch.0);
     }
+    if row.pinned.is_positive() {
+        hash.gpus(row.pinned);
+    }
     if let Some(room) = &row.room {
         room.feed(&mut hash);
     }

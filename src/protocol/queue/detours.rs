@@ -4,6 +4,8 @@
 //! gives the first back and waits in the next alone, so that it keeps nothing in vain. That is a
 //! **detour**. It could go on for ever, with younger pods taking whichever quota it has just given
 //! back. So after one detour for each of its quotas, it keeps what it has while it waits for the rest.
+//! It then asks the smallest quota first, as all such parties do. So no two keep each other's,
+//! even where two quotas rank them differently.
 
 use std::collections::BTreeMap;
 
@@ -73,6 +75,9 @@ impl Detours {
                 if detour.taken < party.charges.len() {
                     detour = Detour::to(short, detour.taken + 1);
                     asked = vec![short];
+                } else if detour.first != party.charges[0].quota {
+                    detour = Detour::to(&party.charges[0], detour.taken);
+                    asked = vec![&party.charges[0]];
                 } else if keeps_until.is_some_and(|until| until <= now) {
                     detour = Detour::to(short, 1);
                     asked = vec![short];

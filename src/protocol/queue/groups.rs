@@ -212,10 +212,13 @@ impl Cutter<'_> {
         let mut first_kept = None;
         for Vacancy { member, kept_until } in &part.vacancies {
             let mut waiting = part.waiting.iter();
-            if let Some(place) = waiting.position(|pod| member.covers(pod, self.quotas)) {
+            if let Some(place) = waiting.position(|pod| member.is_replaced_by(pod, self.quotas)) {
                 let mut party = Waiting::new(vec![part.waiting.remove(place)], self.quotas);
                 party.rank = party.rank.min(member.rank);
-                self.parties.push(beside(party, &part.running));
+                party.fills_vacancy = true;
+                // The first stands for all, so that the members' share is pinned once.
+                let running = if filled == 0 { &part.running[..] } else { &[] };
+                self.parties.push(beside(party, running));
                 filled += 1;
             } else if kept_until.is_some_and(|until| until > self.now) {
                 first_kept.get_or_insert(member);
@@ -226,7 +229,8 @@ impl Cutter<'_> {
         }
         if let Some(member) = first_kept {
             let (id, rank) = (member.uid.clone(), member.rank);
-            let place = Waiting::of(id, rank, Vec::new(), &kept, self.quotas);
+            let mut place = Waiting::of(id, rank, Vec::new(), &kept, self.quotas);
+            place.fills_vacancy = true;
             self.parties.push(place);
         }
         self.roll.vacancies.append(&mut part.vacancies);

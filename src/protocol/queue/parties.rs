@@ -17,6 +17,7 @@ pub struct Waiting {
     pub pods: Vec<Candidate>,
     /// The smallest quota comes first.
     pub charges: Vec<Charge>,
+    pub(super) fills_vacancy: bool,
     /// Why it asks for no share yet, if it does not.
     pub(super) hindrance: Option<Why>,
 }
@@ -122,6 +123,7 @@ impl Waiting {
             rank,
             pods,
             charges,
+            fills_vacancy: false,
             hindrance: None,
         }
     }

@@ -3,6 +3,7 @@
 //! A Deployment removes an old pod only when the new one is ready, and when it shrinks it removes
 //! waiting pods first. So while one of a service's pods waits, its running pods will not end, and
 //! their share is **pinned**. A party that needs any of it gains nothing by keeping idle share.
+//! So is the share of a group whose replacement waits.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -24,6 +25,15 @@ impl Pinned {
             pinned.add(namespace);
         }
         pinned
+    }
+
+    pub fn add_groups(&mut self, parties: &mut [Waiting]) {
+        for party in parties.iter_mut().filter(|party| party.fills_vacancy) {
+            for charge in &mut party.charges {
+                let pinned = self.by_quota.entry(charge.quota.clone()).or_default();
+                *pinned += std::mem::take(&mut charge.beside);
+            }
+        }
     }
 
     pub fn has_predecessors(&self, party: &Waiting) -> bool {

@@ -118,9 +118,13 @@ impl Queue {
     ) -> Orders {
         self.rolls.let_go = &self.leaving | &self.released;
         self.catch_up_with_releases(&mut namespaces);
-        let pinned = Pinned::of(&namespaces);
-        let mut quotas = self.open_lines(turns, &namespaces, &pinned, now);
-        let parties = parties::gather(namespaces, &mut self.rolls, now);
+        let mut pinned = Pinned::of(&namespaces);
+        let mut quotas = self.open_lines(turns, &namespaces, now);
+        let mut parties = parties::gather(namespaces, &mut self.rolls, now);
+        pinned.add_groups(&mut parties);
+        for (quota, gpus) in &pinned.by_quota {
+            quotas.entry(quota.clone()).or_default().line.pinned = *gpus;
+        }
         self.forget_setbacks_of_absent_pods(&parties);
 
         let mut orders = Orders::default();
@@ -185,15 +189,11 @@ impl Queue {
         &mut self,
         turns: BTreeMap<QuotaName, Turn>,
         namespaces: &[Namespace],
-        pinned: &Pinned,
         now: Instant,
     ) -> QuotaLines {
         let mut quotas = QuotaLines::new();
         for (quota, turn) in turns {
             quotas.entry(quota).or_default().turn = turn;
-        }
-        for (quota, gpus) in &pinned.by_quota {
-            quotas.entry(quota.clone()).or_default().line.pinned = *gpus;
         }
         let enforcers = namespaces.iter().flat_map(|namespace| &namespace.quotas);
         let bounds = enforcers.filter_map(|quota| Some((&quota.name, quota.keep_idle_for?)));

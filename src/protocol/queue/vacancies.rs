@@ -8,7 +8,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::candidate::{Candidate, Enforcer};
+use super::candidate::{Candidate, Enforcer, Group, GroupKind};
 use crate::protocol::{Gpus, Instant, Life, PodUid, QuotaName, Rank};
 
 /// How long a lost member's share is kept idle. A Job waits 10 s before its first retry, and 20 s
@@ -164,10 +164,8 @@ impl Roll {
                 rank: Rank::by_age(pod.rank().since_millis().saturating_sub(1)),
                 costs,
             };
-            let fits = |vacancy: &Vacancy| vacancy.member.covers(pod, quotas);
-            let is_own = |vacancy: &Vacancy| fits(vacancy) && vacancy.member.owner == member.owner;
-            let own = self.vacancies.iter().position(is_own);
-            if let Some(place) = own.or_else(|| self.vacancies.iter().position(fits)) {
+            let mut vacancies = self.vacancies.iter();
+            if let Some(place) = vacancies.position(|it| it.member.is_replaced_by(pod, quotas)) {
                 member.rank = self.vacancies.remove(place).member.rank;
             }
             self.members.insert(pod.uid.clone(), member);
@@ -180,9 +178,13 @@ impl Member {
         self.costs.get(&quota.name).copied().unwrap_or_default()
     }
 
-    /// Whether `pod` asks for no more than this member held.
-    pub fn covers(&self, pod: &Candidate, quotas: &[Enforcer]) -> bool {
+    /// If `pod` asks for no more than this member held. A label may be on several Jobs' pods, and a
+    /// gang's followers may have another owner than its leader.
+    pub fn is_replaced_by(&self, pod: &Candidate, quotas: &[Enforcer]) -> bool {
+        let is_akin =
+            |group: &Group| group.kind != GroupKind::Labelled || group.owner == self.owner;
         let mut columns = quotas.iter().enumerate();
-        columns.all(|(column, quota)| pod.cost(column) <= self.cost(quota))
+        pod.group.as_deref().is_some_and(is_akin)
+            && columns.all(|(column, quota)| pod.cost(column) <= self.cost(quota))
     }
 }
