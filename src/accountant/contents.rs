@@ -105,6 +105,8 @@ impl Contents {
     pub fn put_claim(&mut self, mut claim: DeviceClaim, now: Second) {
         let before = self.claims.get(&claim.uid);
         claim.date_allocation(before, now);
+        // The webhook refuses to add a gate, but the manifests of release 0.1.0 do not ask it.
+        claim.is_gated &= before.is_none_or(|before| before.is_gated);
         // The owner and the annotation are taken as first seen: adding them later gains nothing.
         let mut stands_for = None;
         if claim.says_extended

@@ -2,12 +2,13 @@
 //!
 //! A waiting pod joins its group only by a reading that began after the pod was seen. An older one
 //! could take the first of two new pods for all that its Deployment wants. A source is also read
-//! when one of its pods stops running, and now and then while its pods stand aside.
+//! when one of its pods ends, and now and then while its pods stand aside.
 
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use kube::Client;
+use tokio::sync::Semaphore;
 
 use crate::clock;
 use crate::protocol::queue::{Awaits, Candidate, Waiting, Why};
@@ -15,6 +16,7 @@ use crate::protocol::{Instant, Life, PodUid};
 use crate::workload::{Membership, Owner, Reading, Source};
 
 const CONCURRENT_READS: usize = 16;
+static READS: Semaphore = Semaphore::const_new(CONCURRENT_READS);
 /// The pause before a source is read again unprompted. It doubles up to the longest.
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(16);
@@ -41,8 +43,8 @@ struct Entry {
     is_due: bool,
     again_at: Instant,
     pause: Duration,
-    /// How many of its pods ran in the last round.
-    ran: usize,
+    /// How many of its pods ran or waited in the last round.
+    alive: usize,
     /// Events are not sent in every round, so one that they have asked for stays until then.
     kept_until: Instant,
     /// Absent if nothing has asked for it since the last round.
@@ -100,7 +102,7 @@ impl Readings {
         Some(reading.owner.as_ref().unwrap_or(owner).clone())
     }
 
-    /// Call after each round. Returns the reads to begin, and when there may be more.
+    /// Call after each round. Returns the reads to begin, those for waiting pods first, and when there may be more.
     pub fn due(
         &mut self,
         waiting: &[(Waiting, Why)],
@@ -115,33 +117,43 @@ impl Readings {
         self.entries.retain(|_, entry| {
             entry.users.is_some() || entry.will_cover.is_some() || entry.kept_until > now
         });
-        let mut reads = Vec::new();
+        let mut due = Vec::new();
         let mut wake_at = None::<Instant>;
         for (address, entry) in &mut self.entries {
             let Some(users) = entry.users.take() else {
                 continue;
             };
-            entry.is_due |= users.running < std::mem::replace(&mut entry.ran, users.running);
-            let is_aside = users.waiting.iter().any(|pod| aside.contains(pod));
-            if entry.will_cover.is_some() || self.under_way == CONCURRENT_READS {
+            let alive = users.running + users.waiting.len();
+            entry.is_due |= alive < std::mem::replace(&mut entry.alive, alive);
+            if entry.will_cover.is_some() {
                 continue;
             }
-            entry.is_due |= entry.reading.is_none();
-            if entry.is_due || (is_aside && entry.again_at <= now) {
-                entry.pause = if std::mem::take(&mut entry.is_due) {
-                    FIRST_PAUSE
-                } else {
-                    LONGEST_PAUSE.min(entry.pause * 2)
-                };
-                entry.again_at = now + entry.pause;
-                entry.will_cover = Some(users.latest_arrival);
-                self.under_way += 1;
-                reads.push(address.clone());
-            } else if is_aside {
+            if std::mem::take(&mut entry.is_due) || entry.reading.is_none() {
+                entry.pause = FIRST_PAUSE;
+            } else if users.waiting.iter().all(|pod| !aside.contains(pod)) {
+                continue;
+            } else if entry.again_at > now {
                 wake_at = Some(wake_at.map_or(entry.again_at, |at| at.min(entry.again_at)));
+                continue;
+            } else if self.under_way >= CONCURRENT_READS {
+                // It must not get in the way of a read that a new pod waits for.
+                continue;
+            } else {
+                entry.pause = LONGEST_PAUSE.min(entry.pause * 2);
             }
+            entry.again_at = now + entry.pause;
+            entry.will_cover = Some(users.latest_arrival);
+            self.under_way += 1;
+            due.push((
+                (users.waiting.is_empty(), users.latest_arrival),
+                address.clone(),
+            ));
         }
-        (reads, wake_at)
+        due.sort_by_key(|(order, _)| *order);
+        (
+            due.into_iter().map(|(_, address)| address).collect(),
+            wake_at,
+        )
     }
 
     pub fn has_read_all(&self) -> bool {
@@ -172,6 +184,7 @@ impl Readings {
 impl Address {
     pub async fn read(self, client: &Client) -> Answer {
         let Self { namespace, source } = &self;
+        let _turn = READS.acquire().await;
         let reading = match source.read(client, namespace, clock::now().second()).await {
             Ok(reading) => Some(reading),
             Err(error) => {

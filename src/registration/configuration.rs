@@ -63,7 +63,9 @@ impl Configuration for ValidatingWebhookConfiguration {
     fn targets(&mut self) -> Vec<(Route, &mut WebhookClientConfig)> {
         let mut targets = Vec::new();
         for webhook in self.webhooks.iter_mut().flatten() {
-            let route = if takes(&webhook.rules, "resourceclaims") {
+            let route = if takes(&webhook.rules, "resourceclaims/status") {
+                Route::ValidateClaimGates
+            } else if takes(&webhook.rules, "resourceclaims") {
                 Route::ValidateClaims
             } else if takes(&webhook.rules, "jobs") {
                 Route::ValidateGroups

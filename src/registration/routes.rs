@@ -18,6 +18,7 @@ const SECRET_DIGITS: usize = 32;
 pub enum Route {
     ValidatePods,
     ValidateClaims,
+    ValidateClaimGates,
     ValidateGroups,
     MutatePods,
     MutateClaims,
@@ -58,9 +59,10 @@ struct Earlier {
 }
 
 impl Route {
-    const WITH_PATHS: [Self; 5] = [
+    const WITH_PATHS: [Self; 6] = [
         Self::ValidatePods,
         Self::ValidateClaims,
+        Self::ValidateClaimGates,
         Self::ValidateGroups,
         Self::MutatePods,
         Self::MutateClaims,
@@ -71,6 +73,7 @@ impl Route {
             Self::ValidatePods => "/validate-pods",
             Self::ValidateClaims => "/validate-claims",
             Self::MutatePods => "/mutate-pods",
+            Self::ValidateClaimGates => "/validate-claim-gates",
             Self::ValidateGroups => "/validate-groups",
             Self::MutateClaims => "/mutate-claims",
             Self::Any => "/",

@@ -229,7 +229,9 @@ impl Call {
     fn decode(body: &[u8], route: Route) -> Result<Self, InvalidReview> {
         match route {
             Route::ValidatePods => Review::decode(body).map(Self::ValidatePod),
-            Route::ValidateClaims => Review::decode(body).map(Self::ValidateClaim),
+            Route::ValidateClaims | Route::ValidateClaimGates => {
+                Review::decode(body).map(Self::ValidateClaim)
+            }
             Route::MutatePods => Review::decode_unnamed(body).map(Self::MutatePod),
             Route::MutateClaims => Review::decode_unnamed(body).map(Self::MutateClaim),
             Route::ValidateGroups => Review::decode_unnamed(body).map(Self::ValidateGroup),

@@ -157,8 +157,6 @@ impl Membership {
         size: Option<usize>,
         source: Option<Source>,
     ) -> Self {
-        // An annotation can be far longer than any name.
-        let name = &name[..name.floor_char_boundary(253)];
         let group = Group {
             name: format!("{system}/{name}"),
             kind,
@@ -188,7 +186,9 @@ pub(super) fn labelled_size(metadata: &Metadata) -> Result<Option<usize>, String
 }
 
 pub(super) fn service_of(metadata: &Metadata) -> Option<Service> {
-    let owner = metadata.controller()?;
+    // The garbage collector deletes a pod that only claims to have such an owner.
+    let owner = (metadata.controller())
+        .filter(|it| ["apps/v1", "v1"].contains(&it.api_version.as_str()))?;
     let labels = &metadata.labels;
     // A Deployment names each ReplicaSet after itself and the template's hash.
     let deployment = (labels.template_hash.as_ref())

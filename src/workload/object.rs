@@ -144,13 +144,13 @@ impl From<BTreeMap<String, String>> for Annotations {
                 .contains_key("leaderworkerset.sigs.k8s.io/exclusive-topology")
                 || (all.contains_key("alpha.jobset.sigs.k8s.io/exclusive-topology")
                     && !all.contains_key("alpha.jobset.sigs.k8s.io/node-selector")),
-            kueue_group: all.remove("kueue.x-k8s.io/pod-group-name"),
+            kueue_group: all.remove("kueue.x-k8s.io/pod-group-name").filter(is_short),
             kueue_group_size: all.remove("kueue.x-k8s.io/pod-group-total-count"),
             kueue_admits_early: all
                 .get("kueue.x-k8s.io/pod-group-fast-admission")
                 .is_some_and(|value| value == "true"),
-            volcano_group: all.remove("scheduling.k8s.io/group-name"),
-            kai_group: all.remove("pod-group-name"),
+            volcano_group: all.remove("scheduling.k8s.io/group-name").filter(is_short),
+            kai_group: all.remove("pod-group-name").filter(is_short),
         }
     }
 }
@@ -173,6 +173,11 @@ impl Metadata {
         self.owner_references
             .iter()
             .find(|owner| owner.controller == Some(true))
+            .filter(|it| {
+                [&it.api_version, &it.kind, &it.name, &it.uid]
+                    .into_iter()
+                    .all(is_short)
+            })
     }
 
     /// Only on a claim does that annotation mean anything.
@@ -203,6 +208,11 @@ impl Metadata {
             && suffix.chars().all(|c| SUFFIX_ALPHABET.contains(c))
             && !may_be_ordinal
     }
+}
+
+/// Annotations and owners can be far longer than any name, and would be kept for each pod.
+fn is_short(text: &impl AsRef<str>) -> bool {
+    text.as_ref().len() <= 253
 }
 
 /// Whether `text` could be an object's name or UID, and so is safe in a URL.

@@ -33,9 +33,13 @@ pub async fn replace(site: &Site, replica: &Replica, build: &Build) {
     .await;
     if build.controller == release().controller {
         // A real pod takes seconds to be ready, and a process here may take less than the others take to notice.
-        let open = ["/validate-pods", "/validate-claims", "/mutate-pods"];
-        wait_until("the webhooks' paths", open, async || {
-            site.webhook_paths().await
+        let is_open = |path: &String| {
+            ["pods", "claims", "gates", "groups"]
+                .iter()
+                .any(|end| path.ends_with(end))
+        };
+        wait_until("whether the webhooks' paths are open", true, async || {
+            site.webhook_paths().await.iter().all(is_open)
         })
         .await;
     }

@@ -93,7 +93,7 @@ spec:
         {{ include "gpupact.sameBut" (list "pair.new.?matchLabels.orValue({})" "pair.old.?matchLabels.orValue({})" "gpupact.internal/no-quota-queues") }})
       reason: Forbidden
       message: "gpupact may change a webhook's objectSelector only to switch queueing on and off"
-    {{- $ourPath := "'^/(validate-(pods|claims|groups)|mutate-(pods|claims))(-[0-9a-f]{32})?$'" }}
+    {{- $ourPath := "'^/(validate-(pods|claims|claim-gates|groups)|mutate-(pods|claims))(-[0-9a-f]{32})?$'" }}
     - expression: >-
         variables.targets.all(pair, pair.new.?url == pair.old.?url && pair.new.?service == pair.old.?service ||
         has(pair.new.url) && has(pair.old.url) && url(pair.new.url).getHost() == url(pair.old.url).getHost() &&

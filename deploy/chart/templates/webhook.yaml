@@ -45,18 +45,31 @@ webhooks:
   - name: claims.gpupact.internal
     {{- include "gpupact.webhook" (list $ $openPaths "/validate-claims") | nindent 4 }}
     rules:
-      - {apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [resourceclaims, resourceclaims/status], scope: Namespaced}
+      - {apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [CREATE], resources: [resourceclaims], scope: Namespaced}
     failurePolicy: {{ .failurePolicy }}
     sideEffects: NoneOnDryRun
     matchConditions:
       {{- $gated := "('gpupact.internal/quota' in %s.metadata.?annotations.orValue({}))" }}
       {{- $is := printf $gated "object" }}
       {{- $was := printf $gated "oldObject" }}
-      - name: is-admitted-or-gated-or-allocated-behind-its-gate
+      - name: is-created-without-the-gate
         expression: >-
-          oldObject == null ? !{{ $is }} :
+          !{{ $is }}
+      - name: asks-for-gpus
+        expression: >-
+          {{- include "gpupact.claimsGpus" . | nindent 10 }}
+  # It has a path that release 0.1.0 does not serve, as that would allow every update.
+  - name: claim-gates.gpupact.internal
+    {{- include "gpupact.webhook" (list $ $openPaths "/validate-claim-gates") | nindent 4 }}
+    rules:
+      - {apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [UPDATE], resources: [resourceclaims, resourceclaims/status], scope: Namespaced}
+    failurePolicy: {{ .failurePolicy }}
+    sideEffects: NoneOnDryRun
+    matchConditions:
+      - name: gains-or-loses-the-gate-or-is-allocated-behind-it
+        expression: >-
           {{ $is }} != {{ $was }} ||
-          {{ $was }} && object.?status.?allocation.orValue(null) != null && oldObject.?status.?allocation.orValue(null) == null
+          {{ $was }} && object.?status.?allocation.hasValue() && !oldObject.?status.?allocation.hasValue()
       - name: asks-for-gpus
         expression: >-
           {{- include "gpupact.claimsGpus" . | nindent 10 }}

@@ -37,6 +37,8 @@ pub(super) struct Index {
     /// Whether any pod waited when the queue last looked.
     has_queue: bool,
     vacated: Vec<Vacated>,
+    /// Before Kubernetes 1.34 a pod can have claims that are not served to us.
+    has_seen_a_claim: bool,
     /// Whether any pod or claim may be one that cannot be read.
     has_unreadable: bool,
 }
@@ -84,6 +86,7 @@ impl Index {
             changes: 0,
             has_queue: false,
             vacated: Vec::new(),
+            has_seen_a_claim: false,
             has_unreadable: false,
         }
     }
@@ -114,6 +117,7 @@ impl Index {
                 let has_claims =
                     !items.is_empty() || self.contents.values().any(Contents::has_claims);
                 let was_oldest = self.claims_listed <= self.pods_listed.max(self.namespaces_listed);
+                self.has_seen_a_claim |= has_claims;
                 self.replace_claims(items, now);
                 self.claims_listed = Some(began);
                 // A cluster without DRA is asked again and again, and that is no news.
@@ -126,6 +130,7 @@ impl Index {
             Change::Applied(ClaimSighting { namespace, claim }) => {
                 self.has_unreadable |= claim.unreadable;
                 self.queue_changed |= claim.is_gated || self.has_queue;
+                self.has_seen_a_claim = true;
                 let uid = claim.uid.clone();
                 let put = |contents: &mut Contents| contents.put_claim(claim, now);
                 Output::Differences(self.alter(&namespace, &uid, put))

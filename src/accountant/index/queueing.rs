@@ -23,6 +23,7 @@ struct Pricing<'a> {
     /// In the order of `quotas`.
     rates: Vec<&'a Rates>,
     nodes: &'a Nodes,
+    sees_claims: bool,
     /// By name.
     claims: HashMap<&'a str, &'a DeviceClaim>,
 }
@@ -85,6 +86,7 @@ impl Index {
             quotas: Vec::new(),
             rates: Vec::new(),
             nodes: &self.catalog.nodes,
+            sees_claims: self.has_seen_a_claim,
             claims: contents.claims().map(|it| (it.name.as_str(), it)).collect(),
         };
         let known = self.namespaces.get(namespace);
@@ -146,8 +148,9 @@ impl Pricing<'_> {
             });
         }
         let own = pod.claims.as_ref();
-        let lacks_claims =
-            own.is_some_and(|own| !own.are_all_made || claims.len() < own.names.len());
+        let lacks_claims = own.is_some_and(|own| {
+            !own.are_all_made || (self.sees_claims && claims.len() < own.names.len())
+        });
         Candidate {
             uid: pod.uid.clone(),
             name: ObjectName::pod(self.namespace, &pod.name).reserved(),

@@ -14,6 +14,7 @@ use release::release;
 use super::Shift;
 use super::readings::Readings;
 use crate::clock;
+use crate::cluster::CALL_TIMEOUT;
 use crate::protocol::queue::{Namespace, Orders};
 use crate::protocol::{Event, Instant};
 use crate::sync::lock;
@@ -29,7 +30,7 @@ pub(super) async fn run(shift: &Shift<'_>) -> Infallible {
     let mut releases = FuturesUnordered::new();
     let mut reads = FuturesUnordered::new();
     let mut pause_until = Instant::default();
-    let mut has_begun = false;
+    let (mut has_begun, mut first_round_by) = (false, None);
     loop {
         let began = clock::mono();
         let mut wake_at = None;
@@ -38,7 +39,8 @@ pub(super) async fn run(shift: &Shift<'_>) -> Infallible {
         } else if let Some(namespaces) = look(shift, &mut readings) {
             // Until the first round the last accountant's queue stands. A round that lacked the
             // sizes of the groups would let younger pods pass them.
-            has_begun |= readings.has_read_all();
+            let deadline = *first_round_by.get_or_insert(began + CALL_TIMEOUT);
+            has_begun |= readings.has_read_all() || deadline <= began;
             let round = if has_begun {
                 hold_round(shift, namespaces)
             } else {
@@ -52,10 +54,15 @@ pub(super) async fn run(shift: &Shift<'_>) -> Infallible {
             for address in due {
                 reads.push(address.read(&accountant.client));
             }
-            wake_at = [round.wake_at, next_notice, next_read]
-                .into_iter()
-                .flatten()
-                .min();
+            wake_at = [
+                round.wake_at,
+                next_notice,
+                next_read,
+                (!has_begun).then_some(deadline),
+            ]
+            .into_iter()
+            .flatten()
+            .min();
             pause_until = clock::mono() + clock::mono().since(began) * PAUSE_FACTOR;
         }
         tokio::select! {

@@ -171,12 +171,4 @@ impl Candidate {
     pub(super) fn runs(&self) -> bool {
         self.life == Life::Live && !self.waits() && !self.gates.others
     }
-
-    /// Makes it what the watch will show once it has caught up with the pod's release.
-    pub(super) fn ungate(&mut self) {
-        self.gates.ours = false;
-        for claim in &mut self.claims {
-            claim.is_gated &= self.gates.others;
-        }
-    }
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use super::candidate::{Candidate, Enforcer, Group, GroupKind, Intent, Pace};
 use super::parties::{Waiting, Why, single};
-use super::vacancies::{Beginning, Gathering, KEPT_FOR_FOLLOWERS, Roll, Vacancy};
+use super::vacancies::{Beginning, Gathering, KEPT_FOR_FOLLOWERS, OPEN_FOR, Roll, Vacancy};
 use crate::protocol::{Gpus, Instant, Life, PodUid};
 
 /// A party is reserved for at once, so it must fit in a ledger.
@@ -82,7 +82,9 @@ fn parts(pods: Vec<Candidate>, vacancies: Vec<Vacancy>) -> Vec<Part> {
         let intent = groups().find_map(|group| group.intent);
         let has_place = |pod: &&&Candidate| pod.life == Life::Live || pod.succeeded;
         let width = intent.map_or(own.iter().filter(has_place).count(), |it| it.width);
-        if owner.is_some() && width >= size {
+        // One that has finished is of an earlier run under the same label.
+        let has_finished = intent.is_some_and(|intent| intent.remaining == 0);
+        if owner.is_some() && (width >= size || has_finished) {
             parts.entry(owner).or_default().intent = intent;
         } else {
             pooled.push(intent);
@@ -141,6 +143,12 @@ impl Part {
         self.running.len() + without_gpus + succeeded.max(done)
     }
 
+    /// Whether those that run said the same size when they were admitted.
+    fn agrees_on(&self, group: &Group) -> bool {
+        let mut groups = self.running.iter().filter_map(|pod| pod.group.as_deref());
+        groups.all(|its| its.size == group.size)
+    }
+
     /// How many more pods those that have gone are waiting for.
     fn gap(&self, group: &Group) -> usize {
         let size = group.size.unwrap_or(1);
@@ -159,9 +167,16 @@ impl Cutter<'_> {
         if let Some(group) = first.and_then(|pod| pod.group.clone()) {
             let mut gap = part.gap(&group);
             self.review_vacancies(&mut part, &group, gap);
-            gap -= self.fill_vacancies(&mut part);
             let alive = part.running.len() + part.waiting.len();
+            let before = self.parties.len();
+            gap -= self.fill_vacancies(&mut part);
             self.fill_gap(&mut part, &group, gap);
+            let is_needed = self.roll.may_have_lost && part.agrees_on(&group);
+            let mut fillers = self.parties[before..].iter_mut();
+            if let Some(first) = fillers.find(|party| !party.pods.is_empty()) {
+                first.pins_group = is_needed;
+                note_beside(first, &part.running);
+            }
             match group.kind {
                 GroupKind::Labelled => self.cut_waves(&mut part, &group, alive),
                 GroupKind::Gang { .. } => self.cut_gang(&mut part, &group),
@@ -178,18 +193,9 @@ impl Cutter<'_> {
             return part.vacancies.clear();
         };
         let (count, kept_for) = match self.roll.beginning {
-            Some(Beginning::LetGo) if group.pace == Pace::FirstThenRest => {
-                let mut columns = self.quotas.iter().enumerate();
-                let fits = columns.all(|(column, quota)| {
-                    first.cost(column).milli().saturating_mul(gap as i64 + 1)
-                        <= quota.most_here.milli()
-                });
-                (if fits { gap } else { 0 }, KEPT_FOR_FOLLOWERS)
-            }
-            Some(Beginning::Inherited) => {
-                let its_size = first.group.as_ref().and_then(|its| its.size);
-                let agrees = group.kind != GroupKind::Labelled || its_size == group.size;
-                (if agrees { part.running.len() } else { 0 }, Duration::ZERO)
+            Some(Beginning::LetGo) => (self.roll.followers, KEPT_FOR_FOLLOWERS),
+            Some(Beginning::Inherited) if part.agrees_on(group) => {
+                (part.running.len(), Duration::ZERO)
             }
             _ => (0, Duration::ZERO),
         };
@@ -210,30 +216,31 @@ impl Cutter<'_> {
         let mut filled = 0;
         let mut kept = vec![Gpus::ZERO; self.quotas.len()];
         let mut first_kept = None;
-        for Vacancy { member, kept_until } in &part.vacancies {
+        for vacancy in std::mem::take(&mut part.vacancies) {
+            let Vacancy { member, kept_until } = &vacancy;
             let mut waiting = part.waiting.iter();
             if let Some(place) = waiting.position(|pod| member.is_replaced_by(pod, self.quotas)) {
                 let mut party = Waiting::new(vec![part.waiting.remove(place)], self.quotas);
                 party.rank = party.rank.min(member.rank);
                 party.fills_vacancy = true;
-                // The first stands for all, so that the members' share is pinned once.
-                let running = if filled == 0 { &part.running[..] } else { &[] };
-                self.parties.push(beside(party, running));
+                self.parties.push(party);
                 filled += 1;
             } else if kept_until.is_some_and(|until| until > self.now) {
-                first_kept.get_or_insert(member);
+                first_kept.get_or_insert_with(|| member.clone());
                 for (sum, quota) in kept.iter_mut().zip(self.quotas) {
                     *sum += member.cost(quota);
                 }
+            } else if kept_until.is_some_and(|until| until + OPEN_FOR <= self.now) {
+                continue;
             }
+            self.roll.vacancies.push(vacancy);
         }
         if let Some(member) = first_kept {
-            let (id, rank) = (member.uid.clone(), member.rank);
+            let (id, rank) = (member.uid, member.rank);
             let mut place = Waiting::of(id, rank, Vec::new(), &kept, self.quotas);
             place.fills_vacancy = true;
             self.parties.push(place);
         }
-        self.roll.vacancies.append(&mut part.vacancies);
         filled
     }
 
@@ -246,7 +253,7 @@ impl Cutter<'_> {
             }
         } else if count > 0 {
             let party = Waiting::new(pods, self.quotas);
-            self.push(beside(party, &part.running), group);
+            self.push(party, group);
         }
     }
 
@@ -275,6 +282,7 @@ impl Cutter<'_> {
 
     fn cut_gang(&mut self, part: &mut Part, group: &Group) {
         let gathering = self.roll.gathering.take();
+        self.roll.followers = 0;
         let placed = part.placed(group);
         let mut waiting = std::mem::take(&mut part.waiting);
         let needed = group.size.map(|size| size.saturating_sub(placed));
@@ -287,8 +295,10 @@ impl Cutter<'_> {
                 follow = Some(Why::AfterGroup);
             }
         } else if let (Some(needed), Pace::FirstThenRest) = (needed, group.pace) {
-            let more = needed - waiting.len();
-            self.push(Waiting::with_more(waiting, more, self.quotas), group);
+            let more = LARGEST_GROUP.min(needed - waiting.len());
+            if self.push(Waiting::with_more(waiting, more, self.quotas), group) {
+                self.roll.followers = more;
+            }
             return;
         } else {
             let present = placed + waiting.len();
@@ -341,10 +351,9 @@ impl Cutter<'_> {
 }
 
 /// Notes what the group's running members hold. A service's are pinned already.
-fn beside(mut party: Waiting, running: &[Candidate]) -> Waiting {
+fn note_beside(party: &mut Waiting, running: &[Candidate]) {
     for charge in &mut party.charges {
         let members = running.iter().filter(|pod| pod.service.is_none());
         charge.beside = members.map(|pod| pod.cost(charge.column)).sum();
     }
-    party
 }

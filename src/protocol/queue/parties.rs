@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::candidate::{Awaits, Candidate, Enforcer, Namespace};
-use super::groups;
+use super::groups::{self, GANG_PATIENCE};
 use super::vacancies::Rolls;
 use crate::protocol::{Entrant, Gpus, Instant, Life, Party, PodUid, QuotaName, Rank};
 
@@ -18,6 +18,8 @@ pub struct Waiting {
     /// The smallest quota comes first.
     pub charges: Vec<Charge>,
     pub(super) fills_vacancy: bool,
+    /// Its group has lost members, and the rest will not end without it.
+    pub(super) pins_group: bool,
     /// Why it asks for no share yet, if it does not.
     pub(super) hindrance: Option<Why>,
 }
@@ -90,7 +92,11 @@ impl Waiting {
             let each = pods[0].cost(column).milli();
             to_come.push(Gpus::from_milli(each.saturating_mul(more as i64)));
         }
-        Self::of(pods[0].uid.clone(), pods[0].rank(), pods, &to_come, quotas)
+        // One old pod must not carry young ones to the head of the queue.
+        let youngest = pods[pods.len() - 1].rank().since_millis();
+        let earliest = Rank::by_age(youngest.saturating_sub(GANG_PATIENCE.as_millis() as i64));
+        let rank = pods[0].rank().max(earliest);
+        Self::of(pods[0].uid.clone(), rank, pods, &to_come, quotas)
     }
 
     pub(super) fn of(
@@ -124,6 +130,7 @@ impl Waiting {
             pods,
             charges,
             fills_vacancy: false,
+            pins_group: false,
             hindrance: None,
         }
     }

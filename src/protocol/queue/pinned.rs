@@ -28,7 +28,7 @@ impl Pinned {
     }
 
     pub fn add_groups(&mut self, parties: &mut [Waiting]) {
-        for party in parties.iter_mut().filter(|party| party.fills_vacancy) {
+        for party in parties.iter_mut().filter(|party| party.pins_group) {
             for charge in &mut party.charges {
                 let pinned = self.by_quota.entry(charge.quota.clone()).or_default();
                 *pinned += std::mem::take(&mut charge.beside);

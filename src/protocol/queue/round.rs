@@ -28,10 +28,10 @@ pub struct Queue {
     reservation_ttl: Duration,
     /// As last sent.
     lines: BTreeMap<QuotaName, Arc<Line>>,
-    /// How many parties are being let go, and their pods.
+    /// How many parties are being let go, and their pods, each with its gated claims.
     releases: usize,
-    leaving: BTreeSet<PodUid>,
-    /// Pods that have lost our gate, until the watch shows it.
+    leaving: BTreeMap<PodUid, Vec<PodUid>>,
+    /// Pods and claims that have lost our gate, until the watch shows it.
     released: BTreeSet<PodUid>,
     setbacks: BTreeMap<PodUid, Setback>,
     rolls: Rolls,
@@ -99,7 +99,7 @@ impl Queue {
             reservation_ttl,
             lines: BTreeMap::new(),
             releases: 0,
-            leaving: BTreeSet::new(),
+            leaving: BTreeMap::new(),
             released: BTreeSet::new(),
             setbacks: BTreeMap::new(),
             rolls: Rolls::default(),
@@ -116,7 +116,7 @@ impl Queue {
         turns: BTreeMap<QuotaName, Turn>,
         now: Instant,
     ) -> Orders {
-        self.rolls.let_go = &self.leaving | &self.released;
+        self.rolls.let_go = self.leaving.keys().chain(&self.released).cloned().collect();
         self.catch_up_with_releases(&mut namespaces);
         let mut pinned = Pinned::of(&namespaces);
         let mut quotas = self.open_lines(turns, &namespaces, now);
@@ -144,15 +144,22 @@ impl Queue {
             let why = self
                 .why_aside(&party, &mut quotas, &pinned, now)
                 .or_else(|| self.line_up(&party, &mut quotas, now));
-            if party.pods.iter().any(|pod| self.leaving.contains(&pod.uid)) {
+            if party
+                .pods
+                .iter()
+                .any(|pod| self.leaving.contains_key(&pod.uid))
+            {
                 continue;
             }
             if let Some(why) = why {
                 orders.waiting.push((party, why));
             } else if self.releases < CONCURRENT_RELEASES {
                 self.releases += 1;
-                self.leaving
-                    .extend(party.pods.iter().map(|pod| pod.uid.clone()));
+                for pod in &party.pods {
+                    let claims = pod.claims.iter().filter(|claim| claim.is_gated);
+                    let claims = claims.map(|claim| claim.uid.clone()).collect();
+                    self.leaving.insert(pod.uid.clone(), claims);
+                }
                 orders.leaving.push(party);
             }
         }
@@ -169,9 +176,11 @@ impl Queue {
     pub fn take_note(&mut self, pods: Vec<Released>, now: Instant) {
         self.releases = self.releases.saturating_sub(1);
         for Released { uid, removal } in pods {
-            self.leaving.remove(&uid);
+            let claims = self.leaving.remove(&uid).unwrap_or_default();
             match removal {
-                Removal::Ungated | Removal::Gone => _ = self.released.insert(uid),
+                Removal::Ungated | Removal::Gone => {
+                    self.released.extend(claims.into_iter().chain([uid]))
+                }
                 Removal::NotYet => {}
                 Removal::LastGateLeft => self.set_back(uid, Why::LastGate, now),
                 Removal::Failed(problem) => self.set_back(uid, Why::Stuck(problem), now),
@@ -292,11 +301,14 @@ impl Queue {
     fn catch_up_with_releases(&mut self, namespaces: &mut [Namespace]) {
         let released = std::mem::take(&mut self.released);
         for pod in namespaces.iter_mut().flat_map(|it| &mut it.pods) {
-            if pod.waits() && released.contains(&pod.uid) {
-                let has_our_gate = pod.gates.ours;
-                pod.ungate();
-                if has_our_gate || !pod.gates.any() {
-                    self.released.insert(pod.uid.clone());
+            if pod.gates.ours && released.contains(&pod.uid) {
+                pod.gates.ours = false;
+                self.released.insert(pod.uid.clone());
+            }
+            for claim in &mut pod.claims {
+                if claim.is_gated && released.contains(&claim.uid) {
+                    claim.is_gated = false;
+                    self.released.insert(claim.uid.clone());
                 }
             }
         }

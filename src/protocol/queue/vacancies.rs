@@ -17,6 +17,9 @@ pub const KEPT_FOR_REPLACEMENT: Duration = Duration::from_secs(30);
 /// The same for members that are made once the first is ready, which may have an image to pull.
 pub(super) const KEPT_FOR_FOLLOWERS: Duration = Duration::from_secs(300);
 
+/// How long after that a vacancy stays open. It outlasts a Job's longest back-off.
+pub(super) const OPEN_FOR: Duration = Duration::from_secs(900);
+
 /// The roll of each group that has pods.
 #[derive(Default)]
 pub(super) struct Rolls {
@@ -40,6 +43,10 @@ pub(super) struct Roll {
     /// How the members came that have run since this round, if there were none before.
     pub beginning: Option<Beginning>,
     pub gathering: Option<Gathering>,
+    /// How many members were yet to be made, in the party that last asked for their share.
+    pub followers: usize,
+    /// If not, pods that say that they fill a gap are not believed to be needed.
+    pub may_have_lost: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -96,6 +103,8 @@ impl Rolls {
             let mut members = roll.members.keys();
             (members.any(|uid| self.let_go.contains(uid))).then_some(Beginning::LetGo)
         };
+        roll.may_have_lost |= roll.beginning == Some(Beginning::Inherited);
+        roll.may_have_lost &= !roll.members.is_empty();
         self.this_round.entry(key).or_insert(roll)
     }
 
@@ -141,11 +150,15 @@ impl Roll {
             }
         }
         for member in before.into_values() {
+            self.may_have_lost = true;
             self.vacancies.push(Vacancy {
                 member,
                 kept_until: None,
             });
         }
+        // A small replacement must not take the place of a large one.
+        self.vacancies
+            .sort_by(|one, other| one.member.costs.cmp(&other.member.costs));
     }
 
     fn note_newcomers(&mut self, pods: &[Candidate], quotas: &[Enforcer]) {
