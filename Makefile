@@ -64,7 +64,7 @@ generate: rust ## Write the CRDs from the types, and the plain manifests from th
 check-generated: rust ## Fail if those are out of date
 	@scripts/tools helm
 	@rm -rf target/generated && scripts/generate target/generated
-	@for path in crds deploy/chart/crds deploy/chart/files deploy/manifests.yaml deploy/source/manifests.yaml; do \
+	@for path in crds deploy/chart/crds deploy/chart/files deploy/manifests.yaml deploy/source/manifests.yaml deploy/eviction/manifests.yaml; do \
 	  diff -ru $$path target/generated/$$path || { echo "$$path is out of date: run make generate" >&2; exit 1; }; done
 
 image: rust ## Build IMAGE for this machine's architecture, from a local binary

@@ -110,6 +110,13 @@ spec:
                 minimum: 0.0
                 pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|k|Ki|[eE][+-]?[0-9])?$
                 x-kubernetes-int-or-string: true
+              maxRunTime:
+                description: >-
+                  A pod is evicted when it has been on its node for longer, such as 4h. It needs
+                  the chart's eviction. If absent, no bound.
+                maxLength: 24
+                nullable: true
+                type: string
               namespaceSelector:
                 description: >-
                   Selects the namespaces whose pods count. An empty selector selects all. A pod
@@ -204,6 +211,23 @@ spec:
                     maxProperties: 64
                     type: object
                 type: object
+              order:
+                description: "With Queue: within a team, the oldest pod goes first (Age), or the one of the highest priority and then the oldest (Priority). If absent, Age."
+                enum:
+                - Age
+                - Priority
+                - null
+                nullable: true
+                type: string
+              preemption:
+                description: "With Queue: whether running pods are evicted for waiting ones. Guarantee evicts other teams' pods to give a team its guarantee. Priority also evicts a team's own pods of lower priority. It needs the chart's eviction. If absent, Never."
+                enum:
+                - Never
+                - Guarantee
+                - Priority
+                - null
+                nullable: true
+                type: string
               resources:
                 additionalProperties:
                   maxLength: 24
@@ -285,6 +309,93 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+              startTimeout:
+                description: >-
+                  A pod is evicted when it has held share for so long and is still Pending, such
+                  as 15m. It needs the chart's eviction. If absent, no bound.
+                maxLength: 24
+                nullable: true
+                type: string
+              teams:
+                description: "With Queue: who shares the limit. A namespace is in the first team that selects it, or else in the team other. If absent, all pods are in one line."
+                items:
+                  properties:
+                    guarantee:
+                      description: >-
+                        Up to so many GPUs, its pods go before all that are beyond a guarantee. What it
+                        does not use is lent. If absent, 0.
+                      maxLength: 24
+                      minimum: 0.0
+                      nullable: true
+                      pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|k|Ki|[eE][+-]?[0-9])?$
+                      x-kubernetes-int-or-string: true
+                    name:
+                      description: A team named other also has the namespaces that no team selects.
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                      type: string
+                    namespaceSelector:
+                      description: Selects its namespaces, among those of the quota.
+                      properties:
+                        matchExpressions:
+                          description: Requirements that must all hold.
+                          items:
+                            properties:
+                              key:
+                                description: The label's key.
+                                maxLength: 317
+                                minLength: 1
+                                type: string
+                              operator:
+                                description: In, NotIn, Exists or DoesNotExist.
+                                enum:
+                                - In
+                                - NotIn
+                                - Exists
+                                - DoesNotExist
+                                type: string
+                              values:
+                                description: The values for In and NotIn.
+                                items:
+                                  type: string
+                                maxItems: 1024
+                                type: array
+                            required:
+                            - key
+                            - operator
+                            type: object
+                            x-kubernetes-validations:
+                            - message: In and NotIn need values; Exists and DoesNotExist take none
+                              rule: >-
+                                (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) >
+                                0)
+                          maxItems: 64
+                          type: array
+                        matchLabels:
+                          additionalProperties:
+                            type: string
+                          description: Labels that must all be present, with these values.
+                          maxProperties: 64
+                          type: object
+                      type: object
+                    weight:
+                      description: >-
+                        Teams that all have pods waiting get GPU time in proportion to this. If absent,
+                        1.
+                      format: uint32
+                      maximum: 1000000.0
+                      minimum: 1.0
+                      nullable: true
+                      type: integer
+                  required:
+                  - name
+                  - namespaceSelector
+                  type: object
+                maxItems: 64
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
             required:
             - home
             - limit
@@ -295,7 +406,7 @@ spec:
             nullable: true
             properties:
               conditions:
-                description: "Ready: this site can hold share and admit pods. LimitInEffect: the share in circulation is this spec's limit. Enforced: the webhook is sent the pods that the quota counts. Counted: its pods at this site are being counted now. DevicesKnown: it has a rate for all that looks like a GPU here. Agreed: every site has the same quota. WithinBudget, if there is a budget: this month's is not spent."
+                description: "Ready: this site can hold share and admit pods. LimitInEffect: the share in circulation is this spec's limit. Enforced: the webhook is sent the pods that the quota counts. Counted: its pods at this site are being counted now. DevicesKnown: it has a rate for all that looks like a GPU here. Agreed: every site has the same quota. WithinBudget, if there is a budget: this month's is not spent. TeamsInEffect, if there are teams or an order: every site in contact goes by them. Evicts, if the quota asks for evictions: this site may evict."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -390,6 +501,32 @@ spec:
             write a time above zero in whole hours, minutes and seconds, such as 30m or
             1h30m
           rule: "!has(self.spec.keepIdleFor) || self.spec.keepIdleFor.matches('^([0-9]{1,4}h)?([0-9]{1,6}m)?([0-9]{1,7}s)?$') && self.spec.keepIdleFor.matches('[1-9]')"
+        - fieldPath: .spec.maxRunTime
+          message: >-
+            write a time above zero in whole hours, minutes and seconds, such as 30m or
+            1h30m
+          rule: "!has(self.spec.maxRunTime) || self.spec.maxRunTime.matches('^([0-9]{1,4}h)?([0-9]{1,6}m)?([0-9]{1,7}s)?$') && self.spec.maxRunTime.matches('[1-9]')"
+        - fieldPath: .spec.startTimeout
+          message: >-
+            write a time above zero in whole hours, minutes and seconds, such as 30m or
+            1h30m
+          rule: "!has(self.spec.startTimeout) || self.spec.startTimeout.matches('^([0-9]{1,4}h)?([0-9]{1,6}m)?([0-9]{1,7}s)?$') && self.spec.startTimeout.matches('[1-9]')"
+        - fieldPath: .spec.enforcement
+          message: "teams, order and preemption need enforcement: Queue"
+          rule: >-
+            self.spec.?enforcement.orValue('Deny') == 'Queue' ||
+            size(self.spec.?teams.orValue([])) == 0 && self.spec.?order.orValue('Age') == 'Age' &&
+            self.spec.?preemption.orValue('Never') == 'Never'
+        - fieldPath: .spec.preemption
+          message: "preemption: Priority needs order: Priority"
+          rule: >-
+            self.spec.?preemption.orValue('Never') != 'Priority' ||
+            self.spec.?order.orValue('Age') == 'Priority'
+        - fieldPath: .spec.preemption
+          message: "preemption: Guarantee needs a team with a guarantee"
+          rule: >-
+            self.spec.?preemption.orValue('Never') != 'Guarantee' || has(self.spec.teams)
+            && self.spec.teams.exists(team, has(team.guarantee))
     served: true
     storage: true
     subresources:

@@ -382,15 +382,37 @@ webhooks:
         - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system, gpupact-system]}
         - {key: gpupact.internal/bypass, operator: DoesNotExist}
     rules:
-      - {apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [resourceclaims, resourceclaims/status], scope: Namespaced}
+      - {apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [CREATE], resources: [resourceclaims], scope: Namespaced}
     failurePolicy: Fail
     sideEffects: NoneOnDryRun
     matchConditions:
-      - name: is-admitted-or-gated-or-allocated-behind-its-gate
+      - name: is-created-without-the-gate
         expression: >-
-          oldObject == null ? !('gpupact.internal/quota' in object.metadata.?annotations.orValue({})) :
+          !('gpupact.internal/quota' in object.metadata.?annotations.orValue({}))
+      - name: asks-for-gpus
+        expression: >-
+          object.?spec.?devices.?requests.orValue([]) != null && object.?spec.?devices.?requests.orValue([]).exists(request,
+          ([request.?exactly.orValue({})] + request.?firstAvailable.orValue([])).exists(option,
+          ["gpu.","mig.nvidia.com","vfio.gpu.nvidia.com","gpu-vfio.intel.com","gaudi.intel.com","hami-core-gpu."].exists(prefix, option.?deviceClassName.orValue('').startsWith(prefix))))
+  # It has a path that release 0.1.0 does not serve, as that would allow every update.
+  - name: claim-gates.gpupact.internal
+    admissionReviewVersions: [v1]
+    clientConfig:
+      service: {name: gpupact-webhook, namespace: gpupact-system, path: /validate-claim-gates, port: 443}
+    timeoutSeconds: 10
+    namespaceSelector:
+      matchExpressions:
+        - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system, gpupact-system]}
+        - {key: gpupact.internal/bypass, operator: DoesNotExist}
+    rules:
+      - {apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [UPDATE], resources: [resourceclaims, resourceclaims/status], scope: Namespaced}
+    failurePolicy: Fail
+    sideEffects: NoneOnDryRun
+    matchConditions:
+      - name: gains-or-loses-the-gate-or-is-allocated-behind-it
+        expression: >-
           ('gpupact.internal/quota' in object.metadata.?annotations.orValue({})) != ('gpupact.internal/quota' in oldObject.metadata.?annotations.orValue({})) ||
-          ('gpupact.internal/quota' in oldObject.metadata.?annotations.orValue({})) && object.?status.?allocation.orValue(null) != null && oldObject.?status.?allocation.orValue(null) == null
+          ('gpupact.internal/quota' in oldObject.metadata.?annotations.orValue({})) && object.?status.?allocation.hasValue() && !oldObject.?status.?allocation.hasValue()
       - name: asks-for-gpus
         expression: >-
           object.?spec.?devices.?requests.orValue([]) != null && object.?spec.?devices.?requests.orValue([]).exists(request,
@@ -566,8 +588,8 @@ spec:
     - expression: >-
         variables.targets.all(pair, pair.new.?url == pair.old.?url && pair.new.?service == pair.old.?service ||
         has(pair.new.url) && has(pair.old.url) && url(pair.new.url).getHost() == url(pair.old.url).getHost() &&
-        url(pair.new.url).getEscapedPath().matches('^/(validate-(pods|claims|groups)|mutate-(pods|claims))(-[0-9a-f]{32})?$') ||
-        has(pair.new.service) && has(pair.old.service) && pair.new.service.?path.orValue('').matches('^/(validate-(pods|claims|groups)|mutate-(pods|claims))(-[0-9a-f]{32})?$') &&
+        url(pair.new.url).getEscapedPath().matches('^/(validate-(pods|claims|claim-gates|groups)|mutate-(pods|claims))(-[0-9a-f]{32})?$') ||
+        has(pair.new.service) && has(pair.old.service) && pair.new.service.?path.orValue('').matches('^/(validate-(pods|claims|claim-gates|groups)|mutate-(pods|claims))(-[0-9a-f]{32})?$') &&
         pair.new.service.all(f, f in ["path"] || f in pair.old.service && pair.new.service[f] == pair.old.service[f]) && pair.old.service.all(f, f in ["path"] || f in pair.new.service))
       reason: Forbidden
       message: "gpupact may not point a webhook elsewhere"
@@ -627,6 +649,8 @@ spec:
       expression: >-
         variables.sites.filter(s, has(s.restingShare) && has(s.max) &&
         quantity(string(s.restingShare)).isGreaterThan(quantity(string(s.max)))).map(s, string(s.name))
+    - name: guarantees
+      expression: object.spec.?teams.orValue([]).filter(t, has(t.guarantee)).map(t, int(quantity(string(t.guarantee)).asApproximateFloat() * 1000.0 + 0.5)).sum()
     - name: oddResources
       expression: >-
         object.spec.?resources.orValue({}).filter(name, !name.matches('^[a-z0-9.-]+/[A-Za-z0-9._-]+$')).map(name, string(name))
@@ -635,6 +659,8 @@ spec:
       message: "spec.limit: the most is 1000000. For a quota that only counts, set enforcement to Warn"
     - expression: variables.mins <= variables.limit
       message: "spec.sites: the sites' min add up to more than spec.limit. Lower a min, or raise the limit"
+    - expression: variables.guarantees <= variables.limit
+      message: "spec.teams: the guarantees add up to more than spec.limit. Lower a guarantee, or raise the limit"
     - expression: size(variables.minAboveMax) == 0
       messageExpression: >-
         'spec.sites: the min of ' + variables.minAboveMax[0] + ' is above its max. Lower the one, or raise the other'

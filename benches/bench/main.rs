@@ -9,18 +9,20 @@ mod plot;
 mod queue;
 mod refusals;
 mod scale;
+mod teams;
 mod traffic;
 mod waits;
 
 use std::fmt::Display;
 
-const SECTIONS: [&str; 13] = [
+const SECTIONS: [&str; 14] = [
     "admission",
     "replicas",
     "floor",
     "borrow",
     "idle",
     "queue",
+    "teams",
     "sites",
     "quotas",
     "pods",
@@ -75,6 +77,7 @@ async fn main() {
             "borrow" => admission::borrowing().await,
             "idle" => admission::idle_writes().await,
             "queue" => queue::run().await,
+            "teams" => teams::run().await,
             "sites" => scale::sites().await,
             "quotas" => scale::quotas().await,
             "pods" => scale::pods().await,

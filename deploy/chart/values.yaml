@@ -4,6 +4,8 @@ site: ""
 # The site whose GpuSites and GpuQuotas are the fleet's: the same name at every site. It needs peers.enabled.
 # If empty, each site has its own copies.
 source: ""
+# Lets the controller evict pods, and gives it the right to. It does so only where a quota asks for it.
+eviction: false
 
 image:
   # Build it with `make image`, and push it to your own registry.

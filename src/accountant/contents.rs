@@ -54,6 +54,10 @@ impl Contents {
         self.claims.values()
     }
 
+    pub fn claims_by_name(&self) -> HashMap<&str, &DeviceClaim> {
+        self.claims().map(|it| (it.name.as_str(), it)).collect()
+    }
+
     pub fn unreadable(&self) -> Vec<Unreadable<'_>> {
         let mut objects = Vec::new();
         for Seen { pod, .. } in self.pods.values() {

@@ -3,6 +3,7 @@
 
 mod contents;
 mod courier;
+mod eviction;
 mod index;
 mod queue;
 mod readings;
@@ -16,11 +17,12 @@ use courier::Courier;
 use index::{ClaimSighting, Index, Output, PodSighting, Vacated};
 use k8s_openapi::api::core::v1::{Namespace, Pod};
 use kube::Client;
+use readings::Readings;
 use surveyor::Surveyor;
 use tokio::sync::{Notify, watch};
 use tokio::time::{MissedTickBehavior, interval};
 
-use crate::catalog::CatalogReceiver;
+use crate::catalog::{Catalog, CatalogReceiver};
 use crate::clock;
 use crate::cluster::{Events, Follower, Labelled, Leadership, Resync};
 use crate::health::Health;
@@ -39,6 +41,7 @@ pub struct Accountant {
     /// Wakes the queue: a turn, or a pod that waits, has changed.
     pub queue_change: Arc<Notify>,
     pub reservation_ttl: Duration,
+    pub may_evict: bool,
     pub events: Events,
     pub health: Arc<Health>,
     pub metrics: Arc<Metrics>,
@@ -51,6 +54,9 @@ struct Shift<'a> {
     courier: Mutex<Courier>,
     surveyor: Mutex<Surveyor>,
     queue: Mutex<Queue>,
+    readings: Mutex<Readings>,
+    /// Notified while a quota has a reclaim for this site.
+    reclaim_change: Notify,
 }
 
 impl Accountant {
@@ -65,6 +71,8 @@ impl Accountant {
                 courier: Mutex::default(),
                 surveyor: Mutex::default(),
                 queue: Mutex::new(Queue::new(self.reservation_ttl)),
+                readings: Mutex::default(),
+                reclaim_change: Notify::new(),
             };
             let lease = self.health.lease.borrow().clone();
             let handover = Handover {
@@ -78,6 +86,7 @@ impl Accountant {
                 never = shift.follow_quotas() => return never,
                 never = surveyor::follow_supply(&self.client, &shift.surveyor) => return never,
                 never = queue::run(&shift) => return never,
+                never = eviction::run(&shift) => return never,
                 _ = leadership.wait_for(|state| !state.leading) => {}
             }
             self.ledgers.broadcast(&Event::Leading(false));
@@ -120,8 +129,14 @@ impl Shift<'_> {
         let mut catalog = accountant.catalog.clone();
         let mut seconds = interval(Duration::from_secs(1));
         seconds.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut told = None::<Arc<Catalog>>;
         loop {
-            self.update(|index| index.set_catalog(accountant.ledgers.apply_catalog()));
+            let latest = accountant.ledgers.apply_catalog();
+            if told.as_ref().is_none_or(|told| !Arc::ptr_eq(told, &latest)) {
+                self.tell_of_teams(told.as_deref(), &latest);
+                told = Some(latest.clone());
+            }
+            self.update(|index| index.set_catalog(latest));
             lock(&self.surveyor).report(&lock(&self.index), &accountant.ledgers, clock::now());
             tokio::select! {
                 () = sync::changed(&mut catalog) => {}
@@ -132,6 +147,19 @@ impl Shift<'_> {
                     let outside = index.outside_quotas(clock::now().second());
                     accountant.health.outside_quotas.send_replace(outside);
                 }
+            }
+        }
+    }
+
+    fn tell_of_teams(&self, before: Option<&Catalog>, catalog: &Catalog) {
+        let Accountant {
+            ledgers, may_evict, ..
+        } = self.accountant;
+        for ledger in ledgers.all() {
+            if before.is_none_or(|before| !catalog.has_same_spec(before, &ledger.name)) {
+                let quota = catalog.quotas.get(&ledger.name);
+                let rules = quota.and_then(|quota| quota.spec.team_rules(*may_evict));
+                ledger.send(Event::Teams(rules.map(Arc::new)));
             }
         }
     }

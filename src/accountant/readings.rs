@@ -89,6 +89,30 @@ impl Readings {
         pod.group = Some(Box::new(group));
     }
 
+    /// A name for the pods that are of no use without each other, unless this one can do without any.
+    pub fn whole(
+        &self,
+        namespace: &str,
+        Membership { group, source }: &Membership,
+    ) -> Option<String> {
+        let address = source.clone().map(|source| Address {
+            namespace: namespace.to_owned(),
+            source,
+        });
+        let reading = address.and_then(|it| self.entries.get(&it)?.reading.as_ref());
+        let mut group = group.clone();
+        if let Some(reading) = reading {
+            reading.complete(&mut group);
+        }
+        let size = group.size.filter(|size| *size > 1)?;
+        match (group.intent, group.owner) {
+            (Some(intent), Some(owner)) if intent.width >= size => {
+                Some(format!("{}/{owner}", group.name))
+            }
+            _ => Some(group.name),
+        }
+    }
+
     /// The workload that people know a pod by: its owner or, for a ReplicaSet, the Deployment.
     /// Nothing until that has been read.
     pub fn workload(&mut self, namespace: &str, owner: &Owner) -> Option<Owner> {

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use crate::api::{GpuQuotaSpec, GpuSiteSpec, LabelSelector, Quantity};
+use crate::api::{
+    GpuQuotaSpec, GpuSiteSpec, LabelSelector, Order, Preemption, Quantity, read_time, write_time,
+};
 use crate::catalog::Catalog;
 use crate::format::board::write_text;
 use crate::protocol::{ConfigName, Copies, Specs};
@@ -32,15 +34,27 @@ pub fn copies_of(catalog: &Catalog) -> Copies {
 pub fn of_quota(spec: &GpuQuotaSpec) -> String {
     let mut spec = spec.clone();
     spec.sites.sort_by(|one, other| one.name.cmp(&other.name));
-    if let Some(time) = spec.keep_idle_for() {
-        let time = jiff::SignedDuration::from_secs(time.as_secs().cast_signed());
-        spec.keep_idle_for = Some(format!("{time:#}").replace(' ', ""));
+    for text in [
+        &mut spec.keep_idle_for,
+        &mut spec.max_run_time,
+        &mut spec.start_timeout,
+    ] {
+        if let Some(time) = read_time(text) {
+            *text = Some(write_time(time));
+        }
     }
+    spec.order.take_if(|it| *it == Order::Age);
+    spec.preemption.take_if(|it| *it == Preemption::Never);
     let mut quantities = vec![&mut spec.limit];
     for site in &mut spec.sites {
         site.scales_from_zero.take_if(|it| !*it);
         let amounts = [&mut site.min, &mut site.max, &mut site.resting_share];
         quantities.extend(amounts.into_iter().flatten());
+    }
+    for team in &mut spec.teams {
+        team.weight.take_if(|weight| *weight == 1);
+        sort(&mut team.namespace_selector);
+        quantities.extend(team.guarantee.as_mut());
     }
     quantities.extend(spec.resources.values_mut());
     quantities.extend(spec.device_classes.values_mut());

@@ -8,6 +8,7 @@ mod quantity;
 mod quota;
 mod selector;
 mod site;
+mod team;
 mod usage;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
@@ -19,12 +20,15 @@ pub use ledger::{FORGET, GpuLedger, GpuLedgerSpec};
 pub use manifest::{COPIED_FROM, GpuManifest, GpuManifestSpec, GpuManifestStatus, MANIFEST};
 pub use quantity::{InvalidQuantity, Quantity, parse_quantity};
 pub use quota::{
-    Budget, Enforcement, GpuQuota, GpuQuotaSpec, GpuQuotaStatus, MAX_LIMIT, SitePolicy,
+    Budget, Enforcement, GpuQuota, GpuQuotaSpec, GpuQuotaStatus, MAX_LIMIT, SitePolicy, read_time,
+    write_time,
 };
 pub use selector::LabelSelector;
 pub use site::{GpuSite, GpuSiteSpec, GpuSiteStatus};
+pub use team::{Order, Preemption, Team};
 pub use usage::{
-    FoldedUsage, GpuUsage, GpuUsageStatus, LocalUsage, MonthUsage, NodeUsage, QueueUsage, SiteUsage,
+    FoldedUsage, GpuUsage, GpuUsageStatus, LocalUsage, MonthUsage, NodeUsage, QueueUsage,
+    SiteUsage, TeamUsage,
 };
 
 /// Those that the controller cannot run without.

@@ -3,10 +3,11 @@ use std::time::Duration;
 
 use jiff::SignedDuration;
 use kube::CustomResource;
+use kube::core::Rule;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Condition, LabelSelector, Quantity};
+use super::{Condition, LabelSelector, Order, Preemption, Quantity, Team};
 use crate::protocol::{GpuTime, Gpus};
 
 /// A larger limit is read as this one.
@@ -22,7 +23,12 @@ pub const MAX_LIMIT: Gpus = Gpus::whole(1_000_000);
     status = "GpuQuotaStatus",
     doc = "One team's limit on GPUs, over all sites together. Apply it at the fleet's source or, if there is none, the same at every site.",
     validation = Rule::new("size(self.metadata.name) <= 63").message("the name may have at most 63 characters"),
-    validation = Rule::new("!has(self.spec.keepIdleFor) || self.spec.keepIdleFor.matches('^([0-9]{1,4}h)?([0-9]{1,6}m)?([0-9]{1,7}s)?$') && self.spec.keepIdleFor.matches('[1-9]')").field_path(".spec.keepIdleFor").message("write a time above zero in whole hours, minutes and seconds, such as 30m or 1h30m"),
+    validation = time_rule("keepIdleFor"),
+    validation = time_rule("maxRunTime"),
+    validation = time_rule("startTimeout"),
+    validation = Rule::new("self.spec.?enforcement.orValue('Deny') == 'Queue' || size(self.spec.?teams.orValue([])) == 0 && self.spec.?order.orValue('Age') == 'Age' && self.spec.?preemption.orValue('Never') == 'Never'").field_path(".spec.enforcement").message("teams, order and preemption need enforcement: Queue"),
+    validation = Rule::new("self.spec.?preemption.orValue('Never') != 'Priority' || self.spec.?order.orValue('Age') == 'Priority'").field_path(".spec.preemption").message("preemption: Priority needs order: Priority"),
+    validation = Rule::new("self.spec.?preemption.orValue('Never') != 'Guarantee' || has(self.spec.teams) && self.spec.teams.exists(team, has(team.guarantee))").field_path(".spec.preemption").message("preemption: Guarantee needs a team with a guarantee"),
     printcolumn = r#"{"name": "Limit", "type": "string", "jsonPath": ".status.effectiveLimit", "description": "The limit, as the home last said"}"#,
     printcolumn = r#"{"name": "Home", "type": "string", "jsonPath": ".status.home"}"#,
     printcolumn = r#"{"name": "Enforcement", "type": "string", "jsonPath": ".spec.enforcement"}"#,
@@ -54,6 +60,30 @@ pub struct GpuQuotaSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 24))]
     pub keep_idle_for: Option<String>,
+    /// With Queue: who shares the limit. A namespace is in the first team that selects it, or else in
+    /// the team other. If absent, all pods are in one line.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    pub teams: Vec<Team>,
+    /// With Queue: within a team, the oldest pod goes first (Age), or the one of the highest priority
+    /// and then the oldest (Priority). If absent, Age.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub order: Option<Order>,
+    /// With Queue: whether running pods are evicted for waiting ones. Guarantee evicts other teams'
+    /// pods to give a team its guarantee. Priority also evicts a team's own pods of lower priority.
+    /// It needs the chart's eviction. If absent, Never.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub preemption: Option<Preemption>,
+    /// A pod is evicted when it has been on its node for longer, such as 4h. It needs the chart's
+    /// eviction. If absent, no bound.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 24))]
+    pub max_run_time: Option<String>,
+    /// A pod is evicted when it has held share for so long and is still Pending, such as 15m. It needs
+    /// the chart's eviction. If absent, no bound.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 24))]
+    pub start_timeout: Option<String>,
     /// Settings for single sites. Each site reads its own entry; sites without one take part too.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 512), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
@@ -97,8 +127,15 @@ impl GpuQuotaSpec {
     }
 
     pub fn keep_idle_for(&self) -> Option<Duration> {
-        let time: SignedDuration = self.keep_idle_for.as_ref()?.parse().ok()?;
-        time.try_into().ok()
+        read_time(&self.keep_idle_for)
+    }
+
+    pub fn max_run_time(&self) -> Option<Duration> {
+        read_time(&self.max_run_time)
+    }
+
+    pub fn start_timeout(&self) -> Option<Duration> {
+        read_time(&self.start_timeout)
     }
 
     /// The most that this spec lets the pods of one site hold.
@@ -114,6 +151,27 @@ impl GpuQuotaSpec {
     pub fn exempts(&self, site: &str) -> bool {
         self.site(site).is_some_and(|entry| entry.exempt)
     }
+}
+
+pub fn read_time(text: &Option<String>) -> Option<Duration> {
+    let time: SignedDuration = text.as_ref()?.parse().ok()?;
+    time.try_into().ok()
+}
+
+/// `4h`, `1h30m`
+pub fn write_time(time: Duration) -> String {
+    let time = SignedDuration::from_secs(time.as_secs().cast_signed());
+    format!("{time:#}").replace(' ', "")
+}
+
+fn time_rule(field: &str) -> Rule {
+    let form = "^([0-9]{1,4}h)?([0-9]{1,6}m)?([0-9]{1,7}s)?$";
+    let value = format!("self.spec.{field}");
+    Rule::new(format!(
+        "!has({value}) || {value}.matches('{form}') && {value}.matches('[1-9]')"
+    ))
+    .field_path(format!(".spec.{field}"))
+    .message("write a time above zero in whole hours, minutes and seconds, such as 30m or 1h30m")
 }
 
 impl GpuQuota {
@@ -202,6 +260,8 @@ pub struct GpuQuotaStatus {
     /// this spec's limit. Enforced: the webhook is sent the pods that the quota counts. Counted: its
     /// pods at this site are being counted now. DevicesKnown: it has a rate for all that looks like a GPU
     /// here. Agreed: every site has the same quota. WithinBudget, if there is a budget: this month's is not spent.
+    /// TeamsInEffect, if there are teams or an order: every site in contact goes by them. Evicts, if the
+    /// quota asks for evictions: this site may evict.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,

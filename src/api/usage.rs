@@ -59,6 +59,9 @@ pub struct GpuUsageStatus {
     pub still_applied_at: Vec<String>,
     /// This site's part.
     pub here: LocalUsage,
+    /// If the quota has teams. other is among them while it holds or waits for anything.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub teams: Vec<TeamUsage>,
     /// The last 25 months (UTC) that saw any use.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub months: Vec<MonthUsage>,
@@ -78,6 +81,23 @@ pub struct LocalUsage {
     pub share: String,
     /// What it could admit if it were cut off now.
     pub free: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct TeamUsage {
+    /// The team.
+    pub name: String,
+    /// Held by its pods at all sites.
+    pub in_use: String,
+    /// As this site's copy of the quota says.
+    pub guarantee: String,
+    /// As this site's copy of the quota says.
+    pub weight: i64,
+    /// Its pods that wait behind the gate, at all sites.
+    pub queued: i64,
+    /// What those ask for together.
+    pub queued_gpus: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

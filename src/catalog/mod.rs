@@ -11,7 +11,7 @@ use kube::ResourceExt;
 use tokio::sync::watch;
 
 use crate::api::{Budget, Enforcement, GpuQuota, GpuSite, MAX_LIMIT, Quantity};
-use crate::protocol::queue::Enforcer;
+use crate::protocol::queue::{Enforcer, Place};
 use crate::protocol::{
     Config, Digest, Gpus, Hasher, Instant, Listing, Policy, Quota, QuotaName, SiteName,
 };
@@ -78,7 +78,7 @@ impl Catalog {
     }
 
     /// The quota as the queue sees it, unless it only warns.
-    pub fn enforcer(&self, name: &QuotaName) -> Option<Enforcer> {
+    pub fn enforcer(&self, name: &QuotaName, place: Option<Place>) -> Option<Enforcer> {
         let spec = &self.quotas.get(name)?.spec;
         (spec.enforcement != Enforcement::Warn).then(|| Enforcer {
             name: name.clone(),
@@ -86,6 +86,7 @@ impl Catalog {
             most_here: spec.most_at(self.site.as_str()),
             queues: spec.enforcement == Enforcement::Queue,
             keep_idle_for: spec.keep_idle_for(),
+            place,
         })
     }
 

@@ -261,6 +261,7 @@ async fn start(options: &Options) -> Result<Running, StartError> {
             pod_resync: outlets.pod_resync.clone(),
             queue_change: outlets.queue_change.clone(),
             reservation_ttl: options.reservation_ttl,
+            may_evict: options.eviction,
             events: events.clone(),
             health: health.clone(),
             metrics: metrics.clone(),
@@ -277,7 +278,7 @@ async fn start(options: &Options) -> Result<Running, StartError> {
             health,
             peer_tls,
         )
-        .with_source(options.source.clone())
+        .with_flags(options.source.clone(), options.eviction)
         .run(leadership),
     );
     let admitter = Admitter::new(

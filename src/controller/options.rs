@@ -64,6 +64,10 @@ pub struct Options {
     #[arg(long, env = "GPUPACT_SOURCE", value_name = "SITE", value_parser = site_name, requires = "peer_tls_dir")]
     pub source: Option<SiteName>,
 
+    /// Evict pods where a quota asks for it. The service account needs the right to.
+    #[arg(long, env = "GPUPACT_EVICTION")]
+    pub eviction: bool,
+
     /// An address to dial before the source's GpuSites have come, and after theirs. May be repeated.
     #[arg(long, env = "GPUPACT_SEED", value_name = "SITE=HOST:PORT", value_parser = seed, value_delimiter = ',', requires = "source")]
     seed: Vec<Target>,

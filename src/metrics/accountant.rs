@@ -14,7 +14,13 @@ use crate::protocol::{Contact, GpuTime, Gpus, Month, Now, QuotaName, Row, Snapsh
 use crate::{clock, view};
 
 /// The conditions that only the reconciler works out. They are read from what it wrote.
-const WRITTEN_CONDITIONS: [&str; 3] = ["Enforced", "DevicesKnown", "Agreed"];
+const WRITTEN_CONDITIONS: [&str; 5] = [
+    "Enforced",
+    "DevicesKnown",
+    "Agreed",
+    "TeamsInEffect",
+    "Evicts",
+];
 
 /// A gauge with one value for each quota.
 struct QuotaGauge<F> {
@@ -225,7 +231,7 @@ fn labels(quota: &QuotaName) -> Labels {
     vec![("quota", quota.to_string())]
 }
 
-fn gpus(amount: Gpus) -> f64 {
+pub(super) fn gpus(amount: Gpus) -> f64 {
     amount.milli() as f64 / 1000.0
 }
 

@@ -4,12 +4,14 @@
 //! replicas of all sites counts each site once. Labels are names of quotas and sites, or constants.
 
 mod accountant;
+mod teams;
 mod verdicts;
 
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
+use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
@@ -39,6 +41,7 @@ pub struct Metrics {
     admission_time: Histogram,
     borrow_time: Histogram,
     queue_time: Histogram,
+    evictions: Family<Labels, Counter>,
     /// Set once the controller has started.
     sources: OnceLock<Sources>,
 }
@@ -51,7 +54,14 @@ pub struct Sources {
 
 impl Metrics {
     pub fn new(site: String) -> Self {
+        let evictions = Family::<Labels, Counter>::default();
+        for reason in ["Preempted", "MaxRunTime", "StartTimeout"] {
+            evictions
+                .get_or_create(&vec![("reason", reason.to_owned())])
+                .inc_by(0);
+        }
         Self {
+            evictions,
             expiries: Expiries::default(),
             site,
             verdicts: Mutex::default(),
@@ -75,6 +85,12 @@ impl Metrics {
         verdicts.add(quota, verdict, cause, 1);
     }
 
+    pub fn count_eviction(&self, reason: &str) {
+        self.evictions
+            .get_or_create(&vec![("reason", reason.to_owned())])
+            .inc();
+    }
+
     pub fn time_admission(&self, took: Duration) {
         self.admission_time.observe(took.as_secs_f64());
     }
@@ -92,6 +108,11 @@ impl Metrics {
         let mut registry = Registry::with_prefix_and_labels("gpupact", site.into_iter());
         self.register_verdicts(&mut registry);
         self.register_durations(&mut registry);
+        registry.register(
+            "evictions",
+            "Pods that this replica evicted",
+            self.evictions.clone(),
+        );
 
         let mut expiries = Vec::new();
         for (certificate, at) in self.expiries.all() {
@@ -161,6 +182,7 @@ impl Metrics {
             accountant::register_conditions(registry, &catalog, ledgers, &sources.health);
             accountant::register_agreement(registry, &catalog, &sources.health);
             accountant::register_quotas(registry, ledgers);
+            teams::register(registry, &catalog, ledgers);
         }
     }
 

@@ -80,11 +80,7 @@ fn stand_in(entry: &SiteUsage) -> Option<Row> {
             .iter()
             .filter_map(|gpus| parse_quantity(gpus).ok())
         {
-            row.demand.bids.push(Bid {
-                rank,
-                gpus,
-                queued: true,
-            });
+            row.demand.bids.push(Bid::new(rank, gpus, true));
         }
     }
     Some(row)

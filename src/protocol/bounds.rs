@@ -14,6 +14,10 @@ pub const RESERVATIONS: usize = 1024;
 pub const REQUESTS: usize = 1024;
 /// Waiting pods that a site tells the fleet about: the first by rank.
 pub const BIDS: usize = 16;
+/// Teams of one quota, with `other`.
+pub const TEAMS: usize = 65;
+/// Bids for which one site says at a time that it has evicted, or will not.
+pub const ANSWERED: usize = 64;
 /// Moves with settled rows that an account keeps apart, before it clears them all.
 pub const SETTLED_MOVES: usize = 16;
 /// Lines for the archive that have been heard and cannot be stored.

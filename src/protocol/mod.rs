@@ -26,6 +26,7 @@ mod records;
 mod share;
 mod snapshot;
 pub mod source;
+pub mod teams;
 
 pub use base::counter::{Moves, PnCounter};
 pub use base::digest::{Digest, Hasher};

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crate::protocol::machine::barred;
 use crate::protocol::share::contest::{Contest, Outcome};
 use crate::protocol::share::pool::{Pool, Seat};
+use crate::protocol::teams::{TeamEntry, TeamId};
 use crate::protocol::{
     Bid, Charter, Config, Contact, Gpus, Ledger, Member, Now, Rank, Refusal, Row, RowKey, SiteName,
     Table, Verdict,
@@ -30,11 +31,11 @@ impl Snapshot {
             return Err(refusal);
         }
         let mut bids = self.bids(&ledger.row).to_vec();
-        bids.push(Bid {
-            rank: Rank::by_age(now.unix_millis),
-            gpus,
-            queued: false,
-        });
+        if let Some(teams) = ledger.row.teams.as_ref().filter(|_| !bids.is_empty()) {
+            bids.retain(|bid| !bid.queued);
+            bids.extend(&teams.bids);
+        }
+        bids.push(Bid::new(Rank::by_age(now.unix_millis), gpus, false));
         match Contest::hold(&self.pool(ledger, charter), &bids)
             .outcomes
             .last()
@@ -80,6 +81,29 @@ impl Snapshot {
             }
         }
         outdated
+    }
+
+    /// The sites in contact that have the quota without teams. All order by age while there are any.
+    pub fn sites_without_teams(&self) -> Vec<SiteName> {
+        let Some((ledger, charter)) = self.enrolled() else {
+            return Vec::new();
+        };
+        let pool = self.pool(ledger, charter);
+        let without = pool.sites.values().filter(|site| site.lacks_teams());
+        without.map(|site| site.row.key.site().clone()).collect()
+    }
+
+    /// One team's entries at all sites together. It has only what is held and queued.
+    pub fn team(&self, team: TeamId) -> TeamEntry {
+        let mut sum = TeamEntry::default();
+        for row in self.current() {
+            if let Some(entry) = row.teams.as_ref().and_then(|it| it.entries.get(&team)) {
+                sum.held += entry.held;
+                sum.queued_pods = sum.queued_pods.saturating_add(entry.queued_pods);
+                sum.queued_gpus += entry.queued_gpus;
+            }
+        }
+        sum
     }
 
     /// The other sites in contact that have the quota.

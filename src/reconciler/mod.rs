@@ -36,7 +36,8 @@ use crate::workload::Interception;
 const PAUSE: Duration = Duration::from_millis(500);
 const CONCURRENT_WRITES: usize = 4;
 /// These come and go as an ordinary edit makes its way round the fleet. Alerts tell if one lasts.
-const PASSING_REASONS: [&str; 6] = [
+const PASSING_REASONS: [&str; 7] = [
+    "WaitingForSites",
     "LimitChanging",
     "LimitDiffersAtHome",
     "ExcessOutstanding",
@@ -49,6 +50,7 @@ pub struct Reconciler {
     client: Client,
     member: Member,
     source: Option<SiteName>,
+    may_evict: bool,
     catalog: CatalogReceiver,
     ledgers: Arc<Ledgers>,
     changes: Arc<Changes>,
@@ -80,6 +82,7 @@ impl Reconciler {
             client,
             member,
             source: None,
+            may_evict: false,
             catalog: ledgers.catalogs(),
             ledgers,
             changes: outlets.changes.clone(),
@@ -94,8 +97,12 @@ impl Reconciler {
         }
     }
 
-    pub fn with_source(self, source: Option<SiteName>) -> Self {
-        Self { source, ..self }
+    pub fn with_flags(self, source: Option<SiteName>, may_evict: bool) -> Self {
+        Self {
+            source,
+            may_evict,
+            ..self
+        }
     }
 
     pub async fn run(self, mut leadership: watch::Receiver<Leadership>) -> Infallible {

@@ -133,6 +133,10 @@ impl Reconciler {
         if let Some(budget) = &budget {
             findings.push(("WithinBudget", budget));
         }
+        let teams = (snapshot.as_ref()).and_then(|it| view::teams_in_effect(&quota.spec, it));
+        findings.extend(teams.as_ref().map(|teams| ("TeamsInEffect", teams)));
+        let evicts = view::evicts(&quota.spec, self.may_evict);
+        findings.extend(evicts.as_ref().map(|evicts| ("Evicts", evicts)));
         let agreed = (snapshot.as_ref()).and_then(|it| self.quota_agreed(&handle.name, quota, it));
         if let Some(agreed) = &agreed {
             findings.push(("Agreed", agreed));

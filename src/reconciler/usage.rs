@@ -101,7 +101,10 @@ impl Usages {
         else {
             return Ok(());
         };
-        let status = view::usage(name, &snapshot);
+        let mut status = view::usage(name, &snapshot);
+        if let Some(quota) = self.ledgers.apply_catalog().quotas.get(name) {
+            status.teams = view::teams(&quota.spec, &snapshot);
+        }
         let mut usage = match stored {
             Some(usage) => usage,
             None => call(api.create(&PostParams::default(), &blank(name, None))).await?,

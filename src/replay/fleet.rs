@@ -162,12 +162,12 @@ impl Fleet {
 
     /// A pod appears, bound to a node or not.
     pub fn land(&mut self, at: usize, uid: &PodUid, gpus: Gpus, bound: bool) {
-        let pod = Pod::live(
-            uid.clone(),
-            gpus,
-            bound.then_some(self.now.div_euclid(1000)),
-        );
-        self.sites[at].pods.insert(uid.clone(), pod.clone());
+        let bound = bound.then_some(self.now.div_euclid(1000));
+        self.show(at, Pod::live(uid.clone(), gpus, bound));
+    }
+
+    pub(super) fn show(&mut self, at: usize, pod: Pod) {
+        self.sites[at].pods.insert(pod.uid.clone(), pod.clone());
         self.tell(at, Event::Pod(pod));
     }
 

@@ -7,6 +7,7 @@ use rand::distr::weighted::WeightedIndex;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
+use crate::protocol::teams::Terms;
 use crate::protocol::{Gpus, SiteName};
 
 /// Milliseconds since 1970, or since a trace began.
@@ -22,6 +23,8 @@ pub struct Job {
     pub gpus: Gpus,
     /// Its place among the scenario's sites.
     pub site: usize,
+    /// Its place among the scenario's teams, if that has any.
+    pub team: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,6 +38,8 @@ pub struct Outage {
 pub struct Scenario {
     /// Each site's name and `min`. The first is the home.
     pub sites: Vec<(SiteName, Gpus)>,
+    /// Only gpupact's queue goes by them.
+    pub teams: Vec<(String, Terms)>,
     pub jobs: Vec<Job>,
     pub outages: Vec<Outage>,
     /// How more are drawn once the trace is over, for a queue that outlasts it.

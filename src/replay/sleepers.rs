@@ -36,7 +36,13 @@ pub(super) fn to_wake<'a>(table: &'a Table, contact: &Contact) -> Vec<&'a Member
     // Any other share goes to a queued pod only if there is enough for all before it too.
     bids.sort_by_key(|(bid, key)| (bid.rank, *key));
     let mut idle: Gpus = rows.iter().map(|row| row.account.free()).sum();
+    let goes_by_teams = rows.iter().any(|row| row.teams.is_some());
     for (bid, key) in bids {
+        // Under teams the oldest need not be first, so any that fits may be.
+        if goes_by_teams {
+            woken.extend((bid.gpus <= idle).then_some(&key.member));
+            continue;
+        }
         if bid.gpus > idle {
             break;
         }

@@ -6,6 +6,7 @@ mod conditions;
 mod devices;
 mod queue;
 mod refusal;
+mod teams;
 mod usage;
 
 use std::collections::BTreeMap;
@@ -17,6 +18,7 @@ pub use conditions::{Finding, QuotaReport, enforced, not_understood, quota_repor
 pub use devices::{Gap, device_gaps, devices_known};
 pub use queue::{Ahead, cannot_fit, place_in_queue, waits_for_pinned};
 pub use refusal::{Cause, Explanation, LEDGER_SLOW, explain, explain_unavailable, span};
+pub use teams::{evicts, team_queue, team_standing, teams, teams_in_effect};
 pub use usage::usage;
 
 use crate::cluster::OutsideQuotas;

@@ -1,8 +1,12 @@
 //! Why a pod waits behind the gate, and where it stands.
 
+use std::cmp::Reverse;
+
 use super::conditions::readiness;
-use super::{explain, gpus, held, list, own_row, pods};
-use crate::protocol::{Gpus, Now, QuotaName, Rank, Refusal, Row, Snapshot, bounds};
+use super::{explain, gpus, held, list, own_row, pods, team_standing};
+use crate::api::GpuQuotaSpec;
+use crate::protocol::teams::TeamId;
+use crate::protocol::{Bid, Gpus, Now, QuotaName, Refusal, Row, Snapshot, bounds};
 
 /// The pods that go before one, and what they ask for.
 #[derive(Clone, Copy)]
@@ -15,9 +19,9 @@ pub struct Ahead {
 /// there counts as one.
 pub fn place_in_queue(
     quota: &QuotaName,
-    request: Gpus,
+    bid: &Bid,
     here: Ahead,
-    rank: Rank,
+    spec: Option<&GpuQuotaSpec>,
     snapshot: &Snapshot,
 ) -> String {
     let site = &snapshot.member.site;
@@ -25,7 +29,7 @@ pub fn place_in_queue(
     let mut is_exact = true;
     let mut elsewhere = Vec::new();
     for row in snapshot.current().filter(|row| row.key.site() != site) {
-        let before = older_bids(row, rank, snapshot);
+        let before = bids_before(row, bid, snapshot);
         if before.pods > 0 {
             ahead.pods = ahead.pods.saturating_add(before.pods);
             ahead.gpus += before.gpus;
@@ -33,8 +37,16 @@ pub fn place_in_queue(
             elsewhere.push(row.key.site());
         }
     }
+    let teams = spec
+        .filter(|spec| !spec.teams.is_empty())
+        .map(GpuQuotaSpec::all_teams);
+    let team = teams
+        .into_iter()
+        .flatten()
+        .find(|(name, _)| TeamId::of(name) == bid.tag.team);
+    let line = team.map_or("the fleet".to_owned(), |(name, _)| format!("team {name}"));
     let mut place = if ahead.pods == 0 {
-        "It is first in the fleet".to_owned()
+        format!("It is first in {line}")
     } else {
         let (or_later, at_least) = if is_exact {
             ("", "")
@@ -42,7 +54,7 @@ pub fn place_in_queue(
             (" or later", "at least ")
         };
         format!(
-            "It is number {}{or_later} in the fleet, with {at_least}{} ahead of it",
+            "It is number {}{or_later} in {line}, with {at_least}{} ahead of it",
             u64::from(ahead.pods) + 1,
             gpus(ahead.gpus)
         )
@@ -54,22 +66,38 @@ pub fn place_in_queue(
         };
         place += &format!(", and older pods wait at {}", list(elsewhere, ", "));
     }
+    place += ".";
+    if let Some((name, terms)) = team {
+        let held = snapshot.team(bid.tag.team).held;
+        place += &format!(
+            " {}",
+            team_standing(name, held, terms.guarantee, ahead.gpus + bid.gpus)
+        );
+    }
     format!(
-        "Waiting for {} of quota {quota}, which has {} of {} in use across sites. {place}.",
-        gpus(request),
+        "Waiting for {} of quota {quota}, which has {} of {} in use across sites. {place}",
+        gpus(bid.gpus),
         held(snapshot),
         limit(snapshot)
     )
 }
 
-/// Another site's queued bids that come before a pod of this rank here.
-fn older_bids(row: &Row, rank: Rank, snapshot: &Snapshot) -> Ahead {
+/// Another site's queued bids that come before one here, in the same team.
+fn bids_before(row: &Row, own: &Bid, snapshot: &Snapshot) -> Ahead {
+    let mut bids = snapshot.bids(row);
+    if let Some(teams) = row.teams.as_ref().filter(|_| !bids.is_empty()) {
+        bids = &teams.bids;
+    }
+    let order = |bid: &Bid| (Reverse(bid.tag.priority), bid.rank);
     let mut ahead = Ahead {
         pods: 0,
         gpus: Gpus::ZERO,
     };
-    for bid in snapshot.bids(row) {
-        if bid.queued && (bid.rank, &row.key.member) < (rank, &snapshot.member) {
+    for bid in bids
+        .iter()
+        .filter(|bid| bid.queued && bid.tag.team == own.tag.team)
+    {
+        if (order(bid), &row.key.member) < (order(own), &snapshot.member) {
             ahead.pods += 1;
             ahead.gpus += bid.gpus;
         }

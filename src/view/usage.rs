@@ -7,6 +7,7 @@ use crate::api::{GpuUsageStatus, LocalUsage, MonthUsage};
 use crate::format;
 use crate::protocol::{Account, Bill, GpuTime, Gpus, Month, QuotaName, Snapshot};
 
+/// Without its teams, which take the spec.
 pub fn usage(quota: &QuotaName, snapshot: &Snapshot) -> GpuUsageStatus {
     let here = |amount: fn(&Account) -> Gpus| {
         own_row(snapshot)
@@ -44,6 +45,7 @@ pub fn usage(quota: &QuotaName, snapshot: &Snapshot) -> GpuUsageStatus {
             share: here(Account::share),
             free: here(Account::free),
         },
+        teams: Vec::new(),
         months: months(snapshot),
         sites: format::usage::entries(quota, snapshot),
     }

@@ -8,6 +8,7 @@ use serde::Deserialize;
 use super::Admitter;
 use super::charges::Charge;
 use super::review::{Answer, Review};
+use crate::protocol::queue::GANG_PATIENCE;
 use crate::workload::{GROUP, Pod};
 
 /// A Job, a Deployment or a StatefulSet.
@@ -47,9 +48,13 @@ impl Admitter {
 impl Spec {
     /// Why it will not have `size` pods waiting at once, if it will not.
     fn misfit(&self, size: usize) -> Option<String> {
-        let (field, width) = match self.parallelism {
-            Some(parallelism) => ("parallelism", parallelism),
-            None => ("replicas", self.replicas?),
+        let (field, width, how_long) = match self.parallelism {
+            Some(parallelism) => ("parallelism", parallelism, String::new()),
+            None => (
+                "replicas",
+                self.replicas?,
+                format!(" {} s", GANG_PATIENCE.as_secs()),
+            ),
         };
         if self.pod_management_policy == "OrderedReady" && size > 1 && width > 1 {
             Some(format!(
@@ -58,7 +63,7 @@ impl Spec {
             ))
         } else if (1..size).contains(&width) {
             Some(format!(
-                "its pods will wait for a group of {size}, and it makes {width} at a time. Unless \
+                "its pods will wait{how_long} for a group of {size}, and it makes {width} at a time. Unless \
                  another workload adds the rest, raise spec.{field} or lower {GROUP}-size"
             ))
         } else {

@@ -22,6 +22,7 @@ pub struct GpuPod {
     pub bound: Option<Second>,
     /// Its phase is `Pending`: it may have a node, but its containers have not all started.
     pub pending: bool,
+    pub priority: i32,
     pub life: Life,
     pub succeeded: bool,
     pub gates: Gates,

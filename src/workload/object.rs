@@ -180,6 +180,10 @@ impl Metadata {
             })
     }
 
+    pub fn version(&self) -> &str {
+        &self.resource_version
+    }
+
     /// Only on a claim does that annotation mean anything.
     pub fn has_claim_gate(&self) -> bool {
         self.annotations.has_claim_gate

@@ -137,6 +137,7 @@ impl Pod {
             placement: spec.placement(),
             bound: self.bound_at(),
             pending: status.phase == "Pending",
+            priority: spec.priority,
             life: self.life(),
             succeeded: status.phase == "Succeeded",
             gates: self.gates(),

@@ -19,6 +19,7 @@ pub(super) struct Spec {
     pub runtime_class_name: Option<String>,
     pub scheduling_gates: Vec<Gate>,
     pub scheduler_name: String,
+    pub priority: i32,
     pub scheduling_group: SchedulingGroup,
     resource_claims: Vec<ClaimSource>,
 }

@@ -6,6 +6,7 @@ use super::claim::DeviceOption;
 use super::placement::{NodeScope, Placement};
 use super::{DeviceClaim, GpuPod, Labels, Nodes, vendors};
 use crate::api::{GpuQuotaSpec, LabelSelector, Quantity};
+use crate::protocol::teams::{Membership, TeamId};
 use crate::protocol::{Gpus, Life, Pod, PodUid};
 
 /// A pod can ask for a device class as for a resource, under this prefix.
@@ -105,6 +106,11 @@ impl Rates {
         }
         Some(Pod {
             life: pod.life,
+            // Its team is for the one who knows its namespace to fill in.
+            membership: Some(Membership {
+                team: TeamId::default(),
+                priority: pod.priority,
+            }),
             ..Pod::live(pod.uid.clone(), gpus, pod.bound)
         })
     }
@@ -163,6 +169,7 @@ impl Rates {
             billed: rates.sum::<Gpus>().above(prepaid).min(MAX_COST),
             bound: allocation.since,
             life: Life::Live,
+            membership: None,
         })
     }
 

@@ -161,6 +161,11 @@ async fn a_services_group_rolls_and_scales_and_one_that_cannot_work_is_warned_of
         site.dry_run(QUOTA, &pinned).await.is_ok()
     })
     .await;
+    // It is now too small for its group, and a new pod of it must start all the same.
+    let [last, _] = pair.has(site, 1, 0).await;
+    site.remove_pod(&last[0]).await;
+    pair.is_told(site, "WaitingForGroup").await;
+    pair.has(site, 1, 0).await;
     clear(site).await;
 
     let whole = Workload::stateful_set("whole", 2, "Parallel").in_group("whole", 2);

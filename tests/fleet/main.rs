@@ -39,6 +39,7 @@ mod sharing;
 mod source;
 mod stale;
 mod steering;
+mod teams;
 mod thin_link;
 mod trouble;
 mod vendors;

@@ -19,6 +19,7 @@ const NAMESPACES: [&str; 2] = [QUOTA, "department"];
 const LIMITS: [(&str, u64); 3] = [(QUOTA, 6), ("department", 8), ("h100", 5)];
 /// Each has at most two pods of one GPU. So whatever they hold, one of them has room to surge.
 const SERVICES: usize = 2;
+const TENANTS_PODS: &str = "/api/v1/pods?fieldSelector=metadata.namespace!=gpupact-system";
 const STEPS: usize = 30;
 
 struct Mix<'a> {
@@ -209,10 +210,7 @@ impl Mix<'_> {
     async fn check_cap(&mut self) {
         let mut held = BTreeMap::from(LIMITS.map(|(quota, _)| (quota, 0)));
         for site in &self.fleet.sites {
-            for pod in site
-                .list("/api/v1/pods?fieldSelector=metadata.namespace!=gpupact-system")
-                .await
-            {
+            for pod in site.list(TENANTS_PODS).await {
                 // A Job's finalizer keeps a pod for a moment after it has been stopped.
                 let is_stopped = pod["metadata"]["deletionGracePeriodSeconds"] == 0;
                 if !kubelet::is_bound(&pod) || kubelet::has_ended(&pod) || is_stopped {
@@ -239,26 +237,47 @@ impl Mix<'_> {
         }
     }
 
+    /// Each pod that has not ended, with what it was last told.
+    async fn describe_waiting(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        for site in &self.fleet.sites {
+            let events = site
+                .list("/apis/events.k8s.io/v1/events?fieldSelector=reportingController=gpupact")
+                .await;
+            for pod in site
+                .list(TENANTS_PODS)
+                .await
+                .iter()
+                .filter(|pod| !kubelet::has_ended(pod))
+            {
+                let told = events
+                    .iter()
+                    .rfind(|it| it["regarding"]["uid"] == pod["metadata"]["uid"]);
+                let note = told
+                    .filter(|_| is_gated(pod))
+                    .and_then(|it| it["note"].as_str());
+                lines.push(format!(
+                    "{} at {}: {}",
+                    kubelet::path(pod),
+                    site.name,
+                    note.unwrap_or("-")
+                ));
+            }
+        }
+        lines
+    }
+
     /// Each workload is deleted once it is done. Nothing else helps the rest along.
     async fn finish(&mut self) {
         while !self.submitted.is_empty() {
             let place = wait_for("one more workload to be done", async || {
                 self.tend(1.0).await;
-                let mut left = Vec::new();
                 for (place, Submitted { site, workload, .. }) in self.submitted.iter().enumerate() {
                     if workload.is_done(site).await {
                         return Ok(place);
                     }
-                    let pods = workload.pods(site).await;
-                    let gated = pods.iter().filter(|pod| is_gated(pod)).count();
-                    left.push(format!(
-                        "{} at {}: {gated} of {} gated",
-                        workload.object,
-                        site.name,
-                        pods.len()
-                    ));
                 }
-                Err(left)
+                Err(self.describe_waiting().await)
             })
             .await;
             let Submitted { site, workload, .. } = self.submitted.remove(place);

@@ -71,6 +71,7 @@ async fn every_alert_has_a_promtool_test_and_a_runbook_section() {
 async fn the_demo_plays_out_prometheus_scrapes_it_and_every_query_evaluates() {
     let fleet = fleet()
         .flag("--checkpoint-interval=1s")
+        .evicting()
         .start(&harness::story::SITES)
         .await;
     let targets: Vec<String> = fleet
@@ -126,6 +127,7 @@ async fn the_demo_plays_out_prometheus_scrapes_it_and_every_query_evaluates() {
         .await;
     }
 
+    harness::second_act::play(&fleet).await;
     let dashboard: Value =
         serde_json::from_str(include_str!("../../deploy/monitoring/dashboard.json")).unwrap();
     for target in dashboard["panels"]

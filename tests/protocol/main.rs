@@ -17,5 +17,6 @@ mod replay;
 mod room;
 mod sim;
 mod source;
+mod teams;
 mod traces;
 mod trouble;

@@ -159,7 +159,7 @@ prop_compose! {
 prop_compose! {
     fn any_demand()(policy in maybe((amount(), maybe(amount()), maybe(amount()))), score in amount(), at in 0..2_i64,
         bids in vec((0..9_i64, amount(), any::<bool>()), 0..2), want in maybe(any_want())) -> Demand {
-        let bid = |(since, gpus, queued)| Bid { rank: Rank::by_age(since), gpus, queued };
+        let bid = |(since, gpus, queued)| Bid::new(Rank::by_age(since), gpus, queued);
         Demand {
             policy: policy.map(|(min, max, resting)| Policy { min, max, resting }),
             recent: RecentUse { score, at },
@@ -203,10 +203,10 @@ fn any_bill() -> impl Strategy<Value = Bill> {
 
 prop_compose! {
     fn any_row()(key in any_key(), seq in 0..3_u64, account in any_account(), demand in any_demand(),
-        time in any_bill(), as_of in 0..2_i64, running in amount(), history in maybe(0..2_u64), (not_running, pinned) in (maybe(amount()), amount()), unknown in unknown()) -> Row {
+        time in any_bill(), as_of in 0..2_i64, running in amount(), history in maybe(0..2_u64), (not_running, pinned, teams) in (maybe(amount()), amount(), maybe(0..2_i64)), unknown in unknown()) -> Row {
         let statement = Statement { time, as_of, running };
         let room = not_running.map(|not_running| Room { not_running, ..Room::default() });
-        Row { key, seq, account, demand, statement, history: history.map(Digest), room, pinned, unknown }
+        Row { key, seq, account, demand, statement, history: history.map(Digest), room, pinned, teams: teams.map(|at| teams::Teams { at, ..Default::default() }.into()), unknown }
     }
 }
 

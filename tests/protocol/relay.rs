@@ -79,11 +79,9 @@ fn a_burst_of_pods_is_told_at_a_steady_pace_and_freed_share_at_once() {
 #[test]
 fn a_site_with_a_pod_waiting_hears_every_change_at_once() {
     let (mut relay, mut desk) = (relay(), row("desk"));
-    desk.demand.bids.push(Bid {
-        rank: Rank::by_age(0),
-        gpus: gpus(1),
-        queued: false,
-    });
+    desk.demand
+        .bids
+        .push(Bid::new(Rank::by_age(0), gpus(1), false));
     let news = News {
         rows: vec![Arc::new(desk)],
         sums: Vec::new(),

@@ -40,6 +40,7 @@ fn jobs() -> Vec<Job> {
             Gpus::from_milli(rng.random_range(1..4000)),
         );
         Job {
+            team: 0,
             start,
             end,
             gpus,

@@ -210,11 +210,10 @@ fn a_room_waits_behind_what_a_pod_waits_on() {
     let mut relay = Relay::new(row("shelf", 0, None).key.member);
     relay.open(link, row("desk", 0, None).key.member, Dialect::Plain);
     let mut waiting = row("shelf", 1, Some(node(8)));
-    waiting.demand.bids.push(Bid {
-        rank: Rank::by_age(0),
-        gpus: gpus(1),
-        queued: false,
-    });
+    waiting
+        .demand
+        .bids
+        .push(Bid::new(Rank::by_age(0), gpus(1), false));
     let mut told = |rows: [&Row; 2]| {
         for (quota, row) in ["speech", "vision"].into_iter().zip(rows) {
             relay.publish(&quota.into(), &news(row));

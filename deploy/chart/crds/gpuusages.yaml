@@ -305,6 +305,41 @@ spec:
               stranded:
                 description: Idle share at silent sites, when they were last heard.
                 type: string
+              teams:
+                description: >-
+                  If the quota has teams. other is among them while it holds or waits for
+                  anything.
+                items:
+                  properties:
+                    guarantee:
+                      description: As this site's copy of the quota says.
+                      type: string
+                    inUse:
+                      description: Held by its pods at all sites.
+                      type: string
+                    name:
+                      description: The team.
+                      type: string
+                    queued:
+                      description: Its pods that wait behind the gate, at all sites.
+                      format: int64
+                      type: integer
+                    queuedGpus:
+                      description: What those ask for together.
+                      type: string
+                    weight:
+                      description: As this site's copy of the quota says.
+                      format: int64
+                      type: integer
+                  required:
+                  - guarantee
+                  - inUse
+                  - name
+                  - queued
+                  - queuedGpus
+                  - weight
+                  type: object
+                type: array
               waitingForUpgrade:
                 description: >-
                   The sites that run release 0.1.0. Until they are upgraded, old epochs are not

@@ -72,6 +72,9 @@ spec:
             {{- if .Values.peers.enabled }}
             - {name: GPUPACT_PEER_TLS_DIR, value: /etc/gpupact/peer}
             {{- end }}
+            {{- if .Values.eviction }}
+            - {name: GPUPACT_EVICTION, value: "true"}
+            {{- end }}
             {{- with .Values.source }}
             - {name: GPUPACT_SOURCE, value: {{ quote . }}}
             {{- $seeds := list }}

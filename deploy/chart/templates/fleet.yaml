@@ -33,6 +33,13 @@ before the policies are in force, and what got past them then would fail every l
 {{- if gt $mins $limit }}
 {{- fail (printf "quotas.%s.sites: the sites' min add up to more than the limit. Lower a min, or raise the limit" $name) }}
 {{- end }}
+{{- $guarantees := 0 }}
+{{- range $spec.teams }}
+{{- $guarantees = include "gpupact.milli" (.guarantee | default 0) | add $guarantees }}
+{{- end }}
+{{- if gt $guarantees $limit }}
+{{- fail (printf "quotas.%s.teams: the guarantees add up to more than the limit. Lower a guarantee, or raise the limit" $name) }}
+{{- end }}
 {{- range $resource, $_ := $spec.resources }}
 {{- if not (regexMatch "^[a-z0-9.-]+/[A-Za-z0-9._-]+$" $resource) }}
 {{- fail (printf "quotas.%s.resources: %s is no extended resource. Write it as pods do, such as nvidia.com/gpu" $name $resource) }}

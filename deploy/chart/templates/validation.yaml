@@ -22,6 +22,8 @@ spec:
         variables.sites.filter(s, has(s.{{ $field }}) && has(s.max) &&
         quantity(string(s.{{ $field }})).isGreaterThan(quantity(string(s.max)))).map(s, string(s.name))
     {{- end }}
+    - name: guarantees
+      expression: object.spec.?teams.orValue([]).filter(t, has(t.guarantee)).map(t, {{ printf $milli "t.guarantee" }}).sum()
     - name: oddResources
       expression: >-
         object.spec.?resources.orValue({}).filter(name, !name.matches('^[a-z0-9.-]+/[A-Za-z0-9._-]+$')).map(name, string(name))
@@ -30,6 +32,8 @@ spec:
       message: "spec.limit: the most is 1000000. For a quota that only counts, set enforcement to Warn"
     - expression: variables.mins <= variables.limit
       message: "spec.sites: the sites' min add up to more than spec.limit. Lower a min, or raise the limit"
+    - expression: variables.guarantees <= variables.limit
+      message: "spec.teams: the guarantees add up to more than spec.limit. Lower a guarantee, or raise the limit"
     {{- range $field := list "min" "restingShare" }}
     - expression: size(variables.{{ $field }}AboveMax) == 0
       messageExpression: >-

@@ -3,6 +3,7 @@
 //! This file follows pods and claims, `selection` follows namespaces and quotas, and `reading` says
 //! what they all come to. `queueing` says the same for the queue.
 
+mod holders;
 mod queueing;
 mod reading;
 mod rooms;
@@ -11,6 +12,7 @@ mod selection;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+pub(super) use holders::Holder;
 pub(super) use queueing::Vacated;
 use selection::Namespace;
 
@@ -266,7 +268,7 @@ impl Index {
             let after = contents.entries(uid, rates, nodes);
             let difference = |pod: &Pod, is_gone: bool| Difference {
                 quota: quota.clone(),
-                pod: self.since_joining(namespace, quota, pod.clone()),
+                pod: self.as_seen_by(namespace, quota, pod.clone()),
                 is_gone,
             };
             for old in &before {

@@ -87,12 +87,12 @@ impl Index {
             rates: Vec::new(),
             nodes: &self.catalog.nodes,
             sees_claims: self.has_seen_a_claim,
-            claims: contents.claims().map(|it| (it.name.as_str(), it)).collect(),
+            claims: contents.claims_by_name(),
         };
         let known = self.namespaces.get(namespace);
         if known.is_some_and(|known| !known.labels.contains_key(BYPASS)) {
             for (quota, rates) in self.quotas_of(namespace) {
-                if let Some(enforcer) = self.catalog.enforcer(quota) {
+                if let Some(enforcer) = self.catalog.enforcer(quota, self.place(namespace, quota)) {
                     pricing.quotas.push(enforcer);
                     pricing.rates.push(rates);
                 }
@@ -156,6 +156,7 @@ impl Pricing<'_> {
             name: ObjectName::pod(self.namespace, &pod.name).reserved(),
             created: pod.created,
             arrival: *arrival,
+            priority: pod.priority,
             life: pod.life,
             succeeded: pod.succeeded,
             gates: pod.gates,

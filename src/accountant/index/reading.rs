@@ -28,7 +28,7 @@ impl Index {
         for (namespace, contents) in &self.contents {
             for (quota, rates) in self.quotas_of(namespace) {
                 let entries = contents.all_entries(rates, &self.catalog.nodes);
-                let pods = entries.map(|pod| self.since_joining(namespace, quota, pod));
+                let pods = entries.map(|pod| self.as_seen_by(namespace, quota, pod));
                 by_quota.entry(quota).or_default().extend(pods);
             }
         }

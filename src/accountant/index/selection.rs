@@ -6,12 +6,16 @@ use std::sync::Arc;
 use super::{Index, Output};
 use crate::catalog::Catalog;
 use crate::cluster::{Change, Labelled};
+use crate::protocol::queue::Place;
+use crate::protocol::teams::Membership;
 use crate::protocol::{Pod, QuotaName, Second};
 use crate::workload::{Labels, Rates};
 
 pub(super) struct Namespace {
     pub labels: Labels,
     quotas: Vec<QuotaName>,
+    /// In those of them that have teams.
+    places: HashMap<QuotaName, Place>,
     /// When a new label was seen to bring it into a quota. Its pods owe that quota nothing from before.
     joined: HashMap<QuotaName, Second>,
 }
@@ -66,7 +70,12 @@ impl Index {
         for name in before.quotas.keys().chain(self.catalog.quotas.keys()) {
             if !self.catalog.has_same_spec(&before, name) {
                 self.queue_changed = true;
-                must_regroup |= before.scope(name) != self.catalog.scope(name);
+                let teams = |catalog: &Catalog| {
+                    let spec = &catalog.quotas.get(name)?.spec;
+                    Some((spec.teams.clone(), spec.order, spec.preemption))
+                };
+                must_regroup |= before.scope(name) != self.catalog.scope(name)
+                    || teams(&before) != teams(&self.catalog);
             }
         }
         if !must_regroup {
@@ -75,6 +84,7 @@ impl Index {
         self.rates = rates(&self.catalog);
         for namespace in self.namespaces.values_mut() {
             namespace.quotas = select(&self.catalog, &namespace.labels);
+            namespace.places = places(&self.catalog, &namespace.labels);
         }
         self.call_census(true)
     }
@@ -91,8 +101,16 @@ impl Index {
         quotas.filter_map(|quota| self.rates.get_key_value(quota))
     }
 
-    /// The pod, as if it had been bound no earlier than its namespace joined the quota.
-    pub(super) fn since_joining(&self, namespace: &str, quota: &QuotaName, mut pod: Pod) -> Pod {
+    pub fn place(&self, namespace: &str, quota: &QuotaName) -> Option<Place> {
+        self.namespaces.get(namespace)?.places.get(quota).copied()
+    }
+
+    /// The pod with its team, and as if it had been bound no earlier than its namespace joined the quota.
+    pub(super) fn as_seen_by(&self, namespace: &str, quota: &QuotaName, mut pod: Pod) -> Pod {
+        pod.membership = self.place(namespace, quota).map(|place| Membership {
+            team: place.team,
+            priority: pod.membership.map_or(0, |it| it.priority),
+        });
         if let Some(namespace) = self.namespaces.get(namespace)
             && let Some(joined) = namespace.joined.get(quota)
         {
@@ -101,14 +119,16 @@ impl Index {
         pod
     }
 
-    /// Returns whether the namespace's quotas have changed.
+    /// Returns whether the namespace's quotas or teams have changed.
     fn put_namespace(&mut self, Labelled { metadata }: Labelled, now: Second) -> bool {
         let quotas = select(&self.catalog, &metadata.labels);
-        let has_changed = !quotas
+        let places = places(&self.catalog, &metadata.labels);
+        let mut has_changed = !quotas
             .iter()
             .eq(self.quotas_of(&metadata.name).map(|(quota, _)| quota));
         let mut joined = HashMap::new();
         if let Some(before) = self.namespaces.get(&metadata.name) {
+            has_changed |= before.places != places;
             for quota in &quotas {
                 if !before.quotas.contains(quota) {
                     joined.insert(quota.clone(), now);
@@ -120,6 +140,7 @@ impl Index {
         let namespace = Namespace {
             labels: metadata.labels,
             quotas,
+            places,
             joined,
         };
         self.namespaces.insert(metadata.name, namespace);
@@ -132,6 +153,13 @@ fn select(catalog: &Catalog, labels: &Labels) -> Vec<QuotaName> {
         .selecting(labels)
         .map(|(name, _)| name.clone())
         .collect()
+}
+
+fn places(catalog: &Catalog, labels: &Labels) -> HashMap<QuotaName, Place> {
+    let quotas = catalog.selecting(labels);
+    let placed =
+        quotas.filter_map(|(name, quota)| Some((name.clone(), quota.spec.place_of(labels)?)));
+    placed.collect()
 }
 
 pub(super) fn rates(catalog: &Catalog) -> HashMap<QuotaName, Rates> {

@@ -4,6 +4,7 @@
 mod notices;
 mod release;
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 
 use futures::StreamExt;
@@ -12,7 +13,6 @@ use notices::Notices;
 use release::release;
 
 use super::Shift;
-use super::readings::Readings;
 use crate::clock;
 use crate::cluster::CALL_TIMEOUT;
 use crate::protocol::queue::{Namespace, Orders};
@@ -26,7 +26,6 @@ const PAUSE_FACTOR: u32 = 10;
 pub(super) async fn run(shift: &Shift<'_>) -> Infallible {
     let accountant = shift.accountant;
     let mut notices = Notices::default();
-    let mut readings = Readings::default();
     let mut releases = FuturesUnordered::new();
     let mut reads = FuturesUnordered::new();
     let mut pause_until = Instant::default();
@@ -36,7 +35,8 @@ pub(super) async fn run(shift: &Shift<'_>) -> Infallible {
         let mut wake_at = None;
         if began < pause_until {
             wake_at = Some(pause_until);
-        } else if let Some(namespaces) = look(shift, &mut readings) {
+        } else if let Some(namespaces) = look(shift) {
+            let mut readings = lock(&shift.readings);
             // Until the first round the last accountant's queue stands. A round that lacked the
             // sizes of the groups would let younger pods pass them.
             let deadline = *first_round_by.get_or_insert(began + CALL_TIMEOUT);
@@ -69,24 +69,28 @@ pub(super) async fn run(shift: &Shift<'_>) -> Infallible {
             () = accountant.queue_change.notified() => {}
             () = clock::sleep_until(wake_at) => {}
             Some(pods) = releases.next() => lock(&shift.queue).take_note(pods, clock::mono()),
-            Some(answer) = reads.next() => readings.take_note(answer),
+            Some(answer) = reads.next() => lock(&shift.readings).take_note(answer),
         }
     }
 }
 
 /// Nothing, while the picture is partial.
-fn look(shift: &Shift<'_>, readings: &mut Readings) -> Option<Vec<Namespace>> {
-    lock(&shift.index).queued_namespaces(readings)
+fn look(shift: &Shift<'_>) -> Option<Vec<Namespace>> {
+    lock(&shift.index).queued_namespaces(&mut lock(&shift.readings))
 }
 
 /// Holds a round and sends its lines.
 fn hold_round(shift: &Shift<'_>, namespaces: Vec<Namespace>) -> Orders {
     let ledgers = &shift.accountant.ledgers;
     let all = ledgers.all();
-    let turns = all
-        .iter()
-        .map(|ledger| (ledger.name.clone(), ledger.turn()));
-    let round = lock(&shift.queue).round(namespaces, turns.collect(), clock::mono());
+    let turns = BTreeMap::from_iter(
+        all.iter()
+            .map(|ledger| (ledger.name.clone(), ledger.turn())),
+    );
+    if turns.values().any(|turn| turn.reclaim.is_some()) {
+        shift.reclaim_change.notify_one();
+    }
+    let round = lock(&shift.queue).round(namespaces, turns, clock::mono());
     for (quota, line) in &round.lines {
         ledgers.send(quota, Event::Line(line.clone()));
     }

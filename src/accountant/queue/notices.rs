@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::ObjectReference;
 use crate::accountant::readings::Readings;
 use crate::accountant::{Accountant, Shift};
 use crate::protocol::queue::{Awaits, Candidate, GANG_PATIENCE, GroupKind, Waiting, Why};
-use crate::protocol::{Instant, PodUid, QuotaName, Snapshot};
+use crate::protocol::{Bid, Instant, PodUid, QuotaName, Snapshot};
 use crate::sync::lock;
 use crate::view::Ahead;
 use crate::workload::{ObjectName, Owner};
@@ -200,7 +200,12 @@ impl Batch<'_> {
                     pods: pods_ahead,
                     gpus: gpus_ahead,
                 };
-                view::place_in_queue(quota, gpus, here, party.rank, self.snapshot(quota)?)
+                let charge = party.charges.iter().find(|charge| charge.quota == *quota)?;
+                let mut bid = Bid::new(party.rank, gpus, true);
+                bid.tag.priority = party.priority(charge);
+                bid.tag.team = charge.place.map(|place| place.team).unwrap_or_default();
+                let object = self.accountant.catalog.borrow().quotas.get(quota)?.clone();
+                view::place_in_queue(quota, &bid, here, Some(&object.spec), self.snapshot(quota)?)
             }
             Why::CannotFit {
                 ref quota,

@@ -5,6 +5,7 @@
 mod charter;
 mod room;
 mod row;
+mod teams;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -109,11 +110,11 @@ pub fn read_bids(bids: &Bids) -> Result<Vec<p::Bid>, Malformed> {
     at_most("bids", bounds::BIDS, bids.len())?;
     let mut read = Vec::new();
     for &Bid(since_millis, gpus, queued) in bids {
-        read.push(p::Bid {
-            rank: p::Rank::by_age(since_millis),
-            gpus: amount(gpus)?,
+        read.push(p::Bid::new(
+            p::Rank::by_age(since_millis),
+            amount(gpus)?,
             queued,
-        });
+        ));
     }
     Ok(read)
 }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::room::Room;
+use super::teams::Teams;
 use super::{
     Bids, Key, Marks, Moves, amount, at_most, gpu_time, is_default, key, month, read_bids,
     read_marks, read_moves, read_unknown, write_bids, write_marks, write_moves, write_unknown,
@@ -65,6 +66,8 @@ pub struct Row {
     room: Option<Room>,
     #[serde(skip_serializing_if = "is_default")]
     pinned: i64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    teams: Option<Teams>,
     #[serde(flatten)]
     unknown: Map<String, Value>,
 }
@@ -143,6 +146,7 @@ impl Row {
             history: row.history.map(|digest| digest.0),
             room: row.room.map(Room::of),
             pinned: row.pinned.milli(),
+            teams: row.teams.as_deref().map(Teams::of),
             unknown: write_unknown(row.unknown.as_deref()),
         }
     }
@@ -193,6 +197,7 @@ impl Row {
             history: self.history.map(p::Digest),
             room: self.room.map(Room::read).transpose()?,
             pinned: amount(self.pinned)?,
+            teams: self.teams.map(Teams::read).transpose()?.map(Into::into),
             unknown: read_unknown(self.unknown)?,
         })
     }

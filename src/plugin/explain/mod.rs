@@ -17,7 +17,7 @@ use crate::api::{Enforcement, GpuLedger, GpuQuota, parse_quantity};
 use crate::catalog::Catalog;
 use crate::cluster::call;
 use crate::format::stored;
-use crate::protocol::{Found, Gpus, Month, Now, QuotaName, Rank, Snapshot};
+use crate::protocol::{Bid, Found, Gpus, Month, Now, QuotaName, Rank, Snapshot};
 use crate::{clock, view};
 
 #[derive(Args)]
@@ -50,6 +50,9 @@ struct Answer {
     message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     warning: Option<String>,
+    /// The pod's, if the quota has teams and the namespace is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    team: Option<String>,
     /// Absent if no site has said what its nodes have.
     #[serde(skip_serializing_if = "Option::is_none")]
     nodes: Option<Fit>,
@@ -157,10 +160,18 @@ async fn ask(
     };
     let config = Catalog::of(site, quota.clone(), fleet).config(&name);
     let snapshot = snapshot_of(ledger, usage, config, &reading.sites, now);
-    Ok(Answer {
-        nodes: Fit::of(gpus, &quota.spec, usage),
-        ..judge(&name, gpus, enforcement, &snapshot, now)
-    })
+    let mut answer = judge(&name, gpus, enforcement, &snapshot, now);
+    answer.nodes = Fit::of(gpus, &quota.spec, usage);
+    let is_in_line = answer.verdict == Verdict::Queued && gpus <= snapshot.largest(now);
+    if is_in_line && !quota.spec.teams.is_empty() {
+        // A place by age would mislead.
+        let limit = usage.limit.as_deref().unwrap_or_default();
+        answer.message = format!(
+            "Quota {name} has {} of {limit} in use across sites, and its teams take turns.",
+            usage.in_use
+        );
+    }
+    Ok(answer)
 }
 
 fn positive(text: &str) -> Result<Gpus, &'static str> {
@@ -186,6 +197,7 @@ fn judge(
         cause: None,
         message: String::new(),
         warning: None,
+        team: None,
         nodes: None,
         other_quotas: Vec::new(),
     };
@@ -245,7 +257,8 @@ fn why_it_waits(quota: &QuotaName, gpus: Gpus, snapshot: &Snapshot, now: Now) ->
         pods: backlog.map_or(0, |backlog| backlog.pods),
         gpus: backlog.map_or(Gpus::ZERO, |backlog| backlog.gpus),
     };
-    view::place_in_queue(quota, gpus, ahead, Rank::by_age(now.unix_millis), snapshot)
+    let bid = Bid::new(Rank::by_age(now.unix_millis), gpus, true);
+    view::place_in_queue(quota, &bid, ahead, None, snapshot)
 }
 
 impl Verdict {

@@ -14,6 +14,8 @@ use crate::plugin::Failure;
 use crate::plugin::output::{self, wrap};
 use crate::plugin::reading::{Reading, amount};
 use crate::protocol::Gpus;
+use crate::protocol::teams::Terms;
+use crate::view;
 use crate::workload::{BYPASS, GPU_RESOURCES, Labels, MAX_COST, Rates};
 
 /// What decides which quotas select the pod, and what each charges.
@@ -78,7 +80,10 @@ pub(super) async fn ask_all(
             Enforcement::Deny if is_gated => Enforcement::Queue,
             own => own,
         };
-        let answer = ask(client, reading, quota, gpus, enforcement).await?;
+        let mut answer = ask(client, reading, quota, gpus, enforcement).await?;
+        if !quota.spec.teams.is_empty() {
+            add_team(&mut answer, quota.spec.team_of(&labels), gpus, reading);
+        }
         // Each quota has its own nodes. The pod's are those that it asks for, or else all.
         let has_its_nodes = match node_selector(quota) {
             Some(selector) => pod.asks_for(selector),
@@ -99,6 +104,24 @@ pub(super) async fn ask_all(
         nodes,
         quotas,
     })
+}
+
+fn add_team(answer: &mut Answer, (name, terms): (&str, Terms), gpus: Gpus, reading: &Reading) {
+    let mut teams = reading
+        .usage(&answer.quota)
+        .into_iter()
+        .flat_map(|it| &it.teams);
+    let team = teams.find(|team| team.name == name);
+    let held = team.map(|it| amount(&it.in_use)).unwrap_or_default();
+    let ahead = team.map(|it| amount(&it.queued_gpus)).unwrap_or_default();
+    answer.message += &format!(
+        " {}",
+        view::team_standing(name, held, terms.guarantee, ahead + gpus)
+    );
+    if let Some(team) = team.filter(|team| team.queued > 0) {
+        answer.message += &format!(" It has {} waiting.", view::pods(team.queued));
+    }
+    answer.team = Some(name.to_owned());
 }
 
 impl Pod {

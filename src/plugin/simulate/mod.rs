@@ -3,6 +3,7 @@
 mod progress;
 mod refusals;
 mod summary;
+mod teams;
 mod waits;
 
 use std::ops::RangeInclusive;
@@ -27,7 +28,7 @@ const DEFAULT_SITES: u16 = 3;
 
 #[derive(Args)]
 pub(super) struct Arguments {
-    /// A CSV file with the columns start, end, gpus and, optionally, site
+    /// A CSV file with the columns start, end, gpus and, optionally, site and team
     #[arg(value_name = "TRACE.csv")]
     trace: PathBuf,
     /// The limits to try [default: a half, three quarters and all of the trace's peak]
@@ -39,6 +40,8 @@ pub(super) struct Arguments {
     /// Share that is never lent: N for every site, or SITE=N
     #[arg(long, value_name = "[SITE=]N", value_delimiter = ',')]
     min: Vec<String>,
+    #[command(flatten)]
+    terms: teams::Arguments,
     /// A site is cut off between two times, written as in the trace. May be repeated
     #[arg(long, value_name = "SITE=FROM..TO")]
     outage: Vec<String>,
@@ -79,9 +82,12 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
     };
     let bytes = std::fs::read(&arguments.trace).map_err(|error| unreadable(&error))?;
     let trace = Trace::read(&bytes, arguments.hints).map_err(|error| unreadable(&error))?;
-    let scenario = arguments.scenario(&trace).map_err(Failure::CouldNotTell)?;
+    let mut scenario = arguments.scenario(&trace).map_err(Failure::CouldNotTell)?;
     let peak = scenario.peak();
     let limits = arguments.limits(&scenario, peak)?;
+    let queues = matches!(arguments.enforcement, Enforcement::Queue);
+    let teams = arguments.terms.teams(&trace, queues, &limits);
+    scenario.teams = teams.map_err(Failure::CouldNotTell)?;
     let summary = Summary::of(&scenario, &trace, peak);
     match arguments.enforcement {
         Enforcement::Deny => {

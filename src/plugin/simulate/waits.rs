@@ -71,8 +71,42 @@ impl Report {
         format!(
             "{}\n{}\n{remarks}{}",
             self.summary.to_text(),
-            table(headings, rows),
+            table(headings, rows) + &self.teams(),
             wrap(NOTE, "", output::width())
+        )
+    }
+
+    /// Empty if the trace has none.
+    fn teams(&self) -> String {
+        let mut rows = Vec::new();
+        for outcome in &self.results {
+            for waits in &outcome.comparison.within_limit {
+                for team in &waits.teams {
+                    rows.push([
+                        outcome.limit.clone(),
+                        team.name.escape_debug().to_string(),
+                        team.pods.to_string(),
+                        name_of(waits.policy).to_owned(),
+                        time_in_words(team.mean_seconds),
+                        time_in_words(team.longest_seconds),
+                    ]);
+                }
+            }
+        }
+        if rows.is_empty() {
+            return String::new();
+        }
+        let headings = [
+            ">LIMIT",
+            "TEAM",
+            ">PODS",
+            "POLICY",
+            ">MEAN WAIT",
+            ">LONGEST",
+        ];
+        format!(
+            "\n{}Only gpupact goes by teams, and no pod is evicted.\n",
+            table(headings, rows)
         )
     }
 }

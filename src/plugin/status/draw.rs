@@ -8,9 +8,10 @@ use anstyle::{AnsiColor, Style};
 
 use super::gather::{Burn, Quota, Site, Status};
 use super::room;
-use crate::plugin::output::wrap;
+use crate::api::TeamUsage;
+use crate::plugin::output::{table, wrap};
 use crate::protocol::Gpus;
-use crate::view::{gpus, list, outside_quotas, pods, short_hours, span};
+use crate::view::{gpus, list, outside_quotas, pods, short_hours, span, team_queue};
 
 /// How many sites get a line of their own.
 const SHOWN: usize = 12;
@@ -44,6 +45,31 @@ struct Layout {
     figures: [usize; 3],
 }
 
+fn teams(teams: &[TeamUsage]) -> String {
+    let cells = |team: &TeamUsage| {
+        let TeamUsage {
+            name,
+            in_use,
+            guarantee,
+            weight,
+            ..
+        } = team.clone();
+        [
+            name,
+            in_use,
+            guarantee,
+            weight.to_string(),
+            team_queue(team),
+        ]
+    };
+    let headings = ["TEAM", ">USED", ">GUARANTEE", ">WEIGHT", "QUEUED"];
+    let mut text = String::new();
+    for line in table(headings, teams.iter().map(cells)).lines() {
+        text += &format!("  {line}\n");
+    }
+    text + "\n"
+}
+
 impl Look {
     pub fn draw(self, status: &Status) -> String {
         let mut paragraphs = Vec::new();
@@ -72,6 +98,9 @@ impl Look {
         if !quota.sites.is_empty() {
             text += &self.sites(quota);
             text += &self.legend();
+        }
+        if !quota.teams.is_empty() {
+            text += &teams(&quota.teams);
         }
         let rooms = room::sentences(quota, self.all_sites);
         for sentence in quota.facts().iter().chain(&rooms).chain(&quota.problems) {

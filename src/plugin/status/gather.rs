@@ -4,7 +4,7 @@ use kube::ResourceExt;
 use serde::{Serialize, Serializer};
 
 use crate::api::{
-    Budget, Enforcement, GpuQuota, GpuQuotaSpec, GpuUsageStatus, NodeUsage, SiteUsage,
+    Budget, Enforcement, GpuQuota, GpuQuotaSpec, GpuUsageStatus, NodeUsage, SiteUsage, TeamUsage,
 };
 use crate::cluster::OutsideQuotas;
 use crate::plugin::reading::{Reading, amount, billed};
@@ -47,6 +47,8 @@ pub(super) struct Quota {
     /// The messages of the conditions that are false, and the sites that are not counting.
     pub problems: Vec<String>,
     pub sites: Vec<Site>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub teams: Vec<TeamUsage>,
 }
 
 #[derive(Serialize)]
@@ -150,6 +152,7 @@ impl Quota {
             budget,
             problems: problems(quota, &sites, reading),
             sites,
+            teams: usage.teams.clone(),
         }
     }
 }

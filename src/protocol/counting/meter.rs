@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use crate::protocol::base::time::Alarm;
 use crate::protocol::counting::billing::Billing;
+use crate::protocol::teams::holdings::Holdings;
 use crate::protocol::{
     Census, Digest, Gpus, Handover, Instant, Life, Now, PnCounter, Pod, PodUid, Row, Second,
     Statement,
@@ -43,6 +44,7 @@ pub(in crate::protocol) struct Meter {
     inherited: Gpus,
     inherited_starts: Gpus,
     billing: Billing,
+    pub holdings: Holdings,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -86,6 +88,7 @@ impl Meter {
             inherited: Gpus::ZERO,
             inherited_starts: Gpus::ZERO,
             billing: Billing::new(row),
+            holdings: Holdings::default(),
         }
     }
 
@@ -220,6 +223,12 @@ impl Meter {
         self.unstarted.contains_key(uid)
     }
 
+    pub fn set_doomed(&mut self, uids: &[PodUid], is_doomed: bool) {
+        for uid in uids {
+            self.holdings.set_doomed(uid, is_doomed);
+        }
+    }
+
     pub fn has_seen(&self, uid: &PodUid) -> bool {
         self.pods.contains_key(uid) || self.departed.contains_key(uid)
     }
@@ -314,6 +323,9 @@ impl Meter {
         if let (None, Some(bound)) = (entry.billed_from, pod.bound) {
             entry.billed_from = Some(self.billing.start(pod.billed, bound.max(earliest)));
         }
+        let is_deleted = pod.life != Life::Live;
+        self.holdings
+            .put(&pod.uid, pod.membership, pod.gpus, is_deleted);
         match pod.life {
             Life::Live => {}
             Life::Until(at) if at > now => self.set_deadline(&pod.uid, Some(at)),
@@ -349,6 +361,7 @@ impl Meter {
 
     fn end(&mut self, uid: &PodUid, at: Second) {
         self.set_deadline(uid, None);
+        self.holdings.remove(uid);
         let Some(entry) = self.pods.get_mut(uid).filter(|entry| entry.is_live) else {
             return;
         };

@@ -1,5 +1,6 @@
 //! What the accountant is told of pods.
 
+use crate::protocol::teams::Membership;
 use crate::protocol::{Digest, Gpus, Instant, PodUid, Second};
 
 /// A pod that a quota selects.
@@ -13,6 +14,8 @@ pub struct Pod {
     /// When it was bound to a node.
     pub bound: Option<Second>,
     pub life: Life,
+    /// Absent unless the quota has teams or an order.
+    pub membership: Option<Membership>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +36,7 @@ impl Pod {
             billed: gpus,
             bound,
             life: Life::Live,
+            membership: None,
         }
     }
 }

@@ -72,6 +72,9 @@ fn check(row: &Row) -> Digest {
     if row.pinned.is_positive() {
         hash.gpus(row.pinned);
     }
+    if let Some(teams) = &row.teams {
+        teams.feed(&mut hash);
+    }
     if let Some(room) = &row.room {
         room.feed(&mut hash);
     }

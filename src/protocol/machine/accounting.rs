@@ -10,6 +10,7 @@ use std::time::Duration;
 use super::Effect;
 use crate::protocol::base::time::Alarm;
 use crate::protocol::counting::meter::Meter;
+use crate::protocol::teams::{TeamEntry, TeamId};
 use crate::protocol::{
     Census, Digest, Epoch, Fence, Handover, Instant, Ledger, Now, PodUid, ReplicaId, Settings,
     Ticket,
@@ -96,6 +97,12 @@ impl Accounting {
             .as_ref()
             .filter(|shift| shift.meter.listed.is_some())?;
         Some(shift.began)
+    }
+
+    /// What each team holds, once it `has_listed`.
+    pub fn holdings(&self) -> Option<BTreeMap<TeamId, TeamEntry>> {
+        let meter = self.meter().filter(|meter| meter.listed.is_some())?;
+        Some(meter.holdings.entries())
     }
 
     pub fn has_seen(&self, uid: &PodUid) -> bool {

@@ -1,6 +1,6 @@
 //! The pods that wait at this replica: for a verdict, or at the accountant behind a gate.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,6 +19,8 @@ pub(super) struct Admission {
     requests: Vec<Request>,
     /// Absent until a new accountant has listed its pods. The stored queue stands meanwhile, and so
     /// share stays kept for it.
+    sent_line: Option<Arc<Line>>,
+    /// The same without the pods that have been counted since, as of the latest plan.
     pub line: Option<Arc<Line>>,
     /// Parties of the line for which reservations have been asked.
     releases: BTreeMap<PodUid, Ticket>,
@@ -54,8 +56,13 @@ impl Admission {
         }
     }
 
+    pub fn set_line(&mut self, line: Option<Arc<Line>>) {
+        self.sent_line = line.clone();
+        self.line = line;
+    }
+
     pub fn keep_vacated(&mut self, member: PodUid, gpus: Gpus) {
-        if let Some(line) = &mut self.line {
+        if let Some(line) = &mut self.sent_line {
             Arc::make_mut(line).keep_first(member, gpus);
         }
     }
@@ -115,13 +122,16 @@ impl Admission {
         }
     }
 
-    /// The line can lag behind the count, and a pod that was counted must get no reservation.
-    pub fn refuse_outdated_releases(
+    /// The line can lag behind the count, and a pod that was counted must get no reservation. Nor
+    /// must it have a bid, for which share would be moved and pods evicted once more.
+    pub fn catch_up_with_count(
         &mut self,
         is_counted: impl Fn(&PodUid) -> bool,
         effects: &mut Vec<Effect>,
     ) {
-        let Some(line) = &self.line else { return };
+        let Some(mut line) = self.sent_line.clone() else {
+            return;
+        };
         let outdated = self.releases.extract_if(.., |id, _| {
             let party = line.parties.iter().find(|party| party.id == *id);
             party.is_some_and(|party| party.pods.iter().any(|pod| is_counted(&pod.uid)))
@@ -129,6 +139,14 @@ impl Admission {
         for (_, ticket) in outdated {
             effects.push(Effect::Answer(ticket, Err(Refusal::Behind)));
         }
+        let mut pods = line.parties.iter().flat_map(|party| &party.pods);
+        if pods.any(|pod| is_counted(&pod.uid)) {
+            Arc::make_mut(&mut line).parties.retain_mut(|party| {
+                party.pods.retain(|pod| !is_counted(&pod.uid));
+                party.gpus().is_positive()
+            });
+        }
+        self.line = Some(line);
     }
 
     /// Drops withdrawn reservations, this replica's own bids, and those of siblings that have died.
@@ -170,7 +188,7 @@ impl Admission {
     }
 
     /// Reserves for those that may go, refuses the requests that never will, and records the rest
-    /// as bids. Returns all bids of the site that still wait, by rank.
+    /// as bids. Returns all bids of the site that still wait, by rank, and the turn to announce.
     pub fn hold_round(
         &mut self,
         ledger: &mut Ledger,
@@ -178,7 +196,7 @@ impl Admission {
         rules: &Rules,
         alarm: &mut Alarm,
         effects: &mut Vec<Effect>,
-    ) -> Vec<Bid> {
+    ) -> (Vec<Bid>, Turn) {
         let parties: &[Party] = self.line.as_ref().map_or(&[], |line| &line.parties);
         let round = Round::new(ledger, rules, &self.requests, parties, &self.releases);
         let decisions = round.hold(pool, alarm);
@@ -194,18 +212,21 @@ impl Admission {
         };
         if self.line.as_ref().is_some_and(|it| it.backlog.pods > 0) {
             let has_share = |id: &_| decisions.ready.contains(id) || decisions.winning.contains(id);
-            let mut ids = parties.iter().map(|party| &party.id);
-            turn.first_short = ids.find(|id| !has_share(id)).cloned();
+            let mut teams = BTreeSet::new();
+            for party in parties {
+                if !has_share(&party.id) && teams.insert(party.tag.team) {
+                    turn.first_short.push(party.id.clone());
+                }
+            }
             turn.idle = Contest::idle(pool);
             turn.pinned_elsewhere = pool.pinned_elsewhere();
         }
         turn.ready = decisions.ready;
-        self.announce(turn, effects);
-        decisions.waiting
+        (decisions.waiting, turn)
     }
 
     /// A release of a party whose turn has passed is refused, and the party waits on.
-    fn announce(&mut self, turn: Turn, effects: &mut Vec<Effect>) {
+    pub fn announce(&mut self, turn: Turn, effects: &mut Vec<Effect>) {
         for (_, ticket) in self
             .releases
             .extract_if(.., |party, _| !turn.ready.contains(party))

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::protocol::teams::{BidId, TeamRules};
 use crate::protocol::{
     Census, Config, Contact, Entrant, Epoch, Gpus, Handover, Instant, Ledger, Line, News, Pod,
     PodName, PodUid, Rank, Room, Ticket, Tombstone, Turn,
@@ -40,6 +41,19 @@ pub enum Event {
 
     /// Whether the Lease names this replica as the accountant.
     Leading(bool),
+    /// The quota's teams, if it has any or an order. Only the accountant is told.
+    Teams(Option<Arc<TeamRules>>),
+    /// Answers a turn's reclaim, before the evictions begin. `entries` are the victims' pods and
+    /// claims. With none, the site declines.
+    Evicting {
+        bid: BidId,
+        entries: Vec<PodUid>,
+    },
+    /// These stay after all.
+    NotEvicted {
+        bid: BidId,
+        entries: Vec<PodUid>,
+    },
     /// What the Lease told a replica that has just become the accountant.
     Handover(Handover),
     Census(Census),

@@ -12,10 +12,12 @@ mod admission;
 mod disputes;
 mod event;
 mod forgetting;
+mod head;
 mod plan;
 mod round;
 mod store;
 mod survey;
+mod teams;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -28,6 +30,7 @@ use forgetting::Forgetting;
 pub(super) use round::barred;
 use store::{Pending, Store};
 use survey::Survey;
+use teams::TeamKeeper;
 
 use crate::protocol::base::time::Alarm;
 use crate::protocol::home::settling;
@@ -58,6 +61,7 @@ pub struct Machine {
     accounting: Accounting,
     survey: Survey,
     borrower: Borrower,
+    teams: TeamKeeper,
     effects: Vec<Effect>,
     wake_at: Option<Instant>,
     /// Whether an event has come that should not wait for `wake_at`.
@@ -98,6 +102,7 @@ impl Machine {
             accounting: Accounting::new(replica, settings),
             survey: Survey::default(),
             borrower: Borrower::default(),
+            teams: TeamKeeper::default(),
             effects: Vec::new(),
             wake_at: None,
             is_stirred: true,
@@ -123,7 +128,7 @@ impl Machine {
             Event::Recalled(news) => self.publish(&news),
 
             Event::Admit(request) => self.admission.enqueue(request, effects),
-            Event::Line(line) => self.admission.line = Some(line),
+            Event::Line(line) => self.admission.set_line(Some(line)),
             Event::Vacated { member, gpus } => self.admission.keep_vacated(member, gpus),
             Event::Release { party, ticket } => self.admission.release(party, ticket, effects),
             Event::Withdraw(ticket) => {
@@ -134,9 +139,21 @@ impl Machine {
             Event::Leading(leading) => {
                 self.accounting.set_leading(leading);
                 if !leading {
-                    self.admission.line = None;
+                    self.admission.set_line(None);
+                    self.teams.stand_down();
                     self.survey = Survey::default();
                 }
+            }
+            Event::Teams(rules) => self.teams.rules = Some(rules),
+            Event::Evicting { bid, entries } => {
+                self.teams.answer(bid, entries.len(), now.mono);
+                self.accounting
+                    .with_meter(|meter| meter.set_doomed(&entries, true));
+            }
+            Event::NotEvicted { bid, entries } => {
+                self.teams.take_back(bid, entries.len(), now.mono);
+                self.accounting
+                    .with_meter(|meter| meter.set_doomed(&entries, false));
             }
             Event::Handover(handover) => self.accounting.handover = handover,
             Event::Census(census) => {
@@ -308,6 +325,10 @@ impl Machine {
             && own.account.given().get(&row.key) >= row.account.taken().get(&own.key)
             && charter.is_some_and(|charter| charter.roster.is_enrolled(&row.key))
             && !lending::calls_on(own, row)
+            && row
+                .teams
+                .as_ref()
+                .is_none_or(|it| it.nominations.is_empty())
     }
 
     fn write(&mut self, next: Arc<Ledger>) {

@@ -1,5 +1,6 @@
 //! The next write, worked out from the stored ledger and everything else that the machine knows.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::round::Rules;
@@ -33,6 +34,7 @@ impl Machine {
         self.count_pods(&mut next, &config, alarm);
         self.follow_charter(&mut next, &config);
         self.speak_of_history(&mut next, stored, alarm);
+        self.speak_of_teams(&mut next, alarm);
         self.share_out(&mut next, stored, &config, alarm);
 
         if stored.is_some_and(|stored| can_linger(stored, &next)) {
@@ -137,7 +139,7 @@ impl Machine {
         next.total_reservations();
         let is_counted = |uid: &_| self.accounting.has_seen(uid);
         self.admission
-            .refuse_outdated_releases(is_counted, &mut self.effects);
+            .catch_up_with_count(is_counted, &mut self.effects);
         if let Some(line) = self.line() {
             next.row.demand.backlog = line.backlog;
             next.row.pinned = line.pinned;
@@ -184,6 +186,14 @@ impl Machine {
         }
     }
 
+    fn speak_of_teams(&mut self, next: &mut Ledger, alarm: &mut Alarm) {
+        if let Some(held) = self.accounting.holdings() {
+            let line = self.line().and(self.admission.line.clone());
+            self.teams
+                .report(next, held, line.as_deref(), &self.table, alarm);
+        }
+    }
+
     /// Spends free share in order: debts and `min` elsewhere, waiting pods, resting shares.
     fn share_out(
         &mut self,
@@ -225,9 +235,9 @@ impl Machine {
             },
             budget_spent,
         };
-        let waiting = self
-            .admission
-            .hold_round(next, &pool, &rules, alarm, &mut self.effects);
+        let (waiting, mut turn) =
+            self.admission
+                .hold_round(next, &pool, &rules, alarm, &mut self.effects);
         let bids = &mut next.row.demand.bids;
         *bids = next
             .queue
@@ -240,6 +250,10 @@ impl Machine {
 
         let after_round = next.row.clone();
         pool.sites[Seat::OWN].row = &after_round;
+        if let Some(line) = self.line() {
+            self.teams.reclaim(next, &pool, &waiting, line, &mut turn);
+        }
+        self.admission.announce(turn, &mut self.effects);
         let contest = Contest::hold(&pool, &waiting);
         if self.speaks_for_want(next, stored) {
             let debt = self.debt(next, &charter, config);
@@ -255,7 +269,12 @@ impl Machine {
         self.is_at_ease = charter.recounted
             && next.row.demand.want.is_none()
             && self.admission.is_empty()
-            && !is_called_on;
+            && !is_called_on
+            && next
+                .row
+                .teams
+                .as_ref()
+                .is_none_or(|it| it.answers.is_empty());
     }
 
     /// The charter, if this site can hold share. If not, it turns its pods away and asks for nothing.
@@ -278,6 +297,10 @@ impl Machine {
             .refuse_all(is_imminent, alarm, &mut self.effects);
         self.borrower.stand_down();
         next.queue.clear();
+        if let Some(teams) = next.row.teams.as_mut().map(Arc::make_mut) {
+            teams.bids.clear();
+            teams.nominations.clear();
+        }
         next.row.demand.bids.clear();
         next.row.demand.want = None;
         None

@@ -5,12 +5,15 @@
 
 use std::collections::BTreeMap;
 use std::slice;
+use std::sync::Arc;
 
+use super::head::{self, Bidder};
 use super::{Refusal, Request};
 use crate::protocol::base::time::Alarm;
 use crate::protocol::records::ledger::Charges;
 use crate::protocol::share::contest::{Contest, Outcome};
 use crate::protocol::share::pool::Pool;
+use crate::protocol::teams::standings::Standings;
 use crate::protocol::{Bid, Entrant, Gpus, Ledger, Party, PodUid, ReplicaId, Ticket, bounds};
 
 /// What holds for every pod of the site in one round.
@@ -45,6 +48,8 @@ pub(super) struct Round<'a> {
     parties: &'a [Party],
     releases: &'a BTreeMap<PodUid, Ticket>,
     prepaid: Charges,
+    /// Absent unless the pool goes by teams.
+    standings: Option<Standings>,
     /// Free share that belongs to the winners so far that have not gone yet.
     kept: Gpus,
     decisions: Decisions,
@@ -84,12 +89,14 @@ impl<'a> Round<'a> {
             parties,
             releases,
             prepaid,
+            standings: None,
             kept,
             decisions,
         }
     }
 
     pub fn hold(mut self, pool: &Pool<'_>, alarm: &mut Alarm) -> Decisions {
+        self.standings = Standings::of(pool);
         let waiters = self.line_up();
         let bids: Vec<Bid> = waiters.iter().map(|waiter| waiter.bid).collect();
         let outcomes = Contest::hold(pool, &bids).outcomes;
@@ -120,7 +127,14 @@ impl<'a> Round<'a> {
         if self.rules.speaks_for_queue {
             // Those behind move up in the same write, or a later pod elsewhere would slip in between.
             let head = self.head_of_line().into_iter().map(|waiter| waiter.bid);
-            self.ledger.queue = head.filter(|bid| bid.gpus.is_positive()).collect();
+            let mut bids: Vec<Bid> = head.filter(|bid| bid.gpus.is_positive()).collect();
+            // Their order must not follow the standings, or each change of those would take a write.
+            bids.sort_by_key(|bid| (bid.rank, bid.tag.team));
+            let untagged = |bid: &Bid| Bid::new(bid.rank, bid.gpus, true);
+            self.ledger.queue = bids.iter().map(untagged).collect();
+            if let Some(teams) = &mut self.ledger.row.teams {
+                Arc::make_mut(teams).bids = bids;
+            }
         }
         let mut waiting = self.stored_queue().to_vec();
         waiting.append(&mut self.decisions.waiting);
@@ -147,11 +161,7 @@ impl<'a> Round<'a> {
             match barred(self.ledger, gpus, self.rules.budget_spent) {
                 Some(refusal) => _ = self.decisions.refusals.insert(request.ticket, refusal),
                 None => waiters.push(Waiter {
-                    bid: Bid {
-                        rank: request.rank,
-                        gpus,
-                        queued: false,
-                    },
+                    bid: Bid::new(request.rank, gpus, false),
                     kind: Kind::Request(request),
                 }),
             }
@@ -162,42 +172,36 @@ impl<'a> Round<'a> {
     }
 
     fn stored_queue(&self) -> &[Bid] {
-        if self.rules.believes_queue {
-            &self.ledger.queue
-        } else {
-            &[]
+        match &self.ledger.row.teams {
+            _ if !self.rules.believes_queue => &[],
+            Some(teams) => &teams.bids,
+            None => &self.ledger.queue,
         }
     }
 
-    /// The first parties that could fit. One that must wait for room under the site's `max` keeps
-    /// its place here, and holds no share back from other sites.
+    /// The parties that could fit, as far as there are bids for them.
     fn head_of_line(&self) -> Vec<Waiter<'a>> {
-        let mut head = Vec::new();
-        let mut asked = Gpus::ZERO;
-        let mut bids = 0;
+        let mut bidders = Vec::new();
         for party in self.parties {
             let gpus = self.prepaid.cost(&party.pods) + party.to_come;
-            if gpus.is_positive() {
-                if party.gpus() > self.rules.largest || bids == bounds::BIDS {
-                    continue;
-                }
-                asked += gpus;
-                if !fits_max(self.ledger, asked) {
-                    continue;
-                }
-                bids += 1;
+            if !gpus.is_positive() || party.gpus() <= self.rules.largest {
+                let bid = Bid {
+                    tag: party.tag,
+                    ..Bid::new(party.rank, gpus, true)
+                };
+                bidders.push(Bidder { party, bid });
             }
-            let bid = Bid {
-                rank: party.rank,
-                gpus,
-                queued: true,
-            };
-            head.push(Waiter {
-                bid,
-                kind: Kind::Party(party),
-            });
         }
-        head
+        let mut asked = Gpus::ZERO;
+        let head = head::pick(bidders, self.standings.as_ref(), |bid| {
+            asked += bid.gpus;
+            fits_max(self.ledger, asked)
+        });
+        let waiter = |Bidder { party, bid }| Waiter {
+            bid,
+            kind: Kind::Party(party),
+        };
+        head.into_iter().map(waiter).collect()
     }
 
     /// Returns whether it still waits.

@@ -3,6 +3,7 @@
 use std::iter::Sum;
 use std::time::Duration;
 
+use crate::protocol::teams::TeamId;
 use crate::protocol::{Gpus, Life, PodName, PodUid, QuotaName, Rank, Second};
 
 /// One namespace, as far as it concerns the queue.
@@ -24,6 +25,17 @@ pub struct Enforcer {
     /// False under `Deny`.
     pub queues: bool,
     pub keep_idle_for: Option<Duration>,
+    /// Absent unless it has teams or an order.
+    pub place: Option<Place>,
+}
+
+/// Where a namespace stands among a quota's teams.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub team: TeamId,
+    pub by_priority: bool,
+    /// Other teams' pods can be evicted for the team's guarantee.
+    pub reclaims: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -33,6 +45,7 @@ pub struct Candidate {
     pub created: Second,
     /// Rises in the order in which the site first saw its pods. It decides between equal ranks.
     pub arrival: u64,
+    pub priority: i32,
     pub life: Life,
     pub succeeded: bool,
     pub gates: Gates,

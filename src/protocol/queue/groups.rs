@@ -30,10 +30,14 @@ struct Part {
     vacancies: Vec<Vacancy>,
     /// Of all its owners together. Absent unless each is known.
     intent: Option<Intent>,
+    /// Its owners are too small for the group, and none has run. Another may be yet to come.
+    lacks_owners: bool,
 }
 
 struct Cutter<'a> {
     roll: &'a mut Roll,
+    /// As of the last round.
+    gathering: Option<Gathering>,
     quotas: &'a [Enforcer],
     now: Instant,
     parties: &'a mut Vec<Waiting>,
@@ -50,6 +54,7 @@ pub(super) fn split(
     roll.start_keeping(&pods, now);
     let parts = parts(pods, std::mem::take(&mut roll.vacancies));
     let mut cutter = Cutter {
+        gathering: roll.gathering.take(),
         roll,
         quotas,
         now,
@@ -91,10 +96,12 @@ fn parts(pods: Vec<Candidate>, vacancies: Vec<Vacancy>) -> Vec<Part> {
             pooled_size = size.max(pooled_size);
         }
     }
-    // While they are too few and none has run, another owner may be yet to come.
-    let together: Option<Intent> = pooled.into_iter().sum();
-    parts.entry(None).or_default().intent =
-        together.filter(|it| it.width >= pooled_size.max(1) || it.done > 0);
+    let pool = parts.entry(None).or_default();
+    pool.intent = pooled.into_iter().sum();
+    pool.lacks_owners = pool
+        .intent
+        .is_some_and(|it| it.width < pooled_size && it.done == 0);
+    pool.intent.take_if(|_| pooled_size == 0);
 
     for pod in pods {
         let owner = pod.group.as_ref().and_then(|group| group.owner.clone());
@@ -171,7 +178,7 @@ impl Cutter<'_> {
             let before = self.parties.len();
             gap -= self.fill_vacancies(&mut part);
             self.fill_gap(&mut part, &group, gap);
-            let is_needed = self.roll.may_have_lost && part.agrees_on(&group);
+            let is_needed = self.roll.is_vouched_for && part.agrees_on(&group);
             let mut fillers = self.parties[before..].iter_mut();
             if let Some(first) = fillers.find(|party| !party.pods.is_empty()) {
                 first.pins_group = is_needed;
@@ -263,9 +270,17 @@ impl Cutter<'_> {
             Pace::OneByOne => 1,
             _ => group.size.unwrap_or(1),
         };
-        let is_last = part.intent.is_some_and(|intent| {
+        let mut is_last = part.intent.is_some_and(|intent| {
             alive >= intent.remaining || (part.running.is_empty() && alive >= intent.wanted)
         });
+        if is_last && part.lacks_owners {
+            // A service may have been scaled down below the size, and must still run.
+            let is_service = part
+                .waiting
+                .first()
+                .is_some_and(|pod| pod.service.is_some());
+            is_last = is_service && !self.keeps_gathering(alive);
+        }
         let mut waiting = std::mem::take(&mut part.waiting).into_iter();
         while waiting.len() > 0 {
             let party = Waiting::new(waiting.by_ref().take(size).collect(), self.quotas);
@@ -281,7 +296,6 @@ impl Cutter<'_> {
     }
 
     fn cut_gang(&mut self, part: &mut Part, group: &Group) {
-        let gathering = self.roll.gathering.take();
         self.roll.followers = 0;
         let placed = part.placed(group);
         let mut waiting = std::mem::take(&mut part.waiting);
@@ -302,7 +316,7 @@ impl Cutter<'_> {
             return;
         } else {
             let present = placed + waiting.len();
-            if self.keeps_gathering(gathering, present) {
+            if self.keeps_gathering(present) {
                 let size = group.size;
                 follow = Some(Why::Incomplete { present, size });
             }
@@ -316,8 +330,8 @@ impl Cutter<'_> {
     }
 
     /// Each new member gives the gang more time, until it has run out once.
-    fn keeps_gathering(&mut self, before: Option<Gathering>, present: usize) -> bool {
-        let gathering = match before {
+    fn keeps_gathering(&mut self, present: usize) -> bool {
+        let gathering = match self.gathering {
             Some(before) if present <= before.present || before.gives_up_at <= self.now => before,
             _ => Gathering {
                 present,

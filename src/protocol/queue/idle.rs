@@ -35,11 +35,7 @@ impl IdleClock {
                 return Self::GivingWay { most_idle, until };
             }
         }
-        let Some(first_short) = turn
-            .first_short
-            .as_ref()
-            .filter(|_| turn.idle.is_positive())
-        else {
+        let Some(first_short) = turn.first_short.first().filter(|_| turn.idle.is_positive()) else {
             return Self::Stopped;
         };
         match self {

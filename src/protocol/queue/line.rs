@@ -1,5 +1,8 @@
 //! The pods that wait behind a gate at one site, as one quota's machine is told of them.
 
+use std::collections::BTreeMap;
+
+use crate::protocol::teams::{Reclaim, Tag, TeamId};
 use crate::protocol::{Gpus, PodName, PodUid, Rank};
 
 /// A pod that asks to be admitted.
@@ -19,13 +22,16 @@ pub struct Party {
     pub pods: Vec<Entrant>,
     /// For members that do not exist yet. It is kept for them, and never reserved.
     pub to_come: Gpus,
+    pub tag: Tag,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Line {
-    /// Those that ask this quota for share now, oldest first. The end of a long line may be left out.
+    /// Those that ask this quota for share now, team by team, each in its order. The ends may be left out.
     pub parties: Vec<Party>,
     pub backlog: Backlog,
+    /// The same for each team, if the quota has any.
+    pub backlogs: BTreeMap<TeamId, Backlog>,
     /// What running pods hold that will not end until a waiting pod has gone.
     pub pinned: Gpus,
 }
@@ -44,8 +50,14 @@ pub struct Backlog {
 pub struct Turn {
     /// The parties whose share is here, and is being kept for them.
     pub ready: Vec<PodUid>,
-    /// The first whose share is neither here nor on its way. Those behind it have none either.
-    pub first_short: Option<PodUid>,
+    /// Each team's first whose share is neither here nor on its way. Those behind it have none either.
+    pub first_short: Vec<PodUid>,
+    /// Those that can have their share by an eviction, or are about to.
+    pub reclaimable: Vec<PodUid>,
+    /// What this site is to evict for a pod at any site.
+    pub reclaim: Option<Box<Reclaim>>,
+    /// Evictions that have not begun would be in vain.
+    pub calls_off_evictions: bool,
     /// The largest party that could go once running pods have ended. A larger one blocks no one.
     pub largest: Gpus,
     /// These two are zero while no pod waits here. The pool's idle share that this site may use.
@@ -71,6 +83,10 @@ impl Line {
                     rank: Rank::FIRST,
                     pods: Vec::new(),
                     to_come: gpus,
+                    tag: Tag {
+                        fills_vacancy: true,
+                        ..Tag::default()
+                    },
                 };
                 self.parties.insert(0, party);
             }

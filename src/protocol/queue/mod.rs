@@ -7,7 +7,7 @@
 //! | `vacancies` | Remembers the members that a running group has lost |
 //! | `round` | Takes the parties through their quotas, and lets them go |
 //! | `pinned`, `detours`, `idle` | When a party must keep no share from others |
-//! | `line` | What one quota's machine is told of all that |
+//! | `quota_line`, `line` | What one quota's machine is told of all that |
 //!
 //! The accountant and the simulator drive the same [`Queue`].
 
@@ -18,12 +18,13 @@ mod idle;
 pub(super) mod line;
 mod parties;
 mod pinned;
+mod quota_line;
 mod round;
 mod vacancies;
 
 pub use candidate::{
     Awaits, Candidate, Enforcer, Gates, Group, GroupKind, Intent, Namespace, OwnedClaim, Pace,
-    Service,
+    Place, Service,
 };
 pub use groups::{GANG_PATIENCE, LARGEST_GROUP};
 pub use parties::{Charge, Waiting, Why};

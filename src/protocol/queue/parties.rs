@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::candidate::{Awaits, Candidate, Enforcer, Namespace};
+use super::candidate::{Awaits, Candidate, Enforcer, Namespace, Place};
 use super::groups::{self, GANG_PATIENCE};
+use super::quota_line::order;
 use super::vacancies::Rolls;
+use crate::protocol::teams::{BidId, Tag, TeamId};
 use crate::protocol::{Entrant, Gpus, Instant, Life, Party, PodUid, QuotaName, Rank};
 
 /// A party, with what it asks of all of its quotas.
@@ -33,6 +35,7 @@ pub struct Charge {
     /// What the running members of its group hold, which may not end without it.
     pub(super) beside: Gpus,
     pub(super) keep_idle_for: Option<Duration>,
+    pub place: Option<Place>,
     to_come: Gpus,
     /// The quota's place in each pod's `costs`.
     pub(super) column: usize,
@@ -118,6 +121,7 @@ impl Waiting {
                     gpus,
                     beside: Gpus::ZERO,
                     keep_idle_for: quota.keep_idle_for,
+                    place: quota.place,
                     to_come: to_come[column],
                     column,
                 });
@@ -150,7 +154,30 @@ impl Waiting {
             rank: self.rank,
             pods: pods.collect(),
             to_come: charge.to_come,
+            tag: charge.place.map_or_else(Tag::default, |place| Tag {
+                id: BidId::of(&self.id),
+                team: place.team,
+                priority: self.priority(charge),
+                fills_vacancy: self.fills_vacancy,
+                ..Tag::default()
+            }),
         }
+    }
+
+    /// The lowest of its pods', if that quota goes by priority.
+    pub fn priority(&self, charge: &Charge) -> i32 {
+        if !charge.place.is_some_and(|place| place.by_priority) {
+            return 0;
+        }
+        let priorities = self.pods.iter().map(|pod| pod.priority);
+        priorities.min().unwrap_or(i32::MAX)
+    }
+}
+
+impl Charge {
+    /// All pods are of one team, in a quota that has none.
+    pub(super) fn team(&self) -> TeamId {
+        self.place.map(|place| place.team).unwrap_or_default()
     }
 }
 
@@ -192,8 +219,12 @@ pub(super) fn gather(namespaces: Vec<Namespace>, rolls: &mut Rolls, now: Instant
         }
     }
     rolls.end_round();
-    let arrival = |party: &Waiting| party.pods.first().map(|pod| pod.arrival);
-    parties.sort_by_key(|party| (party.rank, arrival(party)));
+    parties.sort_by_cached_key(|party| {
+        let priorities = party.charges.iter().map(|charge| party.priority(charge));
+        let priority = priorities.max_by_key(|priority| priority.unsigned_abs());
+        let arrival = party.pods.first().map(|pod| pod.arrival);
+        (order(priority.unwrap_or_default(), party.rank), arrival)
+    });
     parties
 }
 

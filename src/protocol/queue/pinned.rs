@@ -9,11 +9,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::candidate::Namespace;
 use super::parties::Waiting;
+use crate::protocol::teams::TeamId;
 use crate::protocol::{Gpus, Life, PodUid, QuotaName};
 
 #[derive(Default)]
 pub(super) struct Pinned {
-    pub by_quota: BTreeMap<QuotaName, Gpus>,
+    by_team: BTreeMap<QuotaName, BTreeMap<TeamId, Gpus>>,
     /// The waiting pods beside which a pod of another revision runs.
     successors: BTreeSet<PodUid>,
 }
@@ -30,14 +31,33 @@ impl Pinned {
     pub fn add_groups(&mut self, parties: &mut [Waiting]) {
         for party in parties.iter_mut().filter(|party| party.pins_group) {
             for charge in &mut party.charges {
-                let pinned = self.by_quota.entry(charge.quota.clone()).or_default();
-                *pinned += std::mem::take(&mut charge.beside);
+                let gpus = std::mem::take(&mut charge.beside);
+                self.pin(&charge.quota, charge.team(), gpus);
             }
         }
     }
 
+    pub fn of_quota(&self, quota: &QuotaName) -> Gpus {
+        self.by_team
+            .get(quota)
+            .into_iter()
+            .flat_map(BTreeMap::values)
+            .copied()
+            .sum()
+    }
+
+    pub fn of_team(&self, quota: &QuotaName, team: TeamId) -> Gpus {
+        let pinned = self.by_team.get(quota).and_then(|teams| teams.get(&team));
+        pinned.copied().unwrap_or_default()
+    }
+
     pub fn has_predecessors(&self, party: &Waiting) -> bool {
         self.successors.contains(&party.id)
+    }
+
+    fn pin(&mut self, quota: &QuotaName, team: TeamId, gpus: Gpus) {
+        let teams = self.by_team.entry(quota.clone()).or_default();
+        *teams.entry(team).or_default() += gpus;
     }
 
     fn add(&mut self, Namespace { quotas, pods, .. }: &Namespace) {
@@ -56,7 +76,8 @@ impl Pinned {
             if let Some(running) = revisions.get_mut(&service.name) {
                 running.insert(&service.revision);
                 for (column, quota) in quotas.iter().enumerate() {
-                    *self.by_quota.entry(quota.name.clone()).or_default() += pod.cost(column);
+                    let team = quota.place.map(|place| place.team).unwrap_or_default();
+                    self.pin(&quota.name, team, pod.cost(column));
                 }
             }
         }

@@ -13,8 +13,9 @@ use super::detours::{Detours, Standing};
 use super::idle::IdleClock;
 use super::parties::{self, Charge, Waiting, Why};
 use super::pinned::Pinned;
+use super::quota_line::QuotaLine;
 use super::vacancies::Rolls;
-use crate::protocol::{Gpus, Instant, Line, PodUid, QuotaName, Turn, bounds};
+use crate::protocol::{Instant, Line, PodUid, QuotaName, Turn, bounds};
 
 const CONCURRENT_RELEASES: usize = 32;
 /// How much of its line a machine is shown: those that it can bid for, and those being let go.
@@ -77,20 +78,6 @@ struct Setback {
     why: Why,
 }
 
-/// One quota, in one round.
-#[derive(Default)]
-struct QuotaLine {
-    turn: Turn,
-    line: Line,
-    /// The pods in the line so far, those left out of it included, and what they ask for.
-    pods_ahead: u32,
-    gpus_ahead: Gpus,
-    /// Whether one of them is short.
-    is_jammed: bool,
-    idle_clock: IdleClock,
-    has_given_way: bool,
-}
-
 type QuotaLines = BTreeMap<QuotaName, QuotaLine>;
 
 impl Queue {
@@ -122,22 +109,26 @@ impl Queue {
         let mut quotas = self.open_lines(turns, &namespaces, now);
         let mut parties = parties::gather(namespaces, &mut self.rolls, now);
         pinned.add_groups(&mut parties);
-        for (quota, gpus) in &pinned.by_quota {
-            quotas.entry(quota.clone()).or_default().line.pinned = *gpus;
-        }
         self.forget_setbacks_of_absent_pods(&parties);
+        for party in &parties {
+            for charge in &party.charges {
+                let quota_line = quotas.entry(charge.quota.clone()).or_default();
+                quota_line.add_to_backlog(party, charge);
+            }
+        }
+        for (quota, quota_line) in &mut quotas {
+            quota_line.open(SHOWN, pinned.of_quota(quota));
+        }
 
         let mut orders = Orders::default();
         for party in parties {
-            for charge in &party.charges {
-                let quota_line = quotas.entry(charge.quota.clone()).or_default();
-                if party.pods.is_empty() {
-                    quota_line.add_to_line(&party, charge);
-                } else {
-                    quota_line.add_to_backlog(&party, charge);
-                }
-            }
             if party.pods.is_empty() {
+                for charge in &party.charges {
+                    quotas
+                        .entry(charge.quota.clone())
+                        .or_default()
+                        .add(&party, charge, false);
+                }
                 continue;
             }
             // One that is leaving keeps its place in the lines until its gates are gone.
@@ -221,7 +212,7 @@ impl Queue {
         let sent = std::mem::take(&mut self.lines);
         let mut changed = Vec::new();
         for (quota, quota_line) in quotas {
-            let clock = quota_line.idle_clock;
+            let clock = quota_line.idle_clock.clone();
             let is_needed = match clock {
                 IdleClock::Stopped => false,
                 IdleClock::Keeping { .. } => true,
@@ -230,7 +221,7 @@ impl Queue {
             if is_needed {
                 self.idle_clocks.insert(quota.clone(), clock);
             }
-            let line = Arc::new(quota_line.line);
+            let line = Arc::new(quota_line.close());
             if sent.get(&quota) != Some(&line) {
                 changed.push((quota.clone(), line.clone()));
             }
@@ -268,20 +259,27 @@ impl Queue {
 
     /// Puts a party in the lines of the quotas that it asks now. Returns why it waits, if it does.
     fn line_up(&mut self, party: &Waiting, quotas: &mut QuotaLines, now: Instant) -> Option<Why> {
-        let standing = |charge: &Charge| quotas[&charge.quota].standing(party);
-        let is_near_head = |charge: &Charge| quotas[&charge.quota].line.parties.len() < SHOWN;
+        let standing = |charge: &Charge| quotas[&charge.quota].standing(party, charge);
+        let is_near_head = |charge: &Charge| quotas[&charge.quota].is_near_head(charge);
+        let mut asked = self.detours.asked(party, standing, is_near_head, now);
+        // Nothing is evicted for it until it has its share in the others, so it asks them all.
+        let can_reclaim = |it: &Charge| quotas[&it.quota].turn.reclaimable.contains(&party.id);
+        if party.charges.iter().any(can_reclaim) {
+            asked = party.charges.iter().collect();
+        }
+        let lacking = party
+            .charges
+            .iter()
+            .filter(|it| standing(it) != Standing::Ready);
+        let may_evict = lacking.count() <= 1;
+
         let mut why = None;
-        for charge in self.detours.asked(party, standing, is_near_head, now) {
+        for charge in asked {
             let quota_line = quotas.get_mut(&charge.quota)?;
-            if quota_line.standing(party) != Standing::Ready {
-                why = Some(Why::InLine {
-                    quota: charge.quota.clone(),
-                    gpus: charge.gpus,
-                    pods_ahead: quota_line.pods_ahead,
-                    gpus_ahead: quota_line.gpus_ahead,
-                });
+            if quota_line.standing(party, charge) != Standing::Ready {
+                why = Some(quota_line.why_in_line(charge));
             }
-            quota_line.add_to_line(party, charge);
+            quota_line.add(party, charge, may_evict);
         }
         why
     }
@@ -321,68 +319,5 @@ impl Queue {
                 self.setbacks.insert(pod.uid.clone(), setback);
             }
         }
-    }
-}
-
-impl QuotaLine {
-    fn standing(&self, party: &Waiting) -> Standing {
-        if self.turn.ready.contains(&party.id) {
-            Standing::Ready
-        } else if self.is_jammed || self.turn.first_short.as_ref() == Some(&party.id) {
-            Standing::Short
-        } else {
-            Standing::Open
-        }
-    }
-
-    fn why_aside(&mut self, party: &Waiting, charge: &Charge, pins: &Pinned) -> Option<Why> {
-        let (quota, gpus, largest) = (|| charge.quota.clone(), charge.gpus, self.turn.largest);
-        let pinned = self.line.pinned + self.turn.pinned_elsewhere + charge.beside;
-        if gpus > largest {
-            return Some(Why::CannotFit {
-                quota: quota(),
-                gpus,
-                largest,
-            });
-        }
-        // What fits now waits for nobody's end. And a party's own reservation is no longer idle.
-        if gpus <= self.turn.idle || self.turn.ready.contains(&party.id) {
-            return None;
-        }
-        if gpus + pinned > largest {
-            return Some(Why::Pinned {
-                quota: quota(),
-                gpus,
-                pinned,
-                by_predecessors: pins.has_predecessors(party),
-            });
-        }
-        if self.idle_clock.gives_way() {
-            self.has_given_way = true;
-            return Some(Why::GivesWay {
-                quota: quota(),
-                gpus,
-            });
-        }
-        None
-    }
-
-    fn add_to_line(&mut self, party: &Waiting, charge: &Charge) {
-        if self.line.parties.len() < SHOWN {
-            self.line.parties.push(party.party(charge));
-        }
-        self.pods_ahead = self.pods_ahead.saturating_add(party.pods.len() as u32);
-        self.gpus_ahead += charge.gpus;
-        self.is_jammed |= self.standing(party) == Standing::Short;
-    }
-
-    fn add_to_backlog(&mut self, party: &Waiting, charge: &Charge) {
-        let backlog = &mut self.line.backlog;
-        let created = party.pods[0].created.saturating_mul(1000);
-        if backlog.pods == 0 || created < backlog.since_millis {
-            backlog.since_millis = created;
-        }
-        backlog.pods = backlog.pods.saturating_add(party.pods.len() as u32);
-        backlog.gpus += charge.gpus;
     }
 }

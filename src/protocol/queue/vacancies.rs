@@ -45,8 +45,9 @@ pub(super) struct Roll {
     pub gathering: Option<Gathering>,
     /// How many members were yet to be made, in the party that last asked for their share.
     pub followers: usize,
-    /// If not, pods that say that they fill a gap are not believed to be needed.
-    pub may_have_lost: bool,
+    /// The queue let the group go, found it running or saw it lose a member. If not, pods that
+    /// say that they fill a gap in it are not believed to be needed.
+    pub is_vouched_for: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -103,8 +104,8 @@ impl Rolls {
             let mut members = roll.members.keys();
             (members.any(|uid| self.let_go.contains(uid))).then_some(Beginning::LetGo)
         };
-        roll.may_have_lost |= roll.beginning == Some(Beginning::Inherited);
-        roll.may_have_lost &= !roll.members.is_empty();
+        roll.is_vouched_for |= roll.beginning.is_some();
+        roll.is_vouched_for &= !roll.members.is_empty();
         self.this_round.entry(key).or_insert(roll)
     }
 
@@ -150,7 +151,7 @@ impl Roll {
             }
         }
         for member in before.into_values() {
-            self.may_have_lost = true;
+            self.is_vouched_for = true;
             self.vacancies.push(Vacancy {
                 member,
                 kept_until: None,

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 
+use crate::protocol::teams::Tag;
 use crate::protocol::{Backlog, Gpus, Policy, Rank, RowKey, Second};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,6 +26,8 @@ pub struct Bid {
     pub gpus: Gpus,
     /// It waits behind a gate for as long as it takes, so share is kept for it until there is enough.
     pub queued: bool,
+    /// Blank in a demand, as version 1 has none.
+    pub tag: Tag,
 }
 
 /// A request for share. It names totals and not amounts to add, so hearing it twice is hearing it once.
@@ -52,6 +55,18 @@ pub enum Urgency {
 pub struct RecentUse {
     pub score: Gpus,
     pub at: Second,
+}
+
+impl Bid {
+    pub fn new(rank: Rank, gpus: Gpus, queued: bool) -> Self {
+        let tag = Tag::default();
+        Self {
+            rank,
+            gpus,
+            queued,
+            tag,
+        }
+    }
 }
 
 impl Demand {

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use crate::protocol::teams::Teams;
 use crate::protocol::{
     Account, Backlog, Demand, Digest, Echo, Entries, Gpus, Hasher, PnCounter, Room, Roster, RowKey,
     Second, Statement,
@@ -24,6 +25,8 @@ pub struct Row {
     pub room: Option<Room>,
     /// The line's [`pinned`](crate::protocol::Line::pinned). It is demand, but came after version 1.
     pub pinned: Gpus,
+    /// Absent unless the quota has teams or an order here.
+    pub teams: Option<Arc<Teams>>,
     /// Fields from a later release, opaque here and relayed as they came.
     pub unknown: Option<Arc<str>>,
 }
@@ -63,6 +66,7 @@ struct Gauges<'a> {
     history: Option<Digest>,
     room: Option<Room>,
     pinned: Gpus,
+    teams: Option<&'a Teams>,
     unknown: Option<&'a str>,
 }
 
@@ -77,6 +81,7 @@ impl Row {
             history: None,
             room: None,
             pinned: Gpus::ZERO,
+            teams: None,
             unknown: None,
         }
     }
@@ -159,6 +164,7 @@ impl Row {
             self.history = other.history;
             self.room = other.room;
             self.pinned = other.pinned;
+            self.teams = other.teams.clone();
             self.unknown = other.unknown.clone();
         }
     }
@@ -179,6 +185,7 @@ impl Row {
             history: None,
             room: None,
             pinned: Gpus::ZERO,
+            teams: None,
             unknown: None,
             ..row.gauges()
         });
@@ -196,16 +203,22 @@ impl Row {
             recent: earlier.demand.recent,
             ..self.demand.clone()
         };
+        let has_team_news = match (&self.teams, &earlier.teams) {
+            (Some(new), Some(old)) => new.is_news_since(old),
+            (new, old) => new.is_some() != old.is_some(),
+        };
         if spent_as_before != *old
             || used_as_before != earlier.demand
             || self.account.held() < earlier.account.held()
             || self.history != earlier.history
             || self.pinned != earlier.pinned
+            || has_team_news
             || self.unknown != earlier.unknown
         {
             Change::Share
         } else if new != old
             || self.demand != earlier.demand
+            || self.teams != earlier.teams
             || self.statement.running != earlier.statement.running
         {
             Change::Spending
@@ -305,6 +318,7 @@ impl Row {
             history: self.history,
             room: self.room,
             pinned: self.pinned,
+            teams: self.teams.as_deref(),
             unknown: self.unknown.as_deref(),
         }
     }

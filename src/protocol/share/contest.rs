@@ -13,7 +13,10 @@
 //! | 4 GPUs, queued | 1 | `Hopeless` for now. It will fit when pods end, so it keeps the 1 |
 //! | 3 GPUs, a request | 0 | `Behind`: it would need the GPU that the queue keeps |
 
+use std::borrow::Cow;
+
 use crate::protocol::share::pool::{BySeat, Pool, Seat, Standing};
+use crate::protocol::teams::standings::Standings;
 use crate::protocol::{Bid, Gpus, Urgency, bounds};
 
 pub(in crate::protocol) struct Contest {
@@ -34,15 +37,18 @@ pub(in crate::protocol) enum Outcome {
     Hopeless,
 }
 
-struct Entry {
-    bid: Bid,
-    seat: Seat,
-    /// Its place among its site's bids.
-    place: usize,
+#[derive(Clone, Copy)]
+pub(in crate::protocol) struct Entry {
+    pub bid: Bid,
+    pub seat: Seat,
+    /// Its place among its site's bids. Absent in one that stands for a team's pods that have no bids.
+    pub place: Option<usize>,
+    /// Its team stays within its guarantee with this bid and those before it.
+    pub is_guaranteed: bool,
 }
 
 /// The idle share that no bid has taken yet.
-struct Idle {
+pub(in crate::protocol) struct Idle {
     /// What any site's pods may use.
     common: Gpus,
     /// What only each site's own may use.
@@ -56,7 +62,7 @@ impl Contest {
             outcomes: vec![Outcome::Hopeless; own.len()],
             won: pool.sites.map(|_| Gpus::ZERO),
         };
-        let entries = ranked(pool, own);
+        let entries = ranked(pool, own, Standings::of(pool).as_ref());
         if entries.is_empty() {
             return contest;
         }
@@ -66,8 +72,16 @@ impl Contest {
         let mut queued = Gpus::ZERO;
         let mut bids_seen = pool.sites.map(|_| 0);
 
-        for Entry { bid, seat, place } in entries {
+        for Entry {
+            bid, seat, place, ..
+        } in entries
+        {
             let idle_before = idle.open_to(Seat::OWN);
+            let Some(place) = place else {
+                idle.keep_all_for(seat);
+                queued += idle_before.above(idle.open_to(Seat::OWN));
+                continue;
+            };
             let wins = idle.take(seat, bid.gpus);
             if wins {
                 contest.won[seat] += bid.gpus;
@@ -84,7 +98,9 @@ impl Contest {
             if bid.queued {
                 // A full list may hide more pods of this rank, so nothing later goes until it has moved on.
                 let may_hide_more = bids_seen[seat] == bounds::BIDS;
-                if may_hide_more || (!wins && bid.gpus <= pool.largest(seat, |_| false)) {
+                let has_any = idle.common.is_positive() || idle.private[seat].is_positive();
+                if may_hide_more || (!wins && has_any && bid.gpus <= pool.largest(seat, |_| false))
+                {
                     idle.keep_all_for(seat);
                 }
                 queued += idle_before.above(idle.open_to(Seat::OWN));
@@ -112,16 +128,35 @@ impl Contest {
 }
 
 /// All bids of the pool, in the order on which every site agrees.
-fn ranked(pool: &Pool<'_>, own: &[Bid]) -> Vec<Entry> {
+pub(in crate::protocol) fn ranked(
+    pool: &Pool<'_>,
+    own: &[Bid],
+    standings: Option<&Standings>,
+) -> Vec<Entry> {
     let mut entries = Vec::new();
     for (seat, site) in pool.sites.iter() {
-        let bids = if seat == Seat::OWN { own } else { site.bids() };
+        let mut bids = Cow::Borrowed(if seat == Seat::OWN { own } else { site.bids() });
+        if let Some(teams) = standings.and(site.row.teams.as_ref())
+            && seat != Seat::OWN
+            && site.is_counting
+        {
+            let requests = bids.iter().filter(|bid| !bid.queued);
+            bids = teams.bids.iter().chain(requests).copied().collect();
+        }
         for (place, &bid) in bids.iter().enumerate() {
-            entries.push(Entry { bid, seat, place });
+            entries.push(Entry {
+                bid,
+                seat,
+                place: Some(place),
+                is_guaranteed: false,
+            });
         }
     }
     entries.sort_by_key(|entry| (entry.bid.rank, &pool.sites[entry.seat].row.key));
-    entries
+    match standings {
+        Some(standings) => standings.order(entries),
+        None => entries,
+    }
 }
 
 impl Idle {
@@ -135,12 +170,36 @@ impl Idle {
         }
     }
 
-    fn open_to(&self, seat: Seat) -> Gpus {
+    /// As it will be when the pods that are being deleted have ended, if no site is overdrawn. Also
+    /// returns what debts and each `min` will lack even then.
+    pub fn once_leavers_are_gone(pool: &Pool<'_>) -> (Self, Gpus) {
+        let staying = |site: &Standing<'_>| {
+            let entries = site.row.teams.iter().flat_map(|it| it.entries.values());
+            site.row
+                .account
+                .held()
+                .above(entries.map(|it| it.leaving).sum())
+        };
+        let lendable = pool
+            .sites
+            .map(|site| site.share.above(staying(site).max(site.policy().min)));
+        let urgent = pool.sites.map(Standing::urgent_need).total();
+        let idle = Self {
+            common: lendable.total().above(urgent),
+            private: pool.sites.map(|site| {
+                let coming = site.share + site.urgent_need().min(lendable.total());
+                coming.min(site.policy().min).above(staying(site))
+            }),
+        };
+        (idle, urgent.above(lendable.total()))
+    }
+
+    pub fn open_to(&self, seat: Seat) -> Gpus {
         self.common + self.private[seat]
     }
 
     /// Takes `gpus` for a pod at `seat`, private share first. Returns whether there was enough.
-    fn take(&mut self, seat: Seat, gpus: Gpus) -> bool {
+    pub fn take(&mut self, seat: Seat, gpus: Gpus) -> bool {
         let borrowed = gpus.above(self.private[seat]);
         let fits = borrowed <= self.common;
         if fits {
@@ -150,7 +209,7 @@ impl Idle {
         fits
     }
 
-    fn keep_all_for(&mut self, seat: Seat) {
+    pub fn keep_all_for(&mut self, seat: Seat) {
         self.common = Gpus::ZERO;
         self.private[seat] = self.private[seat].min(Gpus::ZERO);
     }

@@ -145,6 +145,11 @@ impl<'a> Standing<'a> {
         self.share.above(self.row.kept())
     }
 
+    /// Whether it may bid, and would order the bids by age.
+    pub fn lacks_teams(&self) -> bool {
+        self.is_counting && self.row.demand.policy.is_some() && self.row.teams.is_none()
+    }
+
     /// Its bids, as far as they are believed.
     pub fn bids(&self) -> &'a [Bid] {
         if self.is_counting {

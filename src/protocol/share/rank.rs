@@ -1,16 +1,10 @@
 //! Which waiting pod goes first.
 
-/// A waiting pod's place among all that wait for one quota, at any site. The lesser goes first.
+/// How long a pod has waited for one quota, at any site. The lesser goes first.
 ///
-/// This type's order is the one ranking rule. The queue, the webhook's requests, the contest and
-/// the donors all sort by it, and look no further into it. Today it is age alone. No rule can break
-/// the cap: a rank only says whom to ask the account for first.
-///
-/// A new rule is a new field above `since_millis`, set by each caller of [`Rank::by_age`]. It must
-/// also reach the other sites, perhaps through a relay of release 0.1.0. That one keeps a row's
-/// unknown top-level fields, and drops any other. So `format` must carry the field at the top level
-/// of the row, as it does `Row::history`. Like that one, it stays out of the row's digest, which
-/// every release must work out alike, and out of the comparison in `Row::follows_from`.
+/// The queue, the webhook's requests, the contest and the donors all sort by it. Under a quota with
+/// teams it decides only what `teams::standings` leaves open. No order can break the cap: it only
+/// says whom to ask the account for first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
     since_millis: i64,

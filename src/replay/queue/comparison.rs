@@ -74,7 +74,7 @@ fn replay_each(
                 progress(part);
             }
         });
-        results.push(Waits::of(policy, &scenario.jobs, &schedule));
+        results.push(Waits::of(policy, scenario, &schedule));
     }
     results
 }

@@ -2,21 +2,27 @@
 //! removal takes no time, and never fails.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Dispatcher;
-use crate::protocol::queue::{Candidate, Enforcer, Gates, Namespace, Queue, Released, Removal};
-use crate::protocol::{Event, Gpus, Instant, Life, Ticket, Turn, bounds};
+use crate::protocol::queue::{
+    Candidate, Enforcer, Gates, Namespace, Place, Queue, Released, Removal,
+};
+use crate::protocol::teams::{Membership, TeamId, TeamRules};
+use crate::protocol::{Event, Gpus, Instant, Life, Pod, Ticket, Turn, bounds};
 use crate::replay::founding::{FOUNDING, SETTINGS, found, uid};
 use crate::replay::{Fleet, Job, Millis, Scenario, Signal};
 
 const QUOTA: &str = "replay";
-/// How many of a site's pods its queue is shown. A round lets no more go than the site has bids, and
+/// How many of a team's pods at a site its queue is shown. A round lets no more go than the site has bids, and
 /// as many must be there to move up in the same write. One more may be too large for now.
 const HEAD: usize = 2 * bounds::BIDS + 1;
 
 pub(super) struct Gpupact<'a> {
     jobs: &'a [Job],
+    /// Empty if the scenario has none.
+    teams: Vec<TeamId>,
     limit: Gpus,
     fleet: Fleet,
     /// What the fleet's clock is ahead of the scenario's.
@@ -28,8 +34,8 @@ pub(super) struct Gpupact<'a> {
 
 struct Site {
     queue: Queue,
-    /// As they came.
-    waiting: VecDeque<usize>,
+    /// By team, as they came.
+    waiting: BTreeMap<usize, VecDeque<usize>>,
     turn: Turn,
 }
 
@@ -37,15 +43,31 @@ impl<'a> Gpupact<'a> {
     pub fn new(scenario: &'a Scenario, limit: Gpus) -> Self {
         let site = |_| Site {
             queue: Queue::new(SETTINGS.reservation_ttl),
-            waiting: VecDeque::new(),
+            waiting: BTreeMap::new(),
             turn: Turn::default(),
         };
         let mut fleet = found(scenario, limit);
+        let teams: Vec<TeamId> = scenario
+            .teams
+            .iter()
+            .map(|(name, _)| TeamId::of(name))
+            .collect();
+        if !teams.is_empty() {
+            let terms = scenario.teams.iter().map(|(_, terms)| *terms);
+            let rules = Arc::new(TeamRules {
+                teams: teams.iter().copied().zip(terms).collect(),
+                ..TeamRules::default()
+            });
+            for at in 0..scenario.sites.len() {
+                fleet.tell(at, Event::Teams(Some(rules.clone())));
+            }
+        }
         // A whole number of seconds, as pods are ranked by the second in which they came.
         let lead = FOUNDING - scenario.first_moment().div_euclid(1000) * 1000;
         fleet.advance_to(scenario.first_moment() + lead);
         Self {
             jobs: &scenario.jobs,
+            teams,
             limit,
             fleet,
             lead,
@@ -67,7 +89,7 @@ impl<'a> Gpupact<'a> {
                 Signal::Answered(Ticket(number), verdict) => {
                     let place = number as usize;
                     let at = self.jobs[place].site;
-                    self.sites[at].end_release(place, verdict.is_ok(), now);
+                    self.sites[at].end_release(place, self.jobs[place].team, verdict.is_ok(), now);
                     self.due.insert(at);
                     if verdict.is_ok() {
                         reserved.push(place);
@@ -81,11 +103,12 @@ impl<'a> Gpupact<'a> {
 
     fn hold_round(&mut self, at: usize) {
         let head = self.sites[at].head(self.jobs);
-        let namespace = self.namespace(&head);
+        let teams = self.sites[at].waiting.keys();
+        let namespaces = teams.map(|team| self.namespace(*team, &head)).collect();
         let now = self.instant();
         let site = &mut self.sites[at];
         let turns = BTreeMap::from([(QUOTA.into(), site.turn.clone())]);
-        let orders = site.queue.round(vec![namespace], turns, now);
+        let orders = site.queue.round(namespaces, turns, now);
         for (_, line) in orders.lines {
             self.fleet.tell(at, Event::Line(line));
         }
@@ -100,16 +123,20 @@ impl<'a> Gpupact<'a> {
     }
 
     /// Each pod's `arrival` is its index in `head`.
-    fn namespace(&self, head: &[usize]) -> Namespace {
+    fn namespace(&self, team: usize, head: &[usize]) -> Namespace {
         let mut pods = Vec::new();
         for (arrival, &place) in head.iter().enumerate() {
             let job = &self.jobs[place];
+            if job.team != team {
+                continue;
+            }
             let uid = uid(place);
             pods.push(Candidate {
                 name: uid.as_str().into(),
                 uid,
                 created: (job.start + self.lead) / 1000,
                 arrival: arrival as u64,
+                priority: 0,
                 life: Life::Live,
                 succeeded: false,
                 gates: Gates {
@@ -130,9 +157,14 @@ impl<'a> Gpupact<'a> {
             queues: true,
             // To set it, heed `Orders::wake_at`, and wake `sleepers` when `Turn::idle` changes.
             keep_idle_for: None,
+            place: self.teams.get(team).map(|&team| Place {
+                team,
+                by_priority: false,
+                reclaims: false,
+            }),
         };
         Namespace {
-            name: "default".to_owned(),
+            name: team.to_string(),
             quotas: vec![quota],
             pods,
         }
@@ -145,8 +177,12 @@ impl<'a> Gpupact<'a> {
 
 impl Dispatcher for Gpupact<'_> {
     fn enqueue(&mut self, place: usize) {
-        let at = self.jobs[place].site;
-        self.sites[at].waiting.push_back(place);
+        let Job { site: at, team, .. } = self.jobs[place];
+        self.sites[at]
+            .waiting
+            .entry(team)
+            .or_default()
+            .push_back(place);
         self.due.insert(at);
     }
 
@@ -165,13 +201,17 @@ impl Dispatcher for Gpupact<'_> {
             if self.due.is_empty() {
                 return started;
             }
-            // A pod leaves the line before it is counted, or its site would bid for it once more.
             for at in std::mem::take(&mut self.due) {
                 self.hold_round(at);
             }
             for place in reserved {
                 let job = &self.jobs[place];
-                self.fleet.land(job.site, &uid(place), job.gpus, false);
+                let mut pod = Pod::live(uid(place), job.gpus, None);
+                pod.membership = self
+                    .teams
+                    .get(job.team)
+                    .map(|&team| Membership { team, priority: 0 });
+                self.fleet.show(job.site, pod);
                 started.push(place);
             }
         }
@@ -189,21 +229,19 @@ impl Site {
     /// and would not say when there is room for it.
     fn head(&self, jobs: &[Job]) -> Vec<usize> {
         let mut head = Vec::new();
-        for &place in &self.waiting {
-            if head.is_empty() || jobs[place].gpus <= self.turn.largest {
-                head.push(place);
-            }
-            if head.len() == HEAD {
-                break;
-            }
+        for waiting in self.waiting.values() {
+            let can_fit = |place: &&usize| jobs[**place].gpus <= self.turn.largest;
+            head.extend(waiting.front());
+            head.extend(waiting.iter().skip(1).filter(can_fit).take(HEAD - 1));
         }
         head
     }
 
-    fn end_release(&mut self, place: usize, is_reserved: bool, now: Instant) {
+    fn end_release(&mut self, place: usize, team: usize, is_reserved: bool, now: Instant) {
         let mut removal = Removal::NotYet;
-        if is_reserved && let Some(index) = self.waiting.iter().position(|it| *it == place) {
-            self.waiting.remove(index);
+        let waiting = self.waiting.entry(team).or_default();
+        if is_reserved && let Some(index) = waiting.iter().position(|it| *it == place) {
+            waiting.remove(index);
             removal = Removal::Ungated;
         }
         let uid = uid(place);

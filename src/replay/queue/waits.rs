@@ -3,9 +3,9 @@
 use serde::Serialize;
 
 use super::Schedule;
-use crate::replay::{Job, Millis, Policy};
+use crate::replay::{Millis, Policy, Scenario};
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Waits {
     pub policy: Policy,
@@ -18,20 +18,45 @@ pub struct Waits {
     pub p95_seconds: f64,
     pub longest_seconds: f64,
     pub idle_gpu_hours: f64,
+    /// Those that have any of these pods.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub teams: Vec<TeamWaits>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TeamWaits {
+    pub name: String,
+    pub pods: usize,
+    pub mean_seconds: f64,
+    pub longest_seconds: f64,
 }
 
 impl Waits {
     /// There must be a job.
-    pub(super) fn of(policy: Policy, jobs: &[Job], schedule: &Schedule) -> Self {
+    pub(super) fn of(policy: Policy, scenario: &Scenario, schedule: &Schedule) -> Self {
+        let jobs = &scenario.jobs;
         let mut waits: Vec<Millis> = Vec::new();
         for (job, start) in jobs.iter().zip(&schedule.starts) {
             waits.push(start.unwrap_or(schedule.until) - job.start);
+        }
+        let mut teams = Vec::new();
+        for (team, (name, _)) in scenario.teams.iter().enumerate() {
+            let own = jobs.iter().zip(&waits).filter(|(job, _)| job.team == team);
+            let own: Vec<Millis> = own.map(|(_, wait)| *wait).collect();
+            if let Some(longest) = own.iter().max() {
+                teams.push(TeamWaits {
+                    name: name.clone(),
+                    pods: own.len(),
+                    mean_seconds: mean_seconds(&own),
+                    longest_seconds: *longest as f64 / 1000.0,
+                });
+            }
         }
         waits.sort_unstable();
         // By nearest rank, so it is a wait that some pod had.
         let percentile =
             |percent: usize| waits[(waits.len() * percent).div_ceil(100) - 1] as f64 / 1000.0;
-        let total: f64 = waits.iter().map(|wait| *wait as f64).sum();
         Self {
             policy,
             pods: jobs.len(),
@@ -40,13 +65,19 @@ impl Waits {
                 .iter()
                 .filter(|start| start.is_none())
                 .count(),
-            mean_seconds: (total / waits.len() as f64).round() / 1000.0,
+            mean_seconds: mean_seconds(&waits),
             median_seconds: percentile(50),
             p95_seconds: percentile(95),
             longest_seconds: percentile(100),
             idle_gpu_hours: (schedule.idle_gpu_hours * 1000.0).round() / 1000.0,
+            teams,
         }
     }
+}
+
+fn mean_seconds(waits: &[Millis]) -> f64 {
+    let total: f64 = waits.iter().map(|wait| *wait as f64).sum();
+    (total / waits.len() as f64).round() / 1000.0
 }
 
 /// `45s`, `12.5m`, `3.0h` or `21.4d`. A whole number of days would hide what the policies differ by.

@@ -9,7 +9,8 @@ pub use times::{DateOrder, Hints, TimeUnit};
 
 use super::{Job, Millis};
 use crate::api::parse_quantity;
-use crate::protocol::Gpus;
+use crate::protocol::teams::OTHER;
+use crate::protocol::{Gpus, bounds};
 use crate::workload::MAX_COST;
 
 /// Stands for the end of a pod that has none, until the trace's own end is known.
@@ -21,6 +22,8 @@ pub struct Trace {
     pub jobs: Vec<Job>,
     /// Empty if the file names none.
     pub sites: Vec<String>,
+    /// Empty if it has no such column.
+    pub teams: Vec<String>,
     /// Rows that ask for no GPU.
     pub skipped: usize,
     clock: Clock,
@@ -50,6 +53,7 @@ impl Trace {
         let mut trace = Self {
             jobs: Vec::new(),
             sites: Vec::new(),
+            teams: Vec::new(),
             skipped: 0,
             clock: Clock::of(&table.times(), hints)?,
         };
@@ -119,13 +123,30 @@ impl Trace {
             Some(column) => self.find_or_add_site(cell(column)?)?,
             None => 0,
         };
+        let team = columns
+            .team
+            .map_or(0, |column| self.find_or_add_team(cells.get(column)));
         self.jobs.push(Job {
             start,
             end,
             gpus,
             site,
+            team,
         });
         Ok(())
+    }
+
+    /// Returns its place in `teams`. Past the bound, one more is enough to tell that there are too many.
+    fn find_or_add_team(&mut self, cell: Option<&str>) -> usize {
+        let name = cell
+            .filter(|it| !it.is_empty())
+            .unwrap_or(OTHER)
+            .to_lowercase();
+        let known = self.teams.iter().position(|team| *team == name);
+        if known.is_none() && self.teams.len() <= bounds::TEAMS {
+            self.teams.push(name);
+        }
+        known.unwrap_or(self.teams.len() - 1)
     }
 
     /// Returns its place in `sites`.

@@ -29,6 +29,7 @@ const GPUS: [&str; 5] = ["gpus", "gpu", "numgpu", "numgpus", "gpucount"];
 /// Thousandths of each GPU, as in Alibaba's traces.
 const MILLI: [&str; 1] = ["gpumilli"];
 const SITE: [&str; 3] = ["site", "cluster", "sitename"];
+const TEAM: [&str; 2] = ["team", "teamname"];
 /// How far down the header may be.
 const TITLE_ROWS: usize = 50;
 
@@ -46,6 +47,7 @@ pub(super) struct Columns {
     pub gpus: usize,
     pub milli: Option<usize>,
     pub site: Option<usize>,
+    pub team: Option<usize>,
     /// How many cells the header has.
     pub count: usize,
 }
@@ -133,6 +135,7 @@ impl Columns {
             gpus: gpus[0],
             milli: milli.first().copied(),
             site: site.first().copied(),
+            team: find(&TEAM).first().copied(),
             count: row.cells.len(),
         }))
     }

@@ -263,6 +263,20 @@ impl Api {
         let uri = format!(
             "{collection}?watch=true&resourceVersion=0&fieldSelector=metadata.name%3D{name}"
         );
+        self.follow(uri).await
+    }
+
+    /// Each object of a collection that changes from now on.
+    pub async fn watch_all(&self, collection: &str) -> impl Stream<Item = Value> + use<> {
+        let list = self.get(&format!("{collection}?limit=1")).await;
+        let version = list["metadata"]["resourceVersion"]
+            .as_str()
+            .expect("a version");
+        self.follow(format!("{collection}?watch=true&resourceVersion={version}"))
+            .await
+    }
+
+    async fn follow(&self, uri: String) -> impl Stream<Item = Value> + use<> {
         let lines = self
             .client
             .request_stream(Request::get(uri).body(Vec::new()).expect("a request"))

@@ -39,6 +39,8 @@ pub struct Fleet {
     pub sandbox: Arc<Sandbox>,
 }
 
+pub(crate) const EVICTION: &str = "--eviction";
+
 impl Builder {
     /// `binary` is the controller.
     pub fn new(binary: impl Into<PathBuf>) -> Self {
@@ -100,6 +102,11 @@ impl Builder {
     }
 
     /// No peer certificates and no `GpuSite`s.
+    /// With `--eviction`, and the rights for it.
+    pub fn evicting(self) -> Self {
+        self.flag(EVICTION)
+    }
+
     pub fn without_peers(self) -> Self {
         Self {
             peers: false,

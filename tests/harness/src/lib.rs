@@ -13,6 +13,7 @@ mod pki;
 mod proxy;
 mod replica;
 mod sandbox;
+pub mod second_act;
 mod site;
 pub mod story;
 mod tenant;

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::control_plane::{ControlPlane, kubeconfig};
-use crate::fleet::Builder;
+use crate::fleet::{Builder, EVICTION};
 use crate::link::{Endpoints, Link};
 use crate::sandbox::{Output, Sandbox, tool};
 use crate::{Api, ApiProxy, Authority, Refusal, Replica, gpu_pod, wait_for, wait_until};
@@ -62,7 +62,11 @@ impl Site {
             server_flags.push(egress_flag(&sandbox, id, &socket));
         }
         let plane = ControlPlane::start(sandbox.clone(), id, server_flags, builder.tuning).await;
-        for (flag, dir) in [("-f", "crds"), ("-k", "deploy")] {
+        let mut parts = vec![("-f", "crds"), ("-k", "deploy")];
+        if flags.iter().any(|flag| flag == EVICTION) {
+            parts.push(("-f", "deploy/eviction/manifests.yaml"));
+        }
+        for (flag, dir) in parts {
             let mut apply = sandbox.command(tool("kubectl"));
             // Reading the schemas would be most of kubectl's work. The tests of installing and
             // upgrading apply the same files with validation.

@@ -170,7 +170,7 @@ async fn show_shares(fleet: &Fleet, site: &str) {
     .await;
 }
 
-async fn succeed(fleet: &Fleet, arguments: &str) -> String {
+pub(crate) async fn succeed(fleet: &Fleet, arguments: &str) -> String {
     run(fleet, arguments).await.ok()
 }
 

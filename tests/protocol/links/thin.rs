@@ -170,11 +170,7 @@ fn a_link_that_is_full_of_what_pods_wait_on_still_carries_every_quotas_other_row
     net.connect(0, 1, THIN);
     let bidding = |seq| {
         let mut news = rows(0..1, seq);
-        let bid = Bid {
-            rank: Rank::by_age(0),
-            gpus: Gpus::whole(1),
-            queued: true,
-        };
+        let bid = Bid::new(Rank::by_age(0), Gpus::whole(1), true);
         Arc::make_mut(&mut news.rows[0]).demand.bids.push(bid);
         news
     };

@@ -125,6 +125,7 @@ fn delete_and_perhaps_replace(world: &mut World, at: usize, name: &PodName) {
     world.delete_pod(at, name);
     if deleted.group.is_some() && world.chance(0.6) {
         let namespace = deleted.namespace;
+        world.teamwork.submitter = deleted.pod.membership;
         world.enqueue_pod(
             Place { at, namespace },
             deleted.pod.gpus,

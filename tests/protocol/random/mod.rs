@@ -6,6 +6,7 @@
 mod faults;
 mod healing;
 mod load;
+mod reclaim;
 mod trouble;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -92,6 +93,9 @@ fn labels(world: &World) -> BTreeSet<String> {
         "met an exception, and stayed under the cap"
     };
     labels.insert(kind.to_owned());
+    if !world.teamwork.evictions.is_empty() {
+        labels.insert("had evictions in a connected fleet".to_owned());
+    }
     labels
 }
 
@@ -126,13 +130,19 @@ fn run(seed: u64, trace: bool) -> World {
         world.weather
     );
 
-    let load = Load {
+    let mut load = Load {
         limit: world.between(1, 10) as i64,
         is_audited: storm.is_gentle() && world.chance(0.5),
         has_crashes: storm.faults.contains(&Fault::Crash),
         queueing: world.pick(&[0.0, 0.1, 0.4]).unwrap(),
     };
-    if seed % 13 == 0 {
+    let has_teams = seed % 3 == 1;
+    if has_teams {
+        load.queueing = world.pick(&[0.3, 0.7]).unwrap();
+        world.teamwork.keeps_victims = load.is_audited;
+        reclaim::pick_teams(&mut world, load.limit);
+    }
+    if seed.is_multiple_of(13) {
         world.keep_idle_for = Some(std::time::Duration::from_secs(3));
     }
     for quota in 0..shape.quotas {
@@ -157,16 +167,22 @@ fn run(seed: u64, trace: bool) -> World {
         };
         let pause = world.between(0, most);
         world.run(pause);
+        reclaim::pick_submitter(&mut world);
         load.churn(&mut world);
         if world.chance(chance_of_fault) {
             storm.strike(&mut world);
         }
     }
+    world.teamwork.submitter = None;
     let limits = healing::heal(&mut world, load.is_audited);
     if load.is_audited {
         healing::audit(&world);
     }
     healing::gather_everything(&mut world, &limits);
+    if has_teams {
+        reclaim::pick_teams(&mut world, limits[0].units());
+        reclaim::check_that_none_is_in_vain(&mut world, limits[0]);
+    }
     if world.existing().len() > 1 && world.chance(0.1 * (shape.quotas as f64).powi(2)) {
         trouble::check_that_it_stays_where_it_is(&mut world, &limits);
     }

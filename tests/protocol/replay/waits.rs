@@ -1,6 +1,7 @@
 //! Replays in which pods wait. Times are in minutes.
 
 use gpupact::protocol::Gpus;
+use gpupact::protocol::teams::Terms;
 use gpupact::replay::queue::{Schedule, Waits, compare, schedule};
 use gpupact::replay::{Job, Millis, Outage, Policy, Scenario, Spread};
 use rand::rngs::SmallRng;
@@ -14,6 +15,7 @@ fn job(site: usize, gpus: i64, start: i64, lasts: i64) -> Job {
         end: (start + lasts) * MINUTE,
         gpus: Gpus::whole(gpus),
         site,
+        team: 0,
     }
 }
 
@@ -49,6 +51,7 @@ fn random_scenario(seed: u64) -> Scenario {
             end: start + rng.random_range(0..20) * 307_000,
             gpus: Gpus::from_milli([250, 470, 1000, 1000, 2000][rng.random_range(0..5)]),
             site: 0,
+            team: 0,
         });
     }
     Scenario::dealt(jobs, 2 + seed as usize % 3, Spread::Skewed, seed)
@@ -78,6 +81,7 @@ fn the_oldest_pod_blocks_a_later_one_that_would_fit() {
         assert_eq!(starts(&scenario, 4, policy), [0, 60, 120]);
     }
     let expected = |policy| Waits {
+        teams: Vec::new(),
         policy,
         pods: 3,
         unstarted: 0,
@@ -102,7 +106,9 @@ fn a_fixed_split_waits_beside_an_idle_slice_and_ignores_outages() {
     );
     cut_off(&mut scenario, 1, 40, 50);
     assert_eq!(starts(&scenario, 4, Policy::FixedSplit), [0, 60, 45]);
-    let split = compare(&scenario, Gpus::whole(4), drop).within_limit[2];
+    let split = compare(&scenario, Gpus::whole(4), drop)
+        .within_limit
+        .remove(2);
     // Two GPUs, for 25 of the 30 minutes.
     assert_eq!(split.idle_gpu_hours, 0.833);
 }
@@ -179,7 +185,7 @@ fn a_replay_gives_up_on_a_pod_that_needs_sites_which_never_meet() {
     scenario.jobs.push(job(0, 1, 0, 1));
     scenario.add_random_outages(0.9, 1);
     let comparison = compare(&scenario, Gpus::whole(12), drop);
-    let [ours, hub] = comparison.within_limit[..] else {
+    let [ours, hub] = &comparison.within_limit[..] else {
         panic!("{comparison:?}");
     };
     assert_eq!((ours.unstarted, hub.unstarted), (1, 0));
@@ -210,5 +216,52 @@ fn every_pod_starts_and_the_cap_holds_through_outages() {
                 "seed {seed}, {policy:?}"
             );
         }
+    }
+}
+
+#[test]
+fn two_teams_with_endless_work_at_different_sites_get_gpu_time_by_their_weights() {
+    const HOURS: i64 = 48;
+    for limit in [1, 2, 4, 7] {
+        let mut rng = SmallRng::seed_from_u64(limit as u64);
+        let mut jobs = Vec::new();
+        // The lighter team is there first, and its pods are the longer.
+        for (team, longest) in [(1, 120), (0, 60)] {
+            let mut work = 0;
+            while work < limit * HOURS * 60 {
+                let lasts = rng.random_range(20..longest);
+                jobs.push(Job {
+                    team,
+                    ..job(team, 1, 1 - team as i64, lasts)
+                });
+                work += lasts;
+            }
+        }
+        let mut scenario = fleet_of(2, jobs);
+        let team = |name: &str, weight| {
+            (
+                name.to_owned(),
+                Terms {
+                    weight,
+                    ..Terms::default()
+                },
+            )
+        };
+        scenario.teams = vec![team("nlp", 2), team("vision", 1)];
+        let mut time = [0.0; 2];
+        for (job, start) in scenario
+            .jobs
+            .iter()
+            .zip(starts(&scenario, limit, Policy::Gpupact))
+        {
+            let end = start + (job.end - job.start) / MINUTE;
+            time[job.team] += (end.min(HOURS * 60) - start).max(0) as f64;
+        }
+        let ratio = time[0] / time[1];
+        println!("under a limit of {limit}, the ratio is {ratio:.3}");
+        assert!(
+            (1.8..=2.2).contains(&ratio),
+            "{time:?} under a limit of {limit}"
+        );
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use gpupact::protocol::*;
 
 use super::queue::Usher;
+use super::teams::Evictor;
 use super::{MS, SECOND, Time, Workload, World, note, second_at};
 
 /// How long counting may pause before the heartbeat says so, as in `src/health.rs`: in general, once
@@ -37,6 +38,7 @@ pub struct Shift {
     pub listed: Option<Instant>,
     pub pods: BTreeMap<PodUid, Rc<Workload>>,
     pub usher: Usher,
+    pub evictor: Evictor,
 }
 
 #[derive(Clone)]
@@ -205,6 +207,7 @@ impl World {
                 listed: None,
                 pods: BTreeMap::new(),
                 usher: Usher::new(self.settings.reservation_ttl),
+                evictor: Evictor::default(),
             };
             self.process_mut(id).shift = Some(shift);
         } else {
@@ -215,6 +218,9 @@ impl World {
             keeper.uncounted_since = None;
         }
         self.broadcast(id, &Event::Leading(is_leading));
+        if is_leading && self.teamwork.rules.is_some() {
+            self.tell_of_teams(id);
+        }
     }
 
     fn list_pods(&mut self, id: usize, wait: Time) {

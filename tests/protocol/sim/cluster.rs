@@ -83,6 +83,12 @@ pub struct Place {
     pub namespace: Namespace,
 }
 
+impl Workload {
+    pub fn team(&self) -> Option<teams::TeamId> {
+        Some(self.pod.membership?.team)
+    }
+}
+
 impl Namespace {
     pub const ALL: [Self; 3] = [Self::First, Self::Second, Self::Both];
 
@@ -215,7 +221,10 @@ impl World {
         Workload {
             name: pod.name,
             namespace,
-            pod: Pod::live(pod.uid, pod.gpus, None),
+            pod: Pod {
+                membership: self.teamwork.submitter,
+                ..Pod::live(pod.uid, pod.gpus, None)
+            },
             is_gated: false,
             created: self.second(),
             serial: self.serial(),

@@ -11,6 +11,7 @@ mod replica;
 mod script;
 mod source;
 mod store;
+mod teams;
 mod trace;
 mod webhook;
 
@@ -26,6 +27,7 @@ pub use cluster::{Cluster, Namespace, Place, Spot, Stored, Workload};
 pub use network::Wire;
 pub use oracle::Exception;
 pub use source::ConfigBackup;
+pub use teams::Eviction;
 pub use webhook::{Create, Fate};
 
 use network::Network;
@@ -58,6 +60,7 @@ pub struct World {
     pub source: Option<SiteName>,
     /// Whether any cluster has ever been told that a site is retired, or is another cluster.
     pub has_dismissed_a_site: bool,
+    pub teamwork: teams::Teamwork,
     /// Of every quota.
     pub keep_idle_for: Option<std::time::Duration>,
     /// One for each quota.
@@ -138,6 +141,7 @@ impl World {
             source: None,
             has_dismissed_a_site: false,
             keep_idle_for: None,
+            teamwork: Default::default(),
             oracles: (0..shape.quotas).map(|_| Oracle::default()).collect(),
             settings: shape.settings,
             longest_lag: 0,

@@ -1,6 +1,6 @@
 //! Pods behind the gate, and the accountant's driver of the real `Queue`, as `src/accountant` has it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -178,10 +178,15 @@ impl World {
         if self.shift(id).is_none_or(|shift| shift.listed.is_none()) {
             return;
         }
-        let namespaces = Namespace::ALL.into_iter();
-        let namespaces = namespaces
-            .filter_map(|namespace| self.queued_namespace(id, namespace))
-            .collect();
+        let mut namespaces = Vec::new();
+        let shift = self.process(id).shift.as_ref();
+        let pods = shift.into_iter().flat_map(|shift| shift.pods.values());
+        let teams = BTreeSet::from_iter(pods.map(|it| it.team()));
+        for namespace in Namespace::ALL {
+            for &team in &teams {
+                namespaces.extend(self.queued_namespace(id, namespace, team));
+            }
+        }
         let turns = self.process(id).keepers.iter().map(|it| it.turn.clone());
         let turns = self.quotas.iter().cloned().zip(turns).collect();
         let now = self.clock(id).mono;
@@ -201,10 +206,15 @@ impl World {
 
     /// Pods stay gated while one of their quotas is missing. The product lets them go unadmitted, which
     /// would only add to what the oracle must excuse.
-    fn queued_namespace(&self, id: usize, namespace: Namespace) -> Option<queue::Namespace> {
+    fn queued_namespace(
+        &self,
+        id: usize,
+        namespace: Namespace,
+        team: Option<teams::TeamId>,
+    ) -> Option<queue::Namespace> {
         let process = self.process(id);
         let workloads = process.shift.as_ref()?.pods.values();
-        let workloads = workloads.filter(|it| it.namespace == namespace);
+        let workloads = workloads.filter(|it| it.namespace == namespace && it.team() == team);
         if !workloads
             .clone()
             .any(|it| it.is_gated || it.group.is_some())
@@ -221,6 +231,7 @@ impl World {
                 most_here: limit,
                 queues: true,
                 keep_idle_for: self.keep_idle_for,
+                place: self.teamwork.place(team),
             });
         }
         let candidate = |it: &Rc<Workload>| Candidate {
@@ -228,6 +239,7 @@ impl World {
             name: it.name.clone(),
             created: it.created,
             arrival: it.serial,
+            priority: it.pod.membership.map_or(0, |it| it.priority),
             life: it.pod.life,
             succeeded: matches!(it.pod.life, Life::Finished(_)),
             gates: Gates {
@@ -244,7 +256,7 @@ impl World {
             .filter(|it| it.is_gated || it.group.is_some() || it.service.is_some())
             .map(candidate)
             .collect();
-        let name = format!("{namespace:?}");
+        let name = format!("{namespace:?} {team:?}");
         Some(queue::Namespace { name, quotas, pods })
     }
 

@@ -237,6 +237,9 @@ impl World {
             }
             Effect::Answer(ticket, verdict) => self.answered(id, quota, ticket, verdict),
             Effect::Turn(turn) => {
+                if let Some(reclaim) = turn.reclaim.clone() {
+                    self.meet_reclaim(id, quota, *reclaim);
+                }
                 self.keeper_mut(id, quota).turn = turn;
                 self.wake_queue(id);
             }

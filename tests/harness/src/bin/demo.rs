@@ -45,10 +45,12 @@ async fn main() -> anyhow::Result<()> {
             "them to start",
             Builder::new(controller)
                 .flag("--checkpoint-interval=5s")
+                .evicting()
                 .start(&SITES),
         )
         .await;
         story::play(&fleet).await;
+        harness::second_act::play(&fleet).await;
         if arguments.keep {
             take_commands(&fleet).await;
         } else {

@@ -10,6 +10,7 @@ mod healing;
 mod keeping;
 mod truth;
 mod twins;
+mod victims;
 mod writes;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -1,0 +1,244 @@
+//! Meets the reclaims that the quotas' machines find: picks the victims, and evicts them.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::convert::Infallible;
+use std::time::Duration;
+
+use futures::StreamExt;
+
+use super::Target;
+use super::budgets::Protection;
+use crate::accountant::Shift;
+use crate::accountant::index::Holder;
+use crate::cluster::CallError;
+use crate::ledger::Handle;
+use crate::protocol::teams::{Membership, Reclaim, TIME_TO_BE_HEARD, TeamId, Victim, pick_victims};
+use crate::protocol::{Event, Instant, PodUid, QuotaName};
+use crate::sync::lock;
+use crate::{clock, view};
+
+/// A pod whose eviction was refused is passed over for so long. One that was evicted is too, as
+/// the watch may not show it yet.
+const PASSED_OVER_FOR: Duration = Duration::from_secs(25);
+/// How often victims are picked anew after a dry run has been refused.
+const PICKS: usize = 16;
+const CONCURRENT_EVICTIONS: usize = 16;
+
+struct Reclaimer<'a> {
+    shift: &'a Shift<'a>,
+    /// The serial of each quota's reclaim that was last answered.
+    answered: HashMap<QuotaName, u64>,
+    passed_over: HashMap<PodUid, Instant>,
+}
+
+/// A pod that has been picked, and the entries of the count that go with it.
+struct Pick {
+    target: Target,
+    entries: Vec<PodUid>,
+}
+
+pub(super) async fn run(shift: &Shift<'_>) -> Infallible {
+    let mut reclaimer = Reclaimer {
+        shift,
+        answered: HashMap::new(),
+        passed_over: HashMap::new(),
+    };
+    loop {
+        shift.reclaim_change.notified().await;
+        let ledgers = &shift.accountant.ledgers;
+        reclaimer
+            .answered
+            .retain(|quota, _| ledgers.find(quota).is_some());
+        for ledger in ledgers.all() {
+            reclaimer.meet(&ledger).await;
+        }
+    }
+}
+
+impl Reclaimer<'_> {
+    async fn meet(&mut self, ledger: &Handle) {
+        let Some(asked) = self.open_reclaim(ledger) else {
+            return;
+        };
+        let now = clock::mono();
+        self.passed_over.retain(|_, until| *until > now);
+        let picks = self.pick(ledger, &asked).await.unwrap_or_else(|error| {
+            self.complain(&ledger.name, &error);
+            Vec::new()
+        });
+        // Meanwhile the pod may have got its share in another way, or its site fallen silent.
+        if self.open_reclaim(ledger).as_ref() != Some(&asked) {
+            return self.shift.reclaim_change.notify_one();
+        }
+        self.answered.insert(ledger.name.clone(), asked.serial);
+        let bid = asked.bid;
+        let entries: Vec<PodUid> = picks.iter().flat_map(|pick| pick.entries.clone()).collect();
+        ledger.send(Event::Evicting {
+            bid,
+            entries: entries.clone(),
+        });
+        if picks.is_empty() {
+            return;
+        }
+        tokio::time::sleep(TIME_TO_BE_HEARD).await;
+        if ledger.turn().calls_off_evictions {
+            return ledger.send(Event::NotEvicted { bid, entries });
+        }
+
+        let note = self.note(&ledger.name, &asked);
+        let outcomes = self.evict(&picks, false).await;
+        for (Pick { target, entries }, outcome) in picks.into_iter().zip(outcomes) {
+            self.passed_over
+                .insert(target.uid.clone(), clock::mono() + PASSED_OVER_FOR);
+            match outcome {
+                Ok(true) => target.record(self.shift.accountant, &ledger.name, "Preempted", &note),
+                Ok(false) => {}
+                Err(error) => {
+                    self.complain(&ledger.name, &error);
+                    ledger.send(Event::NotEvicted { bid, entries });
+                }
+            }
+        }
+    }
+
+    fn open_reclaim(&self, ledger: &Handle) -> Option<Reclaim> {
+        let reclaim = *ledger.turn().reclaim?;
+        (self.answered.get(&ledger.name) != Some(&reclaim.serial)).then_some(reclaim)
+    }
+
+    /// Victims whose evictions all pass a dry run, or none.
+    async fn pick(&mut self, ledger: &Handle, reclaim: &Reclaim) -> Result<Vec<Pick>, CallError> {
+        let mut namespaces = BTreeSet::new();
+        for holder in lock(&self.shift.index).holders(&ledger.name) {
+            if reclaim
+                .from
+                .iter()
+                .any(|surplus| surplus.team == holder.team)
+            {
+                namespaces.insert(holder.namespace.to_owned());
+            }
+        }
+        let protection = Protection::read(&self.shift.accountant.client, &namespaces).await?;
+        for _ in 0..PICKS {
+            let picks = self.pick_once(&ledger.name, reclaim, &protection);
+            let mut is_refused = false;
+            for (pick, outcome) in picks.iter().zip(self.evict(&picks, true).await) {
+                let Err(error) = outcome else { continue };
+                if !error.has_code(429) {
+                    self.complain(&ledger.name, &error);
+                }
+                self.passed_over
+                    .insert(pick.target.uid.clone(), clock::mono() + PASSED_OVER_FOR);
+                is_refused = true;
+            }
+            if !is_refused {
+                return Ok(picks);
+            }
+        }
+        Ok(Vec::new())
+    }
+
+    fn pick_once(
+        &self,
+        quota: &QuotaName,
+        reclaim: &Reclaim,
+        protection: &Protection,
+    ) -> Vec<Pick> {
+        let index = lock(&self.shift.index);
+        let readings = lock(&self.shift.readings);
+        let mut units = BTreeMap::<(&str, String), Vec<Holder<'_>>>::new();
+        for holder in index.holders(quota) {
+            let membership = holder.pod.membership.as_ref();
+            let group = membership.and_then(|it| readings.whole(holder.namespace, it));
+            let name = group.unwrap_or_else(|| holder.pod.uid.to_string());
+            units
+                .entry((holder.namespace, name))
+                .or_default()
+                .push(holder);
+        }
+        let is_open = |holder: &Holder<'_>| !self.passed_over.contains_key(&holder.pod.uid);
+        let units: Vec<_> = units
+            .into_values()
+            .filter(|unit| unit.iter().all(is_open))
+            .collect();
+        let victims: Vec<Victim> = units.iter().map(|unit| victim(unit, protection)).collect();
+
+        let mut picks = Vec::new();
+        for place in pick_victims(reclaim, &victims, protection.allowed.clone()) {
+            for holder in &units[place] {
+                picks.push(Pick {
+                    target: holder.into(),
+                    entries: holder.entries.clone(),
+                });
+            }
+        }
+        picks
+    }
+
+    async fn evict(&self, picks: &[Pick], dry_run: bool) -> Vec<Result<bool, CallError>> {
+        let mut evictions = Vec::new();
+        for pick in picks {
+            evictions.push(pick.target.evict(self.shift.accountant, dry_run));
+        }
+        futures::stream::iter(evictions)
+            .buffered(CONCURRENT_EVICTIONS)
+            .collect()
+            .await
+    }
+
+    fn note(&self, quota: &QuotaName, reclaim: &Reclaim) -> String {
+        let catalog = self.shift.accountant.catalog.borrow().clone();
+        let teams = catalog
+            .quotas
+            .get(quota)
+            .into_iter()
+            .flat_map(|it| it.spec.all_teams());
+        let mut names = teams.map(|(name, _)| name);
+        let team = names
+            .find(|name| TeamId::of(name) == reclaim.team)
+            .unwrap_or("unknown");
+        format!(
+            "Evicted to free {} of quota {quota} for {} of team {team} at {}.",
+            view::gpus(reclaim.gpus),
+            reclaim.pod,
+            reclaim.site
+        )
+    }
+
+    fn complain(&self, quota: &QuotaName, error: &CallError) {
+        tracing::warn!(%quota, %error, "cannot evict a pod");
+        let accountant = self.shift.accountant;
+        if let Some(object) = accountant.catalog.borrow().quotas.get(quota) {
+            let note = format!("A pod could not be evicted for another, as {error}.");
+            accountant
+                .events
+                .record(&**object, true, "NotEvicted", &note);
+        }
+    }
+}
+
+/// `unit` is not empty.
+fn victim(unit: &[Holder<'_>], protection: &Protection) -> Victim {
+    let mut victim = Victim {
+        membership: Membership {
+            team: unit[0].team,
+            priority: i32::MIN,
+        },
+        created: unit[0].pod.created,
+        arrival: unit[0].arrival,
+        gpus: unit.iter().map(|holder| holder.gpus).sum(),
+        disruptions: BTreeMap::new(),
+    };
+    for Holder { pod, arrival, .. } in unit {
+        victim.membership.priority = pod.priority.max(victim.membership.priority);
+        (victim.created, victim.arrival) =
+            (pod.created, *arrival).min((victim.created, victim.arrival));
+        // No budget protects a pod that has not started.
+        if !pod.pending {
+            for budget in protection.budgets_of.get(&pod.uid).into_iter().flatten() {
+                *victim.disruptions.entry(*budget).or_default() += 1;
+            }
+        }
+    }
+    victim
+}

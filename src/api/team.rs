@@ -1,0 +1,107 @@
+//! The teams of a `GpuQuota`, and what they come to for the protocol.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{GpuQuotaSpec, LabelSelector, Quantity};
+use crate::protocol::queue::Place;
+use crate::protocol::teams::{self, OTHER, TeamId, TeamRules, Terms};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Team {
+    /// A team named other also has the namespaces that no team selects.
+    #[schemars(length(max = 63), regex(pattern = super::site::NAME))]
+    pub name: String,
+    /// Selects its namespaces, among those of the quota.
+    pub namespace_selector: LabelSelector,
+    /// Up to so many GPUs, its pods go before all that are beyond a guarantee. What it does not use
+    /// is lent. If absent, 0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub guarantee: Option<Quantity>,
+    /// Teams that all have pods waiting get GPU time in proportion to this. If absent, 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 1_000_000))]
+    pub weight: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Order {
+    Age,
+    Priority,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Preemption {
+    Never,
+    Guarantee,
+    Priority,
+}
+
+impl Team {
+    fn terms(&self) -> Terms {
+        let guarantee = self.guarantee.as_ref().and_then(|it| it.gpus().ok());
+        Terms {
+            guarantee: guarantee.unwrap_or_default(),
+            weight: self.weight.unwrap_or(1).max(1),
+        }
+    }
+}
+
+impl GpuQuotaSpec {
+    /// An order by priority needs the same records, with all pods in one team.
+    pub fn goes_by_teams(&self) -> bool {
+        !self.teams.is_empty() || self.order == Some(Order::Priority)
+    }
+
+    /// With `other`.
+    pub fn all_teams(&self) -> Vec<(&str, Terms)> {
+        let mut all = Vec::new();
+        for team in &self.teams {
+            all.push((team.name.as_str(), team.terms()));
+        }
+        if all.iter().all(|(name, _)| *name != OTHER) {
+            all.push((OTHER, Terms::default()));
+        }
+        all
+    }
+
+    pub fn team_of(&self, namespace: &BTreeMap<String, String>) -> (&str, Terms) {
+        let selecting = self
+            .teams
+            .iter()
+            .find(|it| it.namespace_selector.matches(namespace));
+        match selecting.or_else(|| self.teams.iter().find(|it| it.name == OTHER)) {
+            Some(team) => (&team.name, team.terms()),
+            None => (OTHER, Terms::default()),
+        }
+    }
+
+    pub fn place_of(&self, namespace: &BTreeMap<String, String>) -> Option<Place> {
+        let (name, terms) = self.goes_by_teams().then(|| self.team_of(namespace))?;
+        Some(Place {
+            team: TeamId::of(name),
+            by_priority: self.order == Some(Order::Priority),
+            reclaims: self.preempts() && terms.guarantee.is_positive(),
+        })
+    }
+
+    pub fn preempts(&self) -> bool {
+        self.preemption.is_some_and(|it| it != Preemption::Never)
+    }
+
+    pub fn team_rules(&self, may_evict: bool) -> Option<TeamRules> {
+        let by_id = |(name, terms)| (TeamId::of(name), terms);
+        self.goes_by_teams().then(|| TeamRules {
+            teams: self.all_teams().into_iter().map(by_id).collect(),
+            preemption: match self.preemption {
+                None | Some(Preemption::Never) => teams::Preemption::Never,
+                Some(Preemption::Guarantee) => teams::Preemption::Guarantee,
+                Some(Preemption::Priority) => teams::Preemption::Priority,
+            },
+            may_evict,
+        })
+    }
+}

@@ -1,0 +1,80 @@
+//! The terms of the teams that a trace names.
+
+use clap::Args;
+
+use super::gpus;
+use crate::protocol::teams::Terms;
+use crate::protocol::{Gpus, bounds};
+use crate::replay::trace::Trace;
+use crate::view;
+
+#[derive(Args)]
+#[group(id = "terms")]
+pub(super) struct Arguments {
+    /// With Queue and a team column: a team's guarantee [default: 0]
+    #[arg(long, value_name = "TEAM=GPUS", value_delimiter = ',')]
+    guarantee: Vec<String>,
+    /// The same for its weight [default: 1]
+    #[arg(long, value_name = "TEAM=N", value_delimiter = ',')]
+    weight: Vec<String>,
+}
+
+impl Arguments {
+    pub fn teams(
+        &self,
+        trace: &Trace,
+        queues: bool,
+        limits: &[Gpus],
+    ) -> Result<Vec<(String, Terms)>, String> {
+        if !queues {
+            if self.guarantee.is_empty() && self.weight.is_empty() {
+                return Ok(Vec::new());
+            }
+            return Err("--guarantee and --weight need --enforcement Queue".to_owned());
+        }
+        if trace.teams.len() > bounds::TEAMS {
+            return Err(format!(
+                "the trace names more than {} teams, which a quota cannot have",
+                bounds::TEAMS
+            ));
+        }
+        let mut terms = vec![Terms::default(); trace.teams.len()];
+        for text in &self.guarantee {
+            let fault = |problem: &str| format!("--guarantee {text}: {problem}");
+            let (team, value) = split(text, trace).map_err(|problem| fault(&problem))?;
+            terms[team].guarantee = gpus(value).map_err(fault)?;
+        }
+        for text in &self.weight {
+            let fault = |problem: &str| format!("--weight {text}: {problem}");
+            let (team, value) = split(text, trace).map_err(|problem| fault(&problem))?;
+            let weight = value.parse().ok().filter(|weight| *weight > 0);
+            terms[team].weight = weight.ok_or_else(|| fault("expected a whole number from 1"))?;
+        }
+        let guaranteed: Gpus = terms.iter().map(|terms| terms.guarantee).sum();
+        if let Some(limit) = limits.iter().find(|limit| **limit < guaranteed) {
+            return Err(format!(
+                "the guarantees add up to {guaranteed}, which is above the limit {limit}"
+            ));
+        }
+        Ok(trace.teams.iter().cloned().zip(terms).collect())
+    }
+}
+
+/// `TEAM=VALUE`, as the team's place in the trace and the value.
+fn split<'a>(text: &'a str, trace: &Trace) -> Result<(usize, &'a str), String> {
+    let (name, value) = text
+        .rsplit_once('=')
+        .ok_or("expected a team, = and a number")?;
+    match trace
+        .teams
+        .iter()
+        .position(|team| *team == name.to_lowercase())
+    {
+        Some(team) => Ok((team, value)),
+        None if trace.teams.is_empty() => Err("the trace has no team column".to_owned()),
+        None => Err(format!(
+            "there is no team {name}; there are: {}",
+            view::list(&trace.teams, ", ")
+        )),
+    }
+}

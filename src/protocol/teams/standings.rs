@@ -1,0 +1,149 @@
+//! How each team stands over the whole pool, and the order of bids that follows from it.
+//!
+//! The next bid is the first of the team that stands best: one that stays within its guarantee, or
+//! else the one with the least use for its weight. That team is then taken to hold those GPUs too.
+//! With weights of 2 and 1, and nothing held or used before, the turns go A, B, A, then by age.
+//!
+//! It is all worked out from the rows, terms included, and at the time of the latest. So sites that
+//! have heard the same rows agree, whatever their own clocks and copies of the quota say.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use super::record::{BidId, TeamEntry};
+use super::rules::{TeamId, Terms};
+use crate::protocol::share::contest::Entry;
+use crate::protocol::share::pool::Pool;
+use crate::protocol::{Bid, Gpus, Rank};
+
+/// A GPU that is held now counts as much as about an hour of one that was. Were it worth more, two
+/// teams under a small limit would settle on the nearest split in whole pods, and not on their weights.
+const WORTH_OF_MEAN: i128 = 32;
+
+#[derive(Clone, Debug, Default)]
+pub(in crate::protocol) struct Standings {
+    pub teams: BTreeMap<TeamId, Standing>,
+    /// The bids for which pods have been evicted.
+    owed: BTreeSet<BidId>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(in crate::protocol) struct Standing {
+    pub terms: Terms,
+    /// Without the pods that are leaving.
+    pub staying: Gpus,
+    mean: i128,
+}
+
+/// The least goes first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(in crate::protocol) struct Precedence {
+    is_beyond_guarantee: bool,
+    use_by_weight: i128,
+    rank: Rank,
+}
+
+impl Standings {
+    /// Nothing unless every site of the pool that may bid has teams. One that has none orders by
+    /// age, and each side would keep idle share for the other's pods.
+    pub fn of(pool: &Pool<'_>) -> Option<Self> {
+        pool.own().row.teams.as_ref()?;
+        let mut records = Vec::new();
+        for site in pool.sites.values() {
+            match &site.row.teams {
+                Some(teams) => records.push(teams),
+                None if site.lacks_teams() => return None,
+                None => {}
+            }
+        }
+        let now = records.iter().map(|teams| teams.at).max()?;
+        let mut standings = Self::default();
+        for teams in records {
+            for (team, entry) in &teams.entries {
+                let standing = standings.teams.entry(*team).or_default();
+                standing.terms = standing.terms.max(entry.terms);
+                standing.staying += entry.staying();
+                standing.mean += i128::from(entry.mean_after(now.saturating_sub(teams.at)));
+            }
+            let evicted_for = teams.answers.iter().filter(|answer| answer.evicted > 0);
+            standings.owed.extend(evicted_for.map(|answer| answer.bid));
+        }
+        Some(standings)
+    }
+
+    pub fn team(&self, team: TeamId) -> Standing {
+        self.teams.get(&team).copied().unwrap_or_default()
+    }
+
+    /// Whether it needs no turn, as its share was freed for it.
+    pub fn goes_first(&self, bid: &Bid) -> bool {
+        bid.tag.fills_vacancy || self.is_owed(bid)
+    }
+
+    pub fn is_owed(&self, bid: &Bid) -> bool {
+        self.owed.contains(&bid.tag.id)
+    }
+
+    pub fn precedence(&self, bid: &Bid) -> Precedence {
+        let Standing {
+            terms,
+            staying,
+            mean,
+        } = self.team(bid.tag.team);
+        Precedence {
+            is_beyond_guarantee: staying + bid.gpus > terms.guarantee,
+            use_by_weight: TeamEntry::usage(staying, mean, WORTH_OF_MEAN)
+                / i128::from(terms.weight),
+            rank: bid.rank,
+        }
+    }
+
+    /// `by_age` are all the bids of the pool. Requests come last, as they have no team.
+    pub fn order(&self, by_age: Vec<Entry>) -> Vec<Entry> {
+        let mut standings = self.clone();
+        let mut ordered = Vec::new();
+        let mut requests = Vec::new();
+        let mut lines = BTreeMap::<TeamId, VecDeque<Entry>>::new();
+        for entry in by_age {
+            if !entry.bid.queued {
+                requests.push(entry);
+            } else if self.goes_first(&entry.bid) {
+                ordered.push(standings.take_turn(entry));
+            } else {
+                let line = lines.entry(entry.bid.tag.team).or_default();
+                line.push_back(entry);
+                if entry.bid.tag.hides_more {
+                    line.push_back(Entry {
+                        place: None,
+                        ..entry
+                    });
+                }
+            }
+        }
+        // A victim may leave a vacancy, which must not take the share back.
+        ordered.sort_by_key(|entry| !self.is_owed(&entry.bid));
+        let mut heads = BTreeMap::new();
+        for (team, line) in &mut lines {
+            let by_priority = |entry: &Entry| Reverse(entry.bid.tag.priority);
+            line.make_contiguous().sort_by_key(by_priority);
+            heads.insert(
+                (standings.precedence(&line[0].bid), *team),
+                std::mem::take(line),
+            );
+        }
+        while let Some(((_, team), mut line)) = heads.pop_first() {
+            ordered.extend(line.pop_front().map(|entry| standings.take_turn(entry)));
+            if let Some(next) = line.front() {
+                heads.insert((standings.precedence(&next.bid), team), line);
+            }
+        }
+        ordered.append(&mut requests);
+        ordered
+    }
+
+    fn take_turn(&mut self, mut entry: Entry) -> Entry {
+        entry.is_guaranteed = !self.precedence(&entry.bid).is_beyond_guarantee;
+        self.teams.entry(entry.bid.tag.team).or_default().staying += entry.bid.gpus;
+        entry
+    }
+}
