@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use crate::protocol::teams::{Membership, TeamId};
 use crate::protocol::{Gpus, Life, Pod, PodUid, Second};
 use crate::workload::{DeviceClaim, GpuPod, Nodes, Rates};
 
@@ -157,7 +158,7 @@ impl Contents {
         }
     }
 
-    /// What the protocol counts for the pod or claim with this UID, and for claims that stand for it.
+    /// What the protocol counts for the pod or claim with this UID, and for the claims that it owns.
     pub fn entries(&self, uid: &PodUid, rates: &Rates, nodes: &Nodes) -> Vec<Pod> {
         let mut entries = Vec::new();
         if let Some(seen) = self.pods.get(uid)
@@ -166,7 +167,13 @@ impl Contents {
             entries.push(entry);
         }
         let stand_ins = self.extended.get(uid).into_iter().flatten();
-        for uid in stand_ins.map(|stand_in| &stand_in.claim).chain([uid]) {
+        let own = self
+            .claims()
+            .filter(|claim| !claim.says_extended && claim.is_owned_by(uid));
+        let claims = stand_ins
+            .map(|stand_in| &stand_in.claim)
+            .chain(own.map(|claim| &claim.uid));
+        for uid in claims.chain([uid]) {
             if let Some(claim) = self.claims.get(uid) {
                 entries.extend(self.count_claim(claim, rates, nodes));
             }
@@ -192,7 +199,20 @@ impl Contents {
         nodes: &Nodes,
     ) -> impl Iterator<Item = Pod> + use<> {
         let prepaid = self.prepaid(claim, rates, nodes).unwrap_or_default();
-        rates.count_claim(claim, prepaid, nodes)
+        // It goes with its pod, unless another uses it too.
+        let owner = claim.owner.as_ref().filter(|_| !claim.shared);
+        let membership = owner.map(|(_, uid)| {
+            let pod = self.pods.get(uid).map(|seen| &seen.pod);
+            Membership {
+                is_leaving: pod.is_some_and(|pod| pod.life != Life::Live),
+                ..Membership::new(TeamId::default(), pod.map_or(0, |pod| pod.priority))
+            }
+        });
+        let entries = rates.count_claim(claim, prepaid, nodes);
+        entries.map(move |entry| Pod {
+            membership,
+            ..entry
+        })
     }
 
     /// What is already charged to the pod that this claim stands for, if it stands for one.

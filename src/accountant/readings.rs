@@ -11,7 +11,7 @@ use kube::Client;
 use tokio::sync::Semaphore;
 
 use crate::clock;
-use crate::protocol::queue::{Awaits, Candidate, Waiting, Why};
+use crate::protocol::queue::{Awaits, Candidate, GroupKind, Waiting, Why};
 use crate::protocol::{Instant, Life, PodUid};
 use crate::workload::{Membership, Owner, Reading, Source};
 
@@ -90,11 +90,12 @@ impl Readings {
     }
 
     /// A name for the pods that are of no use without each other, unless this one can do without any.
+    /// With it comes their number, if the name may be on several waves of them.
     pub fn whole(
         &self,
         namespace: &str,
         Membership { group, source }: &Membership,
-    ) -> Option<String> {
+    ) -> Option<(String, Option<usize>)> {
         let address = source.clone().map(|source| Address {
             namespace: namespace.to_owned(),
             source,
@@ -105,12 +106,13 @@ impl Readings {
             reading.complete(&mut group);
         }
         let size = group.size.filter(|size| *size > 1)?;
-        match (group.intent, group.owner) {
+        let name = match (group.intent, group.owner) {
             (Some(intent), Some(owner)) if intent.width >= size => {
-                Some(format!("{}/{owner}", group.name))
+                format!("{}/{owner}", group.name)
             }
-            _ => Some(group.name),
-        }
+            _ => group.name,
+        };
+        Some((name, (group.kind == GroupKind::Labelled).then_some(size)))
     }
 
     /// The workload that people know a pod by: its owner or, for a ReplicaSet, the Deployment.

@@ -1,6 +1,6 @@
 //! The teams of a `GpuQuota`, and what they come to for the protocol.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{GpuQuotaSpec, LabelSelector, Quantity};
 use crate::protocol::queue::Place;
 use crate::protocol::teams::{self, OTHER, TeamId, TeamRules, Terms};
+use crate::protocol::{Digest, Hasher};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -80,11 +81,11 @@ impl GpuQuotaSpec {
     }
 
     pub fn place_of(&self, namespace: &BTreeMap<String, String>) -> Option<Place> {
-        let (name, terms) = self.goes_by_teams().then(|| self.team_of(namespace))?;
+        let (name, _) = self.goes_by_teams().then(|| self.team_of(namespace))?;
         Some(Place {
             team: TeamId::of(name),
             by_priority: self.order == Some(Order::Priority),
-            reclaims: self.preempts() && terms.guarantee.is_positive(),
+            preempts: self.preempts(),
         })
     }
 
@@ -101,7 +102,35 @@ impl GpuQuotaSpec {
                 Some(Preemption::Guarantee) => teams::Preemption::Guarantee,
                 Some(Preemption::Priority) => teams::Preemption::Priority,
             },
+            digest: self.teams_digest(),
             may_evict,
         })
+    }
+
+    /// Part of the wire format. Two ways of writing the same have one digest.
+    fn teams_digest(&self) -> Digest {
+        let mut hash = Hasher::default();
+        hash.flag(self.order == Some(Order::Priority));
+        hash.number(self.preemption.unwrap_or(Preemption::Never) as u64);
+        for team in &self.teams {
+            let (terms, selector) = (team.terms(), &team.namespace_selector);
+            hash.text(&team.name)
+                .gpus(terms.guarantee)
+                .number(terms.weight.into());
+            for (key, value) in &selector.match_labels {
+                hash.text(key).text(value);
+            }
+            let mut requirements = BTreeSet::new();
+            for it in &selector.match_expressions {
+                requirements.insert((&it.key, it.operator as u64, BTreeSet::from_iter(&it.values)));
+            }
+            for (key, operator, values) in requirements {
+                hash.text(key).number(operator).count(values.len());
+                for value in values {
+                    hash.text(value);
+                }
+            }
+        }
+        hash.finish()
     }
 }

@@ -83,13 +83,16 @@ impl Snapshot {
         outdated
     }
 
-    /// The sites in contact that have the quota without teams. All order by age while there are any.
+    /// The sites in contact that have the quota with other teams, or none. All order by age while there are any.
     pub fn sites_without_teams(&self) -> Vec<SiteName> {
         let Some((ledger, charter)) = self.enrolled() else {
             return Vec::new();
         };
         let pool = self.pool(ledger, charter);
-        let without = pool.sites.values().filter(|site| site.lacks_teams());
+        let without = pool
+            .sites
+            .values()
+            .filter(|site| site.lacks_teams(ledger.row.teams.as_deref()));
         without.map(|site| site.row.key.site().clone()).collect()
     }
 

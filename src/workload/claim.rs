@@ -252,6 +252,10 @@ impl Claim {
 }
 
 impl DeviceClaim {
+    pub fn is_owned_by(&self, pod: &PodUid) -> bool {
+        self.owner.as_ref().is_some_and(|(_, owner)| owner == pod)
+    }
+
     /// Fixes since when the claim is allocated. The time that it had `before` stands, as later
     /// writes of its status move the time that the status shows. With neither, it is `now`.
     pub fn date_allocation(&mut self, before: Option<&Self>, now: Second) {

@@ -107,10 +107,7 @@ impl Rates {
         Some(Pod {
             life: pod.life,
             // Its team is for the one who knows its namespace to fill in.
-            membership: Some(Membership {
-                team: TeamId::default(),
-                priority: pod.priority,
-            }),
+            membership: Some(Membership::new(TeamId::default(), pod.priority)),
             ..Pod::live(pod.uid.clone(), gpus, pod.bound)
         })
     }

@@ -441,12 +441,16 @@ async fn a_replacement_passes_a_waiting_group_and_a_site_without_its_api_server_
         site.create_pod(QUOTA, &pod).await.unwrap()
     };
     let gpus = |count: u64| json!({"nvidia.com/gpu": count});
-    member(desk, "b", gpus(1)).await;
     member(shelf, "a", json!({"rdma/hca": 1})).await;
     let failing = member(shelf, "a", gpus(1)).await;
     is_told(shelf, &failing, "WaitingForGroup").await;
     starts(shelf, &member(shelf, "a", gpus(1)).await).await;
+    member(desk, "b", gpus(1)).await;
     is_told(desk, &member(desk, "b", gpus(2)).await, "Queued").await;
+    wait_until("desk's bid at shelf", json!(["3"]), async || {
+        shelf.row(QUOTA, "desk").await["queue"]["next"].take()
+    })
+    .await;
 
     let younger = run(shelf, 1).await.unwrap();
     assert_says(

@@ -308,6 +308,21 @@ fn a_group_that_has_passed_a_large_pod_still_gets_its_replacement() {
     let group = world.clusters[0].pods[&pair[0]].group.clone();
     world.delete_pod(0, &pair[0]);
     let replacement = world.enqueue_pod(0.into(), gpus(1), group);
-    world.run(SECOND);
+    world.run(6 * SECOND);
     assert!(world.has_started(0, &[replacement]) && !world.has_started(1, &large));
+}
+
+#[test]
+fn a_replacement_that_starts_at_once_lets_no_young_pod_pass_a_large_one() {
+    let mut world = World::founded(3, &[3, 0]);
+    let pair = world.enqueue(0, &[gpus(1); 2]);
+    world.run(SECOND);
+    let large = queue(&mut world, 0, 3);
+    let young = queue(&mut world, 0, 1);
+    let group = world.clusters[0].pods[&pair[0]].group.clone();
+    world.delete_pod(0, &pair[0]);
+    let replacement = world.enqueue_pod(0.into(), gpus(1), group);
+    world.run(SECOND);
+    assert!(world.has_started(0, &[replacement]));
+    assert!(!world.has_started(0, &large) && !world.has_started(0, &young));
 }

@@ -204,10 +204,14 @@ fn every_site_reports_the_whole_bill_less_only_what_vanished_unwatched() {
 
 /// Returns its exit code, and all that it printed.
 fn simulate(arguments: &str) -> (Option<i32>, String) {
+    simulate_trace("examples/trace.csv", arguments)
+}
+
+fn simulate_trace(path: &str, arguments: &str) -> (Option<i32>, String) {
     let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_kubectl-gpupact"));
     let output = command
         .env_clear()
-        .args(["simulate", "examples/trace.csv"])
+        .args(["simulate", path])
         .args(arguments.split(' '))
         .output()
         .unwrap();
@@ -248,4 +252,26 @@ fn simulate_takes_the_enforcement_in_any_case_and_denies_by_default() {
     assert_eq!(queue.0, Some(0));
     assert_eq!(simulate("--enforcement qUEUE"), queue);
     assert_eq!(simulate("--enforcement deny -o json"), simulate("-o json"));
+}
+
+#[test]
+fn simulate_goes_by_the_teams_of_a_trace() {
+    let simulate = |terms: &str| {
+        let arguments = format!("--enforcement Queue --limit 2 {terms}");
+        simulate_trace("tests/fixtures/teams.csv", &arguments)
+    };
+    let (_, json) = simulate("--weight nlp=2 -o json");
+    // Behind one pod of vision with teams, and behind all four at the hub.
+    let mean = |seconds: &str| format!(r#""name":"nlp","pods":1,"meanSeconds":{seconds},"#);
+    let json: String = json.split_whitespace().collect();
+    assert!(json.contains(&mean("3000.0")), "{json}");
+    assert!(json.contains(&mean("13800.0")), "{json}");
+    for (terms, words) in [
+        ("--guarantee nlp=3", "above the limit 2"),
+        ("--guarantee nl=1", "there are: vision, nlp, other"),
+        ("--weight nlp=0", "a whole number from 1"),
+    ] {
+        let (code, text) = simulate(terms);
+        assert!(code == Some(2) && text.contains(words), "{text}");
+    }
 }

@@ -178,7 +178,7 @@ fn a_fleet_whose_teams_wait_writes_nothing_and_its_ledgers_read_back_whole() {
 fn victims_stay_within_their_disruption_budgets_and_none_is_needless() {
     let team = TeamId(1);
     let victim = |gpus_held: i64, created: Second, budget: Option<usize>| Victim {
-        membership: Membership { team, priority: 0 },
+        membership: Membership::new(team, 0),
         created,
         arrival: 0,
         gpus: gpus(gpus_held),
@@ -211,4 +211,36 @@ fn victims_stay_within_their_disruption_budgets_and_none_is_needless() {
         [2, 3, 5, 7].map(pick),
         [vec![0, 2], vec![3], vec![0, 3], vec![]]
     );
+}
+
+#[test]
+fn a_guarantee_that_can_evict_nothing_keeps_no_share_from_the_rollout_that_it_waits_for() {
+    let mut world = teamed(&[4, 4], &[(1, 1), (0, 1)], Preemption::Guarantee);
+    world.submit_as(1, 0);
+    for _ in 0..3 {
+        world.enqueue_serving(0, gpus(2), "serve");
+    }
+    world.settle();
+    queue(&mut world, 1, (0, 0), &[4]);
+    world.submit_as(1, 0);
+    let surge = world.enqueue_serving(0, gpus(2), "serve");
+    world.run(SECOND);
+    assert!(world.has_started(0, &[surge]) && victims(&world).is_empty());
+}
+
+#[test]
+fn a_deployment_that_has_pods_waiting_is_no_safer_from_eviction() {
+    for (urgent, preemption) in [
+        ((0, 0), Preemption::Guarantee),
+        ((1, 1), Preemption::Priority),
+    ] {
+        let mut world = teamed(&[2, 2], &[(2, 1), (0, 1)], preemption);
+        world.submit_as(1, 0);
+        for _ in 0..6 {
+            world.enqueue_serving(0, gpus(1), "serve");
+        }
+        world.run(SECOND);
+        let pod = queue(&mut world, 1, urgent, &[2]);
+        assert!(world.has_started(1, &pod) && victims(&world).len() == 2);
+    }
 }

@@ -53,8 +53,7 @@ impl Target {
             .create_subresource::<_, serde_json::Value>("eviction", &self.name, &params, &eviction);
         match call(post).await {
             Ok(_) => Ok(true),
-            // A conflict is another pod under the same name.
-            Err(error) if error.has_code(404) || error.has_code(409) => Ok(false),
+            Err(error) if error.has_code(404) => Ok(false),
             Err(error) => Err(error),
         }
     }

@@ -72,7 +72,6 @@ pub(super) async fn run(shift: &Shift<'_>) -> Infallible {
 impl Watchman {
     fn look(&mut self, shift: &Shift<'_>) -> Vec<Overdue> {
         let now = clock::now();
-        let catalog = shift.accountant.catalog.borrow().clone();
         let index = lock(&shift.index);
         let mut overdue = Vec::new();
         if index.began().is_none() {
@@ -81,7 +80,7 @@ impl Watchman {
         self.tried_at
             .retain(|_, at| now.mono.since(*at) < RETRY_AFTER);
         let before = std::mem::take(&mut self.pending_since);
-        for (quota, object) in &catalog.quotas {
+        for (quota, object) in &index.catalog().quotas {
             let (max_run_time, start_timeout) =
                 (object.spec.max_run_time(), object.spec.start_timeout());
             if max_run_time.is_none() && start_timeout.is_none() {

@@ -10,9 +10,11 @@ use super::Target;
 use super::budgets::Protection;
 use crate::accountant::Shift;
 use crate::accountant::index::Holder;
-use crate::cluster::CallError;
+use crate::cluster::{CALL_TIMEOUT, CallError};
 use crate::ledger::Handle;
-use crate::protocol::teams::{Membership, Reclaim, TIME_TO_BE_HEARD, TeamId, Victim, pick_victims};
+use crate::protocol::teams::{
+    BidId, Evicting, Membership, Reclaim, TIME_TO_BE_HEARD, TeamId, Victim, pick_victims,
+};
 use crate::protocol::{Event, Instant, PodUid, QuotaName};
 use crate::sync::lock;
 use crate::{clock, view};
@@ -22,6 +24,7 @@ use crate::{clock, view};
 const PASSED_OVER_FOR: Duration = Duration::from_secs(25);
 /// How often victims are picked anew after a dry run has been refused.
 const PICKS: usize = 16;
+const LOOK_AGAIN: Duration = Duration::from_millis(10);
 const CONCURRENT_EVICTIONS: usize = 16;
 
 struct Reclaimer<'a> {
@@ -34,6 +37,7 @@ struct Reclaimer<'a> {
 /// A pod that has been picked, and the entries of the count that go with it.
 struct Pick {
     target: Target,
+    team: TeamId,
     entries: Vec<PodUid>,
 }
 
@@ -73,21 +77,32 @@ impl Reclaimer<'_> {
         self.answered.insert(ledger.name.clone(), asked.serial);
         let bid = asked.bid;
         let entries: Vec<PodUid> = picks.iter().flat_map(|pick| pick.entries.clone()).collect();
-        ledger.send(Event::Evicting {
-            bid,
+        ledger.send(Event::Evicting(Box::new(Evicting {
+            reclaim: asked.clone(),
             entries: entries.clone(),
-        });
+            losers: picks.iter().map(|pick| pick.team).collect(),
+        })));
+        let purpose = self.purpose(&ledger.name, &asked);
         if picks.is_empty() {
-            return;
+            let note = format!(
+                "No pods here can be evicted {purpose}. Disruption budgets protect them, or they \
+                 are so large that their team would be left below its guarantee."
+            );
+            return self.warn(&ledger.name, &note);
         }
-        tokio::time::sleep(TIME_TO_BE_HEARD).await;
-        if ledger.turn().calls_off_evictions {
+        if !is_cleared(ledger, bid).await {
             return ledger.send(Event::NotEvicted { bid, entries });
         }
 
-        let note = self.note(&ledger.name, &asked);
+        let note = format!("Evicted {purpose}.");
         let outcomes = self.evict(&picks, false).await;
-        for (Pick { target, entries }, outcome) in picks.into_iter().zip(outcomes) {
+        for (
+            Pick {
+                target, entries, ..
+            },
+            outcome,
+        ) in picks.into_iter().zip(outcomes)
+        {
             self.passed_over
                 .insert(target.uid.clone(), clock::mono() + PASSED_OVER_FOR);
             match outcome {
@@ -146,21 +161,33 @@ impl Reclaimer<'_> {
     ) -> Vec<Pick> {
         let index = lock(&self.shift.index);
         let readings = lock(&self.shift.readings);
-        let mut units = BTreeMap::<(&str, String), Vec<Holder<'_>>>::new();
-        for holder in index.holders(quota) {
+        let mut holders = index.holders(quota);
+        holders.sort_by_key(|holder| (holder.pod.created, holder.arrival));
+        let mut units = Vec::<Vec<Holder<'_>>>::new();
+        // Each group's latest unit.
+        let mut places = HashMap::new();
+        for holder in holders {
             let membership = holder.pod.membership.as_ref();
-            let group = membership.and_then(|it| readings.whole(holder.namespace, it));
-            let name = group.unwrap_or_else(|| holder.pod.uid.to_string());
-            units
-                .entry((holder.namespace, name))
-                .or_default()
-                .push(holder);
+            let mut place = units.len();
+            if let Some((name, size)) =
+                membership.and_then(|it| readings.whole(holder.namespace, it))
+            {
+                let latest = places.entry((holder.namespace, name)).or_insert(place);
+                if units
+                    .get(*latest)
+                    .is_some_and(|unit| Some(unit.len()) == size)
+                {
+                    *latest = place;
+                }
+                place = *latest;
+            }
+            match units.get_mut(place) {
+                Some(unit) => unit.push(holder),
+                None => units.push(vec![holder]),
+            }
         }
         let is_open = |holder: &Holder<'_>| !self.passed_over.contains_key(&holder.pod.uid);
-        let units: Vec<_> = units
-            .into_values()
-            .filter(|unit| unit.iter().all(is_open))
-            .collect();
+        units.retain(|unit| unit.iter().all(is_open));
         let victims: Vec<Victim> = units.iter().map(|unit| victim(unit, protection)).collect();
 
         let mut picks = Vec::new();
@@ -168,6 +195,7 @@ impl Reclaimer<'_> {
             for holder in &units[place] {
                 picks.push(Pick {
                     target: holder.into(),
+                    team: holder.team,
                     entries: holder.entries.clone(),
                 });
             }
@@ -186,7 +214,7 @@ impl Reclaimer<'_> {
             .await
     }
 
-    fn note(&self, quota: &QuotaName, reclaim: &Reclaim) -> String {
+    fn purpose(&self, quota: &QuotaName, reclaim: &Reclaim) -> String {
         let catalog = self.shift.accountant.catalog.borrow().clone();
         let teams = catalog
             .quotas
@@ -198,7 +226,7 @@ impl Reclaimer<'_> {
             .find(|name| TeamId::of(name) == reclaim.team)
             .unwrap_or("unknown");
         format!(
-            "Evicted to free {} of quota {quota} for {} of team {team} at {}.",
+            "to free {} of quota {quota} for {} of team {team} at {}",
             view::gpus(reclaim.gpus),
             reclaim.pod,
             reclaim.site
@@ -207,23 +235,37 @@ impl Reclaimer<'_> {
 
     fn complain(&self, quota: &QuotaName, error: &CallError) {
         tracing::warn!(%quota, %error, "cannot evict a pod");
+        self.warn(
+            quota,
+            &format!("A pod could not be evicted for another, as {error}."),
+        );
+    }
+
+    fn warn(&self, quota: &QuotaName, note: &str) {
         let accountant = self.shift.accountant;
         if let Some(object) = accountant.catalog.borrow().quotas.get(quota) {
-            let note = format!("A pod could not be evicted for another, as {error}.");
             accountant
                 .events
-                .record(&**object, true, "NotEvicted", &note);
+                .record(&**object, true, "NotEvicted", note);
         }
     }
+}
+
+/// Waits until the answer has been stored and heard. Returns whether it still holds good.
+async fn is_cleared(ledger: &Handle, bid: BidId) -> bool {
+    let is_listed = || ledger.turn().cleared_to_evict.contains(&bid);
+    let give_up = clock::mono() + CALL_TIMEOUT;
+    while !is_listed() && clock::mono() < give_up {
+        tokio::time::sleep(LOOK_AGAIN).await;
+    }
+    tokio::time::sleep(TIME_TO_BE_HEARD).await;
+    is_listed()
 }
 
 /// `unit` is not empty.
 fn victim(unit: &[Holder<'_>], protection: &Protection) -> Victim {
     let mut victim = Victim {
-        membership: Membership {
-            team: unit[0].team,
-            priority: i32::MIN,
-        },
+        membership: Membership::new(unit[0].team, i32::MIN),
         created: unit[0].pod.created,
         arrival: unit[0].arrival,
         gpus: unit.iter().map(|holder| holder.gpus).sum(),

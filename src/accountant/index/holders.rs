@@ -1,6 +1,7 @@
 //! The pods that hold a quota's share and could be evicted.
 
 use super::Index;
+use crate::catalog::Catalog;
 use crate::protocol::teams::TeamId;
 use crate::protocol::{Gpus, Life, PodUid, QuotaName};
 use crate::workload::{BYPASS, GpuPod};
@@ -18,6 +19,11 @@ pub(in crate::accountant) struct Holder<'a> {
 }
 
 impl Index {
+    /// The one by which the pods are sorted now, which may be behind the latest.
+    pub fn catalog(&self) -> &Catalog {
+        &self.catalog
+    }
+
     /// None while the picture is partial, and none where the webhook is not called.
     pub fn holders(&self, quota: &QuotaName) -> Vec<Holder<'_>> {
         let mut holders = Vec::new();

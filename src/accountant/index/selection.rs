@@ -109,7 +109,7 @@ impl Index {
     pub(super) fn as_seen_by(&self, namespace: &str, quota: &QuotaName, mut pod: Pod) -> Pod {
         pod.membership = self.place(namespace, quota).map(|place| Membership {
             team: place.team,
-            priority: pod.membership.map_or(0, |it| it.priority),
+            ..pod.membership.unwrap_or(Membership::new(place.team, 0))
         });
         if let Some(namespace) = self.namespaces.get(namespace)
             && let Some(joined) = namespace.joined.get(quota)

@@ -18,6 +18,7 @@ const PREEMPTIONS: [t::Preemption; 3] = [
 #[derive(Serialize, Deserialize, Default)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Teams {
+    digest: u64,
     at: i64,
     entries: Vec<Entry>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -48,6 +49,7 @@ impl Teams {
         let nomination = |it: &t::Nomination| (it.bid.0, it.site.to_string(), it.pod.to_string());
         let answer = |it: &t::Answer| (it.bid.0, it.evicted, it.declines);
         Self {
+            digest: teams.digest.0,
             at: teams.at,
             entries: teams.entries.iter().map(Entry::of).collect(),
             bids: teams.bids.iter().map(Bid::of).collect(),
@@ -64,6 +66,7 @@ impl Teams {
         at_most("nominations", bounds::BIDS, self.nominations.len())?;
         at_most("answers", bounds::ANSWERED, self.answers.len())?;
         let mut teams = t::Teams {
+            digest: p::Digest(self.digest),
             at: self.at,
             entries: self
                 .entries

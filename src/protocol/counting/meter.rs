@@ -20,6 +20,8 @@ use crate::protocol::{
 
 /// How far back a pod that turns up in mid-shift is billed. It covers a stalled watch.
 const LATE_SIGHTING: i64 = 60;
+/// A deleted pod with a longer grace than this is not worth waiting for, in place of an eviction.
+const SOON: i64 = 600;
 /// How long a pod that was deleted behind its gate is remembered. A sibling may just have reserved for it.
 const UNSTARTED_KEPT: i64 = 10;
 
@@ -323,9 +325,9 @@ impl Meter {
         if let (None, Some(bound)) = (entry.billed_from, pod.bound) {
             entry.billed_from = Some(self.billing.start(pod.billed, bound.max(earliest)));
         }
-        let is_deleted = pod.life != Life::Live;
+        let ends_soon = pod.life.is_over(now.saturating_add(SOON));
         self.holdings
-            .put(&pod.uid, pod.membership, pod.gpus, is_deleted);
+            .put(&pod.uid, pod.membership, pod.gpus, ends_soon);
         match pod.life {
             Life::Live => {}
             Life::Until(at) if at > now => self.set_deadline(&pod.uid, Some(at)),

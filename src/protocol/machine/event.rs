@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::protocol::teams::{BidId, TeamRules};
+use crate::protocol::teams::{BidId, Evicting, TeamRules};
 use crate::protocol::{
     Census, Config, Contact, Entrant, Epoch, Gpus, Handover, Instant, Ledger, Line, News, Pod,
     PodName, PodUid, Rank, Room, Ticket, Tombstone, Turn,
@@ -43,12 +43,8 @@ pub enum Event {
     Leading(bool),
     /// The quota's teams, if it has any or an order. Only the accountant is told.
     Teams(Option<Arc<TeamRules>>),
-    /// Answers a turn's reclaim, before the evictions begin. `entries` are the victims' pods and
-    /// claims. With none, the site declines.
-    Evicting {
-        bid: BidId,
-        entries: Vec<PodUid>,
-    },
+    /// Answers a turn's reclaim.
+    Evicting(Box<Evicting>),
     /// These stay after all.
     NotEvicted {
         bid: BidId,

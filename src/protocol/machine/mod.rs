@@ -145,10 +145,10 @@ impl Machine {
                 }
             }
             Event::Teams(rules) => self.teams.rules = Some(rules),
-            Event::Evicting { bid, entries } => {
-                self.teams.answer(bid, entries.len(), now.mono);
+            Event::Evicting(evicting) => {
+                self.teams.answer(&evicting, now.mono);
                 self.accounting
-                    .with_meter(|meter| meter.set_doomed(&entries, true));
+                    .with_meter(|meter| meter.set_doomed(&evicting.entries, true));
             }
             Event::NotEvicted { bid, entries } => {
                 self.teams.take_back(bid, entries.len(), now.mono);

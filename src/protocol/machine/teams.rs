@@ -6,16 +6,17 @@ use std::time::Duration;
 
 use crate::protocol::base::time::Alarm;
 use crate::protocol::share::contest;
-use crate::protocol::share::pool::{Pool, Seat};
-use crate::protocol::teams::reclaim::{self, Shortfall};
+use crate::protocol::share::pool::{Pool, Seat, Standing};
+use crate::protocol::teams::reclaim::{self, Shortfall, TIME_TO_BE_HEARD};
 use crate::protocol::teams::standings::Standings;
 use crate::protocol::teams::{
-    Answer, BidId, Nomination, Preemption, Reclaim, TeamEntry, TeamId, TeamRules, Teams,
+    Answer, BidId, Evicting, Nomination, Preemption, Reclaim, TeamEntry, TeamId, TeamRules, Teams,
 };
-use crate::protocol::{Bid, Instant, Ledger, Line, Second, Table, Turn, bounds};
+use crate::protocol::{Bid, Instant, Ledger, Line, Second, SiteName, Table, Turn, bounds};
 
 /// After that the site may be asked again, as its disruption budgets may allow more.
 const DECLINES_FOR: Duration = Duration::from_secs(30);
+const INTENT_LASTS: Duration = Duration::from_secs(10);
 /// A team with nothing else to its name is dropped below this mean, which is a few GPU-seconds.
 const LEAST_MEAN: i64 = 10_000;
 
@@ -25,7 +26,41 @@ pub(super) struct TeamKeeper {
     pub rules: Option<Option<Arc<TeamRules>>>,
     /// What this accountant has answered, and has taken over from the one before.
     answers: BTreeMap<BidId, Answered>,
+    /// The latest answers that have victims, until their evictions must have begun.
+    intents: BTreeMap<BidId, Intent>,
     serial: u64,
+    elsewhere: AnswersElsewhere,
+}
+
+/// A shortfall counts on what other sites' victims will free. So after each of their answers this
+/// site holds back its own, until it would hear in time that theirs was called off.
+#[derive(Default)]
+struct AnswersElsewhere {
+    evicted: BTreeMap<BidId, u32>,
+    fresh_until: Instant,
+    are_fresh: bool,
+}
+
+impl AnswersElsewhere {
+    fn hear<'a>(&mut self, others: impl Iterator<Item = &'a Teams>, alarm: &mut Alarm) {
+        let before = std::mem::take(&mut self.evicted);
+        for answer in others.flat_map(|teams| &teams.answers) {
+            let evicted = self.evicted.entry(answer.bid).or_default();
+            *evicted = answer.evicted.max(*evicted);
+            if answer.evicted > before.get(&answer.bid).copied().unwrap_or(0) {
+                self.fresh_until = alarm.now.mono + TIME_TO_BE_HEARD;
+            }
+        }
+        self.are_fresh = !alarm.has_passed_or_wake(self.fresh_until);
+    }
+}
+
+struct Intent {
+    bidder: SiteName,
+    /// The other teams that lose pods.
+    losers: Vec<TeamId>,
+    is_stored: bool,
+    until: Instant,
 }
 
 #[derive(Default)]
@@ -37,9 +72,28 @@ struct Answered {
 }
 
 impl TeamKeeper {
-    /// `entries` is how many pods and claims are to be evicted. None is to decline.
-    pub fn answer(&mut self, bid: BidId, entries: usize, now: Instant) {
+    pub fn answer(
+        &mut self,
+        Evicting {
+            reclaim,
+            entries,
+            losers,
+        }: &Evicting,
+        now: Instant,
+    ) {
+        let (bid, entries) = (reclaim.bid, entries.len());
         self.serial += 1;
+        self.intents.retain(|_, intent| intent.until > now);
+        if entries > 0 {
+            let others = losers.iter().filter(|team| **team != reclaim.team);
+            let intent = Intent {
+                bidder: reclaim.site.clone(),
+                losers: others.copied().collect(),
+                is_stored: false,
+                until: now + INTENT_LASTS,
+            };
+            self.intents.insert(bid, intent);
+        }
         let answered = self.answers.entry(bid).or_default();
         answered.evicted = answered.evicted.saturating_add(entries as u32);
         if entries == 0 {
@@ -50,6 +104,7 @@ impl TeamKeeper {
     /// For evictions that were called off or refused. The site tries once more before it declines.
     pub fn take_back(&mut self, bid: BidId, entries: usize, now: Instant) {
         self.serial += 1;
+        self.intents.remove(&bid);
         if let Some(answered) = self.answers.get_mut(&bid) {
             answered.evicted = answered.evicted.saturating_sub(entries as u32);
             if answered.has_failed {
@@ -62,6 +117,7 @@ impl TeamKeeper {
     pub fn stand_down(&mut self) {
         self.rules = None;
         self.answers.clear();
+        self.intents.clear();
     }
 
     /// Brings all of the record up to date but its bids and nominations. `held` is the meter's count.
@@ -93,9 +149,10 @@ impl TeamKeeper {
             }
         }
         update_entries(&mut teams, held, &rules, alarm.now.second());
+        teams.digest = rules.digest;
         teams.preemption = rules.preemption;
         teams.may_evict = rules.may_evict;
-        self.update_answers(&mut teams, next, table, alarm);
+        self.update_answers(&mut teams, next, line, table, alarm);
         next.row.teams = Some(Arc::new(teams));
     }
 
@@ -117,7 +174,6 @@ impl TeamKeeper {
                 && reclaim::nominee(pool, own, nomination).is_some()
         });
         own.nominations = nominations;
-        turn.calls_off_evictions = !own.answers.is_empty();
         if own.preemption == Preemption::Never {
             return;
         }
@@ -126,10 +182,26 @@ impl TeamKeeper {
         };
         let entries = contest::ranked(pool, waiting, Some(&standings));
         let review = reclaim::review(pool, &standings, own, &entries);
-        turn.calls_off_evictions = review.owed_are_short;
-        let party = |bid: BidId| line.parties.iter().find(|party| party.tag.id == bid);
-        let reclaimable = review.reclaimable.into_iter().filter_map(party);
-        turn.reclaimable = reclaimable.map(|party| party.id.clone()).collect();
+        if !review.owed_are_short {
+            turn.cleared_to_evict = self.cleared(pool, &standings);
+        }
+        let party = |bid: BidId| {
+            line.parties
+                .iter()
+                .chain(&line.aside)
+                .find(|party| party.tag.id == bid)
+        };
+        let aside = line.aside.iter().map(|party| Bid {
+            tag: party.tag,
+            ..Bid::new(party.rank, party.gpus(), true)
+        });
+        let bids = own.bids.iter().copied().chain(aside);
+        let reclaimable = reclaim::reclaimable(pool, &standings, own, bids).into_iter();
+        turn.reclaimable = reclaimable
+            .filter_map(party)
+            .map(|it| it.id.clone())
+            .collect();
+        turn.reclaimable.sort();
 
         let Some(Shortfall {
             entry,
@@ -160,6 +232,7 @@ impl TeamKeeper {
         let mut nominations = its_record.into_iter().flat_map(|it| &it.nominations);
         let here = pool.own().row.key.site();
         if yielder == Seat::OWN
+            && !self.elsewhere.are_fresh
             && let Some(nomination) = nominations.find(|it| it.bid == bid && it.site == *here)
         {
             turn.reclaim = Some(Box::new(Reclaim {
@@ -174,13 +247,50 @@ impl TeamKeeper {
         }
     }
 
+    /// A bid that has gone meanwhile is cleared too. It may have started on idle share that was kept
+    /// for another team, and that must be made good.
+    fn cleared(&self, pool: &Pool<'_>, standings: &Standings) -> Vec<BidId> {
+        let mut cleared = Vec::new();
+        for (bid, intent) in &self.intents {
+            let is_bidder = |site: &Standing<'_>| *site.row.key.site() == intent.bidder;
+            let keeps_guarantee = |team: &TeamId| {
+                let standing = standings.team(*team);
+                standing.staying >= standing.terms.guarantee
+            };
+            if intent.is_stored
+                && pool
+                    .sites
+                    .values()
+                    .any(|site| is_bidder(site) && site.is_counting)
+                && intent.losers.iter().all(keeps_guarantee)
+            {
+                cleared.push(*bid);
+            }
+        }
+        cleared
+    }
+
+    /// `teams` still has the stored bids and answers.
     fn update_answers(
         &mut self,
         teams: &mut Teams,
         next: &Ledger,
+        line: Option<&Line>,
         table: &Table,
         alarm: &mut Alarm,
     ) {
+        let others = || {
+            let rows = table.current();
+            rows.filter(|row| row.key.member != next.row.key.member)
+                .filter_map(|row| row.teams.as_deref())
+        };
+        self.elsewhere.hear(others(), alarm);
+        self.intents
+            .retain(|_, intent| intent.until > alarm.now.mono);
+        for (bid, intent) in &mut self.intents {
+            let evicted = self.answers.get(bid).map(|answered| answered.evicted);
+            intent.is_stored |= Some(teams.answer(*bid).evicted) == evicted;
+        }
         for answer in std::mem::take(&mut teams.answers) {
             self.answers.entry(answer.bid).or_insert_with(|| Answered {
                 evicted: answer.evicted,
@@ -190,16 +300,13 @@ impl TeamKeeper {
         }
         for (&bid, answered) in &self.answers {
             let has_it = |teams: &Teams| teams.bids.iter().any(|it| it.tag.id == bid);
-            let others = table
-                .current()
-                .filter(|row| row.key.member != next.row.key.member);
-            let stands = has_it(teams) || others.filter_map(|row| row.teams.as_deref()).any(has_it);
+            let mut parties = line.into_iter().flat_map(|line| &line.parties);
+            let stands =
+                has_it(teams) || parties.any(|party| party.tag.id == bid) || others().any(has_it);
             let declines = !alarm.has_passed_or_wake(answered.declines_until);
             let evicted = answered.evicted;
-            if stands
-                && (declines || evicted > 0 || answered.has_failed)
-                && teams.answers.len() < bounds::ANSWERED
-            {
+            // A party that stands aside has no bid, and would be back at once if the refusal went.
+            if declines || (stands && (evicted > 0 || answered.has_failed)) {
                 teams.answers.push(Answer {
                     bid,
                     evicted,
@@ -207,6 +314,8 @@ impl TeamKeeper {
                 });
             }
         }
+        teams.answers.sort_by_key(|answer| answer.evicted == 0);
+        teams.answers.truncate(bounds::ANSWERED);
         self.answers
             .retain(|bid, _| teams.answers.iter().any(|answer| answer.bid == *bid));
     }

@@ -34,8 +34,7 @@ pub struct Enforcer {
 pub struct Place {
     pub team: TeamId,
     pub by_priority: bool,
-    /// Other teams' pods can be evicted for the team's guarantee.
-    pub reclaims: bool,
+    pub preempts: bool,
 }
 
 #[derive(Clone, Debug)]

@@ -10,7 +10,9 @@ use std::time::Duration;
 
 use super::candidate::{Candidate, Enforcer, Group, GroupKind, Intent, Pace};
 use super::parties::{Waiting, Why, single};
-use super::vacancies::{Beginning, Gathering, KEPT_FOR_FOLLOWERS, OPEN_FOR, Roll, Vacancy};
+use super::vacancies::{
+    Beginning, Gathering, KEPT_FOR_FOLLOWERS, OPEN_FOR, PINS_AFTER, Roll, Vacancy,
+};
 use crate::protocol::{Gpus, Instant, Life, PodUid};
 
 /// A party is reserved for at once, so it must fit in a ledger.
@@ -36,8 +38,9 @@ struct Part {
 
 struct Cutter<'a> {
     roll: &'a mut Roll,
-    /// As of the last round.
+    /// These two are as of the last round.
     gathering: Option<Gathering>,
+    pins_at: Option<Instant>,
     quotas: &'a [Enforcer],
     now: Instant,
     parties: &'a mut Vec<Waiting>,
@@ -55,6 +58,7 @@ pub(super) fn split(
     let parts = parts(pods, std::mem::take(&mut roll.vacancies));
     let mut cutter = Cutter {
         gathering: roll.gathering.take(),
+        pins_at: roll.pins_at.take(),
         roll,
         quotas,
         now,
@@ -181,7 +185,9 @@ impl Cutter<'_> {
             let is_needed = self.roll.is_vouched_for && part.agrees_on(&group);
             let mut fillers = self.parties[before..].iter_mut();
             if let Some(first) = fillers.find(|party| !party.pods.is_empty()) {
-                first.pins_group = is_needed;
+                let pins_at = self.pins_at.unwrap_or(self.now + PINS_AFTER);
+                self.roll.pins_at = Some(pins_at);
+                first.pins_group = is_needed && pins_at <= self.now;
                 note_beside(first, &part.running);
             }
             match group.kind {

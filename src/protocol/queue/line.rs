@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::protocol::teams::{Reclaim, Tag, TeamId};
+use crate::protocol::teams::{BidId, Reclaim, Tag, TeamId};
 use crate::protocol::{Gpus, PodName, PodUid, Rank};
 
 /// A pod that asks to be admitted.
@@ -29,6 +29,8 @@ pub struct Party {
 pub struct Line {
     /// Those that ask this quota for share now, team by team, each in its order. The ends may be left out.
     pub parties: Vec<Party>,
+    /// Each team's first party that stands aside, if the quota preempts. It may be `reclaimable`.
+    pub aside: Vec<Party>,
     pub backlog: Backlog,
     /// The same for each team, if the quota has any.
     pub backlogs: BTreeMap<TeamId, Backlog>,
@@ -52,12 +54,12 @@ pub struct Turn {
     pub ready: Vec<PodUid>,
     /// Each team's first whose share is neither here nor on its way. Those behind it have none either.
     pub first_short: Vec<PodUid>,
-    /// Those that can have their share by an eviction, or are about to.
+    /// Those that can have their share by an eviction, or are about to. They do not stand aside.
     pub reclaimable: Vec<PodUid>,
     /// What this site is to evict for a pod at any site.
     pub reclaim: Option<Box<Reclaim>>,
-    /// Evictions that have not begun would be in vain.
-    pub calls_off_evictions: bool,
+    /// The bids for which this site's answer is stored, and still holds good.
+    pub cleared_to_evict: Vec<BidId>,
     /// The largest party that could go once running pods have ended. A larger one blocks no one.
     pub largest: Gpus,
     /// These two are zero while no pod waits here. The pool's idle share that this site may use.

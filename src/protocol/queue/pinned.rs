@@ -9,12 +9,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::candidate::Namespace;
 use super::parties::Waiting;
-use crate::protocol::teams::TeamId;
 use crate::protocol::{Gpus, Life, PodUid, QuotaName};
 
 #[derive(Default)]
 pub(super) struct Pinned {
-    by_team: BTreeMap<QuotaName, BTreeMap<TeamId, Gpus>>,
+    by_quota: BTreeMap<QuotaName, Gpus>,
     /// The waiting pods beside which a pod of another revision runs.
     successors: BTreeSet<PodUid>,
 }
@@ -32,32 +31,21 @@ impl Pinned {
         for party in parties.iter_mut().filter(|party| party.pins_group) {
             for charge in &mut party.charges {
                 let gpus = std::mem::take(&mut charge.beside);
-                self.pin(&charge.quota, charge.team(), gpus);
+                self.pin(&charge.quota, gpus);
             }
         }
     }
 
     pub fn of_quota(&self, quota: &QuotaName) -> Gpus {
-        self.by_team
-            .get(quota)
-            .into_iter()
-            .flat_map(BTreeMap::values)
-            .copied()
-            .sum()
-    }
-
-    pub fn of_team(&self, quota: &QuotaName, team: TeamId) -> Gpus {
-        let pinned = self.by_team.get(quota).and_then(|teams| teams.get(&team));
-        pinned.copied().unwrap_or_default()
+        self.by_quota.get(quota).copied().unwrap_or_default()
     }
 
     pub fn has_predecessors(&self, party: &Waiting) -> bool {
         self.successors.contains(&party.id)
     }
 
-    fn pin(&mut self, quota: &QuotaName, team: TeamId, gpus: Gpus) {
-        let teams = self.by_team.entry(quota.clone()).or_default();
-        *teams.entry(team).or_default() += gpus;
+    fn pin(&mut self, quota: &QuotaName, gpus: Gpus) {
+        *self.by_quota.entry(quota.clone()).or_default() += gpus;
     }
 
     fn add(&mut self, Namespace { quotas, pods, .. }: &Namespace) {
@@ -76,8 +64,7 @@ impl Pinned {
             if let Some(running) = revisions.get_mut(&service.name) {
                 running.insert(&service.revision);
                 for (column, quota) in quotas.iter().enumerate() {
-                    let team = quota.place.map(|place| place.team).unwrap_or_default();
-                    self.pin(&quota.name, team, pod.cost(column));
+                    self.pin(&quota.name, pod.cost(column));
                 }
             }
         }

@@ -102,30 +102,33 @@ impl QuotaLine {
         if gpus <= self.turn.idle || self.turn.ready.contains(&party.id) {
             return None;
         }
-        // One that can have other teams' pods evicted need not wait for them to end.
-        let reclaims = charge.place.is_some_and(|place| place.reclaims);
-        let pinned = charge.beside
-            + if reclaims {
-                pins.of_team(&charge.quota, charge.team())
-            } else {
-                self.line.pinned + self.turn.pinned_elsewhere
-            };
-        if gpus + pinned > largest {
-            return Some(Why::Pinned {
+        if self.turn.reclaimable.contains(&party.id) {
+            return None;
+        }
+        let pinned = self.line.pinned + self.turn.pinned_elsewhere + charge.beside;
+        let why = if gpus + pinned > largest {
+            Why::Pinned {
                 quota: quota(),
                 gpus,
                 pinned,
                 by_predecessors: pins.has_predecessors(party),
-            });
-        }
-        if self.idle_clock.gives_way() && !reclaims {
+            }
+        } else if self.idle_clock.gives_way() {
             self.has_given_way = true;
-            return Some(Why::GivesWay {
+            Why::GivesWay {
                 quota: quota(),
                 gpus,
-            });
+            }
+        } else {
+            return None;
+        };
+        let mut aside = self.line.aside.iter();
+        if charge.place.is_some_and(|place| place.preempts)
+            && aside.all(|it| it.tag.team != charge.team())
+        {
+            self.line.aside.push(party.party(charge));
         }
-        None
+        Some(why)
     }
 
     /// Parties come in the order of their priority in any quota, which need not be this one's.
@@ -139,12 +142,18 @@ impl QuotaLine {
         let own = order(party.priority(charge), party.rank);
         let is_before = |other: &Party| order(other.tag.priority, other.rank) <= own;
         let place = lane.parties.partition_point(is_before);
-        lane.hides_more |= lane.parties.len() == self.shown;
-        if place < self.shown {
-            let mut shown = party.party(charge);
-            shown.tag.may_evict = may_evict && charge.place.is_some();
-            lane.parties.insert(place, shown);
-            lane.parties.truncate(self.shown);
+        // One that is owed share would lose that if the machine lost sight of it.
+        let is_reclaimable = self.turn.reclaimable.contains(&party.id);
+        if place >= self.shown && !is_reclaimable {
+            lane.hides_more = true;
+            return;
+        }
+        let mut shown = party.party(charge);
+        shown.tag.may_evict = may_evict && charge.place.is_some();
+        lane.parties.insert(place, shown);
+        let is_spare = |last: &mut Party| !self.turn.reclaimable.contains(&last.id);
+        if lane.parties.len() > self.shown && lane.parties.pop_if(is_spare).is_some() {
+            lane.hides_more = true;
         }
     }
 

@@ -20,6 +20,10 @@ pub(super) const KEPT_FOR_FOLLOWERS: Duration = Duration::from_secs(300);
 /// How long after that a vacancy stays open. It outlasts a Job's longest back-off.
 pub(super) const OPEN_FOR: Duration = Duration::from_secs(900);
 
+/// How long a replacement waits before it pins its group. Most start at once, and a pin for that
+/// moment would let young pods pass a large one.
+pub(super) const PINS_AFTER: Duration = Duration::from_secs(5);
+
 /// The roll of each group that has pods.
 #[derive(Default)]
 pub(super) struct Rolls {
@@ -43,6 +47,8 @@ pub(super) struct Roll {
     /// How the members came that have run since this round, if there were none before.
     pub beginning: Option<Beginning>,
     pub gathering: Option<Gathering>,
+    /// When its running members are pinned, if a pod that they need waits.
+    pub pins_at: Option<Instant>,
     /// How many members were yet to be made, in the party that last asked for their share.
     pub followers: usize,
     /// The queue let the group go, found it running or saw it lose a member. If not, pods that
@@ -119,6 +125,7 @@ impl Rolls {
         for roll in self.last_round.values() {
             deadlines.extend(roll.vacancies.iter().filter_map(|it| it.kept_until));
             deadlines.extend(roll.gathering.map(|it| it.gives_up_at));
+            deadlines.extend(roll.pins_at);
         }
         deadlines.into_iter().filter(|at| *at > now).min()
     }

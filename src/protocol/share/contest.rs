@@ -174,7 +174,8 @@ impl Idle {
     /// returns what debts and each `min` will lack even then.
     pub fn once_leavers_are_gone(pool: &Pool<'_>) -> (Self, Gpus) {
         let staying = |site: &Standing<'_>| {
-            let entries = site.row.teams.iter().flat_map(|it| it.entries.values());
+            let teams = site.row.teams.iter().filter(|_| site.is_counting);
+            let entries = teams.flat_map(|it| it.entries.values());
             site.row
                 .account
                 .held()

@@ -1,8 +1,10 @@
 //! The sites that can lend to each other right now, and what each of them has.
 
 use std::ops::{Index, IndexMut};
+use std::sync::Arc;
 
 use crate::protocol::records::row::Move;
+use crate::protocol::teams::Teams;
 use crate::protocol::{Bid, Contact, Gpus, Policy, Roster, Row, RowKey, Table, Urgency};
 
 /// This site, and every enrolled site in contact.
@@ -145,9 +147,12 @@ impl<'a> Standing<'a> {
         self.share.above(self.row.kept())
     }
 
-    /// Whether it may bid, and would order the bids by age.
-    pub fn lacks_teams(&self) -> bool {
-        self.is_counting && self.row.demand.policy.is_some() && self.row.teams.is_none()
+    /// Whether it may bid, and would not order the bids by the same teams as `own`.
+    pub fn lacks_teams(&self, own: Option<&Teams>) -> bool {
+        let differs = |its: &Arc<Teams>| own.is_some_and(|own| own.digest != its.digest);
+        self.is_counting
+            && self.row.demand.policy.is_some()
+            && self.row.teams.as_ref().is_none_or(differs)
     }
 
     /// Its bids, as far as they are believed.

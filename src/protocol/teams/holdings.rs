@@ -11,22 +11,16 @@ use crate::protocol::{Gpus, PodUid};
 pub(in crate::protocol) struct Holdings {
     pods: BTreeMap<PodUid, Holder>,
     /// The same, added up.
-    sums: BTreeMap<Class, Gpus>,
+    sums: BTreeMap<Membership, Gpus>,
 }
 
 #[derive(Clone, Copy, Debug)]
 struct Holder {
     membership: Membership,
     gpus: Gpus,
-    is_deleted: bool,
+    ends_soon: bool,
     /// It is about to be evicted.
     is_doomed: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Class {
-    membership: Membership,
-    is_leaving: bool,
 }
 
 impl Holdings {
@@ -35,14 +29,14 @@ impl Holdings {
         uid: &PodUid,
         membership: Option<Membership>,
         gpus: Gpus,
-        is_deleted: bool,
+        ends_soon: bool,
     ) {
         let before = self.remove(uid);
         if let Some(membership) = membership.filter(|_| gpus.is_positive()) {
             let holder = Holder {
                 membership,
                 gpus,
-                is_deleted,
+                ends_soon,
                 is_doomed: before,
             };
             self.insert(uid, holder);
@@ -80,12 +74,12 @@ impl Holdings {
         let mut entries = BTreeMap::<TeamId, TeamEntry>::new();
         // From the highest priority of each team to its lowest.
         for (class, &gpus) in self.sums.iter().rev() {
-            let entry = entries.entry(class.membership.team).or_default();
+            let entry = entries.entry(class.team).or_default();
             entry.held += gpus;
             if class.is_leaving {
                 entry.leaving += gpus;
             } else {
-                entry.lowest_priority = class.membership.priority;
+                entry.lowest_priority = class.priority;
             }
         }
         entries
@@ -98,10 +92,10 @@ impl Holdings {
 }
 
 impl Holder {
-    fn class(&self) -> Class {
-        Class {
-            membership: self.membership,
-            is_leaving: self.is_deleted || self.is_doomed,
+    fn class(&self) -> Membership {
+        Membership {
+            is_leaving: self.membership.is_leaving || self.ends_soon || self.is_doomed,
+            ..self.membership
         }
     }
 }

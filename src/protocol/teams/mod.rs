@@ -18,7 +18,7 @@ mod rules;
 pub(super) mod standings;
 mod victims;
 
-pub use reclaim::{Reclaim, Surplus, TIME_TO_BE_HEARD};
+pub use reclaim::{Evicting, Reclaim, Surplus, TIME_TO_BE_HEARD};
 pub use record::{Answer, BidId, Nomination, Tag, TeamEntry, Teams};
 pub use rules::{Membership, OTHER, Preemption, TeamId, TeamRules, Terms};
 pub use victims::{Budgets, Victim, pick_victims};

@@ -11,6 +11,7 @@
 //! begin only when the answer has had time to be heard, and are called off if it no longer suffices.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::record::{BidId, Nomination, Teams};
@@ -18,7 +19,7 @@ use super::rules::{Preemption, TeamId};
 use super::standings::Standings;
 use crate::protocol::share::contest::{Entry, Idle};
 use crate::protocol::share::pool::{Pool, Seat, Standing};
-use crate::protocol::{Gpus, PodName, SiteName};
+use crate::protocol::{Bid, Gpus, PodName, PodUid, SiteName, bounds};
 
 /// From a site's answer until its evictions.
 pub const TIME_TO_BE_HEARD: Duration = Duration::from_millis(500);
@@ -35,6 +36,15 @@ pub struct Reclaim {
     pub team: TeamId,
     pub site: SiteName,
     pub pod: PodName,
+}
+
+/// The accountant's answer to a reclaim, before its evictions begin.
+#[derive(Clone, Debug)]
+pub struct Evicting {
+    pub reclaim: Reclaim,
+    /// The victims' pods and claims. With none, the site declines.
+    pub entries: Vec<PodUid>,
+    pub losers: Vec<TeamId>,
 }
 
 /// What one team can lose over the whole pool, and still have its guarantee.
@@ -57,8 +67,6 @@ pub(in crate::protocol) struct Shortfall {
 #[derive(Default)]
 pub(in crate::protocol) struct Review {
     pub shortfall: Option<Shortfall>,
-    /// This site's bids up to there that could have their share by an eviction, or are owed it.
-    pub reclaimable: Vec<BidId>,
     /// Whether all that is idle or leaving is too little for the bids that are owed share.
     pub owed_are_short: bool,
 }
@@ -83,34 +91,69 @@ pub(in crate::protocol) fn review(
         return review;
     }
     let (mut idle, mut deficit) = Idle::once_leavers_are_gone(pool);
+    // Most bids of a long queue are alike, and each look costs as much as the pool is large.
+    let mut hopeless = BTreeSet::new();
     for &entry in entries.iter().filter(|entry| entry.bid.queued) {
-        let is_own = entry.seat == Seat::OWN && entry.place.is_some();
-        if entry.place.is_some() && idle.take(entry.seat, entry.bid.gpus) {
-            if is_own && standings.is_owed(&entry.bid) {
-                review.reclaimable.push(entry.bid.tag.id);
-            }
+        let Entry {
+            bid,
+            seat,
+            place,
+            is_guaranteed,
+        } = entry;
+        if place.is_some() && idle.take(seat, bid.gpus) {
             continue;
         }
-        let gpus = entry.bid.gpus.above(idle.open_to(entry.seat)) + deficit;
-        if standings.is_owed(&entry.bid) {
+        let gpus = bid.gpus.above(idle.open_to(seat)) + deficit;
+        let is_owed = standings.is_owed(&bid);
+        if is_owed {
             // It would take what is freed for any later bid.
             deficit = gpus;
             review.owed_are_short = true;
         }
-        if entry.place.is_some()
-            && let Some(shortfall) = fleet.shortfall(entry, gpus)
-        {
-            if is_own {
-                review.reclaimable.push(entry.bid.tag.id);
-            }
-            if entry.bid.tag.may_evict {
-                review.shortfall = Some(shortfall);
+        let kind = (bid.tag.team, bid.tag.priority, is_guaranteed, gpus);
+        if place.is_some() && bid.tag.may_evict && !hopeless.contains(&kind) {
+            review.shortfall = fleet.shortfall(entry, gpus);
+            if review.shortfall.is_some() {
                 break;
             }
+            if !fleet.is_special(entry) {
+                hopeless.insert(kind);
+            }
         }
-        idle.keep_all_for(entry.seat);
+        idle.keep_all_for(seat);
     }
     review
+}
+
+/// Those of this site's bids that are owed share, or could have it by an eviction were they alone.
+pub(in crate::protocol) fn reclaimable(
+    pool: &Pool<'_>,
+    standings: &Standings,
+    own: &Teams,
+    bids: impl Iterator<Item = Bid>,
+) -> Vec<BidId> {
+    let fleet = Fleet {
+        pool,
+        standings,
+        own,
+    };
+    let (idle, deficit) = Idle::once_leavers_are_gone(pool);
+    let mut reclaimable = Vec::new();
+    for bid in bids {
+        let entry = Entry {
+            bid,
+            seat: Seat::OWN,
+            place: None,
+            is_guaranteed: standings.is_guaranteed(&bid),
+        };
+        let lacking = bid.gpus.above(idle.open_to(Seat::OWN));
+        let is_possible =
+            || lacking.is_positive() && fleet.shortfall(entry, lacking + deficit).is_some();
+        if standings.is_owed(&bid) || is_possible() {
+            reclaimable.push(bid.tag.id);
+        }
+    }
+    reclaimable
 }
 
 /// The nominated site, for as long as it can still be expected to act.
@@ -132,6 +175,16 @@ struct Fleet<'a> {
 }
 
 impl Fleet<'_> {
+    /// Whether some site has answered this bid, or has a `min` that another site's bid could not touch.
+    fn is_special(&self, entry: Entry) -> bool {
+        self.pool.sites.iter().any(|(seat, site)| {
+            let mut answers = record(site, seat, self.own)
+                .into_iter()
+                .flat_map(|it| &it.answers);
+            site.policy().min.is_positive() || answers.any(|answer| answer.bid == entry.bid.tag.id)
+        })
+    }
+
     fn shortfall(&self, entry: Entry, gpus: Gpus) -> Option<Shortfall> {
         let bidder = record(&self.pool.sites[entry.seat], entry.seat, self.own)?;
         let from = self.surpluses(entry, bidder.preemption);
@@ -254,4 +307,5 @@ fn is_willing(site: &Standing<'_>, teams: &Teams, bid: BidId) -> bool {
         && teams.may_evict
         && teams.preemption != Preemption::Never
         && !teams.answer(bid).declines
+        && (teams.answers.len() < bounds::ANSWERED || teams.answer(bid).evicted > 0)
 }

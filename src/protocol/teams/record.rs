@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 
 use super::rules::{Preemption, TeamId, Terms};
-use crate::protocol::{Bid, Gpus, Hasher, PodName, PodUid, Second, SiteName};
+use crate::protocol::{Bid, Digest, Gpus, Hasher, PodName, PodUid, Second, SiteName};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Teams {
+    /// That of the site's rules.
+    pub digest: Digest,
     /// When a team's holding last changed. Each `mean` is as of then.
     pub at: Second,
     /// Those that hold GPUs here, wait here, or have lately.
@@ -23,7 +25,7 @@ pub struct Teams {
 pub struct TeamEntry {
     pub terms: Terms,
     pub held: Gpus,
-    /// The part of that whose pods are being deleted or evicted.
+    /// The part of that whose pods are being evicted, or are deleted and will end soon.
     pub leaving: Gpus,
     /// Of the pods that hold the rest.
     pub lowest_priority: i32,
@@ -112,13 +114,16 @@ impl Teams {
     pub(in crate::protocol) fn is_news_since(&self, earlier: &Self) -> bool {
         let leaving = |teams: &Self| teams.entries.values().map(|it| it.leaving).sum::<Gpus>();
         leaving(self) != leaving(earlier)
+            || (self.digest, self.may_evict) != (earlier.digest, earlier.may_evict)
             || self.bids != earlier.bids
             || self.nominations != earlier.nominations
             || self.answers != earlier.answers
     }
 
     pub(in crate::protocol) fn feed(&self, hash: &mut Hasher) {
-        hash.signed(self.at).number(self.preemption as u64);
+        hash.number(self.digest.0)
+            .signed(self.at)
+            .number(self.preemption as u64);
         hash.flag(self.may_evict).count(self.entries.len());
         for (team, entry) in &self.entries {
             hash.number(team.0).gpus(entry.terms.guarantee);

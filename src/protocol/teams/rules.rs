@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::protocol::{Gpus, Hasher};
+use crate::protocol::{Digest, Gpus, Hasher};
 
 /// The team of a namespace that no other selects.
 pub const OTHER: &str = "other";
@@ -15,6 +15,8 @@ pub struct TeamId(pub u64);
 pub struct TeamRules {
     pub teams: BTreeMap<TeamId, Terms>,
     pub preemption: Preemption,
+    /// Of the teams with their selectors and terms, the order and the preemption.
+    pub digest: Digest,
     /// Whether this site has the right to evict.
     pub may_evict: bool,
 }
@@ -40,6 +42,18 @@ pub enum Preemption {
 pub struct Membership {
     pub team: TeamId,
     pub priority: i32,
+    /// For a claim: the pod that it was made for is being deleted, or has ended.
+    pub is_leaving: bool,
+}
+
+impl Membership {
+    pub fn new(team: TeamId, priority: i32) -> Self {
+        Self {
+            team,
+            priority,
+            is_leaving: false,
+        }
+    }
 }
 
 impl TeamId {

@@ -4,8 +4,8 @@
 //! else the one with the least use for its weight. That team is then taken to hold those GPUs too.
 //! With weights of 2 and 1, and nothing held or used before, the turns go A, B, A, then by age.
 //!
-//! It is all worked out from the rows, terms included, and at the time of the latest. So sites that
-//! have heard the same rows agree, whatever their own clocks and copies of the quota say.
+//! It is all worked out from the rows, at the time of the latest. So sites that have heard the same
+//! rows agree, whatever their own clocks say.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -30,7 +30,8 @@ pub(in crate::protocol) struct Standings {
 #[derive(Clone, Copy, Debug, Default)]
 pub(in crate::protocol) struct Standing {
     pub terms: Terms,
-    /// Without the pods that are leaving.
+    held: Gpus,
+    /// Without the pods that are leaving, and those at sites that are not counting, which may be gone.
     pub staying: Gpus,
     mean: i128,
 }
@@ -44,26 +45,28 @@ pub(in crate::protocol) struct Precedence {
 }
 
 impl Standings {
-    /// Nothing unless every site of the pool that may bid has teams. One that has none orders by
-    /// age, and each side would keep idle share for the other's pods.
+    /// Nothing unless every site of the pool that may bid has the same teams. Each side would keep idle share for the other's pods.
     pub fn of(pool: &Pool<'_>) -> Option<Self> {
-        pool.own().row.teams.as_ref()?;
-        let mut records = Vec::new();
-        for site in pool.sites.values() {
-            match &site.row.teams {
-                Some(teams) => records.push(teams),
-                None if site.lacks_teams() => return None,
-                None => {}
-            }
+        let own = pool.own().row.teams.as_deref()?;
+        if pool.sites.values().any(|site| site.lacks_teams(Some(own))) {
+            return None;
         }
-        let now = records.iter().map(|teams| teams.at).max()?;
+        let records = || {
+            pool.sites
+                .values()
+                .filter_map(|site| Some((site, site.row.teams.as_ref()?)))
+        };
+        let now = records().map(|(_, teams)| teams.at).max()?;
         let mut standings = Self::default();
-        for teams in records {
+        for (site, teams) in records() {
             for (team, entry) in &teams.entries {
                 let standing = standings.teams.entry(*team).or_default();
-                standing.terms = standing.terms.max(entry.terms);
-                standing.staying += entry.staying();
+                standing.held += entry.held;
                 standing.mean += i128::from(entry.mean_after(now.saturating_sub(teams.at)));
+                if site.is_counting {
+                    standing.terms = entry.terms;
+                    standing.staying += entry.staying();
+                }
             }
             let evicted_for = teams.answers.iter().filter(|answer| answer.evicted > 0);
             standings.owed.extend(evicted_for.map(|answer| answer.bid));
@@ -84,16 +87,17 @@ impl Standings {
         self.owed.contains(&bid.tag.id)
     }
 
+    pub fn is_guaranteed(&self, bid: &Bid) -> bool {
+        !self.precedence(bid).is_beyond_guarantee
+    }
+
     pub fn precedence(&self, bid: &Bid) -> Precedence {
         let Standing {
-            terms,
-            staying,
-            mean,
+            terms, held, mean, ..
         } = self.team(bid.tag.team);
         Precedence {
-            is_beyond_guarantee: staying + bid.gpus > terms.guarantee,
-            use_by_weight: TeamEntry::usage(staying, mean, WORTH_OF_MEAN)
-                / i128::from(terms.weight),
+            is_beyond_guarantee: held + bid.gpus > terms.guarantee,
+            use_by_weight: TeamEntry::usage(held, mean, WORTH_OF_MEAN) / i128::from(terms.weight),
             rank: bid.rank,
         }
     }
@@ -142,8 +146,8 @@ impl Standings {
     }
 
     fn take_turn(&mut self, mut entry: Entry) -> Entry {
-        entry.is_guaranteed = !self.precedence(&entry.bid).is_beyond_guarantee;
-        self.teams.entry(entry.bid.tag.team).or_default().staying += entry.bid.gpus;
+        entry.is_guaranteed = self.is_guaranteed(&entry.bid);
+        self.teams.entry(entry.bid.tag.team).or_default().held += entry.bid.gpus;
         entry
     }
 }

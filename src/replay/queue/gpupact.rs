@@ -160,7 +160,7 @@ impl<'a> Gpupact<'a> {
             place: self.teams.get(team).map(|&team| Place {
                 team,
                 by_priority: false,
-                reclaims: false,
+                preempts: false,
             }),
         };
         Namespace {
@@ -210,7 +210,7 @@ impl Dispatcher for Gpupact<'_> {
                 pod.membership = self
                     .teams
                     .get(job.team)
-                    .map(|&team| Membership { team, priority: 0 });
+                    .map(|&team| Membership::new(team, 0));
                 self.fleet.show(job.site, pod);
                 started.push(place);
             }

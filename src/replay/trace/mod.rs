@@ -123,9 +123,10 @@ impl Trace {
             Some(column) => self.find_or_add_site(cell(column)?)?,
             None => 0,
         };
-        let team = columns
-            .team
-            .map_or(0, |column| self.find_or_add_team(cells.get(column)));
+        let team = match columns.team {
+            Some(column) => self.find_or_add_team(cells.get(column))?,
+            None => 0,
+        };
         self.jobs.push(Job {
             start,
             end,
@@ -137,16 +138,22 @@ impl Trace {
     }
 
     /// Returns its place in `teams`. Past the bound, one more is enough to tell that there are too many.
-    fn find_or_add_team(&mut self, cell: Option<&str>) -> usize {
+    fn find_or_add_team(&mut self, cell: Option<&str>) -> Result<usize, String> {
         let name = cell
             .filter(|it| !it.is_empty())
             .unwrap_or(OTHER)
             .to_lowercase();
+        // A quota's teams are named as sites are.
+        if !is_site(&name) {
+            return Err(format!(
+                "{name:?} is no team's name: use a to z, digits and dashes"
+            ));
+        }
         let known = self.teams.iter().position(|team| *team == name);
         if known.is_none() && self.teams.len() <= bounds::TEAMS {
             self.teams.push(name);
         }
-        known.unwrap_or(self.teams.len() - 1)
+        Ok(known.unwrap_or(self.teams.len() - 1))
     }
 
     /// Returns its place in `sites`.
@@ -271,6 +278,11 @@ mod tests {
             read("start,end,gpus,site\n1,2,1,desk.")
                 .unwrap_err()
                 .contains("\"desk.\" is no site's name")
+        );
+        assert!(
+            read("start,end,gpus,team\n1,2,1,nlp.")
+                .unwrap_err()
+                .contains("\"nlp.\" is no team's name")
         );
         assert!(
             read("a,b\n1,2")

@@ -208,6 +208,17 @@ pub fn gather_everything(world: &mut World, limits: &[Gpus]) {
             .expect("the fleet had room");
         world.delete_pod(spot.at, &pod);
     }
+    // A site's refusal to evict stands for 30 s, and its end is a write.
+    let has_no_answers = |world: &World| {
+        let clusters = world.clusters.iter().filter(|cluster| cluster.exists);
+        let rows = clusters.flat_map(|it| &it.quotas).filter_map(|it| it.row());
+        rows.filter_map(|row| row.teams.as_ref())
+            .all(|teams| teams.answers.is_empty())
+    };
+    assert!(
+        world.run_until(31 * SECOND, has_no_answers),
+        "an answer has outlived its bid"
+    );
     world.run(3 * SECOND);
     let writes = |world: &World| world.oracles.iter().map(|it| it.writes).sum::<usize>();
     let before = writes(world);

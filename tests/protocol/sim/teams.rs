@@ -38,11 +38,10 @@ pub struct Evictor {
 impl Teamwork {
     pub fn place(&self, team: Option<TeamId>) -> Option<TeamPlace> {
         let (rules, team) = (self.rules.as_ref()?, team?);
-        let has_guarantee = rules.teams.get(&team)?.guarantee.is_positive();
         Some(TeamPlace {
             team,
             by_priority: true,
-            reclaims: has_guarantee && rules.preemption != Preemption::Never,
+            preempts: rules.preemption != Preemption::Never,
         })
     }
 }
@@ -58,6 +57,7 @@ impl World {
         let rules = TeamRules {
             teams,
             preemption,
+            digest: Digest(0),
             may_evict: true,
         };
         note!(self, "the teams are {rules:?}");
@@ -70,7 +70,7 @@ impl World {
 
     pub fn submit_as(&mut self, team: u64, priority: i32) {
         let team = TeamId(team);
-        self.teamwork.submitter = Some(Membership { team, priority });
+        self.teamwork.submitter = Some(Membership::new(team, priority));
     }
 
     pub(super) fn tell_of_teams(&mut self, id: usize) {
@@ -116,12 +116,17 @@ impl World {
         self.check_victims(id, quota, &reclaim, units.concat(), &picked);
 
         let bid = reclaim.bid;
+        let evicting = Evicting {
+            reclaim: reclaim.clone(),
+            entries,
+            losers: picked.iter().filter_map(|it| it.team()).collect(),
+        };
         self.later(id, 1, move |world| {
-            world.handle(id, quota, Event::Evicting { bid, entries })
+            world.handle(id, quota, Event::Evicting(evicting.into()))
         });
         let time_to_be_heard = TIME_TO_BE_HEARD.as_micros() as u64;
         self.later(id, time_to_be_heard, move |world| {
-            let is_off = world.keeper(id, quota).turn.calls_off_evictions;
+            let is_off = !world.keeper(id, quota).turn.cleared_to_evict.contains(&bid);
             let is_refused = world.chance(world.weather.api_failure);
             let Some(shift) = world.shift(id).filter(|_| !picked.is_empty()) else {
                 return;

@@ -76,7 +76,7 @@ impl World {
                 }
             }
         }
-        let can_come = |&quota: &usize| least + self.pinned(spot.at, quota, pod) <= limits[quota];
+        let can_come = |&quota: &usize| least + self.pinned(spot.at, quota) <= limits[quota];
         let mut out_of_reach = Gpus::ZERO;
         for other in self.spots_of(spot.quota) {
             let held = self.clusters[other.at].held(spot.quota, self.second());
@@ -93,12 +93,7 @@ impl World {
     }
 
     /// What no pod at `at` can have: other sites' `min`, and the share of services that have a pod waiting.
-    /// A pod that may have others evicted need not count on their ending by themselves.
-    fn pinned(&self, at: usize, quota: usize, pod: &Workload) -> Gpus {
-        let reclaims = self
-            .teamwork
-            .place(pod.team())
-            .is_some_and(|it| it.reclaims);
+    fn pinned(&self, at: usize, quota: usize) -> Gpus {
         let mut pinned = Gpus::ZERO;
         for spot in self.spots_of(quota) {
             let cluster = &self.clusters[spot.at];
@@ -110,7 +105,6 @@ impl World {
                         && it.team() == running.team()
                 };
                 if running.service.is_some()
-                    && (!reclaims || (spot.at == at && running.team() == pod.team()))
                     && running.pod.life == Life::Live
                     && cluster.gated.iter().any(|it| is_sibling(it))
                 {
