@@ -244,7 +244,7 @@ fn address(text: &Value) -> IpAddr {
 async fn assert_paths_are_secret(shelf: &Api) {
     let paths = shelf.webhook_paths().await;
     assert!(
-        paths.len() == 3 && paths.iter().all(|path| path.len() > 32),
+        paths.len() == 6 && paths.iter().all(|path| path.len() > 32),
         "{paths:?}"
     );
 }

@@ -9,6 +9,7 @@ use serde_json::json;
 use crate::{pods, release, today};
 
 const PACE: Duration = Duration::from_millis(50);
+const WEBHOOKS: usize = 6;
 
 #[tokio::test]
 async fn helm_upgrades_and_rolls_back_with_no_conflict_and_no_failed_call() {
@@ -102,7 +103,7 @@ async fn upgrade_and_roll_back(fleet: &Fleet, site: &Site) {
         "{report}"
     );
     pods::replace(site, second, &today()).await;
-    wait_until("the secret paths", 3, secrets).await;
+    wait_until("the secret paths", WEBHOOKS, secrets).await;
     wait_until(
         "whether runtime classes are spared, under the release's values",
         true,
@@ -111,15 +112,19 @@ async fn upgrade_and_roll_back(fleet: &Fleet, site: &Site) {
     .await;
 
     helm(fleet, upgrade).await;
-    assert_eq!(secrets().await, 3, "a later upgrade opened the paths");
+    assert_eq!(
+        secrets().await,
+        WEBHOOKS,
+        "a later upgrade opened the paths"
+    );
     // As when the plain manifests are applied.
     helm(fleet, &format!("{upgrade} --set=webhook.renderPaths=true")).await;
-    wait_until("the secret paths", 3, secrets).await;
+    wait_until("the secret paths", WEBHOOKS, secrets).await;
 
     // `kubectl rollout undo`, and forward again.
     pods::replace(site, first, &release()).await;
     pods::replace(site, first, &today()).await;
-    wait_until("the secret paths", 3, secrets).await;
+    wait_until("the secret paths", WEBHOOKS, secrets).await;
 
     helm(fleet, "rollback gpupact 1").await;
     assert_eq!(
