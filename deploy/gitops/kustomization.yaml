@@ -7,6 +7,9 @@ patches:
     patch: |-
       - {op: remove, path: /webhooks/0/clientConfig/service/path}
       - {op: remove, path: /webhooks/1/clientConfig/service/path}
+      - {op: remove, path: /webhooks/2/clientConfig/service/path}
+      - {op: remove, path: /webhooks/3/clientConfig/service/path}
   - target: {kind: MutatingWebhookConfiguration, name: gpupact}
     patch: |-
       - {op: remove, path: /webhooks/0/clientConfig/service/path}
+      - {op: remove, path: /webhooks/1/clientConfig/service/path}
