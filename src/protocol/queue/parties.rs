@@ -109,7 +109,7 @@ impl Waiting {
         to_come: &[Gpus],
         quotas: &[Enforcer],
     ) -> Self {
-        let mut charges = Vec::new();
+        let mut charges = Vec::with_capacity(quotas.len());
         for (column, quota) in quotas.iter().enumerate() {
             let mut gpus = to_come[column];
             for pod in &pods {
@@ -200,7 +200,7 @@ fn due(pod: &Candidate, column: usize) -> impl Iterator<Item = Entrant> {
 
 /// The site's parties, in the order in which they go.
 pub(super) fn gather(namespaces: Vec<Namespace>, rolls: &mut Rolls, now: Instant) -> Vec<Waiting> {
-    let mut parties = Vec::new();
+    let mut parties = Vec::with_capacity(namespaces.iter().map(|it| it.pods.len()).sum());
     for Namespace { name, quotas, pods } in namespaces {
         let queues = quotas.iter().any(|quota| quota.queues);
         let mut members = BTreeMap::<String, Vec<Candidate>>::new();

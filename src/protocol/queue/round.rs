@@ -121,6 +121,7 @@ impl Queue {
         }
 
         let mut orders = Orders::default();
+        orders.waiting.reserve(parties.len());
         for party in parties {
             if party.pods.is_empty() {
                 for charge in &party.charges {
