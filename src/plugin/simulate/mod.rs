@@ -28,8 +28,9 @@ const DEFAULT_SITES: u16 = 3;
 
 #[derive(Args)]
 pub(super) struct Arguments {
-    /// A CSV file with the columns start, end, gpus and, optionally, site and team
-    #[arg(value_name = "TRACE.csv")]
+    /// The output of kubectl get pods -A -o json or of sacct -P, or a table with the columns start,
+    /// end or duration, gpus and, optionally, site and team
+    #[arg(value_name = "FILE")]
     trace: PathBuf,
     /// The limits to try [default: a half, three quarters and all of the trace's peak]
     #[arg(long, value_name = "GPUS", value_delimiter = ',', value_parser = gpus)]
@@ -81,7 +82,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Failure> {
         Failure::CouldNotTell(format!("cannot read {path}: {error}"))
     };
     let bytes = std::fs::read(&arguments.trace).map_err(|error| unreadable(&error))?;
-    let trace = Trace::read(&bytes, arguments.hints).map_err(|error| unreadable(&error))?;
+    let trace = Trace::read(&bytes, arguments.hints.clone()).map_err(|error| unreadable(&error))?;
     let mut scenario = arguments.scenario(&trace).map_err(Failure::CouldNotTell)?;
     let peak = scenario.peak();
     let limits = arguments.limits(&scenario, peak)?;

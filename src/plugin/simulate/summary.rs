@@ -6,7 +6,7 @@ use super::length;
 use crate::plugin::output;
 use crate::protocol::Gpus;
 use crate::replay::Scenario;
-use crate::replay::trace::Trace;
+use crate::replay::trace::{Remarks, Trace};
 use crate::view;
 
 #[derive(Serialize)]
@@ -18,7 +18,7 @@ pub(super) struct Summary {
     #[serde(skip)]
     period: String,
     #[serde(skip)]
-    rows_without_gpus: usize,
+    remarks: Remarks,
 }
 
 impl Summary {
@@ -33,19 +33,16 @@ impl Summary {
             outages: scenario.outages.len(),
             peak: peak.to_string(),
             period,
-            rows_without_gpus: trace.skipped,
+            remarks: trace.remarks.clone(),
         }
     }
 
     pub fn to_text(&self) -> String {
-        let mut text = format!(
+        let text = format!(
             "GPU pods: {}, over {}. Sites: {}. Outages: {}. \
-             With no limit they hold up to {} GPUs at once.",
-            self.pods, self.period, self.sites, self.outages, self.peak
+             With no limit they hold up to {} GPUs at once.{}",
+            self.pods, self.period, self.sites, self.outages, self.peak, self.remarks
         );
-        if self.rows_without_gpus > 0 {
-            text += &format!(" Rows without GPUs: {}.", self.rows_without_gpus);
-        }
         output::wrap(&text, "", output::width())
     }
 }

@@ -71,7 +71,10 @@ fn split<'a>(text: &'a str, trace: &Trace) -> Result<(usize, &'a str), String> {
         .position(|team| *team == name.to_lowercase())
     {
         Some(team) => Ok((team, value)),
-        None if trace.teams.is_empty() => Err("the trace has no team column".to_owned()),
+        None if trace.teams.is_empty() => Err(
+            "the trace has no team column: choose one with --columns, such as team=namespace"
+                .to_owned(),
+        ),
         None => Err(format!(
             "there is no team {name}; there are: {}",
             view::list(&trace.teams, ", ")

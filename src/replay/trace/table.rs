@@ -1,55 +1,21 @@
 //! Finds the header in a CSV file, whatever its separator, and the rows under it.
 
+use std::cmp::Reverse;
+
 use csv::StringRecord;
 
-use super::Unreadable;
+use super::columns::{Candidate, Columns};
+use super::{Hints, Unreadable, lists, slurm};
 
-/// Column names, less case, spaces and punctuation.
-const START: [&str; 8] = [
-    "start",
-    "starttime",
-    "started",
-    "startedat",
-    "begin",
-    "creationtime",
-    "created",
-    "createdat",
-];
-const END: [&str; 8] = [
-    "end",
-    "endtime",
-    "ended",
-    "endedat",
-    "finish",
-    "finished",
-    "finishedat",
-    "deletiontime",
-];
-const GPUS: [&str; 5] = ["gpus", "gpu", "numgpu", "numgpus", "gpucount"];
-/// Thousandths of each GPU, as in Alibaba's traces.
-const MILLI: [&str; 1] = ["gpumilli"];
-const SITE: [&str; 3] = ["site", "cluster", "sitename"];
-const TEAM: [&str; 2] = ["team", "teamname"];
 /// How far down the header may be.
 const TITLE_ROWS: usize = 50;
 
 const SEPARATORS: [u8; 4] = [b',', b';', b'\t', b'|'];
 
 pub(super) struct Table {
+    pub header: Row,
     pub columns: Columns,
     pub rows: Vec<Row>,
-}
-
-/// Where in a row each value is.
-pub(super) struct Columns {
-    pub start: usize,
-    pub end: usize,
-    pub gpus: usize,
-    pub milli: Option<usize>,
-    pub site: Option<usize>,
-    pub team: Option<usize>,
-    /// How many cells the header has.
-    pub count: usize,
 }
 
 pub(super) struct Row {
@@ -65,85 +31,122 @@ pub(super) struct Cell<'a> {
 
 impl Table {
     /// Tries each separator in turn, until one gives a header.
-    pub fn read(text: &str) -> Result<Self, Unreadable> {
+    pub fn read(text: &str, hints: &Hints) -> Result<Self, Unreadable> {
         // The reader counts lines by their line feeds.
         let text = text.replace("\r\n", "\n").replace('\r', "\n");
+        let mut others = Vec::new();
         for separator in SEPARATORS {
-            let mut rows = rows(&text, separator);
-            for _ in 0..TITLE_ROWS {
-                let Some(header) = rows.next() else { break };
-                let Some(columns) = Columns::of(&header)? else {
-                    continue;
-                };
-                // Files that were joined repeat their header.
-                let is_data = |row: &Row| {
-                    row.cells.iter().any(|cell| !cell.is_empty()) && row.cells != header.cells
-                };
-                return Ok(Self {
-                    columns,
-                    rows: rows.filter(is_data).collect(),
-                });
+            for row in rows(&text, separator, true).take(TITLE_ROWS) {
+                let candidate = Candidate::new(row, hints);
+                if candidate.missing().is_empty() {
+                    let columns = candidate.columns()?;
+                    return Self::under(candidate.row, columns, &text, separator);
+                }
+                others.push(candidate);
             }
         }
-        Err(Unreadable::NoHeader)
+        Err(why_no_header(&text, &others))
     }
 
-    /// All starts, and then all ends, that are not empty.
-    pub fn times(&self) -> Vec<Cell<'_>> {
-        let mut times = Vec::new();
-        for column in [self.columns.start, self.columns.end] {
-            for row in &self.rows {
-                let text = row.cells.get(column).unwrap_or_default();
-                if !text.is_empty() {
-                    times.push(Cell {
-                        line: row.line,
-                        text,
-                    });
-                }
+    fn under(header: Row, columns: Columns, text: &str, separator: u8) -> Result<Self, Unreadable> {
+        // sacct quotes nothing, so a quote in its output is part of a name. A program that has saved
+        // the table again shows by another separator, or by quotes in the header.
+        let header_text = text.lines().nth(header.line as usize - 1);
+        let is_from_sacct = columns.is_slurm()
+            && separator == b'|'
+            && header_text.is_some_and(|line| !line.contains('"'));
+        let mut data = Vec::new();
+        for row in rows(text, separator, !is_from_sacct) {
+            let is_empty = row.cells.iter().all(str::is_empty);
+            // Files that were joined repeat their header.
+            if row.line > header.line && !is_empty && row.cells != header.cells {
+                data.push(row);
             }
+        }
+        let mut table = Self {
+            header,
+            columns,
+            rows: data,
+        };
+        if is_from_sacct {
+            slurm::rejoin_names(&mut table)?;
+        } else if table.columns.is_slurm() {
+            slurm::check_quotes(&table)?;
+        }
+        Ok(table)
+    }
+
+    /// All starts, and then all ends, that are given.
+    pub fn times(&self) -> Vec<Cell<'_>> {
+        let mut times = self.cells(self.columns.start);
+        if !self.columns.has_durations {
+            times.extend(self.cells(self.columns.end));
         }
         times
     }
-}
 
-impl Columns {
-    /// Nothing, if `row` is no header.
-    fn of(row: &Row) -> Result<Option<Self>, Unreadable> {
-        let find = |names: &[&str]| -> Vec<usize> {
-            let is_named = |at: &usize| names.contains(&plain_name(&row.cells[*at]).as_str());
-            (0..row.cells.len()).filter(is_named).collect()
-        };
-        let [start, end, gpus, milli, site] = [&START[..], &END, &GPUS, &MILLI, &SITE].map(find);
-        if start.is_empty() || end.is_empty() || gpus.is_empty() {
-            return Ok(None);
-        }
-        for found in [&start, &end, &gpus, &milli, &site] {
-            if let [first, second, ..] = found[..] {
-                let problem = format!(
-                    "the columns {:?} and {:?} mean the same: rename one",
-                    &row.cells[first], &row.cells[second]
-                );
-                return Err(Unreadable::Line {
+    /// Those of a column of times or durations that are given.
+    pub fn cells(&self, column: usize) -> Vec<Cell<'_>> {
+        let mut cells = Vec::new();
+        for row in &self.rows {
+            if let Some(text) = self.time(row, column) {
+                cells.push(Cell {
                     line: row.line,
-                    problem,
+                    text,
                 });
             }
         }
-        Ok(Some(Self {
-            start: start[0],
-            end: end[0],
-            gpus: gpus[0],
-            milli: milli.first().copied(),
-            site: site.first().copied(),
-            team: find(&TEAM).first().copied(),
-            count: row.cells.len(),
-        }))
+        cells
+    }
+
+    /// Nothing, if the row gives no time there.
+    pub fn time<'a>(&self, row: &'a Row, column: usize) -> Option<&'a str> {
+        let text = row.cells.get(column)?;
+        let is_blank = text.is_empty() || (self.columns.is_slurm() && slurm::is_no_time(text));
+        (!is_blank).then_some(text)
     }
 }
 
-fn rows(text: &str, separator: u8) -> impl Iterator<Item = Row> {
+impl Row {
+    pub fn cell(&self, column: usize) -> Result<&str, &'static str> {
+        self.cells.get(column).ok_or("it has too few cells")
+    }
+
+    pub fn fault(&self, problem: String) -> Unreadable {
+        Unreadable::Line {
+            line: self.line,
+            problem,
+        }
+    }
+}
+
+fn why_no_header(text: &str, rows: &[Candidate<'_>]) -> Unreadable {
+    let is_rule = |line: &str| line.contains("- -") && line.chars().all(|c| "- ".contains(c));
+    let head = || text.lines().take(TITLE_ROWS);
+    if head().any(|line| line.starts_with("apiVersion:")) {
+        return Unreadable::Yaml;
+    }
+    if let Some(place) = head().position(|line| line == "{" || lists::is_json(line)) {
+        let problem = format!(
+            "JSON begins at line {}: remove what is before it",
+            place + 1
+        );
+        return Unreadable::File(problem);
+    }
+    if head().any(is_rule) {
+        return Unreadable::FixedWidth;
+    }
+    let likeliest = rows
+        .iter()
+        .filter(|candidate| candidate.row.cells.iter().any(|cell| !cell.is_empty()))
+        .min_by_key(|candidate| (candidate.missing().len(), Reverse(candidate.names())));
+    likeliest.map_or(Unreadable::Empty, Candidate::complaint)
+}
+
+fn rows(text: &str, separator: u8, has_quoting: bool) -> impl Iterator<Item = Row> {
     let reader = csv::ReaderBuilder::new()
         .delimiter(separator)
+        .quoting(has_quoting)
         .has_headers(false)
         .flexible(true)
         .trim(csv::Trim::All)
@@ -158,13 +161,8 @@ fn rows(text: &str, separator: u8) -> impl Iterator<Item = Row> {
 /// A record's position is where the record before it ended, and empty lines may follow that.
 fn line_of(record: &StringRecord, text: &str) -> u64 {
     let Some(position) = record.position() else {
-        return 0;
+        return 1;
     };
     let rest = &text.as_bytes()[position.byte() as usize..];
     position.line() + rest.iter().take_while(|byte| **byte == b'\n').count() as u64
-}
-
-fn plain_name(cell: &str) -> String {
-    cell.to_lowercase()
-        .replace(|c: char| !c.is_alphanumeric(), "")
 }

@@ -6,8 +6,9 @@ use jiff::civil::{Date, Time};
 use jiff::fmt::strtime;
 use jiff::tz::TimeZone;
 
+use super::numbers::plain_number;
 use super::table::Cell;
-use super::{Unreadable, plain_number};
+use super::{Hints, Unreadable};
 use crate::replay::Millis;
 
 const NAMED_MONTHS: [&str; 6] = [
@@ -24,19 +25,7 @@ const SPREADSHEET_DAYS: std::ops::Range<f64> = 36_526.0..73_051.0;
 /// As seconds, a larger number would be a time after the year 5000, so it is taken as milliseconds.
 const MOST_SECONDS: f64 = 1e11;
 /// The year 9999, beyond which no time is taken.
-const LAST: f64 = 2.5e14;
-
-/// What the file itself may leave open.
-#[derive(Clone, Copy, Debug, Default, clap::Args)]
-pub struct Hints {
-    /// Whether 01/02/2026 has its day or its month first [default: as the file's other dates show]
-    #[arg(long, value_name = "ORDER")]
-    pub date_order: Option<DateOrder>,
-    /// What a time that is a number counts [default: seconds, or milliseconds if it is too large
-    /// for that]
-    #[arg(long, value_name = "UNIT")]
-    pub time_unit: Option<TimeUnit>,
-}
+pub(super) const LAST: f64 = 2.5e14;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum DateOrder {
@@ -67,8 +56,15 @@ pub(super) struct Clock {
 }
 
 impl Clock {
+    pub fn dates(hints: &Hints) -> Self {
+        Self {
+            kind: Kind::Dates,
+            order: hints.date_order,
+        }
+    }
+
     /// From every time in the file. The first decides whether they are numbers or dates.
-    pub fn of(cells: &[Cell<'_>], hints: Hints) -> Result<Self, Unreadable> {
+    pub fn of(cells: &[Cell<'_>], hints: &Hints) -> Result<Self, Unreadable> {
         let first = cells.first().ok_or(Unreadable::Empty)?;
         if number(first.text).is_err() {
             return Ok(Self {
@@ -133,7 +129,7 @@ impl DateOrder {
 }
 
 impl TimeUnit {
-    fn millis(self) -> f64 {
+    pub(super) fn millis(self) -> f64 {
         match self {
             Self::Milliseconds => 1.0,
             Self::Seconds => 1000.0,
@@ -144,7 +140,7 @@ impl TimeUnit {
     }
 }
 
-fn number(text: &str) -> Result<f64, String> {
+pub(super) fn number(text: &str) -> Result<f64, String> {
     // 25.12.2026 is a date, and 25.120.260 a number with its digits in groups.
     let is_date =
         text.split('.').count() == 3 && text.split('.').skip(1).any(|part| part.len() != 3);

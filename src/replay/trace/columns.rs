@@ -1,0 +1,251 @@
+//! Tells a header from other rows, and which of its columns holds what.
+
+use super::Unreadable;
+use super::hints::{Hints, Role};
+use super::table::Row;
+
+/// Column names, less case, spaces and punctuation.
+const START: [&str; 8] = [
+    "start",
+    "starttime",
+    "started",
+    "startedat",
+    "begin",
+    "creationtime",
+    "created",
+    "createdat",
+];
+const END: [&str; 8] = [
+    "end",
+    "endtime",
+    "ended",
+    "endedat",
+    "finish",
+    "finished",
+    "finishedat",
+    "deletiontime",
+];
+const DURATION: [&str; 2] = ["duration", "elapsed"];
+const GPUS: [&str; 5] = ["gpus", "gpu", "numgpu", "numgpus", "gpucount"];
+/// Thousandths of each GPU, as in Alibaba's traces.
+const MILLI: [&str; 1] = ["gpumilli"];
+const SITE: [&str; 3] = ["site", "cluster", "sitename"];
+const TEAM: [&str; 2] = ["team", "teamname"];
+/// Slurm's lists of resources.
+const TRES: [&str; 2] = ["alloctres", "reqtres"];
+const JOB_ID: [&str; 2] = ["jobid", "jobidraw"];
+/// How many of a header's names a message shows, and how much of each.
+const SHOWN: usize = 40;
+
+/// Where in a row each value is.
+pub(super) struct Columns {
+    pub start: usize,
+    /// The column of durations, if `has_durations`.
+    pub end: usize,
+    pub has_durations: bool,
+    pub gpus: usize,
+    pub milli: Option<usize>,
+    pub site: Option<usize>,
+    pub team: Option<usize>,
+    /// Only in a table of Slurm's, whose `gpus` are lists of resources.
+    pub job_id: Option<usize>,
+    /// How many cells the header has.
+    pub count: usize,
+}
+
+/// A row that may be the header.
+pub(super) struct Candidate<'a> {
+    pub row: Row,
+    hints: &'a Hints,
+    plain_names: Vec<String>,
+}
+
+impl Columns {
+    pub fn is_slurm(&self) -> bool {
+        self.job_id.is_some()
+    }
+
+    pub fn in_use(&self) -> impl Iterator<Item = usize> {
+        let optional = [self.milli, self.site, self.team, self.job_id];
+        [self.start, self.end, self.gpus]
+            .into_iter()
+            .chain(optional.into_iter().flatten())
+    }
+}
+
+impl<'a> Candidate<'a> {
+    pub fn new(row: Row, hints: &'a Hints) -> Self {
+        Self {
+            plain_names: row.cells.iter().map(plain_name).collect(),
+            row,
+            hints,
+        }
+    }
+
+    /// What it lacks to be the header.
+    pub fn missing(&self) -> Vec<Role> {
+        let mut roles = vec![Role::Start, self.ending(), Role::Gpus];
+        for role in [Role::Site, Role::Team] {
+            if self.hints.column(role).is_some() {
+                roles.push(role);
+            }
+        }
+        roles.retain(|role| self.find(*role).is_empty());
+        roles
+    }
+
+    /// How many of its cells look like names, which are not numbers, dates or lists of resources.
+    pub fn names(&self) -> usize {
+        let is_name = |cell: &&str| cell.starts_with(char::is_alphabetic) && !cell.contains('=');
+        self.row.cells.iter().filter(is_name).count()
+    }
+
+    /// For a row that misses nothing.
+    pub fn columns(&self) -> Result<Columns, Unreadable> {
+        let cells = &self.row.cells;
+        let ending = self.ending();
+        let [start, end, gpus, site] =
+            [Role::Start, ending, Role::Gpus, Role::Site].map(|role| self.find(role));
+        let milli = self.named(&MILLI);
+        for found in [&start, &end, &gpus, &milli, &site] {
+            if let [first, second, ..] = found[..] {
+                return Err(self.row.fault(format!(
+                    "the columns {:?} and {:?} mean the same: rename one, or choose with --columns",
+                    &cells[first], &cells[second]
+                )));
+            }
+        }
+        let (start, end, gpus) = (start[0], end[0], gpus[0]);
+        for (one, other) in [(start, end), (gpus, start), (gpus, end)] {
+            if one == other {
+                return Err(self.row.fault(format!(
+                    "the column {:?} cannot be two of start, {} and gpus: check --columns",
+                    &cells[one],
+                    ending.name()
+                )));
+            }
+        }
+        Ok(Columns {
+            start,
+            end,
+            has_durations: ending == Role::Duration,
+            gpus,
+            // Thousandths that are chosen as the GPUs must not scale themselves.
+            milli: milli.first().copied().filter(|milli| *milli != gpus),
+            site: site.first().copied(),
+            team: self.find(Role::Team).first().copied(),
+            job_id: self.job_id(gpus)?,
+            count: cells.len(),
+        })
+    }
+
+    /// Says what is missing, what is there, and what to do.
+    pub fn complaint(&self) -> Unreadable {
+        let mut lacks = Vec::new();
+        let mut choices = Vec::new();
+        for role in self.missing() {
+            lacks.push(match self.hints.column(role) {
+                Some(column) => format!("no column {column:?} for {}", role.name()),
+                None if role == Role::End => "no column for end or duration".to_owned(),
+                None => format!("no column for {}", role.name()),
+            });
+            choices.push(format!("{}=NAME", role.name()));
+        }
+        let mut problem = format!(
+            "there is {}. {}. Choose with --columns {}",
+            lacks.join(", and "),
+            self.found(),
+            choices.join(",")
+        );
+        if self.row.cells.len() == 1 {
+            problem += ", and separate columns by commas, semicolons, tabs or bars. \
+                        For pods, save kubectl get pods -A -o json";
+        } else if self.row.cells.iter().any(|cell| cell == "JobID") {
+            problem += ", or run sacct -P with --format JobID,Start,End,AllocTRES";
+        }
+        self.row.fault(problem)
+    }
+
+    fn found(&self) -> String {
+        let mut names = Vec::new();
+        for cell in self.row.cells.iter().filter(|cell| !cell.is_empty()) {
+            let name = &cell[..cell.floor_char_boundary(SHOWN)];
+            names.push(format!("{name:?}"));
+        }
+        let more = names.len().saturating_sub(SHOWN);
+        names.truncate(SHOWN);
+        let mut text = format!("The columns found are {}", names.join(", "));
+        if more > 0 {
+            text += &format!(" and {more} more");
+        }
+        text
+    }
+
+    fn job_id(&self, gpus: usize) -> Result<Option<usize>, Unreadable> {
+        if !TRES.contains(&self.plain_names[gpus].as_str()) {
+            return Ok(None);
+        }
+        match self.named(&JOB_ID).first() {
+            Some(column) => Ok(Some(*column)),
+            None => Err(self.row.fault(format!(
+                "there is no column JobID, so a job's steps cannot be told from jobs, and their \
+                 GPUs would count twice. {}. Add JobID to sacct's --format",
+                self.found()
+            ))),
+        }
+    }
+
+    /// An end is preferred to a duration, which leaves out the time that a job was suspended.
+    fn ending(&self) -> Role {
+        let is_chosen = |role| self.hints.column(role).is_some();
+        let has = |role| !self.find(role).is_empty();
+        let stands_in = !is_chosen(Role::End) && !has(Role::End) && has(Role::Duration);
+        if is_chosen(Role::Duration) || stands_in {
+            Role::Duration
+        } else {
+            Role::End
+        }
+    }
+
+    fn find(&self, role: Role) -> Vec<usize> {
+        if let Some(column) = self.hints.column(role) {
+            return self.chosen(column);
+        }
+        let (usual, slurms): (&[&str], &[&str]) = match role {
+            Role::Start => (&START, &[]),
+            Role::End => (&END, &[]),
+            Role::Duration => (&DURATION, &["elapsedraw"]),
+            Role::Gpus => (&GPUS, &["alloctres"]),
+            Role::Site => (&SITE, &[]),
+            Role::Team => (&TEAM, &[]),
+        };
+        let found = self.named(usual);
+        if found.is_empty() {
+            self.named(slurms)
+        } else {
+            found
+        }
+    }
+
+    /// The exact spelling wins, so that `GPU` can be chosen beside `GPU %`.
+    fn chosen(&self, column: &str) -> Vec<usize> {
+        let cells = &self.row.cells;
+        let exact = Vec::from_iter((0..cells.len()).filter(|at| &cells[*at] == column));
+        let plain = plain_name(column);
+        if exact.is_empty() && !plain.is_empty() {
+            self.named(&[&plain])
+        } else {
+            exact
+        }
+    }
+
+    fn named(&self, names: &[&str]) -> Vec<usize> {
+        let is_named = |at: &usize| names.contains(&self.plain_names[*at].as_str());
+        (0..self.plain_names.len()).filter(is_named).collect()
+    }
+}
+
+pub(super) fn plain_name(cell: &str) -> String {
+    cell.to_lowercase()
+        .replace(|c: char| !c.is_alphanumeric(), "")
+}

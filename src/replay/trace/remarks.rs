@@ -1,0 +1,49 @@
+//! Counts what a file has that is not replayed as it stands.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Remark {
+    RowWithoutGpus,
+    PodWithoutGpus,
+    OtherKind,
+    Step,
+    Repeat,
+    NeverStarted,
+    Claims,
+    UnknownCost,
+    UnknownEnd,
+    EstimatedEnd,
+}
+
+/// Prints as sentences, each with a space before it.
+#[derive(Clone, Debug, Default)]
+pub struct Remarks(BTreeMap<Remark, usize>);
+
+impl Remarks {
+    pub(super) fn count(&mut self, remark: Remark) {
+        *self.0.entry(remark).or_default() += 1;
+    }
+}
+
+impl fmt::Display for Remarks {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (remark, count) in &self.0 {
+            let words = match remark {
+                Remark::RowWithoutGpus => "Rows without GPUs",
+                Remark::PodWithoutGpus => "Pods without GPUs",
+                Remark::OtherKind => "Items that are no pods",
+                Remark::Step => "Job steps, not counted again",
+                Remark::Repeat => "Repeats, not counted again",
+                Remark::NeverStarted => "Left out as never started",
+                Remark::Claims => "Left out as only their claims tell their devices",
+                Remark::UnknownCost => "Left out as their cost cannot be told",
+                Remark::UnknownEnd => "Left out as finished at no known time",
+                Remark::EstimatedEnd => "Taken to end at their last change of status",
+            };
+            write!(formatter, " {words}: {count}.")?;
+        }
+        Ok(())
+    }
+}
