@@ -6,6 +6,9 @@
 //! back. So after one detour for each of its quotas, it keeps what it has while it waits for the rest.
 //! It then asks the smallest quota first, as all such parties do. So no two keep each other's,
 //! even where two quotas rank them differently.
+//!
+//! Nothing is evicted for a party until it has its share in its other quotas. So one that can evict
+//! asks them all at once, but still none that is larger than one in which it has to wait.
 
 use std::collections::BTreeMap;
 
@@ -36,7 +39,27 @@ pub(super) enum Standing {
 }
 
 impl Detours {
-    /// The charges for which the party is to stand in line now. It is ready in all but the last.
+    /// The charges for which a party that can evict in some quota is to stand in line now.
+    pub fn asked_to_evict<'a>(
+        &mut self,
+        party: &'a Waiting,
+        must_wait: impl Fn(&Charge) -> bool,
+    ) -> Vec<&'a Charge> {
+        // It carries on from the smallest quota if it can evict no more.
+        let taken = self.last_round.get(&party.id).map_or(0, |it| it.taken);
+        let detour = Detour::to(&party.charges[0], taken);
+        self.this_round.insert(party.id.clone(), detour);
+        let mut asked = Vec::new();
+        for charge in &party.charges {
+            asked.push(charge);
+            if must_wait(charge) {
+                break;
+            }
+        }
+        asked
+    }
+
+    /// The same for any other party. It is ready in all but the last.
     ///
     /// Unless `is_near_head` of that line, it has no place to lose yet and is not remembered.
     pub fn asked<'a>(

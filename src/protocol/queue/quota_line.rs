@@ -122,13 +122,18 @@ impl QuotaLine {
         } else {
             return None;
         };
+        self.set_aside(party, charge);
+        Some(why)
+    }
+
+    /// Shows the machine a party that does not bid, so that it says whether an eviction could help it.
+    pub fn set_aside(&mut self, party: &Waiting, charge: &Charge) {
         let mut aside = self.line.aside.iter();
         if charge.place.is_some_and(|place| place.preempts)
             && aside.all(|it| it.tag.team != charge.team())
         {
             self.line.aside.push(party.party(charge));
         }
-        Some(why)
     }
 
     /// Parties come in the order of their priority in any quota, which need not be this one's.

@@ -1,8 +1,9 @@
 //! Tells each quota's machine who waits, and lets a party go when its turn has come in all of its
 //! quotas.
 //!
-//! Nothing is reserved while a party waits, and an older party takes a younger one's turn in any
-//! quota. So the oldest is first in all that it asks, and no two can wait for each other.
+//! Nothing is reserved while a party waits, and an earlier party takes a later one's turn in any
+//! quota. Teams are ranked by each quota in its own way, so it takes `detours` to see that no two
+//! parties wait for each other.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -262,18 +263,24 @@ impl Queue {
     fn line_up(&mut self, party: &Waiting, quotas: &mut QuotaLines, now: Instant) -> Option<Why> {
         let standing = |charge: &Charge| quotas[&charge.quota].standing(party, charge);
         let is_near_head = |charge: &Charge| quotas[&charge.quota].is_near_head(charge);
-        let mut asked = self.detours.asked(party, standing, is_near_head, now);
-        // Nothing is evicted for it until it has its share in the others, so it asks them all.
-        let can_reclaim = |it: &Charge| quotas[&it.quota].turn.reclaimable.contains(&party.id);
-        if party.charges.iter().any(can_reclaim) {
-            asked = party.charges.iter().collect();
-        }
+        let can_evict = |it: &Charge| quotas[&it.quota].turn.reclaimable.contains(&party.id);
+        let asked = if party.charges.iter().any(can_evict) {
+            let must_wait = |it: &Charge| standing(it) == Standing::Short && !can_evict(it);
+            self.detours.asked_to_evict(party, must_wait)
+        } else {
+            self.detours.asked(party, standing, is_near_head, now)
+        };
         let lacking = party
             .charges
             .iter()
             .filter(|it| standing(it) != Standing::Ready);
         let may_evict = lacking.count() <= 1;
 
+        // Where it could evict but does not ask, it must go on being told so, or it would ask again.
+        let unasked = party.charges[asked.len()..].iter();
+        for charge in Vec::from_iter(unasked.filter(|it| can_evict(it))) {
+            quotas.get_mut(&charge.quota)?.set_aside(party, charge);
+        }
         let mut why = None;
         for charge in asked {
             let quota_line = quotas.get_mut(&charge.quota)?;
