@@ -282,6 +282,7 @@ fn a_pod_that_is_owed_share_keeps_none_while_it_waits_in_a_smaller_quota() {
     let owed = Turn {
         ready: vec![pod.uid.clone()],
         reclaimable: vec![pod.uid.clone()],
+        reclaiming: vec![pod.uid.clone()],
         largest: gpus(5),
         ..Turn::default()
     };

@@ -202,6 +202,8 @@ impl TeamKeeper {
             .map(|it| it.id.clone())
             .collect();
         turn.reclaimable.sort();
+        let due = review.due.into_iter().filter_map(party);
+        turn.reclaiming = due.map(|it| it.id.clone()).collect();
 
         let Some(Shortfall {
             entry,

@@ -7,8 +7,8 @@
 //! It then asks the smallest quota first, as all such parties do. So no two keep each other's,
 //! even where two quotas rank them differently.
 //!
-//! Nothing is evicted for a party until it has its share in its other quotas. So one that can evict
-//! asks them all at once, but still none that is larger than one in which it has to wait.
+//! Nothing is evicted for a party until it has its share in its other quotas. So one whose turn it is to
+//! evict asks them all at once, but still none that is larger than one in which it has to wait.
 
 use std::collections::BTreeMap;
 

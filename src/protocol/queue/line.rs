@@ -56,6 +56,8 @@ pub struct Turn {
     pub first_short: Vec<PodUid>,
     /// Those that can have their share by an eviction, or are about to. They do not stand aside.
     pub reclaimable: Vec<PodUid>,
+    /// Those of them whose turn it is. They keep their share in their other quotas meanwhile.
+    pub reclaiming: Vec<PodUid>,
     /// What this site is to evict for a pod at any site.
     pub reclaim: Option<Box<Reclaim>>,
     /// The bids for which this site's answer is stored, and still holds good.

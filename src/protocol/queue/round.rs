@@ -263,7 +263,7 @@ impl Queue {
     fn line_up(&mut self, party: &Waiting, quotas: &mut QuotaLines, now: Instant) -> Option<Why> {
         let standing = |charge: &Charge| quotas[&charge.quota].standing(party, charge);
         let is_near_head = |charge: &Charge| quotas[&charge.quota].is_near_head(charge);
-        let can_evict = |it: &Charge| quotas[&it.quota].turn.reclaimable.contains(&party.id);
+        let can_evict = |it: &Charge| quotas[&it.quota].turn.reclaiming.contains(&party.id);
         let asked = if party.charges.iter().any(can_evict) {
             let must_wait = |it: &Charge| standing(it) == Standing::Short && !can_evict(it);
             self.detours.asked_to_evict(party, must_wait)
@@ -276,10 +276,14 @@ impl Queue {
             .filter(|it| standing(it) != Standing::Ready);
         let may_evict = lacking.count() <= 1;
 
-        // Where it could evict but does not ask, it must go on being told so, or it would ask again.
-        let unasked = party.charges[asked.len()..].iter();
-        for charge in Vec::from_iter(unasked.filter(|it| can_evict(it))) {
-            quotas.get_mut(&charge.quota)?.set_aside(party, charge);
+        // Where only an eviction could help it, it must go on being told so, or it would stand aside in turns.
+        for charge in &party.charges {
+            let quota_line = quotas.get_mut(&charge.quota)?;
+            if quota_line.turn.reclaimable.contains(&party.id)
+                && asked.iter().all(|it| it.quota != charge.quota)
+            {
+                quota_line.set_aside(party, charge);
+            }
         }
         let mut why = None;
         for charge in asked {

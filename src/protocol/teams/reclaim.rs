@@ -69,6 +69,9 @@ pub(in crate::protocol) struct Review {
     pub shortfall: Option<Shortfall>,
     /// Whether all that is idle or leaving is too little for the bids that are owed share.
     pub owed_are_short: bool,
+    /// This site's bids whose share is leaving for them, and those that are the shortfall or would be if they
+    /// had their share in their other quotas.
+    pub due: Vec<BidId>,
 }
 
 /// `own` is this site's record, which is ahead of the one in the pool. `entries` are in their order.
@@ -100,23 +103,26 @@ pub(in crate::protocol) fn review(
             place,
             is_guaranteed,
         } = entry;
+        let (is_own, is_owed) = (seat == Seat::OWN, standings.is_owed(&bid));
         if place.is_some() && idle.take(seat, bid.gpus) {
+            review.due.extend((is_own && is_owed).then_some(bid.tag.id));
             continue;
         }
         let gpus = bid.gpus.above(idle.open_to(seat)) + deficit;
-        let is_owed = standings.is_owed(&bid);
         if is_owed {
             // It would take what is freed for any later bid.
             deficit = gpus;
             review.owed_are_short = true;
         }
         let kind = (bid.tag.team, bid.tag.priority, is_guaranteed, gpus);
-        if place.is_some() && bid.tag.may_evict && !hopeless.contains(&kind) {
-            review.shortfall = fleet.shortfall(entry, gpus);
-            if review.shortfall.is_some() {
-                break;
-            }
-            if !fleet.is_special(entry) {
+        if place.is_some() && (bid.tag.may_evict || is_own) && !hopeless.contains(&kind) {
+            if let Some(shortfall) = fleet.shortfall(entry, gpus) {
+                review.due.extend(is_own.then_some(bid.tag.id));
+                if bid.tag.may_evict {
+                    review.shortfall = Some(shortfall);
+                    break;
+                }
+            } else if !fleet.is_special(entry) {
                 hopeless.insert(kind);
             }
         }
@@ -125,7 +131,7 @@ pub(in crate::protocol) fn review(
     review
 }
 
-/// Those of this site's bids that are owed share, or could have it by an eviction were they alone.
+/// Those of this site's bids that are owed enough share, or could have it by an eviction were they alone.
 pub(in crate::protocol) fn reclaimable(
     pool: &Pool<'_>,
     standings: &Standings,
@@ -147,9 +153,12 @@ pub(in crate::protocol) fn reclaimable(
             is_guaranteed: standings.is_guaranteed(&bid),
         };
         let lacking = bid.gpus.above(idle.open_to(Seat::OWN));
-        let is_possible =
-            || lacking.is_positive() && fleet.shortfall(entry, lacking + deficit).is_some();
-        if standings.is_owed(&bid) || is_possible() {
+        let is_possible = if lacking.is_positive() {
+            fleet.shortfall(entry, lacking + deficit).is_some()
+        } else {
+            standings.is_owed(&bid)
+        };
+        if is_possible {
             reclaimable.push(bid.tag.id);
         }
     }

@@ -29,6 +29,15 @@ const SITES: [usize; 29] = [
 const REPLICAS: [usize; 11] = [1, 2, 1, 1, 2, 1, 1, 3, 1, 2, 1];
 const QUOTAS: [usize; 7] = [1, 1, 1, 2, 1, 1, 1];
 
+/// Each stalled the queue of teams: owed share that was kept while it waited in another quota, or that was
+/// too little; and share that was kept for an eviction whose turn had not come.
+#[test]
+fn seeds_that_found_rare_faults_are_clean() {
+    for seed in [18_238, 28_756, 25_840, 5596] {
+        run(seed, false);
+    }
+}
+
 #[test]
 fn the_cap_holds_under_random_faults_and_the_fleet_heals() {
     let number = |name| {
