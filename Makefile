@@ -11,9 +11,9 @@ NODE := kube-controller-manager kube-scheduler kube-proxy kubelet
 LINTERS := shellcheck actionlint cargo-deny
 # Found as cargo finds them, so that a new one cannot be left out.
 TESTS := $(patsubst tests/%/main.rs,%,$(wildcard tests/*/main.rs)) $(patsubst tests/%.rs,%,$(wildcard tests/*.rs))
-OFFLINE_TESTS := $(filter-out fleet node upgrade,$(TESTS))
+OFFLINE_TESTS := $(filter-out fleet node page upgrade,$(TESTS))
 
-.PHONY: help demo test test-offline test-fleet test-binaries test-upgrade test-node lint generate check-generated image simulate chaos mutants fuzz bench tools tools-for-ci rust
+.PHONY: help demo test test-offline test-fleet test-binaries test-upgrade test-page test-node lint generate check-generated image simulate chaos mutants fuzz bench tools tools-for-ci rust
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
@@ -23,7 +23,7 @@ demo: rust ## Play the story on three real control planes; KEEP=1 leaves them ru
 	cargo build --locked
 	@cargo run --locked --quiet --bin demo -- $(if $(KEEP),--keep)
 
-test: rust tools ## Run every test that needs no root and no earlier release; KUBERNETES=1.30.3 picks a version
+test: rust tools ## Run every test that needs no root, browser or earlier release; KUBERNETES=1.30.3 picks a version
 	cargo test --locked
 
 test-offline: rust ## Run the part of those that starts no API server
@@ -42,6 +42,11 @@ test-upgrade: rust ## Build the last release from git history, and upgrade a fle
 	scripts/last-release
 	cargo test --locked --test upgrade
 
+test-page: rust ## Test the page in Chromium; SCREENSHOTS=DIR saves every view
+	@command -v chromedriver >/dev/null || { echo "chromedriver is missing: install it and Chromium, such as Debian's chromium-driver" >&2; exit 1; }
+	@scripts/tools $(CONTROL_PLANE)
+	cargo test --locked --test page
+
 test-node: rust ## As root: build the image, and install, upgrade and remove it on a real node
 	@scripts/tools $(CONTROL_PLANE) $(NODE) helm
 	cargo test --locked --test node --no-run
@@ -51,7 +56,7 @@ lint: rust ## Check formatting, clippy, scripts, workflows, the chart and the de
 	@scripts/tools $(LINTERS) helm
 	cargo fmt --all --check
 	cargo clippy --locked --all-targets -- --deny warnings
-	cargo clippy --locked --test node --test upgrade -- --deny warnings
+	cargo clippy --locked --test node --test page --test upgrade -- --deny warnings
 	shellcheck .ci/run scripts/*
 	actionlint .github/workflows/*.yaml
 	helm lint --quiet --strict deploy/chart --set site=shelf --kube-version 1.30.0

@@ -76,8 +76,8 @@ spec:
                   pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|k|Ki|[eE][+-]?[0-9])?$
                   x-kubernetes-int-or-string: true
                 description: >-
-                  The same for each device of a DRA device class. The GPU classes of NVIDIA, AMD,
-                  Intel and HAMi are built in, as 1.
+                  GPUs to charge for each device of a DRA device class. The GPU classes of
+                  NVIDIA, AMD, Intel and HAMi are built in, as 1.
                 maxProperties: 64
                 type: object
               enforcement:
@@ -248,8 +248,8 @@ spec:
                   pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|k|Ki|[eE][+-]?[0-9])?$
                   x-kubernetes-int-or-string: true
                 description: >-
-                  The same for a pod that has this runtime class and asks for no GPU resource, as
-                  on a Jetson. None is built in.
+                  GPUs to charge a pod that has this runtime class and asks for no GPU resource,
+                  as on a Jetson. None is built in.
                 maxProperties: 64
                 type: object
               sites:

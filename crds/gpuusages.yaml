@@ -62,7 +62,7 @@ spec:
             nullable: true
             properties:
               gpuHours:
-                description: The same in hours, to two places.
+                description: GPU-hours over all rows, for all time, to two places.
                 type: string
               gpuSeconds:
                 description: Over all rows, for all time.
@@ -177,7 +177,7 @@ spec:
                       additionalProperties:
                         format: int64
                         type: integer
-                      description: The same for its last 25 months (UTC) with any use, in thousandths.
+                      description: Thousandths of a GPU-second, for each of its last 25 months (UTC) with any use.
                       type: object
                     min:
                       description: The share that it lends to no pod elsewhere. If absent, 0.
@@ -320,6 +320,13 @@ spec:
                     name:
                       description: The team.
                       type: string
+                    pastUse:
+                      description: >-
+                        A fading mean of the GPUs that it has held, in billionths. With its weight,
+                        that decides its turn. If absent, 0.
+                      format: int64
+                      nullable: true
+                      type: integer
                     queued:
                       description: Its pods that wait behind the gate, at all sites.
                       format: int64

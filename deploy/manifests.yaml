@@ -107,13 +107,20 @@ rules:
   - apiGroups: [gpupact.internal]
     resources: [gpuledgers, gpuusages]
     verbs: [delete]
+  # The itemised bill and the lists of workloads; and each quota's figures in the namespaces that it selects.
+  - apiGroups: [gpupact.internal]
+    resources: [gpusheets]
+    verbs: [get, list, watch, create, update, delete]
+  - apiGroups: [gpupact.internal]
+    resources: [appliedgpuquotas]
+    verbs: [list, watch, create, patch, delete]
   # To read what the webhook is sent, and to set the fields that the policy gpupact-controller-webhooks leaves it.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingwebhookconfigurations, mutatingwebhookconfigurations]
     resourceNames: [gpupact]
     verbs: [get, update]
 ---
-# For `kubectl gpupact status`, `explain` and `report`.
+# For the plugin's commands that only read. It shows every team's figures, workloads and bill.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -122,7 +129,7 @@ metadata:
     app.kubernetes.io/name: gpupact
 rules:
   - apiGroups: [gpupact.internal]
-    resources: [gpuquotas, gpusites, gpuusages, gpuledgers, gpuarchives, gpumanifests]
+    resources: [gpuquotas, gpusites, gpuusages, gpuledgers, gpuarchives, gpumanifests, gpusheets, appliedgpuquotas]
     verbs: [get, list, watch]
   # For `explain --for-namespace`: its labels tell which quotas select it.
   - apiGroups: [""]
@@ -133,6 +140,19 @@ rules:
     resources: [leases]
     resourceNames: [gpupact-accountant]
     verbs: [get]
+---
+# Whoever has Kubernetes' role view, edit or admin in a namespace can read its AppliedGpuQuotas.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpupact-applied
+  labels:
+    app.kubernetes.io/name: gpupact
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+rules:
+  - apiGroups: [gpupact.internal]
+    resources: [appliedgpuquotas]
+    verbs: [get, list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

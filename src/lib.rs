@@ -7,18 +7,21 @@
 #![forbid(unsafe_code)]
 
 pub mod api;
+pub mod bill;
 pub mod cluster;
 pub mod controller;
 pub mod format;
 pub mod plugin;
 pub mod protocol;
 pub mod replay;
+pub mod sheets;
 pub mod view;
 pub mod webhook;
 pub mod workload;
 
 mod accountant;
 mod agreement;
+mod allowance;
 mod archive;
 mod catalog;
 mod clock;

@@ -2,6 +2,7 @@
 //! says how to read them.
 
 mod admission;
+mod bills;
 mod costs;
 mod load;
 mod phantoms;
@@ -15,7 +16,7 @@ mod waits;
 
 use std::fmt::Display;
 
-const SECTIONS: [&str; 14] = [
+const SECTIONS: [&str; 16] = [
     "admission",
     "replicas",
     "floor",
@@ -26,6 +27,8 @@ const SECTIONS: [&str; 14] = [
     "sites",
     "quotas",
     "pods",
+    "reports",
+    "namespaces",
     "traffic",
     "simulate",
     "refusals",
@@ -81,6 +84,8 @@ async fn main() {
             "sites" => scale::sites().await,
             "quotas" => scale::quotas().await,
             "pods" => scale::pods().await,
+            "reports" => bills::reports().await,
+            "namespaces" => bills::namespaces().await,
             "traffic" => traffic::run(),
             "simulate" => refusals::time_to_simulate(),
             "waits" => waits::run(),

@@ -7,6 +7,14 @@ source: ""
 # Lets the controller evict pods, and gives it the right to. It does so only where a quota asks for it.
 eviction: false
 
+# Up to four labels of a pod, or else of its namespace, to split the bill by: [example.com/cost-centre]
+billLabels: []
+# In a large fleet, the sites that keep the others' itemised bills: the same list at every site. Include those that
+# others dial, as a bill passes only through sites that keep it. If empty, every site does.
+billKeepers: []
+# Whether other sites are shown this one's largest workloads by name, and it keeps theirs.
+shareWorkloads: true
+
 image:
   # Build it with `make image`, and push it to your own registry.
   repository: localhost/gpupact
@@ -83,8 +91,8 @@ webhook:
   clientCA: ""
   clientNames: []
 
-# Groups that may run `kubectl gpupact status`, `explain` and `report`, such as system:authenticated.
-# They are bound to the ClusterRole gpupact-view, which shows every quota's figures.
+# Groups that may run `kubectl gpupact status`, `pods`, `report`, `web` and the like. They are bound to the
+# ClusterRole gpupact-view, which shows every team's figures, workloads and bill.
 viewers: []
 
 networkPolicy:

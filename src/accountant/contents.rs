@@ -59,6 +59,15 @@ impl Contents {
         self.claims().map(|it| (it.name.as_str(), it)).collect()
     }
 
+    /// The pod and the claim that an entry of the protocol stands for. A claim's pod is its owner.
+    pub fn behind(&self, entry: &PodUid) -> (Option<&GpuPod>, Option<&DeviceClaim>) {
+        let uid = entry.as_str().split('/').next().unwrap_or_default();
+        let claim = self.claims.get(uid);
+        let owner = claim.and_then(|claim| claim.owner.as_ref());
+        let pod = self.pods.get(owner.map_or(uid, |(_, uid)| uid.as_str()));
+        (pod.map(|seen| &*seen.pod), claim)
+    }
+
     pub fn unreadable(&self) -> Vec<Unreadable<'_>> {
         let mut objects = Vec::new();
         for Seen { pod, .. } in self.pods.values() {

@@ -7,6 +7,7 @@ mod eviction;
 mod index;
 mod queue;
 mod readings;
+mod records;
 mod surveyor;
 
 use std::convert::Infallible;
@@ -18,6 +19,7 @@ use index::{ClaimSighting, Index, Output, PodSighting, Vacated};
 use k8s_openapi::api::core::v1::{Namespace, Pod};
 use kube::Client;
 use readings::Readings;
+use records::Records;
 use surveyor::Surveyor;
 use tokio::sync::{Notify, watch};
 use tokio::time::{MissedTickBehavior, interval};
@@ -29,7 +31,8 @@ use crate::health::Health;
 use crate::ledger::Ledgers;
 use crate::metrics::Metrics;
 use crate::protocol::queue::Queue;
-use crate::protocol::{Event, Handover};
+use crate::protocol::{ClusterId, Event, Handover};
+use crate::sheets::Sheets;
 use crate::sync::{self, lock};
 use crate::workload::{self, Claim};
 
@@ -41,7 +44,12 @@ pub struct Accountant {
     /// Wakes the queue: a turn, or a pod that waits, has changed.
     pub queue_change: Arc<Notify>,
     pub reservation_ttl: Duration,
+    pub checkpoint_interval: Duration,
     pub may_evict: bool,
+    pub cluster: ClusterId,
+    pub sheets: Arc<Sheets>,
+    /// The keys of the labels that the bill is split by.
+    pub bill_labels: Vec<String>,
     pub events: Events,
     pub health: Arc<Health>,
     pub metrics: Arc<Metrics>,
@@ -55,6 +63,7 @@ struct Shift<'a> {
     surveyor: Mutex<Surveyor>,
     queue: Mutex<Queue>,
     readings: Mutex<Readings>,
+    records: Records,
     /// Notified while a quota has a reclaim for this site.
     reclaim_change: Notify,
 }
@@ -67,11 +76,15 @@ impl Accountant {
             }
             let shift = Shift {
                 accountant: &self,
-                index: Mutex::new(Index::new(self.ledgers.apply_catalog())),
+                index: Mutex::new(Index::new(
+                    self.ledgers.apply_catalog(),
+                    self.bill_labels.clone(),
+                )),
                 courier: Mutex::default(),
                 surveyor: Mutex::default(),
                 queue: Mutex::new(Queue::new(self.reservation_ttl)),
                 readings: Mutex::default(),
+                records: Records::default(),
                 reclaim_change: Notify::new(),
             };
             let lease = self.health.lease.borrow().clone();
@@ -87,6 +100,7 @@ impl Accountant {
                 never = surveyor::follow_supply(&self.client, &shift.surveyor) => return never,
                 never = queue::run(&shift) => return never,
                 never = eviction::run(&shift) => return never,
+                never = records::run(&shift, handover, lease.progress.itemising) => return never,
                 _ = leadership.wait_for(|state| !state.leading) => {}
             }
             self.ledgers.broadcast(&Event::Leading(false));
@@ -169,6 +183,8 @@ impl Shift<'_> {
         if let Some(pod) = &mut pod {
             let catalog = self.accountant.catalog.borrow().clone();
             pod.shed_devices(|name| catalog.has_rate_for(name));
+            let value = |key: &String| object.metadata.label(key).map(Into::into);
+            pod.bill_labels = self.accountant.bill_labels.iter().map(value).collect();
         }
         PodSighting {
             pod,
@@ -191,6 +207,7 @@ impl Shift<'_> {
             ledgers.send(&quota, Event::Vacated { member, gpus });
             lock(&self.queue).resend_line(&quota);
         }
+        self.records.follow(&mut index, &output);
         lock(&self.courier).deliver(output, &index, ledgers, clock::now().second());
         if index.take_queue_change() {
             self.accountant.queue_change.notify_one();

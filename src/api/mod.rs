@@ -1,5 +1,6 @@
 //! The custom resources. A field's comment is its documentation in `kubectl explain`.
 
+mod applied;
 mod archive;
 mod condition;
 mod ledger;
@@ -7,6 +8,7 @@ mod manifest;
 mod quantity;
 mod quota;
 mod selector;
+mod sheet;
 mod site;
 mod team;
 mod usage;
@@ -14,6 +16,7 @@ mod usage;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
 
+pub use applied::{AppliedGpuQuota, AppliedGpuQuotaStatus, AppliedTeam};
 pub use archive::{GpuArchive, GpuArchiveSpec};
 pub use condition::{Condition, carry_transition_times, find_condition};
 pub use ledger::{FORGET, GpuLedger, GpuLedgerSpec};
@@ -24,6 +27,7 @@ pub use quota::{
     write_time,
 };
 pub use selector::LabelSelector;
+pub use sheet::{GpuSheet, GpuSheetSpec};
 pub use site::{GpuSite, GpuSiteSpec, GpuSiteStatus};
 pub use team::{Order, Preemption, Team};
 pub use usage::{
@@ -42,6 +46,11 @@ pub fn crds() -> [CustomResourceDefinition; 4] {
 }
 
 /// Those that came after release 0.1.0. `helm upgrade` installs none, so only their features need them.
-pub fn optional_crds() -> [CustomResourceDefinition; 2] {
-    [GpuArchive::crd(), GpuManifest::crd()]
+pub fn optional_crds() -> [CustomResourceDefinition; 4] {
+    [
+        GpuArchive::crd(),
+        GpuManifest::crd(),
+        GpuSheet::crd(),
+        applied::crd(),
+    ]
 }

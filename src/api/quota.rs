@@ -94,12 +94,12 @@ pub struct GpuQuotaSpec {
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     #[schemars(extend("maxProperties" = 64))]
     pub resources: BTreeMap<String, Quantity>,
-    /// The same for each device of a DRA device class. The GPU classes of NVIDIA, AMD, Intel and HAMi
+    /// GPUs to charge for each device of a DRA device class. The GPU classes of NVIDIA, AMD, Intel and HAMi
     /// are built in, as 1.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     #[schemars(extend("maxProperties" = 64))]
     pub device_classes: BTreeMap<String, Quantity>,
-    /// The same for a pod that has this runtime class and asks for no GPU resource, as on a Jetson.
+    /// GPUs to charge a pod that has this runtime class and asks for no GPU resource, as on a Jetson.
     /// None is built in.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     #[schemars(extend("maxProperties" = 64))]

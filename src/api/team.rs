@@ -80,6 +80,14 @@ impl GpuQuotaSpec {
         }
     }
 
+    /// Empty unless the quota has teams.
+    pub fn team_name(&self, namespace: &BTreeMap<String, String>) -> &str {
+        if self.teams.is_empty() {
+            return "";
+        }
+        self.team_of(namespace).0
+    }
+
     pub fn place_of(&self, namespace: &BTreeMap<String, String>) -> Option<Place> {
         let (name, _) = self.goes_by_teams().then(|| self.team_of(namespace))?;
         Some(Place {

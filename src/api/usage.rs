@@ -47,7 +47,7 @@ pub struct GpuUsageStatus {
     pub queued: i64,
     /// Over all rows, for all time.
     pub gpu_seconds: i64,
-    /// The same in hours, to two places.
+    /// GPU-hours over all rows, for all time, to two places.
     pub gpu_hours: String,
     /// Sites in contact with this one, itself included, out of those that are not retired.
     pub sites_in_contact: String,
@@ -98,6 +98,9 @@ pub struct TeamUsage {
     pub queued: i64,
     /// What those ask for together.
     pub queued_gpus: String,
+    /// A fading mean of the GPUs that it has held, in billionths. With its weight, that decides its turn. If absent, 0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub past_use: Option<i64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -160,7 +163,7 @@ pub struct SiteUsage {
     pub overdraft: String,
     /// For all time. A pod is billed from its binding to a node until it ends.
     pub gpu_seconds: i64,
-    /// The same for its last 25 months (UTC) with any use, in thousandths.
+    /// Thousandths of a GPU-second, for each of its last 25 months (UTC) with any use.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub milli_gpu_seconds: BTreeMap<String, i64>,
     /// The sum of the months before those.

@@ -15,17 +15,15 @@ use kube::{Api, Client, Resource, ResourceExt};
 use tokio::sync::Notify;
 
 use crate::api::{GpuArchive, GpuArchiveSpec};
-use crate::clock;
 use crate::cluster::{self, CallError, Change, Follower, Identity, Labelled, Object, call};
 use crate::format::archive::Pages;
 use crate::ledger::{Exchange, Ledgers};
 use crate::protocol::{ArchiveLine, Instant, Relay};
+use crate::{clock, view};
 
 /// Between two rounds. What comes up meanwhile shares one write.
 const PAUSE: Duration = Duration::from_millis(500);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(3);
-/// How often to look whether the CRD and the rights have come.
-const PROBE_INTERVAL: Duration = Duration::from_secs(30);
 
 pub struct Keeper {
     client: Client,
@@ -74,7 +72,7 @@ impl Keeper {
             pages_changed: Notify::new(),
         };
         while let Err(error) = keeper.store(&[]).await
-            && !is_not_installed(&error)
+            && !error.is_not_installed()
         {
             tracing::warn!(%error, "waiting for the GpuArchives");
             tokio::time::sleep(PAUSE).await;
@@ -91,11 +89,7 @@ impl Keeper {
 
     async fn watch_pages(&self) -> Infallible {
         let path = GpuArchive::url_path(&(), None);
-        while let Err(error) = cluster::list::<Labelled>(&self.client, &path).await
-            && is_not_installed(&error)
-        {
-            tokio::time::sleep(PROBE_INTERVAL).await;
-        }
+        cluster::wait_until_served(&self.client, &path, |_| {}).await;
         let on_change = |change: Change<Labelled>| {
             if !matches!(change, Change::Lost) {
                 self.pages_changed.notify_one();
@@ -126,7 +120,7 @@ impl Keeper {
                 // A sibling was faster.
                 Err(error) if error.has_code(409) => {}
                 Err(error) => {
-                    let problem = describe(&error);
+                    let problem = view::not_installed(&error);
                     if last_problem.as_ref() != Some(&problem) {
                         tracing::warn!(problem, "quotas cannot be forgotten here");
                     }
@@ -182,17 +176,5 @@ impl Keeper {
         stored.extend(&missing);
         self.ledgers.adopt_archive(&stored);
         Ok(())
-    }
-}
-
-fn is_not_installed(error: &CallError) -> bool {
-    error.has_code(403) || error.has_code(404)
-}
-
-fn describe(error: &CallError) -> String {
-    if is_not_installed(error) {
-        format!("{error}. Apply this release's crds/, and its chart or manifests")
-    } else {
-        error.to_string()
     }
 }

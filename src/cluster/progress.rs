@@ -3,6 +3,7 @@
 //! The Lease is renewed every few seconds anyway, so this costs no write. The other replicas, the
 //! next accountant and the plugin all read it there.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use k8s_openapi::api::coordination::v1::Lease;
@@ -31,6 +32,33 @@ pub struct Progress {
     /// Absent in a fleet that has no source.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source: Option<SourceState>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub itemising: Option<Itemising>,
+}
+
+/// How far the pages of the bill that are stored here have all use. An idle site writes none to tell that.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Itemising {
+    /// For every listed site that is not named in `sites`.
+    pub until: Second,
+    /// This site, and those that are silent or far behind.
+    pub sites: BTreeMap<String, Second>,
+    /// Only at a site that keeps no copies: those that do.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub keepers: Vec<String>,
+    /// Why sheets or `AppliedGpuQuota`s cannot be written, if they cannot.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub problem: Option<String>,
+    /// That is only for lack of their CRDs, or of the rights to them.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_not_installed: bool,
+}
+
+impl Itemising {
+    pub fn of(&self, site: &str) -> Second {
+        self.sites.get(site).copied().unwrap_or(self.until)
+    }
 }
 
 /// What pods hold in namespaces that no quota selects.

@@ -21,6 +21,7 @@ use tracing_subscriber::EnvFilter;
 use crate::accountant::Accountant;
 use crate::agreement::Poster;
 use crate::archive::Keeper;
+use crate::bill;
 use crate::catalog::{self, Catalog};
 use crate::cluster::{self, CallError, Election, Events, Follower, Leadership};
 use crate::connect::{ConnectError, Connection};
@@ -33,6 +34,7 @@ use crate::pki::{CallerCheck, PeerTls, PkiError, SelfSigned, WebhookTls};
 use crate::protocol::{ClusterId, Event, Member};
 use crate::reconciler::Reconciler;
 use crate::registration::Registration;
+use crate::sheets::{Copier, Sheets};
 use crate::source;
 use crate::webhook::{self, Admitter, Steering};
 
@@ -53,6 +55,8 @@ pub enum StartError {
     Pki(#[from] PkiError),
     #[error(transparent)]
     Bind(#[from] BindError),
+    #[error("--bill-label is given {0} times, and the bill can be split by at most {most} labels", most = bill::LABELS)]
+    BillLabels(usize),
     #[error("cannot listen for signals: {0}")]
     Signal(#[from] std::io::Error),
 }
@@ -105,6 +109,9 @@ pub async fn run(options: Options) -> Result<(), StartError> {
 }
 
 async fn start(options: &Options) -> Result<Running, StartError> {
+    if options.bill_label.len() > bill::LABELS {
+        return Err(StartError::BillLabels(options.bill_label.len()));
+    }
     if options.reservation_ttl <= CREATE_DEADLINE {
         tracing::warn!(
             "--reservation-ttl is not above the 34s that a create can take, so a slow one could pass the limit"
@@ -161,6 +168,7 @@ async fn start(options: &Options) -> Result<Running, StartError> {
     tokio::spawn(ledger::follow(client.clone(), ledgers.clone()));
     _ = catalog.wait_for(|catalog| catalog.is_read()).await;
 
+    let sheets = Sheets::new(client.clone(), options.sheet_policy(), has_peers);
     let identity = format!(
         "{}_{}",
         gethostname::gethostname().to_string_lossy(),
@@ -179,6 +187,13 @@ async fn start(options: &Options) -> Result<Running, StartError> {
         leadership.clone(),
     ));
     tokio::spawn(send_events);
+    let copier = Copier {
+        sheets: sheets.clone(),
+        exchange: outlets.exchange.clone(),
+        catalog: catalog.clone(),
+        leadership: leadership.clone(),
+    };
+    tokio::spawn(copier.run());
     if let Some(tls) = peer_tls.clone() {
         let listener = Listener::bind(options.peer_listen, "peers", gossip::CONNECTIONS)?;
         let (set_followed, followed) = watch::channel(None);
@@ -261,7 +276,11 @@ async fn start(options: &Options) -> Result<Running, StartError> {
             pod_resync: outlets.pod_resync.clone(),
             queue_change: outlets.queue_change.clone(),
             reservation_ttl: options.reservation_ttl,
+            checkpoint_interval: options.checkpoint_interval,
             may_evict: options.eviction,
+            cluster: member.cluster.clone(),
+            sheets: sheets.clone(),
+            bill_labels: options.bill_label.clone(),
             events: events.clone(),
             health: health.clone(),
             metrics: metrics.clone(),
@@ -282,7 +301,7 @@ async fn start(options: &Options) -> Result<Running, StartError> {
         .run(leadership),
     );
     let admitter = Admitter::new(
-        client,
+        sheets,
         ledgers.clone(),
         catalog,
         outlets.config_resync,

@@ -4,11 +4,12 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, ValueEnum};
+use clap::{ArgAction, Args, ValueEnum};
 
 use crate::format::is_name;
 use crate::gossip::Target;
 use crate::protocol::{Settings, SiteName, bounds};
+use crate::sheets::Policy;
 
 #[derive(Args, Clone, Debug)]
 pub struct Options {
@@ -67,6 +68,18 @@ pub struct Options {
     /// Evict pods where a quota asks for it. The service account needs the right to.
     #[arg(long, env = "GPUPACT_EVICTION")]
     pub eviction: bool,
+
+    /// Split the bill by this label of a pod, or else of its namespace. May be given up to four times.
+    #[arg(long, env = "GPUPACT_BILL_LABEL", value_name = "KEY", value_parser = label_key, value_delimiter = ',')]
+    pub bill_label: Vec<String>,
+
+    /// Only this site keeps the others' itemised bills. May be repeated [default: every site does]
+    #[arg(long, env = "GPUPACT_BILL_KEEPER", value_name = "SITE", value_parser = site_name, value_delimiter = ',')]
+    bill_keeper: Vec<SiteName>,
+
+    /// Whether to show this site's largest workloads to the others, and to keep theirs.
+    #[arg(long, env = "GPUPACT_SHARE_WORKLOADS", value_name = "BOOL", default_value_t = true, action = ArgAction::Set)]
+    share_workloads: bool,
 
     /// An address to dial before the source's GpuSites have come, and after theirs. May be repeated.
     #[arg(long, env = "GPUPACT_SEED", value_name = "SITE=HOST:PORT", value_parser = seed, value_delimiter = ',', requires = "source")]
@@ -133,6 +146,14 @@ impl Options {
         }
     }
 
+    pub(super) fn sheet_policy(&self) -> Policy {
+        Policy {
+            own: self.site.clone(),
+            keepers: self.bill_keeper.iter().cloned().collect(),
+            shares_workloads: self.share_workloads,
+        }
+    }
+
     /// The source may dial a new site, and so is one of them, with no address.
     pub(super) fn seeds(&self) -> Vec<Target> {
         let source = self.source.iter().map(|site| Target {
@@ -160,6 +181,14 @@ fn site_name(text: &str) -> Result<SiteName, &'static str> {
         return Err("a site's name has up to 63 lower-case letters, digits, dashes and dots");
     }
     Ok(text.into())
+}
+
+fn label_key(text: &str) -> Result<String, &'static str> {
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_./".contains(c);
+    if !(1..=317).contains(&text.len()) || !text.chars().all(is_allowed) {
+        return Err("expected the key of a label alone, such as example.com/cost-centre");
+    }
+    Ok(text.to_owned())
 }
 
 fn seed(text: &str) -> Result<Target, &'static str> {

@@ -5,6 +5,7 @@ pub mod archive;
 pub mod board;
 mod deflate;
 mod record;
+pub mod sheet;
 pub mod stored;
 pub mod usage;
 pub mod wire;

@@ -16,7 +16,9 @@ use pace::Pace;
 use tokio::sync::watch;
 
 use crate::clock;
-use crate::cluster::{Leadership, LeaseNews, Outages, OutsideQuotas, Progress, SourceState};
+use crate::cluster::{
+    Itemising, Leadership, LeaseNews, Outages, OutsideQuotas, Progress, SourceState,
+};
 use crate::ledger::{Changes, Exchange, Ledgers};
 use crate::protocol::{QuotaName, Second};
 use crate::sync::{self, lock};
@@ -36,6 +38,7 @@ pub struct Health {
     pub called_at: watch::Sender<Option<Second>>,
     pub outside_quotas: watch::Sender<Option<OutsideQuotas>>,
     pub source: watch::Sender<Option<SourceState>>,
+    pub itemising: watch::Sender<Option<Itemising>>,
     changes: Arc<Changes>,
     state: Mutex<State>,
 }
@@ -58,6 +61,7 @@ impl Health {
             called_at: watch::Sender::default(),
             outside_quotas: watch::Sender::default(),
             source: watch::Sender::default(),
+            itemising: watch::Sender::default(),
             changes,
             state: Mutex::default(),
         })
@@ -177,6 +181,7 @@ impl Health {
             called_at: *self.called_at.borrow(),
             outside_quotas: self.outside_quotas.borrow().clone(),
             source: self.source.borrow().clone(),
+            itemising: self.itemising.borrow().clone(),
         }
     }
 

@@ -177,6 +177,10 @@ impl Metrics {
         let help = "Other sites that this replica hears";
         gauge(registry, "sites_in_contact", help, reached);
         if leading {
+            let itemising = sources.health.itemising.borrow().clone();
+            let is_well = itemising.is_none_or(|it| it.problem.is_none());
+            let help = "Whether the itemised bill, workloads and AppliedGpuQuotas can be written";
+            gauge(registry, "itemising", help, is_well.into());
             let catalog = ledgers.apply_catalog();
             accountant::register_peers(registry, &self.site, &catalog, &contact);
             accountant::register_conditions(registry, &catalog, ledgers, &sources.health);

@@ -6,6 +6,7 @@ mod doctor;
 mod explain;
 mod forget;
 mod output;
+mod page;
 mod reading;
 mod report;
 mod simulate;
@@ -13,6 +14,9 @@ mod site;
 mod snapshot;
 mod status;
 mod ungate;
+mod web;
+mod why;
+mod workloads;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -45,9 +49,14 @@ struct Target {
     /// The kubeconfig context to use
     #[arg(long, global = true, value_name = "NAME")]
     context: Option<String>,
-    /// Where gpupact is installed
-    #[arg(long, short, global = true, value_name = "NS", default_value = INSTALL_NAMESPACE)]
-    #[arg(visible_alias = "install-namespace")]
+    /// For pods, queue and why: your own namespace. For the other commands: as --install-namespace
+    #[arg(long = "namespace", short = 'n', global = true, value_name = "NS")]
+    given_namespace: Option<String>,
+    /// Where gpupact is installed [default: gpupact-system]
+    #[arg(long, global = true, value_name = "NS")]
+    install_namespace: Option<String>,
+    /// Where gpupact is installed, by the one of those two that says so for the command.
+    #[arg(skip)]
     namespace: String,
 }
 
@@ -57,8 +66,16 @@ enum Command {
     Status(status::Arguments),
     /// Say whether a pod of so many GPUs would be admitted here now, if not why, and where a node has room
     Explain(explain::Arguments),
-    /// Print GPU-hours by month, quota and site
+    /// List who holds GPUs: every workload here, and the largest at each other site
+    Pods(workloads::Arguments),
+    /// List the fleet's queue, in order
+    Queue(workloads::Arguments),
+    /// Say why a pod, a Job or the like does not run, and what would help
+    Why(why::Arguments),
+    /// Print GPU-hours by month, quota and site, or by the keys of --by, and what they cost
     Report(report::Arguments),
+    /// Serve the fleet as a page, on this machine
+    Web(web::Arguments),
     /// Replay a history of pods under a limit, to choose one before you enforce it
     Simulate(simulate::Arguments),
     /// Forget a quota that has been deleted
@@ -107,11 +124,28 @@ pub async fn run() -> ExitCode {
     if completion::answer_kubectl() {
         return ExitCode::SUCCESS;
     }
-    let Cli { target, command } = Cli::parse();
+    let Cli {
+        mut target,
+        command,
+    } = Cli::parse();
+    let takes_own_namespace = matches!(
+        command,
+        Command::Pods(_) | Command::Queue(_) | Command::Why(_) | Command::Web(_)
+    );
+    let by_n = target
+        .given_namespace
+        .as_deref()
+        .filter(|_| !takes_own_namespace);
+    let installed = target.install_namespace.as_deref().or(by_n);
+    target.namespace = installed.unwrap_or(INSTALL_NAMESPACE).to_owned();
     let outcome = match command {
         Command::Status(arguments) => status::run(arguments, &target).await,
         Command::Explain(arguments) => explain::run(arguments, &target).await,
         Command::Report(arguments) => report::run(arguments, &target).await,
+        Command::Pods(arguments) => workloads::run_pods(arguments, &target).await,
+        Command::Queue(arguments) => workloads::run_queue(arguments, &target).await,
+        Command::Why(arguments) => why::run(arguments, &target).await,
+        Command::Web(arguments) => web::run(arguments, &target).await,
         Command::Simulate(arguments) => simulate::run(&arguments),
         Command::Ungate(arguments) => ungate::run(arguments, &target).await,
         Command::Quota(command) => forget::run(command, &target).await,

@@ -4,10 +4,11 @@ use std::io::{ErrorKind, IsTerminal, Write};
 use std::path::Path;
 
 use clap::{Args, ValueEnum};
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
 use super::Failure;
+use crate::protocol::Gpus;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub(super) enum Format {
@@ -152,10 +153,20 @@ pub(super) fn table<const N: usize>(
     headings: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
-    let titles = headings.map(|heading| heading.trim_start_matches('>').to_owned());
-    let rows: Vec<[String; N]> = std::iter::once(titles).chain(rows).collect();
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
+    table_of(
+        &headings.map(str::to_owned),
+        rows.into_iter().map(Vec::from),
+    )
+}
+
+/// The same, with columns that are not known in advance.
+pub(super) fn table_of(headings: &[String], rows: impl Iterator<Item = Vec<String>>) -> String {
+    let titles = headings
+        .iter()
+        .map(|it| it.trim_start_matches('>').to_owned());
+    let rows = Vec::from_iter(std::iter::once(titles.collect()).chain(rows));
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
+    let widths = Vec::from_iter((0..headings.len()).map(|it| width(it).unwrap_or(0)));
     let mut text = String::new();
     for row in &rows {
         let mut cells = Vec::new();
@@ -171,6 +182,10 @@ pub(super) fn table<const N: usize>(
         text += "\n";
     }
     text
+}
+
+pub(super) fn as_text<S: Serializer>(gpus: &Gpus, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(gpus)
 }
 
 /// `2026-12-25`

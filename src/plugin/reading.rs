@@ -170,10 +170,22 @@ impl Reading {
 fn unreadable(error: CallError) -> Failure {
     if error.has_code(403) {
         Failure::CouldNotTell(format!(
-            "{error}. Ask to be bound to the ClusterRole gpupact-view"
+            "{error}. Ask to be bound to the ClusterRole gpupact-view. In a namespace of your own, \
+             `kubectl get appliedgpuquota` and `kubectl gpupact why` need none"
         ))
     } else {
         site::missing_crds(error)
+    }
+}
+
+pub(super) fn unreadable_sheets(error: CallError) -> Failure {
+    if error.has_code(404) {
+        Failure::CouldNotTell(
+            "the CRD gpusheets is missing: apply this release's crds/, and its chart or manifests"
+                .to_owned(),
+        )
+    } else {
+        unreadable(error)
     }
 }
 
@@ -183,8 +195,8 @@ fn tolerate_unread_lease(error: &CallError, namespace: &str) -> Result<String, F
         return Ok(format!("cannot tell whether the controller runs: {error}"));
     }
     let problem = format!(
-        "no gpupact has run in the namespace {namespace}. -n says where gpupact is installed; to \
-         pick a team, name its quota"
+        "no gpupact has run in the namespace {namespace}. --install-namespace says where gpupact is \
+         installed, as -n does for status and report; to pick a team, name its quota"
     );
     // With the default, a script that was written for an install elsewhere still gets its figures.
     if namespace == super::INSTALL_NAMESPACE {

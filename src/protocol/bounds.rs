@@ -32,3 +32,5 @@ pub const FORKS: usize = 4;
 pub const PART_BYTES: usize = 512 * 1024;
 /// Answers that one fetch of copies may take. Each brings a part at least.
 pub const ANSWERS: usize = 128;
+/// Bytes in a parcel.
+pub const PARCEL_BYTES: usize = 1024 * 1024;

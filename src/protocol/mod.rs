@@ -47,6 +47,7 @@ pub use gossip::bulletins::{Ask, BoardMessage};
 pub use gossip::contact::{Beat, Contact, LinkId, PULSE_INTERVAL, SILENCE};
 pub use gossip::message::{Dialect, Message, Receipt};
 pub use gossip::note::BillNote;
+pub use gossip::parcels::Piece;
 pub use gossip::relay::{Overflow, Relay};
 pub use home::charter::{Charter, CharterId, Echo};
 pub use home::recount::{Awaited, Recount};

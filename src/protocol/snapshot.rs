@@ -96,11 +96,15 @@ impl Snapshot {
         without.map(|site| site.row.key.site().clone()).collect()
     }
 
-    /// One team's entries at all sites together. It has only what is held and queued.
+    /// One team's entries at all sites together. It has only what is held and queued, and the mean.
     pub fn team(&self, team: TeamId) -> TeamEntry {
         let mut sum = TeamEntry::default();
-        for row in self.current() {
-            if let Some(entry) = row.teams.as_ref().and_then(|it| it.entries.get(&team)) {
+        let records = || self.current().filter_map(|row| row.teams.as_deref());
+        let latest = records().map(|teams| teams.at).max().unwrap_or_default();
+        for teams in records() {
+            if let Some(entry) = teams.entries.get(&team) {
+                let mean = entry.mean_after(latest.saturating_sub(teams.at));
+                sum.mean = sum.mean.saturating_add(mean);
                 sum.held += entry.held;
                 sum.queued_pods = sum.queued_pods.saturating_add(entry.queued_pods);
                 sum.queued_gpus += entry.queued_gpus;

@@ -4,6 +4,7 @@ mod agreement;
 mod budget;
 mod conditions;
 mod devices;
+mod holders;
 mod queue;
 mod refusal;
 mod teams;
@@ -16,12 +17,13 @@ pub(crate) use agreement::{own_site_agreed, quota_agreed, site_agreed};
 pub use budget::{budget_warning, hours, short_hours, within_budget};
 pub use conditions::{Finding, QuotaReport, enforced, not_understood, quota_report};
 pub use devices::{Gap, device_gaps, devices_known};
+pub use holders::largest_holders;
 pub use queue::{Ahead, cannot_fit, place_in_queue, waits_for_pinned};
 pub use refusal::{Cause, Explanation, LEDGER_SLOW, explain, explain_unavailable, span};
 pub use teams::{evicts, team_queue, team_standing, teams, teams_in_effect};
 pub use usage::usage;
 
-use crate::cluster::OutsideQuotas;
+use crate::cluster::{CallError, OutsideQuotas};
 use crate::protocol::{Awaited, Charter, Gpus, Recount, Row, SiteName, Snapshot};
 
 /// How many items of a list a message names.
@@ -94,6 +96,15 @@ pub fn outside_quotas(outside: &OutsideQuotas) -> String {
     let OutsideQuotas { gpus, namespaces } = outside;
     let noun = if gpus == "1" { "GPU" } else { "GPUs" };
     format!("Pods under no quota hold {gpus} {noun} here, in {namespaces}")
+}
+
+/// The error of a call for a kind that came after release 0.1.0, with the fix if that is missing.
+pub fn not_installed(error: &CallError) -> String {
+    if error.is_not_installed() {
+        format!("{error}. Apply this release's crds/, and its chart or manifests")
+    } else {
+        error.to_string()
+    }
 }
 
 /// `1 pod`, `2 pods`

@@ -161,8 +161,15 @@ pub fn cannot_fit(
             the_rest(snapshot)
         )
     };
+    // No wait mends a pod that is too large.
+    let is_too_large = request > limit || max.is_some_and(|max| request > max);
+    let when = if is_too_large && limit.is_positive() {
+        "as it stands"
+    } else {
+        "for now"
+    };
     format!(
-        "{} cannot fit in quota {quota} for now. {why}. It waits, and holds no other pod back.",
+        "{} cannot fit in quota {quota} {when}. {why}. It waits, and holds no other pod back.",
         gpus(request)
     )
 }

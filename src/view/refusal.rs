@@ -34,6 +34,14 @@ impl Cause {
         Self::NotEnrolled,
         Self::LedgerUnavailable,
     ];
+
+    /// Whether the end of a pod could help.
+    pub fn is_for_lack_of_room(self) -> bool {
+        matches!(
+            self,
+            Self::LimitReached | Self::ShareStranded | Self::SiteMax | Self::Overdraft
+        )
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -21,6 +21,7 @@ pub fn teams(spec: &GpuQuotaSpec, snapshot: &Snapshot) -> Vec<TeamUsage> {
             weight: terms.weight.into(),
             queued: entry.queued_pods.into(),
             queued_gpus: entry.queued_gpus.to_string(),
+            past_use: Some(entry.mean).filter(|mean| *mean > 0),
         });
     }
     teams

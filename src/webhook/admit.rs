@@ -15,6 +15,7 @@ use crate::cluster::{CallError, Events, Resync};
 use crate::ledger::Ledgers;
 use crate::metrics::Metrics;
 use crate::protocol::{Instant, Now};
+use crate::sheets::Sheets;
 
 /// A pod whose name may be taken is reserved for, until that is known, only out of so many times its
 /// cost in free share. Another pod is then unlikely to miss it.
@@ -33,6 +34,7 @@ pub struct Admitter {
     pub(super) quotas: Quotas,
     pub(super) events: Events,
     pub(super) metrics: Arc<Metrics>,
+    pub(super) sheets: Arc<Sheets>,
 }
 
 /// One pod or claim that is being judged.
@@ -48,7 +50,7 @@ pub(super) struct Case<'a, T> {
 
 impl Admitter {
     pub fn new(
-        client: Client,
+        sheets: Arc<Sheets>,
         ledgers: Arc<Ledgers>,
         catalog: CatalogReceiver,
         config_resync: Resync,
@@ -56,7 +58,9 @@ impl Admitter {
         events: Events,
         metrics: Arc<Metrics>,
     ) -> Self {
+        let client = sheets.client.clone();
         Self {
+            sheets,
             namespaces: Namespaces::new(client.clone()),
             quotas: Quotas::new(client.clone(), catalog.clone(), config_resync),
             client,
@@ -156,7 +160,7 @@ impl Admitter {
                 self.ask(case, &charges).await
             }
         };
-        Ok(self.conclude(review, &charges, outcome, warnings))
+        Ok(self.conclude(review, &labels, &charges, outcome, warnings))
     }
 
     /// A create under a taken name is bound to fail, and would hold share for the whole reservation time.

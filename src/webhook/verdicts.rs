@@ -10,7 +10,7 @@ use crate::clock;
 use crate::ledger::{Refused, Reserved};
 use crate::protocol::{Entrant, Instant, Rank, Refusal, Request, Ticket};
 use crate::view::{self, Explanation};
-use crate::workload::Kind;
+use crate::workload::{Kind, Labels};
 
 /// How long the ledger's write may take once the wait for share is over.
 const WRITE_TIME: Duration = Duration::from_secs(3);
@@ -73,6 +73,7 @@ impl Admitter {
     pub(super) fn conclude<T: Subject>(
         &self,
         review: &Review<T>,
+        labels: &Labels,
         charges: &[Charge],
         outcome: Outcome,
         mut warnings: Vec<String>,
@@ -82,7 +83,13 @@ impl Admitter {
                 && !charge.only_warns()
             {
                 self.record(review, charge, verdict);
-                return Answer::forbidden(refusal.message.clone());
+                let mut message = refusal.message.clone();
+                if refusal.cause.is_for_lack_of_room()
+                    && let Some(holders) = self.name_holders(charge, &review.namespace, labels)
+                {
+                    message += &format!(" {holders}");
+                }
+                return Answer::forbidden(message);
             }
         }
         for (charge, verdict) in charges.iter().zip(&outcome.verdicts) {
@@ -97,6 +104,16 @@ impl Admitter {
             reserved.keep();
         }
         Answer::Allow { warnings }
+    }
+
+    fn name_holders(&self, charge: &Charge, namespace: &str, labels: &Labels) -> Option<String> {
+        let team = charge.quota.spec.team_name(labels);
+        view::largest_holders(
+            charge.name.as_str(),
+            namespace,
+            team,
+            &self.sheets.workloads(),
+        )
     }
 
     async fn reserve(

@@ -252,6 +252,15 @@ impl Claim {
 }
 
 impl DeviceClaim {
+    pub fn is_allocated(&self) -> bool {
+        self.allocation.is_some()
+    }
+
+    /// The one node that its devices are on, if there is one.
+    pub fn node(&self) -> Option<&str> {
+        self.allocation.as_ref()?.placement.named_node()
+    }
+
     pub fn is_owned_by(&self, pod: &PodUid) -> bool {
         self.owner.as_ref().is_some_and(|(_, owner)| owner == pod)
     }

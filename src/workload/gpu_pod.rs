@@ -30,6 +30,10 @@ pub struct GpuPod {
     pub service: Option<Box<Service>>,
     /// Kept only until it has a node, for the events of the queue.
     pub owner: Option<Box<Owner>>,
+    /// Absent unless it has an owner.
+    pub(super) workload: Option<Box<str>>,
+    /// Its value for each key that the bill is split by. The accountant fills them in.
+    pub bill_labels: Box<[Option<Box<str>>]>,
     /// Absent unless it has claim templates.
     pub claims: Option<Box<OwnClaims>>,
     /// The claim that the scheduler has made for its extended resources.
@@ -46,6 +50,16 @@ pub struct OwnClaims {
 }
 
 impl GpuPod {
+    /// Such as `job/train`, or `pod/notebook` for one that has no owner.
+    pub fn workload(&self) -> String {
+        let owner = self.workload.as_deref();
+        owner.map_or_else(|| format!("pod/{}", self.name), str::to_owned)
+    }
+
+    pub fn node(&self) -> Option<&str> {
+        self.placement.node()
+    }
+
     /// Bounds the memory that one pod takes, as a tenant can invent names of resources by the
     /// thousand. A pod with many keeps only those for which `matters` is true.
     pub fn shed_devices(&mut self, matters: impl Fn(&str) -> bool) {

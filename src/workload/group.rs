@@ -190,10 +190,7 @@ pub(super) fn service_of(metadata: &Metadata) -> Option<Service> {
     let owner = (metadata.controller())
         .filter(|it| ["apps/v1", "v1"].contains(&it.api_version.as_str()))?;
     let labels = &metadata.labels;
-    // A Deployment names each ReplicaSet after itself and the template's hash.
-    let deployment = (labels.template_hash.as_ref())
-        .and_then(|hash| owner.name.strip_suffix(hash)?.strip_suffix('-'));
-    let (name, revision) = match (owner.kind.as_str(), deployment, &labels.lws) {
+    let (name, revision) = match (owner.kind.as_str(), metadata.deployment(), &labels.lws) {
         ("ReplicaSet", Some(name), _) => {
             (format!("Deployment/{name}"), labels.template_hash.clone())
         }

@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
+use k8s_openapi::api::core::v1::ObjectReference;
 use kube::Client;
 use serde_json::Value;
 
 use super::{Claim, Pod};
 use crate::cluster::{self, CallError};
-use crate::protocol::PodName;
+use crate::protocol::{PodName, PodUid};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -64,6 +65,18 @@ impl<'a> ObjectName<'a> {
             Kind::Claim => format!("{}/resourceclaims/{}", self.namespace, self.name),
         };
         name.as_str().into()
+    }
+
+    /// For an event about a pod.
+    pub fn reference(self, uid: &PodUid) -> ObjectReference {
+        ObjectReference {
+            api_version: Some("v1".to_owned()),
+            kind: Some("Pod".to_owned()),
+            namespace: Some(self.namespace.to_owned()),
+            name: Some(self.name.to_owned()),
+            uid: Some(uid.to_string()),
+            ..ObjectReference::default()
+        }
     }
 
     /// By a consistent read. A claim reads as a pod that has metadata and nothing else.

@@ -33,32 +33,21 @@ pub struct Metadata {
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
+#[serde(from = "BTreeMap<String, String>")]
 pub(super) struct Labels {
-    #[serde(rename = "gpupact.internal/group")]
     pub group: Option<String>,
-    #[serde(rename = "pod-template-hash")]
     pub template_hash: Option<String>,
-    #[serde(rename = "leaderworkerset.sigs.k8s.io/name")]
     pub lws: Option<String>,
-    #[serde(rename = "leaderworkerset.sigs.k8s.io/group-key")]
     pub lws_replica: Option<String>,
-    #[serde(rename = "leaderworkerset.sigs.k8s.io/worker-index")]
     pub lws_worker_index: Option<String>,
-    #[serde(rename = "jobset.sigs.k8s.io/jobset-uid")]
     pub jobset: Option<String>,
-    #[serde(rename = "jobset.sigs.k8s.io/global-replicas")]
     pub jobset_jobs: Option<String>,
-    #[serde(rename = "kueue.x-k8s.io/pod-group-name")]
     pub kueue_group: Option<String>,
-    #[serde(rename = "scheduling.x-k8s.io/pod-group")]
     pub coscheduling_group: Option<String>,
-    #[serde(rename = "ray.io/cluster")]
     pub ray_cluster: Option<String>,
-    #[serde(rename = "ray.io/group")]
     pub ray_group: Option<String>,
-    #[serde(rename = "ray.io/worker-group-replica-name")]
     pub ray_replica: Option<String>,
+    all: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -114,6 +103,27 @@ impl From<Option<String>> for Time {
             text.and_then(|text| text.parse().ok())
                 .map(Timestamp::as_second),
         )
+    }
+}
+
+impl From<BTreeMap<String, String>> for Labels {
+    fn from(all: BTreeMap<String, String>) -> Self {
+        let label = |key: &str| all.get(key).cloned();
+        Self {
+            group: label("gpupact.internal/group"),
+            template_hash: label("pod-template-hash"),
+            lws: label("leaderworkerset.sigs.k8s.io/name"),
+            lws_replica: label("leaderworkerset.sigs.k8s.io/group-key"),
+            lws_worker_index: label("leaderworkerset.sigs.k8s.io/worker-index"),
+            jobset: label("jobset.sigs.k8s.io/jobset-uid"),
+            jobset_jobs: label("jobset.sigs.k8s.io/global-replicas"),
+            kueue_group: label("kueue.x-k8s.io/pod-group-name"),
+            coscheduling_group: label("scheduling.x-k8s.io/pod-group"),
+            ray_cluster: label("ray.io/cluster"),
+            ray_group: label("ray.io/group"),
+            ray_replica: label("ray.io/worker-group-replica-name"),
+            all,
+        }
     }
 }
 
@@ -178,6 +188,32 @@ impl Metadata {
                     .into_iter()
                     .all(is_short)
             })
+    }
+
+    pub fn label(&self, key: &str) -> Option<&str> {
+        self.labels.all.get(key).map(String::as_str)
+    }
+
+    /// The Deployment whose ReplicaSet made the pod. It names each after itself and the template's hash.
+    pub(super) fn deployment(&self) -> Option<&str> {
+        let owner = self.controller().filter(|it| it.kind == "ReplicaSet")?;
+        let hash = self.labels.template_hash.as_ref()?;
+        owner.name.strip_suffix(hash)?.strip_suffix('-')
+    }
+
+    /// What a person would say made the pod, such as `job/train`. A tenant can write anything in an owner's
+    /// reference, and this goes to other people's terminals.
+    pub fn workload(&self) -> Option<String> {
+        let owner = self.controller()?;
+        let jobset = self.label("jobset.sigs.k8s.io/jobset-name");
+        let (kind, name) = match (self.deployment(), &self.labels.lws, jobset) {
+            (Some(name), ..) => ("deployment", name),
+            (_, Some(name), _) => ("leaderworkerset", name.as_str()),
+            (.., Some(name)) => ("jobset", name),
+            _ => (owner.kind.as_str(), owner.name.as_str()),
+        };
+        let text = format!("{}/{name}", kind.to_lowercase());
+        Some(text.replace(|c: char| !c.is_ascii_graphic(), "?"))
     }
 
     pub fn version(&self) -> &str {

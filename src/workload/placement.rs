@@ -100,6 +100,13 @@ impl Placement {
         self.node.as_deref()
     }
 
+    /// The node that its terms name, as those of an allocation do.
+    pub(super) fn named_node(&self) -> Option<&str> {
+        let requirement = self.terms.first()?.match_fields.first()?;
+        let name = requirement.values.first().map(String::as_str);
+        name.filter(|_| requirement.operator == "In")
+    }
+
     /// Whether it is on a node of `scope` or, with no known node yet, may come to be.
     pub(super) fn falls_under(&self, scope: &NodeScope, nodes: &Nodes) -> bool {
         if let Some(labels) = self.node.as_deref().and_then(|name| nodes.get(name)) {

@@ -147,6 +147,8 @@ impl Pod {
                 Some(owner) if !self.names_its_node() => Some(Box::new(owner.clone())),
                 _ => None,
             },
+            workload: metadata.workload().map(Into::into),
+            bill_labels: Box::default(),
             claims: self.own_claims(),
             extended_claim: extended_claim.resource_claim_name.clone(),
             unreadable: self.unreadable,

@@ -77,6 +77,14 @@ impl Rates {
             .is_none_or(|scope| scope.selector.matches(node))
     }
 
+    /// Whether it charges each pod that `other` charges, and as much.
+    pub fn covers_all_of(&self, other: &Self) -> bool {
+        (self.nodes.is_none() || self.nodes == other.nodes)
+            && self.resources == other.resources
+            && self.device_classes == other.device_classes
+            && self.runtime_classes == other.runtime_classes
+    }
+
     pub fn selects_nodes(&self) -> bool {
         self.nodes.is_some()
     }

@@ -51,6 +51,15 @@ const GPU_WORDS: [&str; 6] = ["gpu", "mig-", "gaudi", "px_nps", "i915", "cuda"];
 /// A name with one of these measures a GPU, and does not count it.
 const MEASURES: [&str; 4] = ["mem", "core", "monitoring", "tiles"];
 
+/// The labels of a node that name its GPUs' model: the vendors' own, and then the clouds'.
+const MODEL_LABELS: [&str; 6] = [
+    "nvidia.com/gpu.product",
+    "amd.com/gpu.product-name",
+    "gpu.intel.com/product",
+    "cloud.google.com/gke-accelerator",
+    "eks.amazonaws.com/instance-gpu-name",
+    "karpenter.k8s.aws/instance-gpu-name",
+];
 const WHOLE: Gpus = Gpus::whole(1);
 
 /// GPUs for each unit. Never by a vendor's prefix alone: `nvidia.com/gpumem` counts megabytes.
@@ -111,6 +120,11 @@ pub fn label_of_parts(resource: &str, node: &Labels) -> Option<String> {
     node.iter()
         .find(|(key, value)| shows_parts(key, value))
         .map(|(key, value)| format!("{key}={value}"))
+}
+
+pub fn model(node: &Labels) -> Option<&str> {
+    let value = MODEL_LABELS.iter().find_map(|key| node.get(*key))?;
+    Some(whole_product(value))
 }
 
 /// A value of `nvidia.com/gpu.product`, less what it gains when the card is shared or cut.

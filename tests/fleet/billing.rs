@@ -101,7 +101,7 @@ async fn a_budget_warns_then_refuses_at_every_site_and_a_team_member_sees_why() 
             let answer: Value = serde_json::from_str(&said.text).unwrap_or_default();
             let same_words = told.as_ref().err().is_none_or(|told| {
                 told.message
-                    .ends_with(answer["message"].as_str().unwrap_or("?"))
+                    .contains(answer["message"].as_str().unwrap_or("?"))
             });
             let same = told.is_ok() == cause.is_none()
                 && answer["cause"] == json!(cause)

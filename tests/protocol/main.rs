@@ -15,6 +15,7 @@ mod random;
 mod relay;
 mod replay;
 mod room;
+mod sheets;
 mod sim;
 mod source;
 mod teams;

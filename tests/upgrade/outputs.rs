@@ -90,6 +90,31 @@ pub async fn wait_until_the_plugins_agree(fleet: &Fleet) {
     }
 }
 
+/// Shelf took the manifests before the image, desk came last, and bench had the image alone for a time.
+pub async fn wait_until_the_itemised_bill_has_the_releases_time(fleet: &Fleet) {
+    let seconds = |lines: &Value, is_meant: &dyn Fn(&Value) -> bool| -> f64 {
+        let lines = lines.as_array().into_iter().flatten();
+        let meant = lines.filter(|line| is_meant(line));
+        meant.filter_map(|line| line["gpu_seconds"].as_f64()).sum()
+    };
+    wait_for("the itemised bill to add up to the release's", async || {
+        let stated = data(&plugin(fleet, &release(), "report --month all -o json").await);
+        let itemised = plugin(fleet, &today(), "report --month all --by namespace -o json").await;
+        // Its warning comes first.
+        let lines = itemised.text.find('[').map_or("", |at| &itemised.text[at..]);
+        let lines = serde_json::from_str(lines).unwrap_or_default();
+        let (total, truth) = (seconds(&lines, &|_| true), seconds(&stated, &|_| true));
+        let unsplit = seconds(&lines, &|line| line["namespace"] == "(not split)");
+        let before_the_upgrade = seconds(&stated, &|line| line["quota"] == "vision");
+        if (total - truth).abs() <= 2.0 * 6.0 && unsplit > before_the_upgrade && unsplit < total {
+            Ok(())
+        } else {
+            Err((truth, itemised))
+        }
+    })
+    .await;
+}
+
 /// The release's `doctor` fails on any false condition, and `Agreed` is false while `site` is old.
 pub async fn wait_until_the_old_doctor_only_asks_to_upgrade(fleet: &Fleet, site: &str) {
     wait_for("the release's doctor to name the old site", async || {

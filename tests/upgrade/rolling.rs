@@ -54,6 +54,7 @@ async fn a_fleet_of_the_last_release_upgrades_under_load_and_no_create_fails_and
     outputs::wait_until_the_plugins_agree(&fleet).await;
     settle_once_the_last_site_is_new(&fleet).await;
     wait_for_every_name(&fleet, &release(), &released_names).await;
+    outputs::wait_until_the_itemised_bill_has_the_releases_time(&fleet).await;
 }
 
 async fn wait_for_every_name(fleet: &Fleet, build: &Build, released_names: &BTreeSet<String>) {

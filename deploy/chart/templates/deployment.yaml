@@ -75,6 +75,15 @@ spec:
             {{- if .Values.eviction }}
             - {name: GPUPACT_EVICTION, value: "true"}
             {{- end }}
+            {{- with .Values.billLabels }}
+            - {name: GPUPACT_BILL_LABEL, value: {{ join "," . | quote }}}
+            {{- end }}
+            {{- with .Values.billKeepers }}
+            - {name: GPUPACT_BILL_KEEPER, value: {{ join "," . | quote }}}
+            {{- end }}
+            {{- if eq (toString .Values.shareWorkloads) "false" }}
+            - {name: GPUPACT_SHARE_WORKLOADS, value: "false"}
+            {{- end }}
             {{- with .Values.source }}
             - {name: GPUPACT_SOURCE, value: {{ quote . }}}
             {{- $seeds := list }}

@@ -77,6 +77,13 @@ rules:
   - apiGroups: [gpupact.internal]
     resources: [gpuledgers, gpuusages]
     verbs: [delete]
+  # The itemised bill and the lists of workloads; and each quota's figures in the namespaces that it selects.
+  - apiGroups: [gpupact.internal]
+    resources: [gpusheets]
+    verbs: [get, list, watch, create, update, delete]
+  - apiGroups: [gpupact.internal]
+    resources: [appliedgpuquotas]
+    verbs: [list, watch, create, patch, delete]
   # To read what the webhook is sent, and to set the fields that the policy gpupact-controller-webhooks leaves it.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingwebhookconfigurations, mutatingwebhookconfigurations]
@@ -117,13 +124,13 @@ kind: RoleBinding
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpupact}
 subjects: {{ $subjects }}
 ---
-# For `kubectl gpupact status`, `explain` and `report`.
+# For the plugin's commands that only read. It shows every team's figures, workloads and bill.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 {{ include "gpupact.metadata" (list $ "" "gpupact-view") }}
 rules:
   - apiGroups: [gpupact.internal]
-    resources: [gpuquotas, gpusites, gpuusages, gpuledgers, gpuarchives, gpumanifests]
+    resources: [gpuquotas, gpusites, gpuusages, gpuledgers, gpuarchives, gpumanifests, gpusheets, appliedgpuquotas]
     verbs: [get, list, watch]
   # For `explain --for-namespace`: its labels tell which quotas select it.
   - apiGroups: [""]
@@ -145,3 +152,12 @@ subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: {{ quote . }}}
   {{- end }}
 {{- end }}
+---
+# Whoever has Kubernetes' role view, edit or admin in a namespace can read its AppliedGpuQuotas.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+{{ include "gpupact.metadata" (list $ "" "gpupact-applied" (dict "labels" (dict "rbac.authorization.k8s.io/aggregate-to-view" "true"))) }}
+rules:
+  - apiGroups: [gpupact.internal]
+    resources: [appliedgpuquotas]
+    verbs: [get, list, watch]

@@ -16,6 +16,7 @@ use super::index::Holder;
 use super::{Accountant, Shift};
 use crate::cluster::{CallError, call};
 use crate::protocol::{PodUid, QuotaName};
+use crate::workload::ObjectName;
 
 /// A pod to evict.
 #[derive(Clone)]
@@ -68,14 +69,7 @@ impl Target {
     }
 
     fn reference(&self) -> ObjectReference {
-        ObjectReference {
-            api_version: Some("v1".to_owned()),
-            kind: Some("Pod".to_owned()),
-            namespace: Some(self.namespace.clone()),
-            name: Some(self.name.clone()),
-            uid: Some(self.uid.to_string()),
-            ..ObjectReference::default()
-        }
+        ObjectName::pod(&self.namespace, &self.name).reference(&self.uid)
     }
 }
 

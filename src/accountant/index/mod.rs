@@ -1,13 +1,16 @@
 //! The GPU pods and claims of the cluster, sorted into the quotas that select their namespaces.
 //!
 //! This file follows pods and claims, `selection` follows namespaces and quotas, and `reading` says
-//! what they all come to. `queueing` says the same for the queue.
+//! what they all come to. `queueing` says the same for the queue, `uses` for the itemised bill, and
+//! `listing` for people.
 
 mod holders;
+mod listing;
 mod queueing;
 mod reading;
 mod rooms;
 mod selection;
+mod uses;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -15,6 +18,7 @@ use std::sync::Arc;
 pub(super) use holders::Holder;
 pub(super) use queueing::Vacated;
 use selection::Namespace;
+pub(super) use uses::UseChange;
 
 use super::contents::Contents;
 use crate::catalog::Catalog;
@@ -39,6 +43,8 @@ pub(super) struct Index {
     /// Whether any pod waited when the queue last looked.
     has_queue: bool,
     vacated: Vec<Vacated>,
+    use_changes: Vec<UseChange>,
+    bill_labels: Vec<String>,
     /// Before Kubernetes 1.34 a pod can have claims that are not served to us.
     has_seen_a_claim: bool,
     /// Whether any pod or claim may be one that cannot be read.
@@ -74,7 +80,7 @@ pub(super) struct Difference {
 }
 
 impl Index {
-    pub fn new(catalog: Arc<Catalog>) -> Self {
+    pub fn new(catalog: Arc<Catalog>, bill_labels: Vec<String>) -> Self {
         Self {
             rates: selection::rates(&catalog),
             catalog,
@@ -88,6 +94,8 @@ impl Index {
             changes: 0,
             has_queue: false,
             vacated: Vec::new(),
+            use_changes: Vec::new(),
+            bill_labels,
             has_seen_a_claim: false,
             has_unreadable: false,
         }
@@ -260,6 +268,7 @@ impl Index {
             .quotas_of(namespace)
             .map(|(_, rates)| contents.entries(uid, rates, nodes))
             .collect();
+        let uses = self.uses_of(namespace, &contents, uid);
         change(&mut contents);
         self.changes += 1;
 
@@ -282,6 +291,7 @@ impl Index {
                 }
             }
         }
+        self.note_uses(&uses, self.uses_of(namespace, &contents, uid));
         if !contents.is_empty() {
             self.contents.insert(name, contents);
         }

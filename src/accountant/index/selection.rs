@@ -43,6 +43,7 @@ impl Index {
                 let has_contents = self.contents.contains_key(&namespace.metadata.name);
                 self.queue_changed |= has_contents;
                 let has_other_quotas = self.put_namespace(namespace, now);
+                self.changes += u64::from(has_other_quotas);
                 if has_other_quotas && has_contents {
                     self.call_census(true)
                 } else {

@@ -6,6 +6,7 @@ mod release;
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
+use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
@@ -22,13 +23,15 @@ use crate::sync::lock;
 /// A round is followed by a pause of so many times its length, so a long queue takes a bounded part
 /// of a core.
 const PAUSE_FACTOR: u32 = 10;
+/// Between two summaries of the queue for people.
+const LISTING_PAUSE: Duration = Duration::from_secs(1);
 
 pub(super) async fn run(shift: &Shift<'_>) -> Infallible {
     let accountant = shift.accountant;
     let mut notices = Notices::default();
     let mut releases = FuturesUnordered::new();
     let mut reads = FuturesUnordered::new();
-    let mut pause_until = Instant::default();
+    let (mut pause_until, mut list_at) = (Instant::default(), Instant::default());
     let (mut has_begun, mut first_round_by) = (false, None);
     loop {
         let began = clock::mono();
@@ -50,6 +53,12 @@ pub(super) async fn run(shift: &Shift<'_>) -> Infallible {
                 releases.push(release(accountant, party));
             }
             let next_notice = notices.send(shift, &round.waiting, &mut readings);
+            let mut next_listing = Some(list_at);
+            if has_begun && list_at <= began {
+                let waiters = lock(&shift.index).waiters(&round.waiting);
+                shift.records.set_waiters(waiters);
+                (list_at, next_listing) = (began + LISTING_PAUSE, None);
+            }
             let (due, next_read) = readings.due(&round.waiting, began);
             for address in due {
                 reads.push(address.read(&accountant.client));
@@ -58,6 +67,7 @@ pub(super) async fn run(shift: &Shift<'_>) -> Infallible {
                 round.wake_at,
                 next_notice,
                 next_read,
+                next_listing.filter(|_| has_begun),
                 (!has_begun).then_some(deadline),
             ]
             .into_iter()

@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::ObjectReference;
 
 use crate::accountant::readings::Readings;
 use crate::accountant::{Accountant, Shift};
-use crate::protocol::queue::{Awaits, Candidate, GANG_PATIENCE, GroupKind, Waiting, Why};
+use crate::protocol::queue::{Awaits, GANG_PATIENCE, GroupKind, Waiting, Why};
 use crate::protocol::{Bid, Instant, PodUid, QuotaName, Snapshot};
 use crate::sync::lock;
 use crate::view::Ahead;
@@ -92,7 +92,10 @@ impl Notices {
                     namespace, name, ..
                 } = ObjectName::parse(&pod.name);
                 batch.tell(&pod.uid, gist, |batch| {
-                    Some((pod_reference(pod), batch.note(party, why)?))
+                    Some((
+                        ObjectName::pod(namespace, name).reference(&pod.uid),
+                        batch.note(party, why)?,
+                    ))
                 });
                 let owner = index
                     .pod(namespace, &pod.uid)
@@ -258,18 +261,6 @@ fn incomplete(party: &Waiting, present: usize, size: Option<usize>) -> String {
         note += &format!(" If no more come for {seconds} s, they queue one by one.");
     }
     note
-}
-
-fn pod_reference(pod: &Candidate) -> ObjectReference {
-    let object = ObjectName::parse(&pod.name);
-    ObjectReference {
-        api_version: Some("v1".to_owned()),
-        kind: Some("Pod".to_owned()),
-        namespace: Some(object.namespace.to_owned()),
-        name: Some(object.name.to_owned()),
-        uid: Some(pod.uid.to_string()),
-        ..ObjectReference::default()
-    }
 }
 
 fn reference(namespace: &str, workload: Owner) -> ObjectReference {

@@ -18,8 +18,8 @@ use super::deflate::{deflate, inflate};
 use super::record::{self, at_most};
 use super::{Malformed, archive, board};
 use crate::protocol::{
-    Beat, BillNote, Dialect, Digest, GpuTime, Instant, Message, News, QuotaName, Receipt, Second,
-    bounds,
+    Beat, BillNote, Dialect, Digest, GpuTime, Instant, Message, News, Piece, QuotaName, Receipt,
+    Second, bounds,
 };
 
 /// The newest and the oldest version of the wire format that this release speaks.
@@ -76,6 +76,9 @@ struct Frame {
     archive_lines: Option<Vec<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     board: Option<board::Message>,
+    /// Where in its parcel it begins, its text, and whether it is the last.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    piece: Option<(usize, String, bool)>,
     #[serde(skip_serializing_if = "Option::is_none")]
     mark: Option<u64>,
     /// A mark, and when it arrived, in milliseconds from any start.
@@ -142,6 +145,7 @@ impl Codec {
                 frame.archive_lines = Some(lines.iter().map(archive::write_line).collect());
             }
             Message::Board(message) => frame.board = Some(board::Message::of(message)),
+            Message::Piece(it) => frame.piece = Some((it.at, it.text.clone(), it.is_last)),
             Message::Mark(mark) => frame.mark = Some(*mark),
             Message::Receipt(Receipt { mark, arrived }) => {
                 let millis = u64::try_from(arrived.0.as_millis()).unwrap_or(u64::MAX);
@@ -199,6 +203,8 @@ impl Codec {
             Message::ArchiveLines(lines.collect::<Result<_, _>>()?)
         } else if let Some(message) = frame.board {
             return Ok(message.read()?.map(Message::Board));
+        } else if let Some((at, text, is_last)) = frame.piece {
+            Message::Piece(Piece { at, text, is_last })
         } else if let Some(mark) = frame.mark {
             Message::Mark(mark)
         } else if let Some((mark, millis)) = frame.receipt {

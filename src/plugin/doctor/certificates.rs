@@ -66,7 +66,7 @@ impl Doctor<'_> {
 
         let ca_end = pki::first_expiry(&bundle).unwrap_or_default();
         if is_near_its_end(ca_end) {
-            let fix = "kubectl gpupact ca rollover start, and go on as it says";
+            let fix = "kubectl gpupact ca rollover start, which prints the next step";
             self.fail("peer CA", format!("it ends on {}", date(ca_end)), fix);
         }
     }

@@ -48,6 +48,21 @@ impl Doctor<'_> {
             let fix = "if they should be limited, have a quota select those namespaces";
             self.note("other pods", view::outside_quotas(outside), fix);
         }
+        if let Some(itemising) = &progress.itemising
+            && let Some(problem) = &itemising.problem
+        {
+            // An upgrade of the image alone brings neither the CRDs nor the rights, and is no fault.
+            if itemising.is_not_installed {
+                self.note(
+                    "itemising",
+                    problem,
+                    "kubectl apply -f crds/, and upgrade the chart",
+                );
+            } else {
+                let fix = format!("kubectl -n {namespace} logs deployment/gpupact has the rest");
+                self.fail("itemising", problem, fix);
+            }
+        }
         if let Some(source) = &progress.source {
             self.check_source(source).await;
         }

@@ -54,7 +54,9 @@ impl Doctor<'_> {
             self.fail(&check, format!("its home, {home}, is {fate}"), fix);
         } else if let Some(condition) = conditions.iter().find(|condition| is_failure(condition)) {
             let detail = format!("{}: {}", condition.reason, condition.message);
-            let fix = format!("as it says; kubectl describe gpuquota {name} has the rest");
+            let fix = format!(
+                "mend the cause named above; kubectl describe gpuquota {name} shows all conditions and events"
+            );
             self.fail(&check, detail, fix);
         } else if conditions.is_empty() {
             self.fail(&check, UNREPORTED, CHECK_CONTROLLER);

@@ -1,18 +1,30 @@
-//! `report`: GPU-hours by month, quota and site.
+//! `report`: GPU-hours by month, quota and site, from the quotas' statements; or the itemised bill.
 
+mod books;
 mod completeness;
 mod forgotten;
+mod itemised;
 mod lines;
+mod prices;
 mod render;
 #[cfg(test)]
 mod tests;
 
-use clap::{Args, ValueEnum};
-use kube::ResourceExt;
+use std::path::PathBuf;
 
+pub(super) use books::Books;
+use clap::{Args, ValueEnum};
+pub(super) use itemised::{FOR_DATA, Itemised, Places};
+use jiff::Timestamp;
+use kube::{Client, ResourceExt};
+pub(super) use prices::Prices;
+
+use super::output::Format;
+use super::page::{self, BillView};
 use super::reading::{Reading, quota_name};
 use super::{Failure, Target, output};
-use crate::protocol::Month;
+use crate::bill::{DAY, Key, Period};
+use crate::protocol::{Archive, Month, Second};
 use crate::view;
 
 #[derive(Args)]
@@ -20,10 +32,22 @@ pub(super) struct Arguments {
     /// Only this quota
     #[arg(value_parser = quota_name)]
     quota: Option<String>,
-    /// A month in UTC, such as 2026-12, or `all` [default: this month]
+    /// A month in UTC, such as 2026-12, or `last` or `all` [default: this month]
     #[arg(long, value_name = "MONTH", value_parser = months)]
     month: Option<Months>,
-    /// Print the lines as data
+    /// Itemise it, with each GPU-second once: by quota, team, namespace, model, site, day or label:KEY
+    #[arg(long, value_name = "KEYS", value_delimiter = ',')]
+    by: Vec<Key>,
+    /// The first day, such as 2026-12-01, in UTC [default: the first of the last day's month]
+    #[arg(long, value_name = "DAY", value_parser = day, conflicts_with = "month")]
+    from: Option<Second>,
+    /// The last day, which is included [default: today]
+    #[arg(long, value_name = "DAY", value_parser = day, conflicts_with = "month")]
+    to: Option<Second>,
+    /// Add the cost, from a file with `currency: EUR` and `perGpuHour: {default: 1.2, NVIDIA-L4: 0.6}`
+    #[arg(long, value_name = "FILE")]
+    prices: Option<PathBuf>,
+    /// Print the lines as data, or as a page to send
     #[arg(long, short, value_name = "FORMAT")]
     output: Option<Output>,
 }
@@ -39,21 +63,86 @@ enum Output {
     Csv,
     Json,
     Yaml,
+    Html,
 }
 
 pub(super) async fn run(arguments: Arguments, target: &Target) -> Result<(), Failure> {
+    let has_days = arguments.from.or(arguments.to).is_some();
+    let is_page = matches!(arguments.output, Some(Output::Html));
+    if arguments.by.is_empty() && arguments.prices.is_none() && !has_days && !is_page {
+        print_statements(arguments, target).await
+    } else {
+        print_itemised(arguments, target).await
+    }
+}
+
+async fn print_itemised(arguments: Arguments, target: &Target) -> Result<(), Failure> {
+    let prices = arguments.prices.as_deref().map(Prices::load).transpose()?;
+    let period = arguments.period(Timestamp::now().as_second())?;
     let client = target.connect().await?;
     let only = arguments.quota.as_deref();
+    let mut books = Books::read(&client, &target.namespace, only, period).await?;
+    let mut keys = Vec::new();
+    for key in &arguments.by {
+        if !keys.contains(key) {
+            books.warnings.extend(books.lacks_label(key));
+            keys.push(key.clone());
+        }
+    }
+    if keys.is_empty() {
+        keys.push(Key::Quota);
+    }
+    let places = arguments
+        .output
+        .map_or(itemised::FOR_TERMINAL, |_| FOR_DATA);
+    let itemised = Itemised::of(&books, &keys, prices.as_ref(), places)?;
+    for warning in books.warnings.iter().chain(&itemised.warning) {
+        eprintln!("warning: {warning}");
+    }
+    output::print(&match arguments.output {
+        None => itemised.to_table(),
+        Some(Output::Csv) => itemised.to_csv()?,
+        Some(Output::Json) => Format::Json.render(&itemised.to_data())?,
+        Some(Output::Yaml) => Format::Yaml.render(&itemised.to_data())?,
+        Some(Output::Html) => {
+            let mut groupings = vec![keys];
+            if arguments.by.is_empty() {
+                groupings.extend(
+                    [Key::Team, Key::Namespace, Key::Model, Key::Site].map(|key| vec![key]),
+                );
+            }
+            let bill = BillView::of(&books, &groupings, prices.as_ref())?;
+            page::render(
+                "bill.html",
+                &serde_json::json!({"bill": bill, "readAt": Timestamp::now()}),
+            )?
+        }
+    })
+}
+
+/// With a warning for each part that cannot be read.
+async fn read_statements(
+    client: &Client,
+    namespace: &str,
+    only: Option<&str>,
+) -> Result<(Reading, Archive, Vec<String>), Failure> {
     // A bill is archived before its GpuUsage is deleted, so in this order it is in at least one.
-    let mut reading = Reading::take_even_if_absent(&client, &target.namespace, only).await?;
-    let (mut archive, mut warnings) = forgotten::read(&client, only).await?;
+    let mut reading = Reading::take_even_if_absent(client, namespace, only).await?;
+    let (mut archive, warnings) = forgotten::read(client, only).await?;
     if let Some(name) = only
         && archive.is_empty()
     {
         reading.keep_only(name)?;
     }
     forgotten::move_void_entries(&mut reading, &mut archive);
+    Ok((reading, archive, warnings))
+}
 
+async fn print_statements(arguments: Arguments, target: &Target) -> Result<(), Failure> {
+    let client = target.connect().await?;
+    let only = arguments.quota.as_deref();
+    let (reading, archive, mut warnings) =
+        read_statements(&client, &target.namespace, only).await?;
     let months = arguments.month;
     let months = months.unwrap_or(Months::One(Month::of(reading.now)));
     let lines = lines::gather(&reading, &archive, months)?;
@@ -91,10 +180,49 @@ pub(super) async fn run(arguments: Arguments, target: &Target) -> Result<(), Fai
     output::print(&render::render(&lines, arguments.output)?)
 }
 
+impl Arguments {
+    fn period(&self, now: Second) -> Result<Period, Failure> {
+        let this_month = Period::of(Month::of(now));
+        let today = now - now.rem_euclid(DAY);
+        let to = self.to.unwrap_or(today);
+        let from = self.from.unwrap_or(Month::of(to).start());
+        let problem = match self.month {
+            Some(Months::One(month)) => return Ok(Period::of(month)),
+            Some(Months::All) => {
+                return Ok(Period {
+                    from: 0,
+                    ..this_month
+                });
+            }
+            None if self.from.or(self.to).is_none() => return Ok(this_month),
+            None if from > today => format!("{} has not begun (UTC)", output::date(from)),
+            None if from > to => "--from is after --to".to_owned(),
+            None => {
+                let until = (to + DAY).min(this_month.until);
+                return Ok(Period { from, until });
+            }
+        };
+        Err(Failure::CouldNotTell(problem))
+    }
+}
+
+/// Returns its first second.
+fn day(text: &str) -> Result<Second, &'static str> {
+    let start = format!("{text}T00:00:00Z").parse::<Timestamp>().ok();
+    let start = start
+        .map(Timestamp::as_second)
+        .filter(|second| *second >= 0);
+    start.ok_or("expected a day such as 2026-12-25")
+}
+
 fn months(text: &str) -> Result<Months, &'static str> {
     match text.parse() {
         Ok(month) if text.find('-') == Some(4) => Ok(Months::One(month)),
         _ if text == "all" => Ok(Months::All),
-        _ => Err("expected a month such as 2026-12, or all"),
+        _ if text == "last" => {
+            let this_month = Month::of(Timestamp::now().as_second());
+            Ok(Months::One(Month::of(this_month.start() - 1)))
+        }
+        _ => Err("expected a month such as 2026-12, or last or all"),
     }
 }

@@ -10,7 +10,7 @@ pub(super) fn render(lines: &[Line], format: Option<Output>) -> Result<String, F
         Some(Output::Json) => Format::Json.render(&lines),
         Some(Output::Yaml) => Format::Yaml.render(&lines),
         Some(Output::Csv) => as_csv(lines).map_err(|it| Failure::CouldNotTell(it.to_string())),
-        None => Ok(as_table(lines)),
+        Some(Output::Html) | None => Ok(as_table(lines)),
     }
 }
 
@@ -50,7 +50,7 @@ fn cells(line: &Line) -> [String; 5] {
 
 /// A name that a spreadsheet would take for a number, a date or a formula gets the apostrophe that
 /// marks text there. No name begins with one, so a script can strip it.
-fn mark_as_text(name: String) -> String {
+pub(super) fn mark_as_text(name: String) -> String {
     let is_literal = name.parse::<f64>().is_ok() || name == "true" || name == "false";
     let is_date = !name.contains(|c: char| c.is_ascii_alphabetic());
     let is_formula = !name.starts_with(|c: char| c.is_ascii_alphanumeric());

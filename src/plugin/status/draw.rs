@@ -297,7 +297,7 @@ impl Quota {
     }
 
     /// The sentences under the table of sites.
-    fn facts(&self) -> Vec<String> {
+    pub fn facts(&self) -> Vec<String> {
         let sites = &self.sites;
         let mut facts = Vec::new();
         if !sites.is_empty() {
@@ -334,7 +334,7 @@ impl Quota {
 }
 
 impl Site {
-    fn size(&self) -> Gpus {
+    pub fn size(&self) -> Gpus {
         self.in_use + self.reserved + self.idle
     }
 

@@ -7,13 +7,14 @@ use crate::api::{
     Budget, Enforcement, GpuQuota, GpuQuotaSpec, GpuUsageStatus, NodeUsage, SiteUsage, TeamUsage,
 };
 use crate::cluster::OutsideQuotas;
+use crate::plugin::output::as_text;
 use crate::plugin::reading::{Reading, amount, billed};
 use crate::protocol::{GpuTime, Gpus, Month};
 use crate::view;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Status {
+pub(in crate::plugin) struct Status {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub warning: Option<String>,
     pub quotas: Vec<Quota>,
@@ -26,7 +27,7 @@ pub(super) struct Status {
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Quota {
+pub(in crate::plugin) struct Quota {
     pub name: String,
     /// The site that this is seen from.
     pub here: String,
@@ -53,7 +54,7 @@ pub(super) struct Quota {
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Site {
+pub(in crate::plugin) struct Site {
     pub name: String,
     #[serde(serialize_with = "as_text")]
     pub in_use: Gpus,
@@ -81,7 +82,7 @@ pub(super) struct Site {
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Burn {
+pub(in crate::plugin) struct Burn {
     pub month: String,
     #[serde(rename = "gpuHoursUsed", serialize_with = "as_hours")]
     pub used: GpuTime,
@@ -252,10 +253,6 @@ fn problems(quota: Option<&GpuQuota>, sites: &[Site], reading: &Reading) -> Vec<
         problems.push(format!("Not counting, so its figures are old: {names}."));
     }
     problems
-}
-
-fn as_text<S: Serializer>(gpus: &Gpus, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_str(gpus)
 }
 
 fn as_hours<S: Serializer>(time: &GpuTime, serializer: S) -> Result<S::Ok, S::Error> {

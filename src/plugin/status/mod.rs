@@ -10,7 +10,7 @@ use std::time::Duration;
 use anstream::AutoStream;
 use clap::{Args, ColorChoice};
 use draw::Look;
-use gather::Status;
+pub(super) use gather::{Quota, Status};
 use kube::Client;
 
 use super::output::{self, Format};

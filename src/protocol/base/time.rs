@@ -70,6 +70,11 @@ impl Month {
         i64::from(self.0.year()) * 12 + i64::from(self.0.month())
     }
 
+    pub fn start(self) -> Second {
+        let start = TimeZone::UTC.to_timestamp(self.0.into());
+        start.map_or(0, Timestamp::as_second)
+    }
+
     /// The first second of the next month.
     pub fn end(self) -> Option<Second> {
         let next = self.0.last_of_month().tomorrow().ok()?;

@@ -23,10 +23,18 @@ pub(super) enum Lane {
     Repair,
     /// Rows that have only billed more.
     Bills,
+    /// It holds no items, and only takes turns for the pieces of parcels.
+    Parcels,
 }
 
 impl Lane {
-    pub const ALL: [Self; 4] = [Self::Share, Self::Accounts, Self::Repair, Self::Bills];
+    pub const ALL: [Self; 5] = [
+        Self::Share,
+        Self::Accounts,
+        Self::Repair,
+        Self::Bills,
+        Self::Parcels,
+    ];
 }
 
 /// An item is in one lane at most: the most pressing that it was put in since it was last sent.

@@ -8,6 +8,7 @@ use super::bulletins::BoardFeed;
 use super::known::{Item, Known, Quotas};
 use super::lanes::{Lane, Lanes, after};
 use super::message::NOTE_WEIGHT;
+use super::parcels::Parcels;
 use super::push::waiting_and_asked;
 use super::trickle::Sweep;
 use super::window::Window;
@@ -45,6 +46,7 @@ pub(super) struct Link {
     pub sweep: Sweep,
     pub archive: Feed,
     pub board: BoardFeed,
+    pub parcels: Parcels,
     /// Only a peer of the lean dialect sends receipts, so only then is there a window.
     window: Option<Window>,
     receipt: Option<Receipt>,
@@ -74,6 +76,7 @@ impl Link {
             sweep,
             archive: Feed::default(),
             board: BoardFeed::new(dialect),
+            parcels: Parcels::default(),
             window: (dialect == Dialect::Lean).then(Window::new),
             receipt: None,
             lanes: Lanes::default(),
@@ -90,6 +93,10 @@ impl Link {
             is_turn_of_rows: false,
             is_turn_of_board: true,
         }
+    }
+
+    pub fn is_lean(&self) -> bool {
+        self.window.is_some()
     }
 
     pub fn owe(&mut self, when: When, lane: Lane, quota: &QuotaName, item: Item) {
@@ -211,7 +218,8 @@ impl Link {
         let waiting: Vec<Lane> = self.waiting_lanes().collect();
         let message = match self.lanes.choose(&waiting)? {
             Lane::Repair => self.catch_up(stock, now),
-            Lane::Bills if self.window.is_some() => self.notes(stock.quotas),
+            Lane::Bills if self.is_lean() => self.notes(stock.quotas),
+            Lane::Parcels => self.parcels.next_piece(self.portion()).map(Message::Piece),
             lane => self.update(lane, stock.quotas),
         }?;
         if let Some(window) = &mut self.window {
@@ -238,9 +246,11 @@ impl Link {
     fn waiting_lanes(&self) -> impl Iterator<Item = Lane> {
         let compares =
             self.has_quotas_to_repair() || !self.archive.is_empty() || !self.board.is_empty();
-        Lane::ALL
-            .into_iter()
-            .filter(move |lane| self.lanes.has(*lane) || (*lane == Lane::Repair && compares))
+        Lane::ALL.into_iter().filter(move |lane| match lane {
+            Lane::Repair => compares,
+            Lane::Parcels => self.parcels.has_piece(),
+            _ => self.lanes.has(*lane),
+        })
     }
 
     fn has_quotas_to_repair(&self) -> bool {

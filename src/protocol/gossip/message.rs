@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::archivist::LINE_WEIGHT;
 use crate::protocol::{
-    ArchiveLine, Beat, BillNote, BoardMessage, Charter, Digest, Instant, News, QuotaName, Row, Sum,
+    ArchiveLine, Beat, BillNote, BoardMessage, Charter, Digest, Instant, News, Piece, QuotaName,
+    Row, Sum,
 };
 
 /// What the two ends of a link both understand.
@@ -31,6 +32,7 @@ pub enum Message {
     ArchiveDigests(Vec<Digest>),
     ArchiveLines(Vec<ArchiveLine>),
     Board(BoardMessage),
+    Piece(Piece),
     /// A place in the stream. The receiver answers with a receipt.
     Mark(u64),
     Receipt(Receipt),
@@ -59,6 +61,7 @@ impl Message {
             Self::ArchiveDigests(digests) => 10 * digests.len(),
             Self::ArchiveLines(lines) => LINE_WEIGHT * lines.len(),
             Self::Board(message) => message.weight(),
+            Self::Piece(piece) => piece.text.len(),
             Self::Summary(quotas) => 20 * quotas.len(),
             Self::Inventory(_, digests) => 50 + 10 * digests.len(),
             Self::Update(_, news) => {

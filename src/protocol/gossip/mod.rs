@@ -13,6 +13,7 @@ mod lanes;
 mod link;
 pub(super) mod message;
 pub(super) mod note;
+pub(super) mod parcels;
 mod push;
 pub(super) mod relay;
 mod trickle;

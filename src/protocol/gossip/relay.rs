@@ -139,6 +139,7 @@ impl Relay {
             Message::ArchiveDigests(theirs) => link.archive.take_digests(&theirs, &self.archivist),
             Message::ArchiveLines(lines) => self.note_lines(&lines),
             Message::Board(message) => self.receive_board(from, message),
+            Message::Piece(piece) => link.parcels.receive(piece),
             Message::Update(quota, news) => heard.push((quota, news)),
             Message::Bills(quotas) => {
                 for (quota, notes) in quotas {

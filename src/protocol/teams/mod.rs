@@ -21,4 +21,5 @@ mod victims;
 pub use reclaim::{Evicting, Reclaim, Surplus, TIME_TO_BE_HEARD};
 pub use record::{Answer, BidId, Nomination, Tag, TeamEntry, Teams};
 pub use rules::{Membership, OTHER, Preemption, TeamId, TeamRules, Terms};
+pub use standings::foreseen_order;
 pub use victims::{Budgets, Victim, pick_victims};

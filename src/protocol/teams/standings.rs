@@ -13,7 +13,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use super::record::{BidId, TeamEntry};
 use super::rules::{TeamId, Terms};
 use crate::protocol::share::contest::Entry;
-use crate::protocol::share::pool::Pool;
+use crate::protocol::share::pool::{Pool, Seat};
 use crate::protocol::{Bid, Gpus, Rank};
 
 /// A GPU that is held now counts as much as about an hour of one that was. Were it worth more, two
@@ -42,6 +42,28 @@ pub(in crate::protocol) struct Precedence {
     is_beyond_guarantee: bool,
     use_by_weight: i128,
     rank: Rank,
+}
+
+/// The places of queued `bids`, in the order in which they go if no pod ends meanwhile. It is for people.
+pub fn foreseen_order(teams: &BTreeMap<TeamId, TeamEntry>, bids: &[Bid]) -> Vec<usize> {
+    let mut standings = Standings::default();
+    for (team, entry) in teams {
+        let standing = standings.teams.entry(*team).or_default();
+        (standing.terms, standing.held) = (entry.terms, entry.held);
+        standing.mean = entry.mean.into();
+    }
+    let mut entries = Vec::new();
+    for (place, &bid) in bids.iter().enumerate() {
+        entries.push(Entry {
+            bid,
+            seat: Seat::OWN,
+            place: Some(place),
+            is_guaranteed: false,
+        });
+    }
+    entries.sort_by_key(|entry| entry.bid.rank);
+    let ordered = standings.order(entries).into_iter();
+    ordered.filter_map(|entry| entry.place).collect()
 }
 
 impl Standings {

@@ -9,6 +9,7 @@ mod api_proxy;
 mod control_plane;
 mod fleet;
 mod link;
+pub mod page;
 mod pki;
 mod proxy;
 mod replica;

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Parser;
+use harness::page::Page;
 use harness::story::{self, SITES, heading, waiting};
 use harness::{Builder, Fleet, LinkState};
 
@@ -43,7 +44,7 @@ async fn main() -> anyhow::Result<()> {
         );
         let fleet = waiting(
             "them to start",
-            Builder::new(controller)
+            Builder::new(&controller)
                 .flag("--checkpoint-interval=5s")
                 .evicting()
                 .start(&SITES),
@@ -52,6 +53,9 @@ async fn main() -> anyhow::Result<()> {
         story::play(&fleet).await;
         harness::second_act::play(&fleet).await;
         if arguments.keep {
+            let plugin = controller.with_file_name("kubectl-gpupact");
+            let page = Page::serve(&fleet, &plugin, SITES[0], &[]).await;
+            heading(&format!("The page is at http://{}/", page.address));
             take_commands(&fleet).await;
         } else {
             heading("The end. To try the fleet yourself: make demo KEEP=1");

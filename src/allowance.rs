@@ -1,0 +1,22 @@
+//! A rate that may be passed for a moment after a quiet spell.
+
+use std::time::Duration;
+
+use crate::protocol::Instant;
+
+#[derive(Default)]
+pub struct Allowance {
+    /// When all that has been spent is paid off.
+    paid_at: Instant,
+}
+
+impl Allowance {
+    /// `burst` is how far spending may run ahead.
+    pub fn has_room(&self, burst: Duration, now: Instant) -> bool {
+        self.paid_at <= now + burst
+    }
+
+    pub fn spend(&mut self, time: Duration, now: Instant) {
+        self.paid_at = self.paid_at.max(now) + time;
+    }
+}

@@ -1,0 +1,241 @@
+//! Adds the pages of all sites up, by any keys.
+//!
+//! Time that is on no page is known only from the quotas' statements: that of release 0.1.0, or of a site
+//! whose pages have not come. It is **not split**, and has only a site, a month and a quota.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::str::FromStr;
+
+use super::{DAY, Item, Page};
+use crate::protocol::{GpuTime, Month, Second};
+
+// No name has brackets.
+pub const NOT_SPLIT: &str = "(not split)";
+const NO_QUOTA: &str = "(no quota)";
+const NONE: &str = "(none)";
+const UNKNOWN: &str = "(unknown)";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Key {
+    Quota,
+    Team,
+    Namespace,
+    Model,
+    Site,
+    Day,
+    Label(String),
+}
+
+/// Whole days, in UTC.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Period {
+    pub from: Second,
+    /// The first second after it.
+    pub until: Second,
+}
+
+/// By quota: the statements of one site in one month.
+pub type Stated = BTreeMap<String, GpuTime>;
+
+#[derive(Default)]
+pub struct Bill {
+    /// By month and site. There are several if a site's page was lost, or its cluster was rebuilt.
+    pub pages: BTreeMap<(Month, String), Vec<Page>>,
+    pub stated: BTreeMap<(Month, String), Stated>,
+    /// For each quota that counts only pods which another counts too: the outermost such.
+    pub within: BTreeMap<String, String>,
+    /// Leave out what this quota does not charge.
+    pub only: Option<String>,
+}
+
+/// The time that has the same value of each key.
+#[derive(Debug, Default)]
+pub struct Group {
+    pub by_model: BTreeMap<String, GpuTime>,
+}
+
+impl Bill {
+    /// By the values of `keys`.
+    pub fn group(&self, keys: &[Key], period: Period, now: Second) -> BTreeMap<Vec<String>, Group> {
+        let mut groups = BTreeMap::<Vec<String>, Group>::new();
+        let mut add = |values: Vec<String>, model: &str, time: GpuTime| {
+            if time.is_positive() {
+                let by_model = &mut groups.entry(values).or_default().by_model;
+                *by_model.entry(model.to_owned()).or_default() += time;
+            }
+        };
+        let is_by_day = keys.contains(&Key::Day);
+        for ((month, site), pages) in &self.pages {
+            let days = period.days_of(*month);
+            for line in pages.iter().flat_map(|page| &page.lines) {
+                let item = &line.item;
+                if self
+                    .only
+                    .as_ref()
+                    .is_some_and(|it| !item.quotas.contains(it))
+                {
+                    continue;
+                }
+                let values = |day: &str| keys.iter().map(|key| key.of(item, site, day)).collect();
+                let mut whole = GpuTime::ZERO;
+                for (place, day) in &days {
+                    let time = GpuTime::from_milli(line.days.get(*place).map_or(0, |it| *it));
+                    if is_by_day && time.is_positive() {
+                        add(values(day), or(&item.model, UNKNOWN), time);
+                    } else {
+                        whole += time.above(GpuTime::ZERO);
+                    }
+                }
+                add(values(""), or(&item.model, UNKNOWN), whole);
+            }
+        }
+        for ((month, site), unsplit) in self.unsplit() {
+            if !period.covers(month, now) {
+                continue;
+            }
+            for (quota, time) in unsplit {
+                let value = |key: &Key| match key {
+                    Key::Quota => format!("{quota} {NOT_SPLIT}"),
+                    Key::Site => site.clone(),
+                    _ => NOT_SPLIT.to_owned(),
+                };
+                add(keys.iter().map(value).collect(), NOT_SPLIT, time);
+            }
+        }
+        groups
+    }
+
+    /// By month and site, for those that have any. A quota within another is left out.
+    pub fn unsplit(&self) -> BTreeMap<(Month, String), Stated> {
+        let mut all = BTreeMap::new();
+        for place in BTreeSet::from_iter(self.pages.keys().chain(self.stated.keys())) {
+            let by_quota = match self.pages.get(place) {
+                Some(pages) => beyond_lines(pages),
+                None => self.stated[place].clone(),
+            };
+            let mut outermost = Stated::new();
+            for (quota, time) in by_quota {
+                let name = match &self.only {
+                    Some(only) if *only != quota => continue,
+                    Some(only) => only,
+                    None => self.within.get(&quota).unwrap_or(&quota),
+                };
+                // The outer one may have come later, and have less.
+                if time > outermost.get(name).copied().unwrap_or_default() {
+                    outermost.insert(name.clone(), time);
+                }
+            }
+            if !outermost.is_empty() {
+                all.insert(place.clone(), outermost);
+            }
+        }
+        all
+    }
+}
+
+/// A page that was begun after another was lost takes that one's lines for time that is not split.
+fn beyond_lines(pages: &[Page]) -> Stated {
+    let itemised = Vec::from_iter(pages.iter().map(Page::by_quota));
+    let mut beyond = Stated::new();
+    for (page, own) in pages.iter().zip(&itemised) {
+        for (quota, unsplit) in &page.unsplit {
+            let time_on = |page: &BTreeMap<&str, GpuTime>| {
+                page.get(quota.as_str()).copied().unwrap_or_default()
+            };
+            let on_others = itemised.iter().map(time_on).sum::<GpuTime>() - time_on(own);
+            let time = GpuTime::from_milli(*unsplit).above(on_others);
+            let most = beyond.entry(quota.clone()).or_default();
+            *most = time.max(*most);
+        }
+    }
+    beyond
+}
+
+impl Group {
+    pub fn time(&self) -> GpuTime {
+        self.by_model.values().copied().sum()
+    }
+}
+
+impl Period {
+    pub fn of(month: Month) -> Self {
+        Self {
+            from: month.start(),
+            until: month.end().unwrap_or(Second::MAX),
+        }
+    }
+
+    pub fn months(self) -> Vec<Month> {
+        let parts = Month::split(self.from, self.until);
+        parts.into_iter().map(|(month, _)| month).collect()
+    }
+
+    /// Whether it has all of the month that has passed.
+    pub fn covers(self, month: Month, now: Second) -> bool {
+        let whole = Self::of(month);
+        self.from <= whole.from && whole.until.min(now).max(whole.from + 1) <= self.until
+    }
+
+    /// Those of the month's days that it has, each with its place in the month and its date.
+    pub fn days_of(self, month: Month) -> Vec<(usize, String)> {
+        let whole = Self::of(month);
+        let mut days = Vec::new();
+        let starts = (whole.from..whole.until).step_by(DAY as usize).take(31);
+        for (place, start) in starts.enumerate() {
+            if (self.from..self.until).contains(&start) {
+                days.push((place, format!("{month}-{:02}", place + 1)));
+            }
+        }
+        days
+    }
+}
+
+impl Key {
+    fn of(&self, item: &Item, site: &str, day: &str) -> String {
+        let value = match self {
+            Self::Quota if item.quotas.is_empty() => NO_QUOTA,
+            Self::Quota => return item.quotas.join("+"),
+            Self::Team => or(&item.team, NONE),
+            Self::Namespace => &item.namespace,
+            Self::Model => or(&item.model, UNKNOWN),
+            Self::Site => site,
+            Self::Day => day,
+            Self::Label(key) => item.labels.get(key).map_or(NOT_SPLIT, |it| or(it, NONE)),
+        };
+        value.to_owned()
+    }
+}
+
+fn or<'a>(value: &'a str, otherwise: &'a str) -> &'a str {
+    if value.is_empty() { otherwise } else { value }
+}
+
+impl FromStr for Key {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match (
+            text.trim().to_lowercase().as_str(),
+            text.trim().split_once(':'),
+        ) {
+            ("quota", _) => Ok(Self::Quota),
+            ("team", _) => Ok(Self::Team),
+            ("namespace", _) => Ok(Self::Namespace),
+            ("model", _) => Ok(Self::Model),
+            ("site", _) => Ok(Self::Site),
+            ("day", _) => Ok(Self::Day),
+            (_, Some(("label", key))) if !key.is_empty() => Ok(Self::Label(key.to_owned())),
+            _ => Err("the keys are quota, team, namespace, model, site, day and label:KEY"),
+        }
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Label(key) => write!(f, "label:{key}"),
+            _ => f.write_str(&format!("{self:?}").to_lowercase()),
+        }
+    }
+}

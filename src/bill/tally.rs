@@ -1,0 +1,338 @@
+//! Turns the pods that one accountant sees into pages.
+//!
+//! A page lists no pods, only what was running under each item when it was written. Every change of that
+//! is written within about a second. So the next accountant bills what the page shows as running until the
+//! last one stopped, and the pods that it finds from then on.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::time::Duration;
+
+use super::{DAY, Item, Page};
+use crate::protocol::{GpuTime, Gpus, Handover, Life, Month, Now, PodUid, Second};
+
+/// How far back a pod that turns up in mid-shift is billed. It covers a stalled watch.
+const LATE_SIGHTING: i64 = 60;
+/// How far a checkpoint may be from where it should be, for a slow write or for clocks that differ a little.
+const SLACK: i64 = 10;
+/// A wall clock that moves this far against the monotonic one has been set.
+const CLOCK_STEP: i64 = 2;
+/// By how much the tally and a quota's meter may differ over when a pod began and ended.
+const ROUNDING: i64 = 3;
+
+/// A pod on a node, or a claim that is allocated.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Use {
+    pub uid: PodUid,
+    pub item: Item,
+    pub gpus: Gpus,
+    pub since: Second,
+    pub life: Life,
+}
+
+/// A page that this tally writes.
+#[derive(Clone, Debug)]
+pub struct OpenPage {
+    /// When it was begun, which tells it from any other of its site and month.
+    pub opened: Second,
+    pub page: Page,
+    /// The caller clears this once it has stored the page.
+    pub is_unstored: bool,
+}
+
+pub struct Tally {
+    cluster: String,
+    pub pages: BTreeMap<Month, OpenPage>,
+    running: HashMap<PodUid, Entry>,
+    /// Those that have ended and are still there.
+    ended: HashSet<PodUid>,
+    /// Earlier shifts have billed up to here.
+    floor: Second,
+    /// The last checkpoint.
+    as_of: Second,
+    is_watching: bool,
+    /// When the pages will no longer say what is running.
+    outdated_at: Option<Second>,
+    /// The most that has run at a checkpoint, with all that has ended since the one before.
+    peak: Gpus,
+    ended_lately: Gpus,
+    clock_offset: Option<i64>,
+    was_clock_set_forward: bool,
+}
+
+struct Entry {
+    item: Item,
+    gpus: Gpus,
+    from: Second,
+    billed_to: Second,
+    end: Option<Second>,
+}
+
+impl Tally {
+    /// `latest` is the last page that this cluster wrote.
+    pub fn resume(
+        cluster: String,
+        latest: Option<(Month, OpenPage)>,
+        handover: Handover,
+        checkpoint_interval: Duration,
+        now: Second,
+    ) -> Self {
+        let stored = latest.as_ref().map(|(_, open)| open.page.clone());
+        let stopped = handover.counted_until.filter(|until| *until <= now);
+        let mut floor = stopped
+            .max(stored.as_ref().map(|page| page.as_of))
+            .unwrap_or(now);
+        // A checkpoint by a clock that was ahead would stop the bill until that time came.
+        let is_small = |error| error <= SLACK.unsigned_abs();
+        if handover.clock_error.is_some_and(is_small) && floor > now + SLACK {
+            floor = now;
+        }
+        let mut tally = Self {
+            cluster,
+            pages: latest.into_iter().collect(),
+            running: HashMap::new(),
+            ended: HashSet::new(),
+            floor,
+            as_of: floor,
+            is_watching: false,
+            outdated_at: None,
+            peak: Gpus::ZERO,
+            ended_lately: Gpus::ZERO,
+            clock_offset: None,
+            was_clock_set_forward: false,
+        };
+        let page = stored.unwrap_or_default();
+        let longest_gap = checkpoint_interval.as_secs().cast_signed() + SLACK;
+        for line in page.lines.iter().filter(|it| it.running.is_positive()) {
+            tally.note_change(now);
+            tally.ended_lately += line.running;
+            // One that had pods and wrote no checkpoints kept no tally.
+            if floor.saturating_sub(page.as_of) <= longest_gap {
+                tally.charge(&line.item, line.running, page.as_of, floor);
+            }
+        }
+        tally
+    }
+
+    /// `uses` are all that there are.
+    pub fn take_census(&mut self, uses: Vec<Use>, now: Now) {
+        let now = self.read_clock(now);
+        let last_watched = if self.is_watching { now } else { self.as_of };
+        self.is_watching = true;
+        let listed: HashSet<&PodUid> = uses.iter().map(|it| &it.uid).collect();
+        self.ended.retain(|uid| listed.contains(uid));
+        let gone = self.running.extract_if(|uid, _| !listed.contains(uid));
+        for (_, entry) in Vec::from_iter(gone) {
+            self.close(entry, last_watched);
+        }
+        for it in uses {
+            self.record(it, last_watched, now);
+        }
+    }
+
+    pub fn observe(&mut self, it: Use, now: Now) {
+        let now = self.read_clock(now);
+        if self.is_watching {
+            self.record(it, now, now);
+        }
+    }
+
+    pub fn observe_deletion(&mut self, uid: &PodUid, now: Now) {
+        let now = self.read_clock(now);
+        if !self.is_watching {
+            return;
+        }
+        self.ended.remove(uid);
+        if let Some(entry) = self.running.remove(uid) {
+            self.close(entry, now);
+        }
+    }
+
+    /// Billing stops here, and the next census says which pods ran on.
+    pub fn lose_watch(&mut self, now: Now) {
+        self.checkpoint(now);
+        self.is_watching = false;
+    }
+
+    /// Whether a checkpoint is due. One is always due while nothing runs, and changes no page.
+    pub fn is_due(&self, interval: Duration, now: Second) -> bool {
+        self.running.is_empty()
+            || self.outdated_at.is_some_and(|at| at <= now)
+            || now.abs_diff(self.as_of) >= interval.as_secs()
+    }
+
+    /// Brings the pages up to date.
+    pub fn checkpoint(&mut self, now: Now) {
+        let now = self.read_clock(now);
+        if !self.is_watching {
+            return;
+        }
+        self.as_of = self.as_of.max(now);
+        let mut running = BTreeMap::<Item, Gpus>::new();
+        for (uid, mut entry) in std::mem::take(&mut self.running) {
+            if entry.end.is_some_and(|end| end <= now) {
+                self.close(entry, now);
+                self.ended.insert(uid);
+                continue;
+            }
+            self.charge(&entry.item, entry.gpus, entry.billed_to, now);
+            entry.billed_to = entry.billed_to.max(now);
+            *running.entry(entry.item.clone()).or_default() += entry.gpus;
+            self.running.insert(uid, entry);
+        }
+        let lately = std::mem::take(&mut self.ended_lately);
+        self.peak = self.peak.max(lately + running.values().copied().sum());
+        if self.outdated_at.is_some() {
+            self.open(now);
+        }
+        self.outdated_at = self.running.values().filter_map(|entry| entry.end).min();
+
+        for (month, open) in self.pages.iter_mut().filter(|(_, it)| it.is_unstored) {
+            open.page.as_of = self.as_of.min(month.end().unwrap_or(Second::MAX));
+            for line in &mut open.page.lines {
+                line.running = Gpus::ZERO;
+            }
+            for (item, gpus) in &running {
+                open.page.line(item).running = *gpus;
+            }
+        }
+        // A correction can reach into last month, and no further.
+        let oldest = Month::of(Month::of(now).start() - 1);
+        self.pages
+            .retain(|month, open| open.is_unstored || *month >= oldest);
+    }
+
+    /// All use before this is on the pages, if the watch had not stalled.
+    pub fn as_of(&self) -> Second {
+        self.as_of
+    }
+
+    /// Notes what a quota's statement for this site has beyond the page: time from before there was a
+    /// page, or from while none could be kept.
+    ///
+    /// A statement may be behind the page, and is never ahead but for rounding. So the figure only rises,
+    /// and is exact once the quota has had a moment with no pod.
+    pub fn reconcile(&mut self, month: Month, stated: &BTreeMap<String, GpuTime>) {
+        let Some(open) = self.pages.get_mut(&month) else {
+            return;
+        };
+        let itemised = open.page.by_quota();
+        let mut raised = Vec::new();
+        for (quota, stated) in stated {
+            let itemised = itemised.get(quota.as_str()).copied().unwrap_or_default();
+            let noise = self.peak.during(ROUNDING).milli() + itemised.milli() / 100;
+            let beyond = stated.above(itemised).milli();
+            if beyond > open.page.unsplit.get(quota).copied().unwrap_or(noise) {
+                raised.push((quota.clone(), beyond));
+            }
+        }
+        open.is_unstored |= !raised.is_empty();
+        open.page.unsplit.extend(raised);
+    }
+
+    fn record(&mut self, mut it: Use, last_watched: Second, now: Second) {
+        if self.ended.contains(&it.uid) {
+            return;
+        }
+        let mut end = match it.life {
+            Life::Live => None,
+            Life::Until(at) => Some(at),
+            Life::Finished(at) => Some(at.unwrap_or(last_watched).min(now)),
+        };
+        if self.was_clock_set_forward {
+            // The API server's times all lie long ago by such a clock.
+            end = end.map(|end| end.max(last_watched));
+        }
+        let mut from = it.since.max(last_watched - LATE_SIGHTING).min(now);
+        let mut known = self.running.remove(&it.uid);
+        if let Some(entry) = &mut known {
+            entry.end = end;
+            // An autoscaler may delete the node before its pods are gone.
+            if it.item.model.is_empty() {
+                it.item.model.clone_from(&entry.item.model);
+            }
+        }
+        if let Some(entry) = known.take_if(|old| old.item != it.item || old.gpus != it.gpus) {
+            self.close(entry, now);
+            from = now;
+        }
+        from = from.max(self.floor);
+        let is_new = known.is_none();
+        if is_new && end.is_some_and(|end| end <= from.min(now)) {
+            self.ended.insert(it.uid);
+            return;
+        }
+        let entry = known.unwrap_or(Entry {
+            item: it.item,
+            gpus: it.gpus,
+            from,
+            billed_to: from,
+            end,
+        });
+        if end.is_some_and(|end| end <= now) {
+            self.close(entry, now);
+            self.ended.insert(it.uid);
+            return;
+        }
+        if let Some(at) = if is_new { Some(now) } else { end } {
+            self.note_change(at);
+        }
+        self.running.insert(it.uid, entry);
+    }
+
+    /// Bills an entry up to its end, or `at`. A checkpoint may have gone past that, and is taken back.
+    fn close(&mut self, entry: Entry, at: Second) {
+        let end = entry.end.map_or(at, |end| end.min(at)).max(entry.from);
+        self.charge(&entry.item, entry.gpus, entry.billed_to, end);
+        self.charge(&entry.item, Gpus::ZERO - entry.gpus, end, entry.billed_to);
+        self.ended_lately += entry.gpus;
+        self.note_change(at);
+    }
+
+    fn note_change(&mut self, at: Second) {
+        self.outdated_at = Some(self.outdated_at.map_or(at, |earlier| earlier.min(at)));
+    }
+
+    fn charge(&mut self, item: &Item, gpus: Gpus, mut from: Second, to: Second) {
+        while from < to {
+            let end = to.min((from.div_euclid(DAY) + 1) * DAY);
+            let day = (from - Month::of(from).start()) / DAY;
+            if gpus.is_positive() || self.pages.contains_key(&Month::of(from)) {
+                let line = self.open(from).line(item);
+                line.add(day.unsigned_abs() as usize, gpus.during(end - from));
+            }
+            from = end;
+        }
+    }
+
+    /// The page of that moment, to be changed.
+    fn open(&mut self, at: Second) -> &mut Page {
+        let open = self.pages.entry(Month::of(at)).or_insert_with(|| OpenPage {
+            opened: at,
+            page: Page {
+                cluster: self.cluster.clone(),
+                ..Page::default()
+            },
+            is_unstored: true,
+        });
+        open.is_unstored = true;
+        &mut open.page
+    }
+
+    /// Moves the tally's times along with a clock that has been set, so that only time that passes is billed.
+    fn read_clock(&mut self, now: Now) -> Second {
+        let mono_millis = i64::try_from(now.mono.0.as_millis()).unwrap_or(i64::MAX);
+        let offset = now.unix_millis.saturating_sub(mono_millis);
+        let before = self.clock_offset.replace(offset).unwrap_or(offset);
+        let step = offset.saturating_sub(before) / 1000;
+        // Times that lay ahead already are an earlier shift's, by a clock that may have been right.
+        if step.abs() >= CLOCK_STEP && self.as_of <= now.second() - step + 1 {
+            self.was_clock_set_forward = step > 0;
+            let entries = self.running.values_mut();
+            let times = entries.flat_map(|entry| [&mut entry.from, &mut entry.billed_to]);
+            for time in times.chain([&mut self.floor, &mut self.as_of]) {
+                *time = time.saturating_add(step);
+            }
+        }
+        now.second()
+    }
+}

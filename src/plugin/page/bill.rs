@@ -1,0 +1,181 @@
+//! The bill as a page shows it: a chart by day, and a table for each grouping.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use crate::bill::{Key, NOT_SPLIT};
+use crate::plugin::Failure;
+use crate::plugin::output::date;
+use crate::plugin::report::{Books, Itemised, Places, Prices};
+use crate::protocol::GpuTime;
+use crate::view::short_hours;
+
+/// The chart has a colour for so many values, and one for the rest.
+const COLOURS: usize = 5;
+/// Beyond so many days, the chart goes by month.
+const MOST_BARS: usize = 62;
+/// A table's further rows are only in the CSV.
+const MOST_ROWS: usize = 1000;
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(in crate::plugin) struct BillView {
+    from: String,
+    to: String,
+    quota: Option<String>,
+    is_final: bool,
+    chart: Chart,
+    tables: Vec<Table>,
+    warnings: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Table {
+    #[serde(flatten)]
+    itemised: Itemised,
+    /// Each row's part of the largest, for a bar.
+    parts: Vec<f64>,
+    more: usize,
+}
+
+#[derive(Serialize)]
+struct Chart {
+    key: String,
+    /// What each colour stands for.
+    legend: Vec<String>,
+    /// A round number of hours, at the top of the axis.
+    top: f64,
+    bars: Vec<Bar>,
+    /// The hours that have no day.
+    undated: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Bar {
+    date: String,
+    /// Under the axis, for some.
+    tick: Option<String>,
+    hours: String,
+    /// In hours, for each of the legend.
+    parts: Vec<f64>,
+}
+
+impl BillView {
+    /// The chart is coloured by the first key of the first grouping.
+    pub fn of(
+        books: &Books,
+        groupings: &[Vec<Key>],
+        prices: Option<&Prices>,
+    ) -> Result<Self, Failure> {
+        let mut keys = groupings.iter().flatten().filter(|key| **key != Key::Day);
+        let (chart, total) = Chart::of(books, keys.next().cloned().unwrap_or(Key::Quota));
+        let places = Places(if total < GpuTime::whole(36_000) { 4 } else { 1 }, 2);
+        let mut warnings = books.warnings.clone();
+        let mut tables = Vec::new();
+        for keys in groupings {
+            let mut itemised = Itemised::of(books, keys, prices, places)?;
+            warnings.extend(itemised.warning.take());
+            if !keys.contains(&Key::Day) {
+                itemised.rows.sort_by_key(|row| Reverse(row.time));
+            }
+            let more = itemised.rows.len().saturating_sub(MOST_ROWS);
+            itemised.rows.truncate(MOST_ROWS);
+            let times = itemised.rows.iter().map(|row| in_hours(row.time));
+            let largest = times.clone().fold(0.0, f64::max);
+            let parts = times.map(|time| time / largest).collect();
+            tables.push(Table {
+                itemised,
+                parts,
+                more,
+            });
+        }
+        warnings.dedup();
+        Ok(Self {
+            from: date(books.period.from),
+            to: date(books.period.until - 1),
+            quota: books.bill.only.clone(),
+            is_final: books.complete_until.values().min() == Some(&books.period.until),
+            chart,
+            tables,
+            warnings,
+        })
+    }
+}
+
+impl Chart {
+    /// With the whole bill's time.
+    fn of(books: &Books, key: Key) -> (Self, GpuTime) {
+        let groups = books
+            .bill
+            .group(&[Key::Day, key.clone()], books.period, books.now);
+        let months = books.period.months().into_iter();
+        let days = Vec::from_iter(
+            months
+                .flat_map(|it| books.period.days_of(it))
+                .map(|(_, day)| day),
+        );
+        let width = if days.len() > MOST_BARS {
+            "2026-12".len()
+        } else {
+            "2026-12-25".len()
+        };
+
+        let mut totals = BTreeMap::<&str, GpuTime>::new();
+        let mut undated = GpuTime::ZERO;
+        for (values, group) in &groups {
+            match values[0].as_str() {
+                NOT_SPLIT => undated += group.time(),
+                _ => *totals.entry(&values[1]).or_default() += group.time(),
+            }
+        }
+        let mut named = Vec::from_iter(totals.keys().copied());
+        named.sort_by_key(|value| Reverse(totals[value]));
+        named.truncate(COLOURS);
+        // So that a colour does not change hands when one value overtakes another.
+        named.sort_unstable();
+        let mut legend = Vec::from_iter(named.iter().map(|value| (*value).to_owned()));
+        legend.extend((totals.len() > COLOURS).then(|| format!("{} more", totals.len() - COLOURS)));
+
+        let empty = |day: &String| (day[..width].to_owned(), vec![GpuTime::ZERO; legend.len()]);
+        let mut times = BTreeMap::from_iter(days.iter().map(empty));
+        for (values, group) in &groups {
+            if let Some(parts) = values[0].get(..width).and_then(|date| times.get_mut(date)) {
+                let colour = named.iter().position(|value| *value == values[1]);
+                parts[colour.unwrap_or(COLOURS)] += group.time();
+            }
+        }
+        let sum = |parts: &Vec<GpuTime>| parts.iter().copied().sum::<GpuTime>();
+        let spacing = times.len().div_ceil(5).max(1);
+        let mut bars = Vec::new();
+        for (place, (date, parts)) in times.iter().enumerate() {
+            let tick = if width > 7 { &date[5..] } else { date };
+            bars.push(Bar {
+                date: date.clone(),
+                tick: place.is_multiple_of(spacing).then(|| tick.to_owned()),
+                hours: short_hours(sum(parts)),
+                parts: parts.iter().copied().map(in_hours).collect(),
+            });
+        }
+        let chart = Self {
+            key: key.to_string(),
+            legend,
+            top: round_up(in_hours(times.values().map(sum).max().unwrap_or_default())),
+            bars,
+            undated: undated.is_positive().then(|| short_hours(undated)),
+        };
+        (chart, undated + totals.values().copied().sum())
+    }
+}
+
+fn in_hours(time: GpuTime) -> f64 {
+    time.milli() as f64 / 3_600_000.0
+}
+
+/// To an even digit times a power of ten, so that its half is round too.
+fn round_up(hours: f64) -> f64 {
+    let exponent = hours.max(0.001).log10().floor();
+    let digit = (hours / 10_f64.powf(exponent) / 2.0).ceil().max(1.0) * 2.0;
+    format!("{digit}e{exponent}").parse().unwrap_or(hours)
+}

@@ -1,0 +1,66 @@
+//! The HTML of `web` and of `report -o html`. The templates escape all that they are given.
+
+mod bill;
+
+use std::time::Duration;
+
+pub(super) use bill::BillView;
+use minijinja::Environment;
+use minijinja::value::Serde;
+use serde::Serialize;
+
+use super::Failure;
+use crate::view;
+
+pub(super) const SCRIPT: &str = include_str!("live.js");
+const TEMPLATES: [(&str, &str); 7] = [
+    ("base.html", include_str!("base.html")),
+    ("style.css", include_str!("style.css")),
+    ("quota_parts.html", include_str!("quota_parts.html")),
+    ("bill_parts.html", include_str!("bill_parts.html")),
+    ("fleet.html", include_str!("fleet.html")),
+    ("quota.html", include_str!("quota.html")),
+    ("bill.html", include_str!("bill.html")),
+];
+
+pub(super) fn render(template: &str, context: &impl Serialize) -> Result<String, Failure> {
+    let render = || {
+        let mut templates = Environment::new();
+        for (name, source) in TEMPLATES {
+            templates.add_template(name, source)?;
+        }
+        templates.add_filter("span", |seconds: u64| {
+            view::span(Duration::from_secs(seconds))
+        });
+        templates.add_filter("percent", percent);
+        templates.add_filter("grouped", grouped);
+        templates.add_filter("minute", minute);
+        templates.get_template(template)?.render(Serde(context))
+    };
+    render().map_err(|error| Failure::CouldNotTell(format!("cannot make the page: {error}")))
+}
+
+/// For a width or a height.
+fn percent(part: f64, whole: f64) -> String {
+    let share = if whole > 0.0 { part / whole } else { 0.0 };
+    format!("{:.2}%", share.clamp(0.0, 1.0) * 100.0)
+}
+
+/// `12345.6` as `12 345.6`, with a space that no reader takes for a decimal mark.
+fn grouped(number: &str) -> String {
+    let whole = number.find('.').unwrap_or(number.len());
+    let mut text = String::new();
+    for (place, digit) in number.chars().enumerate() {
+        if place > 0 && place < whole && (whole - place).is_multiple_of(3) {
+            text.push('\u{202f}');
+        }
+        text.push(digit);
+    }
+    text
+}
+
+/// `2026-12-25 14:30 UTC`
+fn minute(timestamp: &str) -> String {
+    let time = timestamp.parse::<jiff::Timestamp>().unwrap_or_default();
+    time.strftime("%F %R UTC").to_string()
+}

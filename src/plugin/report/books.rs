@@ -1,0 +1,228 @@
+//! Reads all that the itemised bill of some days rests on, and works out how far it is complete.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use kube::Client;
+
+use super::{Months, Reading, lines, read_statements};
+use crate::bill::{Bill, Key, Page, Period, Stated};
+use crate::format::sheet::unpack;
+use crate::plugin::Failure;
+use crate::plugin::reading::unreadable_sheets;
+use crate::protocol::{Archive, Month, Second};
+use crate::sheets::{Workloads, store};
+use crate::view;
+
+/// Pages that are so far behind their site's statements are not waited for.
+const FAR_BEHIND: Second = 3600;
+/// With more months than this, all pages are listed.
+const MOST_SELECTED: usize = 26;
+
+pub(in crate::plugin) struct Books {
+    pub bill: Bill,
+    pub period: Period,
+    pub now: Second,
+    /// By site: all of its use in the period before this is in the bill.
+    pub complete_until: BTreeMap<String, Second>,
+    pub warnings: Vec<String>,
+}
+
+impl Books {
+    pub async fn read(
+        client: &Client,
+        namespace: &str,
+        only: Option<&str>,
+        period: Period,
+    ) -> Result<Self, Failure> {
+        let mut selector = format!("{}=bill", store::KIND);
+        if period.months().len() <= MOST_SELECTED {
+            let months = Vec::from_iter(period.months().iter().map(Month::to_string));
+            selector += &format!(",{} in ({})", store::MONTH, months.join(","));
+        }
+        let own_list = format!("{}=here", store::KIND);
+        let (statements, pages, here) = tokio::join!(
+            read_statements(client, namespace, only),
+            store::list(client, &selector),
+            store::list(client, &own_list)
+        );
+        let (reading, archive, warnings) = statements?;
+        let mut books = Self {
+            bill: Bill {
+                only: only.map(str::to_owned),
+                ..Bill::default()
+            },
+            period,
+            now: reading.now,
+            complete_until: BTreeMap::new(),
+            warnings: reading.warning().into_iter().chain(warnings).collect(),
+        };
+        for sheet in pages.map_err(unreadable_sheets)? {
+            let month = sheet.name.subject.month();
+            let Some(month) = month.filter(|it| !period.days_of(*it).is_empty()) else {
+                continue;
+            };
+            let place = (month, sheet.name.site.to_string());
+            match unpack::<Page>(&sheet) {
+                Ok(page) => books.bill.pages.entry(place).or_default().push(page),
+                Err(error) => books
+                    .warnings
+                    .push(format!("gpusheet/{} is not read: {error}", sheet.name)),
+            }
+        }
+        let mut sites = BTreeSet::new();
+        if let Some(sheet) = here
+            .map_err(unreadable_sheets)?
+            .iter()
+            .max_by_key(|it| it.version)
+        {
+            books.bill.within = unpack::<Workloads>(sheet).unwrap_or_default().within;
+            sites.insert(sheet.name.site.to_string());
+        }
+        books.add_statements(&reading, &archive, sites)?;
+        books.warn_of_gaps(&reading);
+        Ok(books)
+    }
+
+    /// A warning, if the key is a label that no site splits its bill by.
+    pub(super) fn lacks_label(&self, key: &Key) -> Option<String> {
+        let Key::Label(label) = key else { return None };
+        let mut lines = self
+            .bill
+            .pages
+            .values()
+            .flatten()
+            .flat_map(|page| &page.lines);
+        lines.all(|line| !line.item.labels.contains_key(label)).then(|| {
+            format!("no time is split by the label {label}. Add it to the chart's billLabels, for the time to come")
+        })
+    }
+
+    /// `sites` are those that are known, whether or not they have a figure.
+    fn add_statements(
+        &mut self,
+        reading: &Reading,
+        archive: &Archive,
+        mut sites: BTreeSet<String>,
+    ) -> Result<(), Failure> {
+        let months = self.period.months();
+        let asked = match months[..] {
+            [month] => Months::One(month),
+            _ => Months::All,
+        };
+        let stated = match lines::gather(reading, archive, asked) {
+            Err(_) if !self.bill.pages.is_empty() => Vec::new(),
+            stated => stated?,
+        };
+        // How far each site's statements are complete.
+        let mut stated_until = BTreeMap::<String, Second>::new();
+        for line in lines::gather(reading, archive, Months::One(Month::of(self.now)))? {
+            let until = stated_until.entry(line.site).or_insert(Second::MAX);
+            *until = line.complete_until.as_second().min(*until);
+        }
+        for line in stated.into_iter().filter(|line| line.time.is_positive()) {
+            if let Some(month) = line.month.parse().ok().filter(|it| months.contains(it)) {
+                let stated = self.bill.stated.entry((month, line.site)).or_default();
+                stated.insert(line.quota, line.time);
+            }
+        }
+        let places = self.bill.pages.keys().chain(self.bill.stated.keys());
+        let first = places.clone().map(|(month, _)| *month).min();
+        sites.extend(
+            places
+                .map(|(_, site)| site)
+                .chain(stated_until.keys())
+                .cloned(),
+        );
+        if months.len() > 1
+            && let Some(first) = first
+        {
+            self.period.from = self.period.from.max(first.start());
+        }
+        for site in sites {
+            let until = self.complete(&site, stated_until.get(&site).copied(), reading);
+            self.complete_until.insert(site, until);
+        }
+        Ok(())
+    }
+
+    /// Returns how far the site is complete. Where its pages lag far, its statements make up the rest.
+    fn complete(&mut self, site: &str, stated_until: Option<Second>, reading: &Reading) -> Second {
+        let itemising = reading.progress.itemising.as_ref();
+        let vouched = itemising.map_or(0, |it| it.of(site));
+        let is_retired = reading.site(site).is_some_and(|it| it.spec.retired);
+        // One that has no statement left was forgotten with its quotas.
+        let stated_until = stated_until.unwrap_or(if is_retired { self.now } else { 0 });
+        for month in self.period.months() {
+            let place = (month, site.to_owned());
+            let mut until = vouched.max(stated_until);
+            let pages = self.bill.pages.get_mut(&place).into_iter().flatten();
+            if let Some(page) = pages.max_by_key(|page| page.as_of) {
+                let itemised_until = vouched.max(page.as_of);
+                let is_behind = is_retired || itemised_until + FAR_BEHIND < stated_until;
+                if is_behind && itemised_until < Period::of(month).until {
+                    top_up(page, self.bill.stated.get(&place));
+                } else {
+                    until = itemised_until;
+                }
+            }
+            if until < Period::of(month).until {
+                return until.min(self.now).min(self.period.until);
+            }
+        }
+        self.period.until
+    }
+
+    fn warn_of_gaps(&mut self, reading: &Reading) {
+        let unsplit = self.bill.unsplit();
+        let sites = BTreeSet::from_iter(unsplit.keys().map(|(_, site)| site));
+        let itemising = reading.progress.itemising.clone().unwrap_or_default();
+        self.warnings.extend(itemising.problem);
+        if !itemising.keepers.is_empty() {
+            let keepers = view::list(&itemising.keepers, ", ");
+            self.warnings.push(format!(
+                "this site keeps no copies of the others' bills, so their time is not split, and lacks \
+                 GPUs under no quota. Ask at: {keepers}"
+            ));
+        } else if !sites.is_empty() {
+            self.warnings.push(format!(
+                "some time at {} is known only by month and quota, and is marked as not split",
+                view::list(sites, ", ")
+            ));
+        }
+        let months = BTreeSet::from_iter(unsplit.keys().map(|(month, _)| *month));
+        let cut = months
+            .into_iter()
+            .filter(|it| !self.period.covers(*it, self.now));
+        let cut = view::list(cut, ", ");
+        if !cut.is_empty() {
+            self.warnings.push(format!(
+                "that time has no day, and is left out for {cut}: ask for the whole month"
+            ));
+        }
+        if unsplit.values().any(|quotas| quotas.len() > 1) {
+            let warning =
+                "if quotas overlap only in part, time that is not split can be in the bill twice";
+            self.warnings.push(warning.to_owned());
+        }
+    }
+}
+
+/// As the page's own site would, with a margin for rounding.
+fn top_up(page: &mut Page, stated: Option<&Stated>) {
+    let itemised = page.by_quota();
+    let mut beyond = Vec::new();
+    for (quota, stated) in stated.into_iter().flatten() {
+        let itemised = itemised.get(quota.as_str()).copied().unwrap_or_default();
+        let time = stated.above(itemised).milli();
+        if time
+            > page
+                .unsplit
+                .get(quota)
+                .copied()
+                .unwrap_or(itemised.milli() / 1000)
+        {
+            beyond.push((quota.clone(), time));
+        }
+    }
+    page.unsplit.extend(beyond);
+}

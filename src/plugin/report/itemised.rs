@@ -1,0 +1,209 @@
+//! The itemised bill by some keys: its rows, and those as a table or as data.
+
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+
+use super::books::Books;
+use super::prices::{MONEY, Prices};
+use super::render::mark_as_text;
+use crate::bill::Key;
+use crate::plugin::Failure;
+use crate::plugin::output::table_of;
+use crate::protocol::{GpuTime, Second};
+
+/// Thousandths of a GPU-second in an hour.
+const HOUR: i128 = 3_600_000;
+/// Decimal places, of hours and of money.
+#[derive(Clone, Copy)]
+pub(in crate::plugin) struct Places(pub u32, pub u32);
+pub(in crate::plugin) const FOR_DATA: Places = Places(4, 4);
+pub(in crate::plugin) const FOR_TERMINAL: Places = Places(4, 2);
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(in crate::plugin) struct Itemised {
+    pub keys: Vec<String>,
+    pub rows: Vec<Row>,
+    /// It has no values.
+    pub total: Row,
+    pub currency: Option<String>,
+    #[serde(skip)]
+    pub warning: Option<String>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(in crate::plugin) struct Row {
+    pub values: Vec<String>,
+    hours: String,
+    cost: Option<String>,
+    pub complete_until: Timestamp,
+    #[serde(skip)]
+    pub time: GpuTime,
+}
+
+/// Rounds figures one after the other so that they add up to their sum, rounded. Each is off by less than one
+/// in its last place, and every grouping has the same total.
+struct Rounder {
+    unit: i128,
+    places: u32,
+    sum: i128,
+}
+
+impl Itemised {
+    pub fn of(
+        books: &Books,
+        keys: &[Key],
+        prices: Option<&Prices>,
+        places: Places,
+    ) -> Result<Self, Failure> {
+        let groups = books.bill.group(keys, books.period, books.now);
+        let (mut hours, mut money) = (Rounder::new(HOUR, places.0), Rounder::new(MONEY, places.1));
+        // Any site may yet add to a row that is not one site's.
+        let of_all = books
+            .complete_until
+            .values()
+            .copied()
+            .min()
+            .unwrap_or_default();
+        let site_column = keys.iter().position(|key| *key == Key::Site);
+        let timestamp = |second: Second| Timestamp::from_second(second).unwrap_or_default();
+        let mut rows = Vec::new();
+        for (values, group) in &groups {
+            let of_site = site_column.and_then(|column| books.complete_until.get(&values[column]));
+            let cost = prices.map(|prices| prices.cost(group)).transpose()?;
+            rows.push(Row {
+                values: values.clone(),
+                hours: hours.next(group.time().milli().into()),
+                cost: cost.map(|cost| money.next(cost)),
+                complete_until: timestamp(of_site.copied().unwrap_or(of_all)),
+                time: group.time(),
+            });
+        }
+        let models = BTreeSet::from_iter(groups.values().flat_map(|it| it.by_model.keys()));
+        Ok(Self {
+            keys: keys.iter().map(Key::to_string).collect(),
+            total: Row {
+                values: Vec::new(),
+                hours: hours.total(),
+                cost: prices.map(|_| money.total()),
+                complete_until: timestamp(of_all),
+                time: rows.iter().map(|row| row.time).sum(),
+            },
+            rows,
+            currency: prices.map(|prices| prices.currency.clone()),
+            warning: prices.and_then(|prices| prices.check(&models)),
+        })
+    }
+
+    pub fn to_table(&self) -> String {
+        let mut headings = Vec::from_iter(self.keys.iter().map(|key| match key.split_once(':') {
+            Some((_, label)) => label.to_uppercase(),
+            None => key.to_uppercase(),
+        }));
+        headings.push(">GPU-HOURS".to_owned());
+        headings.extend(self.currency.iter().map(|it| format!(">COST ({it})")));
+        headings.push("COMPLETE-UNTIL".to_owned());
+        let mut total = vec![String::new(); self.keys.len()];
+        "total".clone_into(&mut total[0]);
+        let rows = self.rows.iter().map(|row| row.after(row.values.clone()));
+        table_of(&headings, rows.chain([self.total.after(total)]))
+    }
+
+    pub fn to_csv(&self) -> Result<String, Failure> {
+        let write = || {
+            let mut writer = csv::Writer::from_writer(Vec::new());
+            let figures = ["gpu_hours", "cost", "complete_until"].into_iter();
+            let figures = figures.filter(|it| *it != "cost" || self.currency.is_some());
+            writer.write_record(self.keys.iter().map(String::as_str).chain(figures))?;
+            for row in &self.rows {
+                let values = self.keys.iter().zip(&row.values);
+                writer.write_record(row.after(values.map(|(key, it)| cell(key, it)).collect()))?;
+            }
+            writer.flush()?;
+            csv::Result::Ok(String::from_utf8_lossy(writer.get_ref()).into_owned())
+        };
+        write().map_err(|error| Failure::CouldNotTell(error.to_string()))
+    }
+
+    pub fn to_data(&self) -> Vec<Map<String, Value>> {
+        let number = |text: &str| json!(text.parse::<f64>().unwrap_or_default());
+        let mut data = Vec::new();
+        for row in &self.rows {
+            let values = row.values.iter().map(|value| json!(value));
+            let mut line = Map::from_iter(self.keys.iter().cloned().zip(values));
+            line.insert("gpu_hours".to_owned(), number(&row.hours));
+            line.insert(
+                "gpu_seconds".to_owned(),
+                json!(row.time.milli() as f64 / 1000.0),
+            );
+            line.insert("complete_until".to_owned(), json!(row.complete_until));
+            if let Some(cost) = &row.cost {
+                line.insert("cost".to_owned(), number(cost));
+                line.insert("currency".to_owned(), json!(self.currency));
+            }
+            data.push(line);
+        }
+        data
+    }
+}
+
+/// A day is meant to be a date, and our own words in brackets are text already.
+fn cell(key: &str, value: &str) -> String {
+    let is_ours = value
+        .strip_prefix('(')
+        .is_some_and(|it| it.starts_with(char::is_alphabetic));
+    if key == "day" || is_ours {
+        value.to_owned()
+    } else {
+        mark_as_text(value.to_owned())
+    }
+}
+
+impl Row {
+    /// Its figures, after these cells.
+    fn after(&self, mut cells: Vec<String>) -> Vec<String> {
+        cells.push(self.hours.clone());
+        cells.extend(self.cost.clone());
+        cells.push(self.complete_until.to_string());
+        cells
+    }
+}
+
+impl Rounder {
+    fn new(unit: i128, places: u32) -> Self {
+        Self {
+            unit,
+            places,
+            sum: 0,
+        }
+    }
+
+    fn next(&mut self, amount: i128) -> String {
+        let before = self.rounded();
+        self.sum += amount;
+        self.write(self.rounded() - before)
+    }
+
+    fn total(&self) -> String {
+        self.write(self.rounded())
+    }
+
+    fn rounded(&self) -> i128 {
+        let step = self.unit / 10_i128.pow(self.places);
+        (self.sum + step / 2) / step
+    }
+
+    fn write(&self, steps: i128) -> String {
+        let scale = 10_i128.pow(self.places);
+        format!(
+            "{}.{:02$}",
+            steps / scale,
+            steps % scale,
+            self.places as usize
+        )
+    }
+}

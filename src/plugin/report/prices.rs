@@ -1,0 +1,163 @@
+//! The reader's prices, by GPU model.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::bill::Group;
+use crate::plugin::Failure;
+use crate::view;
+
+const DEFAULT: &str = "default";
+const MOST_BYTES: u64 = 1024 * 1024;
+const HIGHEST: f64 = 1e9;
+const EXAMPLE: &str =
+    "It should be like `currency: EUR`, then `perGpuHour: {default: 1.2, NVIDIA-L4: 0.6}`";
+
+/// So many of the unit of [`Prices::cost`] make one of the currency.
+pub(super) const MONEY: i128 = 1_000_000 * 3_600_000;
+
+#[derive(Debug, PartialEq)]
+pub(in crate::plugin) struct Prices {
+    pub currency: String,
+    /// In millionths, by the model's name in lower case.
+    per_hour: BTreeMap<String, i128>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct Written {
+    currency: String,
+    per_gpu_hour: BTreeMap<String, Value>,
+}
+
+impl Prices {
+    pub fn load(path: &Path) -> Result<Self, Failure> {
+        let read = || {
+            let mut bytes = Vec::new();
+            let mut file = std::io::Read::take(std::fs::File::open(path)?, MOST_BYTES + 1);
+            std::io::Read::read_to_end(&mut file, &mut bytes).map(|_| bytes)
+        };
+        let prices = read()
+            .map_err(|it| it.to_string())
+            .and_then(|it| Self::read(&it));
+        let path = path.display();
+        prices
+            .map_err(|it| Failure::CouldNotTell(format!("cannot read the prices in {path}: {it}")))
+    }
+
+    fn read(bytes: &[u8]) -> Result<Self, String> {
+        if bytes.len() as u64 > MOST_BYTES {
+            return Err("it is larger than 1 MiB".to_owned());
+        }
+        let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
+        if malformed || text.contains('\0') {
+            return Err("it is not UTF-8 or UTF-16 text: save it as UTF-8".to_owned());
+        }
+        let written: Written =
+            serde_saphyr::from_str(&text).map_err(|it| format!("{it}\n{EXAMPLE}"))?;
+        let currency = written.currency.trim().to_owned();
+        if !(1..=8).contains(&currency.chars().count()) || currency.contains(char::is_control) {
+            return Err(format!("{currency:?} is no currency, as EUR and $ are"));
+        }
+        let mut per_hour = BTreeMap::new();
+        for (model, value) in written.per_gpu_hour {
+            if per_hour
+                .insert(model.trim().to_lowercase(), price(&model, &value)?)
+                .is_some()
+            {
+                return Err(format!("{model} has two prices"));
+            }
+        }
+        if per_hour.is_empty() {
+            return Err(format!("perGpuHour has no price. {EXAMPLE}"));
+        }
+        Ok(Self { currency, per_hour })
+    }
+
+    pub(super) fn cost(&self, group: &Group) -> Result<i128, Failure> {
+        let mut cost = 0;
+        for (model, time) in &group.by_model {
+            let own = self.per_hour.get(&model.to_lowercase());
+            let Some(price) = own.or(self.per_hour.get(DEFAULT)) else {
+                return Err(Failure::CouldNotTell(format!(
+                    "the bill has time on the model {model}, and the prices have neither that nor a default"
+                )));
+            };
+            cost += i128::from(time.milli()) * price;
+        }
+        Ok(cost)
+    }
+
+    /// A warning if a price is for no model of the bill while some model lacks its own, as after a slip of the pen.
+    pub(super) fn check(&self, models: &BTreeSet<&String>) -> Option<String> {
+        let is_billed = |name: &str| models.iter().any(|model| model.to_lowercase() == name);
+        let names = self.per_hour.keys();
+        let unused = view::list(names.filter(|it| *it != DEFAULT && !is_billed(it)), ", ");
+        let is_unpriced = |model: &&&String| !self.per_hour.contains_key(&model.to_lowercase());
+        let by_default = view::list(models.iter().filter(is_unpriced), ", ");
+        (!unused.is_empty() && !by_default.is_empty()).then(|| {
+            format!("no time has the price of {unused}, and these have the default: {by_default}")
+        })
+    }
+}
+
+fn price(model: &str, value: &Value) -> Result<i128, String> {
+    let number = match value {
+        // Between braces, `default: 1,20` is a price of 1 and a model named 20.
+        Value::Null => {
+            return Err(format!(
+                "{model} has no price. If it follows a decimal comma, write a point"
+            ));
+        }
+        Value::String(text) => text.trim().parse().ok(),
+        _ => value.as_f64(),
+    };
+    match number.filter(|number| (0.0..=HIGHEST).contains(number)) {
+        Some(number) => Ok((number * 1e6).round() as i128),
+        None => Err(format!(
+            "the price of {model} is {value}. Write a number from 0 to {HIGHEST}, with a decimal point and no currency, such as 1.2"
+        )),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CLEAN: &str = "currency: EUR\nperGpuHour: {default: 1.2, NVIDIA-L4: 0.6}\n";
+
+    #[test]
+    fn the_same_prices_are_read_however_they_were_saved() {
+        let utf16 = "\u{feff}".encode_utf16().chain(CLEAN.encode_utf16());
+        let utf16 = Vec::from_iter(utf16.flat_map(u16::to_le_bytes));
+        let expected = Prices::read(CLEAN.as_bytes()).unwrap();
+        assert_eq!(expected.per_hour["nvidia-l4"], 600_000);
+        for bytes in [
+            "\u{feff}---\r\n# 2027\r\ncurrency: 'EUR'\r\nperGpuHour:\r\n  default: \"1.20\"\r\n  nvidia-l4: .6 # spot\r\n".as_bytes(),
+            br#"{"currency": "EUR", "perGpuHour": {"default": 1.2, "NVIDIA-L4": 0.6}}"#,
+            &utf16,
+        ] {
+            assert_eq!(Prices::read(bytes).as_ref(), Ok(&expected));
+        }
+    }
+
+    #[test]
+    fn what_is_ambiguous_or_wrong_is_named() {
+        for (prices, words) in [
+            ("perGpuHour: {default: 1,20}", "decimal comma"),
+            ("perGpuHour:\n  default: 1,20", "\"1,20\""),
+            ("perGpuHour: {default: €1.20}", "no currency"),
+            ("perGpuHour: {default: -1}", "from 0"),
+            ("perGpuHour: {L4: 1, l4: 2}", "two prices"),
+            ("perGpuHour: {L4: 1, L4: 2}", "L4"),
+            ("perGpuHour: {}", "no price"),
+            ("perGPUHour: {default: 1}", "perGPUHour"),
+        ] {
+            let error = Prices::read(format!("currency: EUR\n{prices}").as_bytes()).unwrap_err();
+            assert!(error.contains(words), "{error}");
+        }
+    }
+}

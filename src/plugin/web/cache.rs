@@ -1,0 +1,67 @@
+//! What was last read from the cluster. Open tabs share one read, and it stands in while there can be none.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use tokio::sync::Mutex;
+
+use crate::plugin::Failure;
+
+const LEAST_PAUSE: Duration = Duration::from_secs(1);
+/// A read that succeeds is followed by a pause of so many times its length, to spare the API server.
+const PAUSE_FACTOR: u32 = 10;
+/// A list waits far longer for a server that has stopped answering.
+const PATIENCE: Duration = Duration::from_secs(8);
+
+pub(super) struct Cache<T>(Mutex<(Latest<T>, Instant)>);
+
+pub(super) struct Latest<T> {
+    /// With when it was read.
+    pub found: Option<(Arc<T>, Timestamp)>,
+    /// Why the last read failed, if it did.
+    pub trouble: Option<String>,
+}
+
+impl<T> Default for Cache<T> {
+    fn default() -> Self {
+        let nothing = Latest {
+            found: None,
+            trouble: None,
+        };
+        Self(Mutex::new((nothing, Instant::now())))
+    }
+}
+
+impl<T> Cache<T> {
+    pub async fn get(&self, read: impl Future<Output = Result<T, Failure>>) -> Latest<T> {
+        let (latest, next_read) = &mut *self.0.lock().await;
+        let began = Instant::now();
+        if *next_read <= began {
+            let mut pause = LEAST_PAUSE;
+            latest.trouble = match tokio::time::timeout(PATIENCE, read).await {
+                Ok(Ok(found)) => {
+                    latest.found = Some((Arc::new(found), Timestamp::now()));
+                    pause = pause.max(began.elapsed() * PAUSE_FACTOR).min(PATIENCE * 2);
+                    None
+                }
+                Ok(Err(failure)) => Some(failure.to_string()),
+                Err(_) => Some(format!(
+                    "the API server did not answer within {}s",
+                    PATIENCE.as_secs()
+                )),
+            };
+            *next_read = Instant::now() + pause;
+        }
+        Latest {
+            found: latest.found.clone(),
+            trouble: latest.trouble.clone(),
+        }
+    }
+}
+
+impl<T> Latest<T> {
+    pub fn value(&self) -> Option<&T> {
+        self.found.as_ref().map(|(value, _)| &**value)
+    }
+}

@@ -1,0 +1,112 @@
+//! `web`: serves the fleet as a page, with the user's own rights. It only reads.
+
+mod cache;
+mod views;
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::Request;
+use axum::http::header::{self, HeaderName, HeaderValue};
+use axum::http::{StatusCode, Uri};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use clap::Args;
+use views::Views;
+
+use super::report::Prices;
+use super::{Failure, Target, output, page};
+
+/// Bars are sized by styles of their own. No script but ours runs, and nothing is loaded from elsewhere.
+const HEADERS: [(HeaderName, &str); 4] = [
+    (
+        header::CONTENT_SECURITY_POLICY,
+        "default-src 'none'; script-src 'self'; connect-src 'self'; style-src 'unsafe-inline'; \
+         img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    ),
+    (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    (header::REFERRER_POLICY, "no-referrer"),
+    (header::CACHE_CONTROL, "no-store"),
+];
+
+#[derive(Args)]
+pub(super) struct Arguments {
+    /// An address on loopback. With port 0, a free one is picked
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8001", value_parser = loopback)]
+    listen: SocketAddr,
+    /// Show money too, at the prices in this file
+    #[arg(long, value_name = "FILE")]
+    prices: Option<PathBuf>,
+}
+
+pub(super) async fn run(arguments: Arguments, target: &Target) -> Result<(), Failure> {
+    if target.given_namespace.is_some() {
+        return Err(Failure::CouldNotTell(
+            "the page shows all namespaces. To say where gpupact is installed, give --install-namespace".to_owned(),
+        ));
+    }
+    let prices = arguments.prices.as_deref().map(Prices::load).transpose()?;
+    let views = Views::new(target.connect().await?, target.namespace.clone(), prices);
+    let failed = |error: std::io::Error| {
+        Failure::CouldNotTell(format!(
+            "cannot listen on {}: {error}. Give another --listen",
+            arguments.listen
+        ))
+    };
+    let listener = tokio::net::TcpListener::bind(arguments.listen)
+        .await
+        .map_err(failed)?;
+    let address = listener.local_addr().map_err(failed)?;
+    output::print(&format!(
+        "The page is at http://{address}/ until you press Ctrl-C.\n"
+    ))?;
+    let script = ([(header::CONTENT_TYPE, "text/javascript")], page::SCRIPT);
+    let routes = Router::new()
+        .route("/", get(views::fleet))
+        .route("/quota/{name}", get(views::quota))
+        .route("/bill", get(views::bill))
+        .route("/bill.csv", get(views::csv))
+        .route("/live.js", get(script))
+        .layer(middleware::from_fn(guard))
+        .with_state(Arc::new(views));
+    axum::serve(listener, routes).await.map_err(failed)
+}
+
+/// Any site that the user visits can point a name of its own at loopback, and would then read the page as its
+/// own. The Host header tells. Any port will do, as a tunnel may bring the page to another.
+async fn guard(request: Request, next: Next) -> Response {
+    let host = request.headers().get(header::HOST);
+    let host = host.and_then(|host| Uri::try_from(host.as_bytes()).ok());
+    if !host.as_ref().and_then(Uri::host).is_some_and(is_loopback) {
+        let message = "This page answers only as localhost, or under a loopback address.\n";
+        return (StatusCode::FORBIDDEN, message).into_response();
+    }
+    let mut response = next.run(request).await;
+    for (name, value) in HEADERS {
+        response
+            .headers_mut()
+            .insert(name, HeaderValue::from_static(value));
+    }
+    response
+}
+
+fn is_loopback(host: &str) -> bool {
+    let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
+    host.eq_ignore_ascii_case("localhost") || address.is_ok_and(|it| it.is_loopback())
+}
+
+fn loopback(text: &str) -> Result<SocketAddr, &'static str> {
+    let address = text
+        .replace("localhost:", "127.0.0.1:")
+        .parse::<SocketAddr>();
+    let address = address.map_err(|_| "expected an address and a port, such as 127.0.0.1:8001")?;
+    if !address.ip().is_loopback() {
+        return Err(
+            "the page has your rights and no login, so it listens only on loopback. Reach it by `ssh -L`",
+        );
+    }
+    Ok(address)
+}

@@ -1,0 +1,297 @@
+//! What each address of the page shows. It comes from the same models as `status`, `pods`, `queue` and `report`.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
+
+use axum::extract::{Path, Query, State};
+use axum::http::{StatusCode, header};
+use axum::response::{Html, IntoResponse, Response};
+use jiff::Timestamp;
+use kube::Client;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::cache::{Cache, Latest};
+use crate::bill::{Key, Period};
+use crate::plugin::Failure;
+use crate::plugin::page::{self, BillView};
+use crate::plugin::reading::Reading;
+use crate::plugin::report::{Books, FOR_DATA, Itemised, Prices};
+use crate::plugin::status::{Quota, Status};
+use crate::plugin::workloads::pods::Holders;
+use crate::plugin::workloads::queue::Queue;
+use crate::plugin::workloads::{Filter, Lists};
+use crate::protocol::Month;
+use crate::sync::lock;
+
+/// With more quotas than this, the first view has only a card for each.
+const MOST_DETAILED: usize = 4;
+const MONTHS_CACHED: usize = 3;
+
+pub(super) struct Views {
+    client: Client,
+    namespace: String,
+    prices: Option<Prices>,
+    fleet: Cache<Fleet>,
+    books: Mutex<BTreeMap<Month, Arc<Cache<Books>>>>,
+}
+
+struct Fleet {
+    reading: Reading,
+    status: Status,
+    /// The figures are worth showing without them.
+    lists: Result<Lists, Failure>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Choice {
+    month: Option<String>,
+    by: Option<String>,
+    /// The table of a quota to show whole.
+    all: Option<String>,
+}
+
+type Shared = State<Arc<Views>>;
+
+pub(super) async fn fleet(State(views): Shared) -> Result<Response, Failure> {
+    let (fleet, books) = tokio::join!(views.fleet(), views.books(this_month()));
+    let mut context = frame("fleet", &fleet);
+    if let Some(fleet) = fleet.value() {
+        let quotas = &fleet.status.quotas;
+        let is_detailed = quotas.len() <= MOST_DETAILED;
+        context["isDetailed"] = json!(is_detailed);
+        context["quotas"] = quotas
+            .iter()
+            .map(|it| fleet.show(it, is_detailed))
+            .collect();
+        fleet.add_to(&mut context);
+    }
+    views.add_bill(&mut context, &books, vec![Key::Quota]);
+    html("fleet.html", &context, StatusCode::OK)
+}
+
+pub(super) async fn quota(
+    State(views): Shared,
+    Path(name): Path<String>,
+    Query(choice): Query<Choice>,
+) -> Result<Response, Failure> {
+    let fleet = views.fleet().await;
+    let mut context = frame("quota", &fleet);
+    let mut code = StatusCode::OK;
+    if let Some(fleet) = fleet.value() {
+        match fleet.status.quotas.iter().find(|quota| quota.name == name) {
+            Some(quota) => context["quota"] = fleet.show(quota, true),
+            None => code = StatusCode::NOT_FOUND,
+        }
+        fleet.add_to(&mut context);
+    }
+    (context["name"], context["all"]) = (json!(name), json!(choice.all));
+    html("quota.html", &context, code)
+}
+
+pub(super) async fn bill(
+    State(views): Shared,
+    Query(choice): Query<Choice>,
+) -> Result<Response, Failure> {
+    let (month, keys) = (choice.month()?, choice.keys(&[Key::Namespace])?);
+    let (fleet, books) = tokio::join!(views.fleet(), views.books(month));
+    // While the cluster answers, a bill that fails is of a month that has none, and says so in its place.
+    let mut context = match (&fleet.trouble, &books.found) {
+        (None, None) => frame("bill", &fleet),
+        _ => frame("bill", &books),
+    };
+    let by = Vec::from_iter(keys.iter().map(Key::to_string)).join(",");
+    let query = |month: Month, by: &str| {
+        serde_urlencoded::to_string([("month", &*month.to_string()), ("by", by)])
+            .unwrap_or_default()
+    };
+    let offered = all_keys(books.value())
+        .into_iter()
+        .map(|key| key.to_string());
+    context["links"] = json!({
+        "earlier": query(Month::of(month.start() - 1), &by),
+        "later": (month < this_month()).then(|| query(Month::of(Period::of(month).until), &by)),
+        "csv": query(month, &by),
+        "keys": Vec::from_iter(offered.map(|key| (key.clone(), query(month, &key)))),
+    });
+    context["by"] = json!(by);
+    views.add_bill(&mut context, &books, keys);
+    html("bill.html", &context, StatusCode::OK)
+}
+
+/// With no keys given, by them all.
+pub(super) async fn csv(
+    State(views): Shared,
+    Query(choice): Query<Choice>,
+) -> Result<Response, Failure> {
+    let month = choice.month()?;
+    let latest = views.books(month).await;
+    let missing = || Failure::CouldNotTell(latest.trouble.clone().unwrap_or_default());
+    let books = latest.value().ok_or_else(missing)?;
+    let keys = choice.keys(&all_keys(Some(books)))?;
+    let text = Itemised::of(books, &keys, views.prices.as_ref(), FOR_DATA)?.to_csv()?;
+    let headers = [
+        (header::CONTENT_TYPE, "text/csv; charset=utf-8".to_owned()),
+        (
+            header::CONTENT_DISPOSITION,
+            format!("attachment; filename=gpu-hours-{month}.csv"),
+        ),
+    ];
+    Ok((headers, text).into_response())
+}
+
+impl Views {
+    pub fn new(client: Client, namespace: String, prices: Option<Prices>) -> Self {
+        Self {
+            client,
+            namespace,
+            prices,
+            fleet: Cache::default(),
+            books: Mutex::default(),
+        }
+    }
+
+    async fn fleet(&self) -> Latest<Fleet> {
+        let read = async {
+            let reading = Reading::take(&self.client, &self.namespace, None);
+            let (reading, lists) = tokio::join!(reading, Lists::read(&self.client));
+            reading.map(|reading| Fleet {
+                status: Status::of(&reading),
+                reading,
+                lists,
+            })
+        };
+        self.fleet.get(read).await
+    }
+
+    async fn books(&self, month: Month) -> Latest<Books> {
+        let cache = {
+            let mut months = lock(&self.books);
+            if months.len() >= MONTHS_CACHED && !months.contains_key(&month) {
+                months.pop_first();
+            }
+            months.entry(month).or_default().clone()
+        };
+        let read = Books::read(&self.client, &self.namespace, None, Period::of(month));
+        cache.get(read).await
+    }
+
+    fn add_bill(&self, context: &mut Value, books: &Latest<Books>, keys: Vec<Key>) {
+        let view = books
+            .value()
+            .map(|it| BillView::of(it, &[keys], self.prices.as_ref()));
+        match view {
+            Some(Ok(view)) => context["bill"] = json!(view),
+            Some(Err(failure)) => context["unbilled"] = json!(failure.to_string()),
+            None => context["unbilled"] = json!(books.trouble),
+        }
+    }
+}
+
+impl Fleet {
+    fn add_to(&self, context: &mut Value) {
+        let Status {
+            warning,
+            problems,
+            outside_quotas,
+            quotas,
+        } = &self.status;
+        context["status"] =
+            json!({"warning": warning, "problems": problems, "outsideQuotas": outside_quotas});
+        context["here"] = json!(quotas.first().map(|quota| &quota.here));
+    }
+
+    /// As `status -o json` has it, with the sites that matter most first.
+    fn show(&self, quota: &Quota, is_detailed: bool) -> Value {
+        let mut shown = json!(quota);
+        if !is_detailed {
+            return shown;
+        }
+        let mut sites = Vec::from_iter(&quota.sites);
+        sites.sort_by_key(|site| {
+            let is_troubled =
+                site.overdraft.is_positive() || (site.silent && site.size().is_positive());
+            (!site.is(&quota.here), !is_troubled, Reverse(site.size()))
+        });
+        let largest = sites.iter().map(|site| site.size()).max();
+        shown["largest"] = json!(largest.unwrap_or_default().to_string());
+        shown["sites"] = json!(sites);
+        shown["facts"] = json!(quota.facts());
+        let filter = Filter {
+            quota: Some(&quota.name),
+            namespace: None,
+        };
+        (shown["holders"], shown["queue"]) = (json!({}), json!({}));
+        match &self.lists {
+            Ok(lists) => {
+                shown["holders"] = json!(Holders::of(lists, &self.reading, filter));
+                shown["queue"] = json!(Queue::of(lists, &self.reading, filter));
+            }
+            Err(failure) => shown["unlisted"] = json!(failure.to_string()),
+        }
+        shown
+    }
+}
+
+impl Choice {
+    fn month(&self) -> Result<Month, Failure> {
+        let month = self.month.as_deref().map_or(Ok(this_month()), str::parse);
+        month.map_err(|_| Failure::Refused("expected a month such as 2026-12".to_owned()))
+    }
+
+    fn keys(&self, default: &[Key]) -> Result<Vec<Key>, Failure> {
+        let Some(by) = &self.by else {
+            return Ok(default.to_vec());
+        };
+        let keys: Result<_, &str> = by.split(',').map(str::parse).collect();
+        keys.map_err(|problem| Failure::Refused(problem.to_owned()))
+    }
+}
+
+/// What every view has above its content.
+fn frame<T>(view: &str, latest: &Latest<T>) -> Value {
+    let read_at = latest.found.as_ref().map(|(_, at)| *at);
+    let age = read_at.map(|at| Timestamp::now().duration_since(at).as_secs().max(0));
+    json!({"live": true, "view": view, "readAt": read_at, "age": age, "trouble": latest.trouble})
+}
+
+fn all_keys(books: Option<&Books>) -> Vec<Key> {
+    let pages = books
+        .into_iter()
+        .flat_map(|books| books.bill.pages.values().flatten());
+    let labels = pages
+        .flat_map(|page| &page.lines)
+        .flat_map(|line| line.item.labels.keys());
+    let labels = BTreeSet::from_iter(labels)
+        .into_iter()
+        .cloned()
+        .map(Key::Label);
+    let keys = [
+        Key::Quota,
+        Key::Team,
+        Key::Namespace,
+        Key::Model,
+        Key::Site,
+        Key::Day,
+    ];
+    keys.into_iter().chain(labels).collect()
+}
+
+fn this_month() -> Month {
+    Month::of(Timestamp::now().as_second())
+}
+
+fn html(template: &str, context: &Value, code: StatusCode) -> Result<Response, Failure> {
+    Ok((code, Html(page::render(template, context)?)).into_response())
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        let code = match self {
+            Self::CouldNotTell(_) => StatusCode::SERVICE_UNAVAILABLE,
+            _ => StatusCode::BAD_REQUEST,
+        };
+        (code, format!("{self}\n")).into_response()
+    }
+}

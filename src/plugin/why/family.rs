@@ -1,0 +1,166 @@
+//! A workload with all that descends from it: its Jobs or ReplicaSets, its pods and their claims, and their events.
+
+use std::collections::BTreeSet;
+
+use k8s_openapi::api::core::v1::{Event, Pod};
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
+use kube::{Api, Client, ResourceExt};
+
+use crate::cluster::{CallError, call};
+use crate::plugin::Failure;
+use crate::view;
+use crate::workload::is_plain_name;
+
+/// The kinds that make pods, owners first, each with its group and kubectl's short name.
+const MAKERS: [(&str, &str, &str); 6] = [
+    ("CronJob", "batch", "cj"),
+    ("Job", "batch", "job"),
+    ("Deployment", "apps", "deploy"),
+    ("StatefulSet", "apps", "sts"),
+    ("DaemonSet", "apps", "ds"),
+    ("ReplicaSet", "apps", "rs"),
+];
+
+pub(super) struct Family {
+    /// Such as `job/train`.
+    pub name: String,
+    pub makers: Vec<DynamicObject>,
+    pub pods: Vec<Pod>,
+    /// Of them all, oldest first.
+    pub events: Vec<Event>,
+}
+
+impl Family {
+    /// A kind that is not built in, such as a JobSet, is known only as the owner of what it has made.
+    pub async fn read(client: &Client, namespace: &str, given: &str) -> Result<Self, Failure> {
+        let (kind, name) = given.split_once('/').unwrap_or(("pod", given));
+        if !is_plain_name(namespace, 63) {
+            return Err(Failure::CouldNotTell(format!(
+                "{namespace:?} is no namespace's name"
+            )));
+        }
+        let kind = full_kind(kind);
+        let (pods, events) = (
+            Api::<Pod>::namespaced(client.clone(), namespace),
+            Api::<Event>::namespaced(client.clone(), namespace),
+        );
+        let all = ListParams::default();
+        let (pods, events, makers) = tokio::try_join!(
+            call(pods.list(&all)),
+            call(events.list(&all)),
+            read_makers(client, namespace)
+        )
+        .map_err(|error| unreadable(error, namespace))?;
+
+        let mut uids = BTreeSet::new();
+        let mut belongs = |own_kind: &str, metadata: &kube::api::ObjectMeta| {
+            let is_named =
+                |its_kind: &str, its_name: &str| its_name == name && is_kind(its_kind, &kind);
+            let mut owners = metadata.owner_references.iter().flatten();
+            let belongs = is_named(own_kind, metadata.name.as_deref().unwrap_or_default())
+                || owners.any(|it| uids.contains(&it.uid) || is_named(&it.kind, &it.name));
+            if belongs {
+                uids.extend(metadata.uid.clone());
+            }
+            belongs
+        };
+        let others = Vec::from_iter(makers.iter().filter(|(_, it)| it.name_any() == name));
+        let others = view::list(
+            others
+                .iter()
+                .map(|(kind, _)| format!("{}/{name}", kind.to_lowercase())),
+            " or ",
+        );
+        let mut family = Self {
+            name: format!("{kind}/{name}"),
+            makers: Vec::new(),
+            pods: Vec::new(),
+            events: events.items,
+        };
+        for (kind, maker) in makers {
+            if belongs(kind, &maker.metadata) {
+                family.makers.push(maker);
+            }
+        }
+        family
+            .pods
+            .extend(pods.into_iter().filter(|pod| belongs("Pod", &pod.metadata)));
+        if family.makers.is_empty() && family.pods.is_empty() {
+            let hint = match kind.as_str() {
+                _ if !others.is_empty() => format!(". Did you mean {others}?"),
+                "pod" => {
+                    ". A pod that a quota refuses is never made: the error of its create says why"
+                        .to_owned()
+                }
+                _ => ", or it has made nothing".to_owned(),
+            };
+            return Err(Failure::CouldNotTell(format!(
+                "there is no {} in the namespace {namespace}{hint}",
+                family.name
+            )));
+        }
+        family.events.retain(|it| {
+            it.involved_object
+                .uid
+                .as_ref()
+                .is_some_and(|uid| uids.contains(uid))
+        });
+        family.events.sort_by_key(happened);
+        Ok(family)
+    }
+}
+
+/// When it last happened, in milliseconds. Each of the three fields is for another kind of writer.
+pub(super) fn happened(event: &Event) -> i64 {
+    let in_series = event
+        .series
+        .as_ref()
+        .and_then(|it| it.last_observed_time.as_ref());
+    let exact = in_series.or(event.event_time.as_ref()).map(|time| time.0);
+    let time = exact.or(event.last_timestamp.as_ref().map(|time| time.0));
+    time.unwrap_or_default().as_millisecond()
+}
+
+/// One that the caller may not list is taken to have no objects.
+async fn read_makers(
+    client: &Client,
+    namespace: &str,
+) -> Result<Vec<(&'static str, DynamicObject)>, CallError> {
+    let mut makers = Vec::new();
+    for (kind, group, _) in MAKERS {
+        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", kind));
+        let api = Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &resource);
+        match call(api.list(&ListParams::default())).await {
+            Ok(listed) => makers.extend(listed.into_iter().map(|object| (kind, object))),
+            Err(error) if error.has_code(403) => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(makers)
+}
+
+/// In lower case, from `deploy`, `Jobs` or `job.batch`.
+fn full_kind(given: &str) -> String {
+    let given = given.split('.').next().unwrap_or_default().to_lowercase();
+    let known = MAKERS.iter().map(|(kind, _, short)| (*kind, *short));
+    for (kind, short) in known.chain([("Pod", "po")]) {
+        if given == short || is_kind(kind, &given) {
+            return kind.to_lowercase();
+        }
+    }
+    given
+}
+
+fn is_kind(kind: &str, given: &str) -> bool {
+    kind.eq_ignore_ascii_case(given)
+        || kind.eq_ignore_ascii_case(given.strip_suffix('s').unwrap_or(given))
+}
+
+fn unreadable(error: CallError, namespace: &str) -> Failure {
+    if !error.has_code(403) {
+        return error.into();
+    }
+    Failure::CouldNotTell(format!(
+        "{error}. Give -n, or ask for the role view in {namespace}"
+    ))
+}

@@ -1,0 +1,244 @@
+//! What holds a workload back: at each of its pods, and in the making of pods.
+
+use k8s_openapi::api::core::v1::{Event, Pod};
+use kube::ResourceExt;
+use kube::api::DynamicObject;
+use serde::Serialize;
+use serde_json::Value;
+
+use super::family::{Family, happened};
+use crate::workload::GATE;
+
+/// The events by which the queue says why a pod waits.
+const QUEUE_REASONS: [&str; 7] = [
+    "Queued",
+    "GivesWay",
+    "CannotFit",
+    "WaitingForGroup",
+    "WaitingForClaims",
+    "WaitingForGate",
+    "GateNotRemoved",
+];
+
+/// One reason, told as it is for the oldest pod that has it.
+#[derive(Serialize)]
+pub(super) struct Finding {
+    pub reason: String,
+    pub pods: Vec<String>,
+    pub message: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub help: Option<String>,
+    #[serde(skip)]
+    pub is_well: bool,
+}
+
+pub(super) fn of(family: &Family) -> Vec<Finding> {
+    let mut findings = Vec::from_iter(family.makers.iter().filter_map(|it| of_maker(it, family)));
+    findings.dedup_by(|one, other| one.reason == other.reason);
+    let mut pods = Vec::from_iter(&family.pods);
+    pods.sort_by_key(|pod| (pod.creation_timestamp(), pod.name_any()));
+    for pod in pods {
+        let finding = of_pod(pod, family);
+        match findings.iter_mut().find(|it| it.reason == finding.reason) {
+            Some(known) => known.pods.push(pod.name_any()),
+            None => findings.push(Finding {
+                pods: vec![pod.name_any()],
+                ..finding
+            }),
+        }
+    }
+    // Those that failed have been replaced.
+    let has_others = findings
+        .iter()
+        .any(|it| it.reason == "Running" || it.reason == "Succeeded");
+    for finding in findings
+        .iter_mut()
+        .filter(|it| it.reason == "Failed" || it.reason == "Deleted")
+    {
+        finding.is_well = has_others;
+    }
+    if findings.is_empty() {
+        let help = "If it should have some, `kubectl describe` shows what its controller says.";
+        findings.push(Finding::new(
+            "NoPods",
+            "It has no pods, and none was refused.",
+            help,
+        ));
+    }
+    findings.sort_by_key(|finding| finding.is_well);
+    findings
+}
+
+fn of_maker(maker: &DynamicObject, family: &Family) -> Option<Finding> {
+    let (spec, status) = (&maker.data["spec"], &maker.data["status"]);
+    let conditions = || status["conditions"].as_array().into_iter().flatten();
+    let condition =
+        |kind: &str| conditions().find(|it| it["type"] == kind && it["status"] == "True");
+    let message = |condition: &Value| condition["message"].as_str().unwrap_or_default().to_owned();
+    if spec["suspend"] == true {
+        let help = "Set spec.suspend to false, unless Kueue or the like is to do that.";
+        return Some(Finding::new(
+            "Suspended",
+            "It makes no pods while it is suspended.",
+            help,
+        ));
+    }
+    if condition("Complete").is_some() {
+        return Some(Finding::well("Complete", "It has run to its end."));
+    }
+    if let Some(failed) = condition("Failed") {
+        return Some(Finding::new(
+            "JobFailed",
+            &message(failed),
+            "It will make no more pods: create it anew.",
+        ));
+    }
+    let is_of_making = |it: &&Event| matches!(reason(it), "FailedCreate" | "SuccessfulCreate");
+    let making = Vec::from_iter(events_of(&maker.uid(), family).filter(is_of_making));
+    // Times are in whole seconds, and one burst of creates can both succeed and fail.
+    let latest = making.last().map(|event| happened(event));
+    let failed = making
+        .iter()
+        .rfind(|it| reason(it) == "FailedCreate" && Some(happened(it)) == latest);
+    let wanted = spec["replicas"].as_i64().or(spec["parallelism"].as_i64());
+    let present = status["replicas"].as_i64().or(status["active"].as_i64());
+    if wanted.is_some_and(|wanted| wanted <= present.unwrap_or_default()) {
+        return None;
+    }
+    let refusal = failed.and_then(|event| event.message.clone());
+    let refusal = refusal.or(condition("ReplicaFailure").map(message))?;
+    let ours = refusal
+        .find("exceeded quota")
+        .map_or(&*refusal, |at| &refusal[at..]);
+    Some(Finding::new(
+        "Refused",
+        ours,
+        "Its controller tries again by itself, at growing intervals.",
+    ))
+}
+
+fn of_pod(pod: &Pod, family: &Family) -> Finding {
+    let (spec, status) = (
+        pod.spec.clone().unwrap_or_default(),
+        pod.status.clone().unwrap_or_default(),
+    );
+    let conditions = status.conditions.unwrap_or_default();
+    let phase = status.phase.unwrap_or_default();
+    if phase == "Succeeded" {
+        return Finding::well("Succeeded", "It has run to its end.");
+    }
+    if pod.metadata.deletion_timestamp.is_some() {
+        return Finding::new(
+            "Deleted",
+            "It has been deleted or evicted, and is ending.",
+            "Its events say by whom.",
+        );
+    }
+    if phase == "Failed" {
+        let message = status
+            .message
+            .unwrap_or_else(|| "It has ended with a failure.".to_owned());
+        return Finding::new("Failed", &message, "`kubectl logs` has what it printed.");
+    }
+    let gates = Vec::from_iter(
+        spec.scheduling_gates
+            .into_iter()
+            .flatten()
+            .map(|gate| gate.name),
+    );
+    let mut told = events_of(&pod.uid(), family).filter(|it| QUEUE_REASONS.contains(&reason(it)));
+    let told = told.next_back();
+    if let Some(other) = gates.iter().find(|gate| *gate != GATE) {
+        let message = format!("It has the scheduling gate {other}, which is not gpupact's.");
+        return Finding::new(
+            "OtherGate",
+            &message,
+            "Whatever put that there must remove it.",
+        );
+    }
+    let awaits_claims =
+        spec.node_name.is_none() && spec.resource_claims.is_some() && told.is_some();
+    if !gates.is_empty() || awaits_claims {
+        return in_queue(told);
+    }
+    let Some(node) = spec.node_name else {
+        let unscheduled = conditions.into_iter().find(|it| it.type_ == "PodScheduled");
+        let said = unscheduled.and_then(|it| it.message);
+        let said = said.unwrap_or_else(|| "No scheduler has looked at it yet.".to_owned());
+        let help = "No quota holds it back. Ask for less, loosen its selectors, or run it at a site with free GPUs.";
+        return Finding::new("Unscheduled", &format!("It has no node. {said}"), help);
+    };
+    let containers = [status.init_container_statuses, status.container_statuses];
+    for container in containers.into_iter().flatten().flatten() {
+        if let Some(waiting) = container.state.and_then(|state| state.waiting) {
+            let said = waiting
+                .message
+                .map_or(".".to_owned(), |it| format!(": {it}"));
+            let message = format!(
+                "Its container {} has not started on {node}{said}",
+                container.name
+            );
+            let reason = waiting.reason.unwrap_or_else(|| "Starting".to_owned());
+            return Finding::new(
+                &reason,
+                &message,
+                "No quota holds it back. `kubectl describe pod` has more.",
+            );
+        }
+    }
+    if phase != "Running" {
+        let message = format!("It is on {node}, whose kubelet has not started it yet.");
+        return Finding::new("Starting", &message, "No quota holds it back.");
+    }
+    Finding::well("Running", "Nothing holds it back.")
+}
+
+/// The queue's own words say what would help, but for a plain wait.
+fn in_queue(told: Option<&Event>) -> Finding {
+    let untold = "It waits in the queue. Its event has not come yet, or has expired.";
+    let reason = told.map_or("Queued", reason);
+    let message = told.and_then(|event| event.message.as_deref());
+    let help = match reason {
+        "Queued" | "GivesWay" => {
+            "It starts by itself when its turn comes. To hasten that, end some of your own pods, or ask for a higher limit."
+        }
+        "CannotFit" => "Ask for fewer GPUs, or have the quota's owner mend what is named.",
+        _ => "It starts by itself once that has changed.",
+    };
+    Finding::new(reason, message.unwrap_or(untold), help)
+}
+
+fn events_of<'a>(
+    uid: &Option<String>,
+    family: &'a Family,
+) -> impl DoubleEndedIterator<Item = &'a Event> + use<'a> {
+    let uid = uid.clone();
+    family
+        .events
+        .iter()
+        .filter(move |it| it.involved_object.uid == uid)
+}
+
+fn reason(event: &Event) -> &str {
+    event.reason.as_deref().unwrap_or_default()
+}
+
+impl Finding {
+    fn new(reason: &str, message: &str, help: &str) -> Self {
+        Self {
+            help: Some(help.to_owned()),
+            is_well: false,
+            ..Self::well(reason, message)
+        }
+    }
+
+    fn well(reason: &str, message: &str) -> Self {
+        Self {
+            reason: reason.to_owned(),
+            pods: Vec::new(),
+            message: message.to_owned(),
+            help: None,
+            is_well: true,
+        }
+    }
+}

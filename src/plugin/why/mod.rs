@@ -1,0 +1,118 @@
+//! `why`: why a workload does not run, and what would help. It reads only the workload's own namespace,
+//! so Kubernetes' role `view` there is enough.
+
+mod family;
+mod findings;
+
+use clap::Args;
+use family::Family;
+use findings::Finding;
+use kube::api::ListParams;
+use kube::{Api, Client, ResourceExt};
+use serde::Serialize;
+
+use super::output::{self, Format, wrap};
+use super::{Failure, Target};
+use crate::api::{AppliedGpuQuota, AppliedGpuQuotaStatus};
+use crate::cluster::call;
+use crate::view;
+
+#[derive(Args)]
+pub(super) struct Arguments {
+    /// A pod, or such as job/NAME or deployment/NAME, in the namespace of -n or of the context
+    name: String,
+    /// Print it as data
+    #[arg(long, short, value_name = "FORMAT")]
+    output: Option<Format>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Answer {
+    name: String,
+    namespace: String,
+    /// Whether nothing holds it back.
+    runs: bool,
+    findings: Vec<Finding>,
+    quotas: Vec<Quota>,
+}
+
+#[derive(Serialize)]
+struct Quota {
+    name: String,
+    #[serde(flatten)]
+    status: AppliedGpuQuotaStatus,
+}
+
+pub(super) async fn run(arguments: Arguments, target: &Target) -> Result<(), Failure> {
+    let client = target.connect().await?;
+    let namespace = target.given_namespace.as_deref();
+    let namespace = namespace.unwrap_or(client.default_namespace());
+    let family = Family::read(&client, namespace, &arguments.name).await?;
+    let findings = findings::of(&family);
+    let answer = Answer {
+        name: family.name,
+        namespace: namespace.to_owned(),
+        runs: findings.iter().all(|finding| finding.is_well),
+        findings,
+        quotas: quotas(&client, namespace).await,
+    };
+    output::print_as(arguments.output, &answer, Answer::to_text)?;
+    if answer.runs {
+        Ok(())
+    } else {
+        Err(Failure::No)
+    }
+}
+
+async fn quotas(client: &Client, namespace: &str) -> Vec<Quota> {
+    let api = Api::<AppliedGpuQuota>::namespaced(client.clone(), namespace);
+    let listed = call(api.list(&ListParams::default())).await;
+    let listed =
+        listed.inspect_err(|it| eprintln!("warning: the quotas' figures are missing: {it}"));
+    let quota = |object: AppliedGpuQuota| Quota {
+        name: object.name_any(),
+        status: object.status.unwrap_or_default(),
+    };
+    listed.into_iter().flatten().map(quota).collect()
+}
+
+impl Answer {
+    fn to_text(&self) -> String {
+        let width = output::width();
+        let mut text = format!("{} in {}\n", self.name, self.namespace);
+        for finding in &self.findings {
+            let subject = match finding.pods.as_slice() {
+                [] => String::new(),
+                [one] => format!(": {one}"),
+                [first, rest @ ..] => format!(": {first} and {} more", rest.len()),
+            };
+            text += &format!("\n{}{subject}\n", finding.reason);
+            text += &wrap(&finding.message, "  ", width);
+            if let Some(help) = &finding.help {
+                text += &wrap(help, "  ", width);
+            }
+        }
+        if !self.quotas.is_empty() {
+            text += "\n";
+        }
+        for Quota { name, status } in &self.quotas {
+            let mut sentence = format!(
+                "Quota {name} ({}) has {} of {} GPUs in use across sites. This namespace holds {}",
+                status.enforcement, status.in_use, status.limit, status.in_use_here
+            );
+            if status.queued_here > 0 {
+                sentence += &format!(", and has {} queued", view::pods(status.queued_here));
+            }
+            if let Some(team) = &status.team {
+                sentence += &format!(
+                    ". Its team, {}, holds {} and is guaranteed {}",
+                    team.name, team.in_use, team.guarantee
+                );
+            }
+            text += &wrap(&(sentence + "."), "", width);
+        }
+        // Events and statuses hold what other people wrote.
+        text.replace(|c: char| c.is_control() && c != '\n', " ")
+    }
+}

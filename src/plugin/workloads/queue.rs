@@ -1,0 +1,206 @@
+//! What `queue` has to say, which is also its machine output.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::{Filter, Lists, age, to_text};
+use crate::api::GpuUsageStatus;
+use crate::plugin::output::{as_text, table};
+use crate::plugin::reading::{Reading, amount};
+use crate::protocol::teams::{TeamEntry, TeamId, Terms, foreseen_order};
+use crate::protocol::{Bid, Gpus, Rank};
+use crate::sheets::{Charge, Waiter};
+use crate::view;
+
+/// Of one waiter's parties. Further ones go with the last of these.
+const MOST_RANKED: u32 = 256;
+
+#[derive(Serialize)]
+pub(in crate::plugin) struct Queue {
+    /// Quota by quota, each in its order. Those that stand aside are last.
+    pub waiting: Vec<Place>,
+    /// What is left out, or may be out of date.
+    pub notes: Vec<String>,
+}
+
+/// Pods of one owner that follow each other.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(in crate::plugin) struct Place {
+    quota: String,
+    /// That of its first pod, from 1. Absent if it stands aside.
+    place: Option<u64>,
+    site: String,
+    namespace: String,
+    name: String,
+    team: Option<String>,
+    pods: u32,
+    #[serde(serialize_with = "as_text")]
+    gpus: Gpus,
+    waited_seconds: u64,
+    aside: Option<String>,
+}
+
+/// One party or more of a waiter.
+struct Turn<'a> {
+    site: &'a String,
+    waiter: &'a Waiter,
+    charge: &'a Charge,
+    parties: u32,
+    bid: Bid,
+}
+
+impl Queue {
+    pub fn of(lists: &Lists, reading: &Reading, filter: Filter<'_>) -> Self {
+        let (mut waiting, mut notes) = (Vec::new(), Vec::new());
+        for (quota, usage) in &reading.usages {
+            if filter.quota.is_some_and(|only| only != quota) {
+                continue;
+            }
+            let places = places(
+                quota,
+                in_order(turns(quota, lists, reading), usage),
+                reading,
+            );
+            let mut unlisted = Vec::new();
+            for row in usage.sites.iter().filter(|row| !row.retired) {
+                let there = places.iter().filter(|place| place.site == row.name);
+                let listed: i64 = there.map(|place| i64::from(place.pods)).sum();
+                if let Some(queue) = row.queue.as_ref().filter(|queue| queue.pods > listed) {
+                    unlisted.push(format!("{} at {}", queue.pods - listed, row.name));
+                }
+            }
+            if !unlisted.is_empty() {
+                let unlisted = view::list(unlisted, ", ");
+                notes.push(format!(
+                    "More pods wait for {quota}, and are not shown or numbered: {unlisted}."
+                ));
+            }
+            waiting.extend(
+                places
+                    .into_iter()
+                    .filter(|it| filter.takes_namespace(&it.namespace)),
+            );
+        }
+        notes.extend(lists.silence(waiting.iter().map(|it| &it.site), reading));
+        Self { waiting, notes }
+    }
+
+    pub fn to_text(&self) -> String {
+        let cells = |it: &Place| {
+            [
+                it.quota.clone(),
+                it.place.map_or("-".to_owned(), |place| place.to_string()),
+                it.site.clone(),
+                it.namespace.clone(),
+                it.name.clone(),
+                it.team.clone().unwrap_or_else(|| "-".to_owned()),
+                it.gpus.to_string(),
+                it.pods.to_string(),
+                age(it.waited_seconds),
+                it.aside.clone().unwrap_or_else(|| "in line".to_owned()),
+            ]
+        };
+        let headings = [
+            "QUOTA",
+            ">PLACE",
+            "SITE",
+            "NAMESPACE",
+            "WORKLOAD",
+            "TEAM",
+            ">GPUS",
+            ">PODS",
+            "WAITED",
+            "STATE",
+        ];
+        let rows = &self.waiting;
+        let table = (!rows.is_empty()).then(|| table(headings, rows.iter().map(cells)));
+        to_text(table, "No pod is known to wait.", &self.notes)
+    }
+}
+
+/// A waiter's parties joined the queue between two times, and are taken to have come evenly.
+fn turns<'a>(quota: &str, lists: &'a Lists, reading: &'a Reading) -> Vec<Turn<'a>> {
+    let mut turns = Vec::new();
+    for (site, list) in lists.current(reading) {
+        for waiter in &list.waiters {
+            let Some(charge) = waiter.quotas.get(quota) else {
+                continue;
+            };
+            let ranked = waiter.parties.min(MOST_RANKED);
+            let step = waiter
+                .last_since
+                .saturating_sub(waiter.since)
+                .saturating_mul(1000)
+                / i64::from(waiter.parties.max(2) - 1);
+            for number in 0..ranked {
+                let millis = step.saturating_mul(number.into());
+                let rank = Rank::by_age(waiter.since.saturating_mul(1000).saturating_add(millis));
+                let mut bid = Bid::new(rank, charge.gpus, true);
+                (bid.tag.team, bid.tag.priority) = (TeamId::of(&charge.team), charge.priority);
+                let is_last = number + 1 == ranked;
+                turns.push(Turn {
+                    site,
+                    waiter,
+                    charge,
+                    parties: if is_last { waiter.parties - number } else { 1 },
+                    bid,
+                });
+            }
+        }
+    }
+    turns
+}
+
+fn in_order<'a>(turns: Vec<Turn<'a>>, usage: &GpuUsageStatus) -> Vec<Turn<'a>> {
+    let mut teams = BTreeMap::new();
+    for team in &usage.teams {
+        let entry = TeamEntry {
+            terms: Terms {
+                guarantee: amount(&team.guarantee),
+                weight: u32::try_from(team.weight).unwrap_or(1).max(1),
+            },
+            held: amount(&team.in_use),
+            mean: team.past_use.unwrap_or_default(),
+            ..TeamEntry::default()
+        };
+        teams.insert(TeamId::of(&team.name), entry);
+    }
+    let (in_line, aside): (Vec<_>, Vec<_>) =
+        turns.into_iter().partition(|it| it.waiter.aside.is_none());
+    let order = foreseen_order(&teams, &Vec::from_iter(in_line.iter().map(|turn| turn.bid)));
+    let mut in_line = BTreeMap::from_iter(in_line.into_iter().enumerate());
+    let ordered = order.into_iter().filter_map(|place| in_line.remove(&place));
+    ordered.chain(aside).collect()
+}
+
+fn places(quota: &str, turns: Vec<Turn<'_>>, reading: &Reading) -> Vec<Place> {
+    let mut places = Vec::new();
+    let mut next = 1;
+    for run in turns.chunk_by(|one, other| std::ptr::eq(one.waiter, other.waiter)) {
+        let Turn {
+            site,
+            waiter,
+            charge,
+            bid,
+            ..
+        } = run[0];
+        let parties: u32 = run.iter().map(|turn| turn.parties).sum();
+        let pods = waiter.pods.saturating_mul(parties);
+        places.push(Place {
+            quota: quota.to_owned(),
+            place: waiter.aside.is_none().then_some(next),
+            site: site.clone(),
+            namespace: waiter.namespace.clone(),
+            name: waiter.name.clone(),
+            team: Some(charge.team.clone()).filter(|team| !team.is_empty()),
+            pods,
+            gpus: Gpus::from_milli(charge.gpus.milli().saturating_mul(parties.into())),
+            waited_seconds: reading.since(bid.rank.since_millis() / 1000).as_secs(),
+            aside: waiter.aside.clone(),
+        });
+        next += u64::from(pods);
+    }
+    places
+}

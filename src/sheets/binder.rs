@@ -1,0 +1,171 @@
+//! Which sheets this site has stored, and how far each site's bill is known to be whole.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Ask, SheetName, Subject};
+use crate::protocol::{Bill, Month, Second, SiteName};
+
+/// Of one site's bill. A month has several only if a page was lost.
+const MOST_PAGES: usize = 4 * Bill::MONTHS_KEPT;
+
+#[derive(Default)]
+pub struct Binder {
+    sites: BTreeMap<SiteName, Section>,
+}
+
+#[derive(Default)]
+struct Section {
+    versions: BTreeMap<Subject, u64>,
+    until: Second,
+}
+
+/// What a binder has of one site.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Mark {
+    /// The sum of the versions of its pages. It rises with any of them.
+    pub bill: u64,
+    /// The site has vouched that those pages have all its use before this.
+    pub until: Second,
+    /// The version of that sheet.
+    pub workloads: u64,
+}
+
+impl Binder {
+    /// 0 if there is no such sheet.
+    pub fn version(&self, name: &SheetName) -> u64 {
+        let section = self.sites.get(&name.site);
+        let version = section.and_then(|it| it.versions.get(&name.subject));
+        version.copied().unwrap_or_default()
+    }
+
+    pub fn sheets(&self) -> impl Iterator<Item = (SheetName, u64)> {
+        self.sites.iter().flat_map(|(site, section)| {
+            let versions = section.versions.iter();
+            versions.map(|(subject, version)| (subject.of(site), *version))
+        })
+    }
+
+    pub fn put(&mut self, name: &SheetName, version: u64) {
+        let section = self.sites.entry(name.site.clone()).or_default();
+        let known = section.versions.entry(name.subject).or_default();
+        *known = version.max(*known);
+    }
+
+    pub fn remove(&mut self, name: &SheetName) {
+        if let Some(section) = self.sites.get_mut(&name.site) {
+            if section.pages().any(|(it, _)| it == name.subject) {
+                section.until = 0;
+            }
+            section.versions.remove(&name.subject);
+        }
+    }
+
+    /// With all that is stored.
+    pub fn replace(&mut self, listed: BTreeMap<SheetName, u64>) {
+        for (name, version) in Vec::from_iter(self.sheets()) {
+            if listed.get(&name) < Some(&version) {
+                self.remove(&name);
+            }
+        }
+        for (name, version) in listed {
+            self.put(&name, version);
+        }
+    }
+
+    /// Whether it would be kept, and is news.
+    pub fn lacks(&self, name: &SheetName, version: u64) -> bool {
+        let section = self.sites.get(&name.site);
+        version > self.version(name) && section.is_none_or(|it| it.keeps(name.subject))
+    }
+
+    /// The pages that are beyond the months that are kept.
+    pub fn expired(&self) -> Vec<SheetName> {
+        let mut expired = Vec::new();
+        for (site, section) in &self.sites {
+            let kept = BTreeMap::from_iter(section.pages());
+            let pages = section.versions.keys().filter(|it| it.month().is_some());
+            expired.extend(
+                pages
+                    .filter(|it| !kept.contains_key(it))
+                    .map(|it| it.of(site)),
+            );
+        }
+        expired
+    }
+
+    pub fn mark(&self, site: &SiteName) -> Mark {
+        let Some(section) = self.sites.get(site) else {
+            return Mark::default();
+        };
+        let versions = section.pages().map(|(_, version)| version);
+        Mark {
+            bill: versions.fold(0, u64::wrapping_add),
+            until: section.until,
+            workloads: self.version(&Subject::Workloads.of(site)),
+        }
+    }
+
+    pub fn marks(&self) -> BTreeMap<SiteName, Mark> {
+        let sites = self.sites.keys();
+        sites.map(|site| (site.clone(), self.mark(site))).collect()
+    }
+
+    /// All of the site's use before `until` is on the pages that are here now.
+    pub fn vouch(&mut self, site: &SiteName, until: Second) {
+        let section = self.sites.entry(site.clone()).or_default();
+        section.until = section.until.max(until);
+    }
+
+    /// What to ask a peer, to get a page of that site or its workloads.
+    pub fn ask(&self, site: &SiteName, for_bill: bool) -> Ask {
+        let versions = self.sites.get(site).into_iter().flat_map(|it| &it.versions);
+        let has = versions.filter(|(subject, _)| travels(**subject, for_bill));
+        Ask {
+            site: site.clone(),
+            for_bill,
+            has: has.map(|(it, version)| (it.of(site), *version)).collect(),
+        }
+    }
+
+    /// The sheet to send for it: the latest that the peer lacks.
+    pub fn answer(&self, ask: &Ask) -> Option<SheetName> {
+        let section = self.sites.get(&ask.site)?;
+        for (subject, version) in section.versions.iter().rev() {
+            let name = subject.of(&ask.site);
+            if travels(*subject, ask.for_bill) && ask.has.get(&name) < Some(version) {
+                return Some(name);
+            }
+        }
+        None
+    }
+}
+
+impl Section {
+    /// Those that are kept, latest first. That goes by the months that have pages, so no clock can end one.
+    fn pages(&self) -> impl Iterator<Item = (Subject, u64)> {
+        let mut months = BTreeSet::<Month>::new();
+        let all = self.versions.iter().rev();
+        let kept = all.map_while(move |(subject, version)| {
+            months.insert(subject.month()?);
+            (months.len() <= Bill::MONTHS_KEPT).then_some((*subject, *version))
+        });
+        kept.take(MOST_PAGES)
+    }
+
+    fn keeps(&self, subject: Subject) -> bool {
+        let mut with_it = Self {
+            versions: self.versions.clone(),
+            until: 0,
+        };
+        with_it.versions.insert(subject, 0);
+        subject.month().is_none() || with_it.pages().any(|(it, _)| it == subject)
+    }
+}
+
+fn travels(subject: Subject, for_bill: bool) -> bool {
+    match subject {
+        Subject::Here => false,
+        Subject::Workloads => !for_bill,
+        Subject::Bill { .. } => for_bill,
+    }
+}

@@ -1,0 +1,44 @@
+//! The workloads of a caller's own team, for a refusal to name.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use super::gpus;
+use crate::protocol::SiteName;
+use crate::protocol::teams::OTHER;
+use crate::sheets::Workloads;
+
+const NAMED: usize = 3;
+
+/// A sentence, unless the team holds nothing of the quota.
+///
+/// A quota may select the namespaces of tenants who must not learn of each other. So the caller's team is
+/// its own namespace at every site, and others only if the quota puts them in a `team` with it.
+pub fn largest_holders(
+    quota: &str,
+    namespace: &str,
+    team: &str,
+    sites: &[(SiteName, Arc<Workloads>)],
+) -> Option<String> {
+    let mut own = Vec::new();
+    for (site, workloads) in sites {
+        for holder in &workloads.holders {
+            if let Some(charge) = holder.quotas.get(quota)
+                && charge.team == team
+                && (holder.namespace == namespace || ![OTHER, ""].contains(&team))
+            {
+                own.push((charge.gpus, holder, site));
+            }
+        }
+    }
+    own.sort_by_key(|(held, ..)| Reverse(*held));
+    let mut named = Vec::new();
+    for (held, holder, site) in own.into_iter().take(NAMED) {
+        let mut name = holder.name.clone();
+        if holder.namespace != namespace {
+            name += &format!(" in {}", holder.namespace);
+        }
+        named.push(format!("{name} ({} at {site})", gpus(held)));
+    }
+    (!named.is_empty()).then(|| format!("Your team's largest holders: {}.", named.join(", ")))
+}
