@@ -18,7 +18,7 @@ OFFLINE_TESTS := $(filter-out fleet node page upgrade,$(TESTS))
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
 
-demo: rust ## Play the story on three real control planes; KEEP=1 leaves them running
+demo: rust ## Play the story on three real control planes; KEEP=1 leaves them running, with the page
 	@scripts/tools $(CONTROL_PLANE)
 	cargo build --locked
 	@cargo run --locked --quiet --bin demo -- $(if $(KEEP),--keep)

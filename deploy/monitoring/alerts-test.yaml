@@ -272,3 +272,25 @@ tests:
             exp_annotations:
               summary: "Pods of pending wait at shelf while some of its GPUs are idle, or held by pods that do not run."
               runbook: docs/runbook.md#gpus-stand-idle-beside-a-queue
+  - interval: 1m
+    input_series:
+      - {series: 'gpupact_itemising{site="shelf"}', values: 0x20}
+      - {series: 'gpupact_itemising{site="desk"}', values: 1x20}
+      - {series: 'gpupact_site_quota_condition{site="desk", quota="vision", condition="Evicts"}', values: 0x20}
+      - {series: 'gpupact_site_quota_condition{site="desk", quota="vision", condition="TeamsInEffect"}', values: 1x20}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: GpupactNotItemising, exp_alerts: []}
+      - eval_time: 16m
+        alertname: GpupactNotItemising
+        exp_alerts:
+          - exp_labels: {severity: warning, site: shelf}
+            exp_annotations:
+              summary: "shelf cannot write its itemised bill, its workloads or its AppliedGpuQuotas."
+              runbook: docs/runbook.md#the-bill-is-not-itemised
+      - eval_time: 16m
+        alertname: GpupactTeamsNotInEffect
+        exp_alerts:
+          - exp_labels: {severity: warning, site: desk, quota: vision, condition: Evicts}
+            exp_annotations:
+              summary: "Evicts is false for vision at desk, so its guarantees or time limits may not be kept."
+              runbook: docs/runbook.md#the-sites-disagree

@@ -96,6 +96,22 @@ groups:
         annotations:
           summary: "The changes of {{ $labels.source }} are held up at {{ $labels.site }}."
           runbook: docs/runbook.md#the-sites-disagree
+      - alert: GpupactNotItemising
+        expr: >-
+          max by (site) (gpupact_itemising) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.site }} cannot write its itemised bill, its workloads or its AppliedGpuQuotas."
+          runbook: docs/runbook.md#the-bill-is-not-itemised
+      - alert: GpupactTeamsNotInEffect
+        expr: >-
+          max by (site, quota, condition) (gpupact_site_quota_condition{condition=~"TeamsInEffect|Evicts"}) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.condition }} is false for {{ $labels.quota }} at {{ $labels.site }}, so its guarantees or time limits may not be kept."
+          runbook: docs/runbook.md#the-sites-disagree
       - alert: GpupactPeerSilent
         expr: >-
           max by (site, peer) (gpupact_site_peer_in_contact) == 0

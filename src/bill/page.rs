@@ -26,6 +26,9 @@ pub struct Page {
     /// By quota: what its statement has beyond the lines, in thousandths of a GPU-second.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub unsplit: BTreeMap<String, i64>,
+    /// How the quotas nested at the site when there first was such time, as in [`Bill`](super::Bill).
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub within: Option<BTreeMap<String, String>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

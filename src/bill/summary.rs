@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::str::FromStr;
 
-use super::{DAY, Item, Page};
+use super::{DAY, Item, Line, Page};
 use crate::protocol::{GpuTime, Month, Second};
 
 // No name has brackets.
@@ -43,7 +43,8 @@ pub struct Bill {
     /// By month and site. There are several if a site's page was lost, or its cluster was rebuilt.
     pub pages: BTreeMap<(Month, String), Vec<Page>>,
     pub stated: BTreeMap<(Month, String), Stated>,
-    /// For each quota that counts only pods which another counts too: the outermost such.
+    /// For each quota that counts only pods which another counts too: the outermost such. It serves
+    /// for the sites whose pages do not say.
     pub within: BTreeMap<String, String>,
     /// Leave out what this quota does not charge.
     pub only: Option<String>,
@@ -56,6 +57,10 @@ pub struct Group {
 }
 
 impl Bill {
+    pub fn lines(&self) -> impl Iterator<Item = &Line> {
+        self.pages.values().flatten().flat_map(|page| &page.lines)
+    }
+
     /// By the values of `keys`.
     pub fn group(&self, keys: &[Key], period: Period, now: Second) -> BTreeMap<Vec<String>, Group> {
         let mut groups = BTreeMap::<Vec<String>, Group>::new();
@@ -114,12 +119,16 @@ impl Bill {
                 Some(pages) => beyond_lines(pages),
                 None => self.stated[place].clone(),
             };
+            let mut pages = self.pages.get(place).into_iter().flatten();
+            let within = pages
+                .find_map(|it| it.within.as_ref())
+                .unwrap_or(&self.within);
             let mut outermost = Stated::new();
             for (quota, time) in by_quota {
                 let name = match &self.only {
                     Some(only) if *only != quota => continue,
                     Some(only) => only,
-                    None => self.within.get(&quota).unwrap_or(&quota),
+                    None => within.get(&quota).unwrap_or(&quota),
                 };
                 // The outer one may have come later, and have less.
                 if time > outermost.get(name).copied().unwrap_or_default() {

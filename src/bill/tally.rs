@@ -56,7 +56,10 @@ pub struct Tally {
     peak: Gpus,
     ended_lately: Gpus,
     clock_offset: Option<i64>,
-    was_clock_set_forward: bool,
+    /// By how many seconds the wall clock has been set in this shift, forward less back.
+    stepped: i64,
+    /// The last page ended long before this shift began, so the statements may have more.
+    follows_gap: bool,
 }
 
 struct Entry {
@@ -98,15 +101,17 @@ impl Tally {
             peak: Gpus::ZERO,
             ended_lately: Gpus::ZERO,
             clock_offset: None,
-            was_clock_set_forward: false,
+            stepped: 0,
+            follows_gap: false,
         };
         let page = stored.unwrap_or_default();
         let longest_gap = checkpoint_interval.as_secs().cast_signed() + SLACK;
+        tally.follows_gap = floor.saturating_sub(page.as_of) > longest_gap;
         for line in page.lines.iter().filter(|it| it.running.is_positive()) {
             tally.note_change(now);
             tally.ended_lately += line.running;
             // One that had pods and wrote no checkpoints kept no tally.
-            if floor.saturating_sub(page.as_of) <= longest_gap {
+            if !tally.follows_gap {
                 tally.charge(&line.item, line.running, page.as_of, floor);
             }
         }
@@ -187,7 +192,9 @@ impl Tally {
         self.outdated_at = self.running.values().filter_map(|entry| entry.end).min();
 
         for (month, open) in self.pages.iter_mut().filter(|(_, it)| it.is_unstored) {
-            open.page.as_of = self.as_of.min(month.end().unwrap_or(Second::MAX));
+            // If the clock was set back, the next accountant's may not have been, and would bill that time again.
+            let as_of = self.as_of - self.stepped.min(0);
+            open.page.as_of = as_of.min(month.end().unwrap_or(Second::MAX));
             for line in &mut open.page.lines {
                 line.running = Gpus::ZERO;
             }
@@ -219,7 +226,10 @@ impl Tally {
         let mut raised = Vec::new();
         for (quota, stated) in stated {
             let itemised = itemised.get(quota.as_str()).copied().unwrap_or_default();
-            let noise = self.peak.during(ROUNDING).milli() + itemised.milli() / 100;
+            let mut noise = self.peak.during(ROUNDING).milli();
+            if !self.follows_gap {
+                noise += itemised.milli() / 1000;
+            }
             let beyond = stated.above(itemised).milli();
             if beyond > open.page.unsplit.get(quota).copied().unwrap_or(noise) {
                 raised.push((quota.clone(), beyond));
@@ -238,7 +248,7 @@ impl Tally {
             Life::Until(at) => Some(at),
             Life::Finished(at) => Some(at.unwrap_or(last_watched).min(now)),
         };
-        if self.was_clock_set_forward {
+        if self.stepped > 0 {
             // The API server's times all lie long ago by such a clock.
             end = end.map(|end| end.max(last_watched));
         }
@@ -326,10 +336,9 @@ impl Tally {
         let step = offset.saturating_sub(before) / 1000;
         // Times that lay ahead already are an earlier shift's, by a clock that may have been right.
         if step.abs() >= CLOCK_STEP && self.as_of <= now.second() - step + 1 {
-            self.was_clock_set_forward = step > 0;
             let entries = self.running.values_mut();
             let times = entries.flat_map(|entry| [&mut entry.from, &mut entry.billed_to]);
-            for time in times.chain([&mut self.floor, &mut self.as_of]) {
+            for time in times.chain([&mut self.floor, &mut self.as_of, &mut self.stepped]) {
                 *time = time.saturating_add(step);
             }
         }

@@ -61,6 +61,7 @@ pub struct Metadata {
     pub generation: Option<i64>,
     pub resource_version: String,
     pub labels: BTreeMap<String, String>,
+    pub deletion_timestamp: Option<String>,
 }
 
 /// What follows a page's items.

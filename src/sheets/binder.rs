@@ -7,6 +7,7 @@ use crate::protocol::{Bill, Month, Second, SiteName};
 
 /// Of one site's bill. A month has several only if a page was lost.
 const MOST_PAGES: usize = 4 * Bill::MONTHS_KEPT;
+const CLOCKS_DIFFER_BY: Second = 60;
 
 #[derive(Default)]
 pub struct Binder {
@@ -22,7 +23,8 @@ struct Section {
 /// What a binder has of one site.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Mark {
-    /// The sum of the versions of its pages. It rises with any of them.
+    /// The sum of the versions of its pages, with their latest month in the high bits. So it rises with any page,
+    /// also one that takes the place of several old ones.
     pub bill: u64,
     /// The site has vouched that those pages have all its use before this.
     pub until: Second,
@@ -98,8 +100,10 @@ impl Binder {
             return Mark::default();
         };
         let versions = section.pages().map(|(_, version)| version);
+        let latest = section.pages().find_map(|(subject, _)| subject.month());
+        let month = latest.map_or(0, |month| month.ordinal().unsigned_abs() << 40);
         Mark {
-            bill: versions.fold(0, u64::wrapping_add),
+            bill: versions.fold(month, u64::wrapping_add),
             until: section.until,
             workloads: self.version(&Subject::Workloads.of(site)),
         }
@@ -119,7 +123,8 @@ impl Binder {
     /// What to ask a peer, to get a page of that site or its workloads.
     pub fn ask(&self, site: &SiteName, for_bill: bool) -> Ask {
         let versions = self.sites.get(site).into_iter().flat_map(|it| &it.versions);
-        let has = versions.filter(|(subject, _)| travels(**subject, for_bill));
+        let has =
+            versions.filter(|(it, _)| **it != Subject::Here && it.month().is_some() == for_bill);
         Ask {
             site: site.clone(),
             for_bill,
@@ -127,16 +132,25 @@ impl Binder {
         }
     }
 
-    /// The sheet to send for it: the latest that the peer lacks.
+    /// The sheet to send for it. The latest page goes last: it keeps changing, and would always be first.
     pub fn answer(&self, ask: &Ask) -> Option<SheetName> {
-        let section = self.sites.get(&ask.site)?;
-        for (subject, version) in section.versions.iter().rev() {
-            let name = subject.of(&ask.site);
-            if travels(*subject, ask.for_bill) && ask.has.get(&name) < Some(version) {
-                return Some(name);
+        let mut offered = vec![Subject::Workloads];
+        if ask.for_bill {
+            offered = Vec::from_iter(self.sites.get(&ask.site)?.pages().map(|(it, _)| it));
+            let latest = offered.len().min(1);
+            offered.rotate_left(latest);
+        }
+        let mut names = offered.into_iter().map(|subject| subject.of(&ask.site));
+        names.find(|name| ask.has.get(name).copied().unwrap_or_default() < self.version(name))
+    }
+
+    /// Drops what was vouched for by a clock that was ahead.
+    pub fn doubt_the_future(&mut self, now: Second) {
+        for section in self.sites.values_mut() {
+            if section.until > now + CLOCKS_DIFFER_BY {
+                section.until = 0;
             }
         }
-        None
     }
 }
 
@@ -159,13 +173,5 @@ impl Section {
         };
         with_it.versions.insert(subject, 0);
         subject.month().is_none() || with_it.pages().any(|(it, _)| it == subject)
-    }
-}
-
-fn travels(subject: Subject, for_bill: bool) -> bool {
-    match subject {
-        Subject::Here => false,
-        Subject::Workloads => !for_bill,
-        Subject::Bill { .. } => for_bill,
     }
 }

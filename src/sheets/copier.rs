@@ -227,6 +227,7 @@ impl Copier {
             links.retain(|_, peer| *peer == self.sheets.policy.own);
         }
         fetcher.set_links(&links);
+        lock(&self.sheets.binder).doubt_the_future(clock::now().second());
         let questions = fetcher.questions(&lock(&self.sheets.binder), clock::mono());
         for (link, question) in questions {
             self.send(link, &question);

@@ -161,12 +161,7 @@ async fn a_lead_sees_the_fleets_holders_and_queue_and_a_viewer_only_its_own_name
     as_viewer(
         ours,
         "why job/tune -n nlp",
-        &[
-            "Queued: tune-",
-            "and 1 more",
-            "first in team nlp",
-            "7 of 7 GPUs",
-        ],
+        &["Queued: tune-", "and 1 more", "in team nlp", "7 of 7 GPUs"],
     )
     .await;
     as_viewer(

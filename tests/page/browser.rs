@@ -125,6 +125,8 @@ impl Browser {
                 "{name} is {} wide, in {width}",
                 seen[0]
             );
+            let clipped = "[...document.querySelectorAll('.scroll')].filter(it => it.scrollWidth > it.clientWidth).map(it => it.id)";
+            assert_eq!(self.evaluate(clipped).await, json!([]), "{name} in {width}");
             grounds.push(seen[2].clone());
             if let Some(dir) = std::env::var_os("SCREENSHOTS") {
                 let clip = json!({"x": 0, "y": 0, "width": width, "height": seen[1], "scale": 1});

@@ -101,7 +101,10 @@ pub async fn wait_until_the_itemised_bill_has_the_releases_time(fleet: &Fleet) {
         let stated = data(&plugin(fleet, &release(), "report --month all -o json").await);
         let itemised = plugin(fleet, &today(), "report --month all --by namespace -o json").await;
         // Its warning comes first.
-        let lines = itemised.text.find('[').map_or("", |at| &itemised.text[at..]);
+        let lines = itemised
+            .text
+            .find('[')
+            .map_or("", |at| &itemised.text[at..]);
         let lines = serde_json::from_str(lines).unwrap_or_default();
         let (total, truth) = (seconds(&lines, &|_| true), seconds(&stated, &|_| true));
         let unsplit = seconds(&lines, &|line| line["namespace"] == "(not split)");

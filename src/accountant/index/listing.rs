@@ -81,7 +81,8 @@ impl Index {
         self.began()?;
         let nodes = &self.catalog.nodes;
         let mut all = Vec::new();
-        for namespace in self.namespaces.keys() {
+        // One that is being deleted takes no new object.
+        for (namespace, _) in self.namespaces.iter().filter(|(_, it)| !it.is_terminating) {
             for (quota, rates) in self.quotas_of(namespace) {
                 let mut selected = Selected {
                     namespace: namespace.clone(),

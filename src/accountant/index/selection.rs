@@ -13,6 +13,7 @@ use crate::workload::{Labels, Rates};
 
 pub(super) struct Namespace {
     pub labels: Labels,
+    pub is_terminating: bool,
     quotas: Vec<QuotaName>,
     /// In those of them that have teams.
     places: HashMap<QuotaName, Place>,
@@ -140,6 +141,7 @@ impl Index {
         }
         let namespace = Namespace {
             labels: metadata.labels,
+            is_terminating: metadata.deletion_timestamp.is_some(),
             quotas,
             places,
             joined,

@@ -27,7 +27,7 @@ const PAUSE: Duration = Duration::from_millis(500);
 const OWN_CHANGE: Duration = Duration::from_millis(100);
 const FLEET_CHANGE: Duration = Duration::from_millis(250);
 const BURST: Duration = Duration::from_secs(5);
-/// A namespace that is being deleted takes no new object, and must not use up the others' turns.
+/// An object that is refused must not use up the others' turns.
 const RETRY_AFTER: Duration = Duration::from_secs(15);
 
 /// A namespace and a quota.

@@ -17,6 +17,8 @@ use crate::sync::lock;
 const WHAT: &str = "the itemised bill";
 /// From a write until the quotas' statements are sure to have caught up with it.
 const SETTLING_TIME: Duration = Duration::from_secs(4);
+/// What changes between two writes can be lost with the process.
+const LONGEST_PAUSE: Duration = Duration::from_millis(1500);
 
 struct Bookkeeper<'a> {
     shift: &'a Shift<'a>,
@@ -99,7 +101,7 @@ impl Bookkeeper<'_> {
         let sheets = &self.shift.accountant.sheets;
         let mut pause = TICK;
         for (name, body) in unstored {
-            pause = pause.max(pause_after(body.len()));
+            pause = pause.max(pause_after(body.len()).min(LONGEST_PAUSE));
             let over = self.versions.get(&name).copied().unwrap_or_default();
             let sheet = edition(name, over, body);
             self.versions.insert(sheet.name.clone(), sheet.version);
@@ -132,6 +134,15 @@ impl Bookkeeper<'_> {
         {
             tally.take_census(uses, now);
             self.census_at = now.mono + accountant.checkpoint_interval;
+        }
+        // Until then a page would be stored with the last shift's end on it, and not its time.
+        if self.census_at == Instant::default() {
+            return None;
+        }
+        let lacks_nesting =
+            |open: &OpenPage| !open.page.unsplit.is_empty() && open.page.within.is_none();
+        for open in tally.pages.values_mut().filter(|open| lacks_nesting(open)) {
+            (open.page.within, open.is_unstored) = (Some(index.nesting()), true);
         }
         drop(index);
 

@@ -95,7 +95,8 @@ async fn report(shift: &Shift<'_>, mut told: Option<Itemising>) -> Infallible {
 fn vouched(shift: &Shift<'_>, others: &[&SiteName]) -> Itemising {
     let sheets = &shift.accountant.sheets;
     let contact = shift.accountant.ledgers.contact();
-    let binder = lock(&sheets.binder);
+    let mut binder = lock(&sheets.binder);
+    binder.doubt_the_future(clock::now().second());
     let own = &sheets.policy.own;
     let mut itemising = Itemising {
         sites: [(own.to_string(), binder.mark(own).until)].into(),

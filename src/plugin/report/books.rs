@@ -25,6 +25,10 @@ pub(in crate::plugin) struct Books {
     /// By site: all of its use in the period before this is in the bill.
     pub complete_until: BTreeMap<String, Second>,
     pub warnings: Vec<String>,
+    /// Empty if that is not known.
+    here: String,
+    /// The sites that should itemise, and have not said how far they have.
+    unheard: BTreeSet<String>,
 }
 
 impl Books {
@@ -54,6 +58,12 @@ impl Books {
             period,
             now: reading.now,
             complete_until: BTreeMap::new(),
+            here: reading
+                .usages
+                .first()
+                .map(|(_, it)| it.here.name.clone())
+                .unwrap_or_default(),
+            unheard: BTreeSet::new(),
             warnings: reading.warning().into_iter().chain(warnings).collect(),
         };
         for sheet in pages.map_err(unreadable_sheets)? {
@@ -69,16 +79,15 @@ impl Books {
                     .push(format!("gpusheet/{} is not read: {error}", sheet.name)),
             }
         }
-        let mut sites = BTreeSet::new();
         if let Some(sheet) = here
             .map_err(unreadable_sheets)?
             .iter()
             .max_by_key(|it| it.version)
         {
             books.bill.within = unpack::<Workloads>(sheet).unwrap_or_default().within;
-            sites.insert(sheet.name.site.to_string());
+            books.here = sheet.name.site.to_string();
         }
-        books.add_statements(&reading, &archive, sites)?;
+        books.add_statements(&reading, &archive)?;
         books.warn_of_gaps(&reading);
         Ok(books)
     }
@@ -86,24 +95,13 @@ impl Books {
     /// A warning, if the key is a label that no site splits its bill by.
     pub(super) fn lacks_label(&self, key: &Key) -> Option<String> {
         let Key::Label(label) = key else { return None };
-        let mut lines = self
-            .bill
-            .pages
-            .values()
-            .flatten()
-            .flat_map(|page| &page.lines);
+        let mut lines = self.bill.lines();
         lines.all(|line| !line.item.labels.contains_key(label)).then(|| {
             format!("no time is split by the label {label}. Add it to the chart's billLabels, for the time to come")
         })
     }
 
-    /// `sites` are those that are known, whether or not they have a figure.
-    fn add_statements(
-        &mut self,
-        reading: &Reading,
-        archive: &Archive,
-        mut sites: BTreeSet<String>,
-    ) -> Result<(), Failure> {
+    fn add_statements(&mut self, reading: &Reading, archive: &Archive) -> Result<(), Failure> {
         let months = self.period.months();
         let asked = match months[..] {
             [month] => Months::One(month),
@@ -125,6 +123,7 @@ impl Books {
                 stated.insert(line.quota, line.time);
             }
         }
+        let mut sites = BTreeSet::from_iter((!self.here.is_empty()).then(|| self.here.clone()));
         let places = self.bill.pages.keys().chain(self.bill.stated.keys());
         let first = places.clone().map(|(month, _)| *month).min();
         sites.extend(
@@ -147,29 +146,45 @@ impl Books {
 
     /// Returns how far the site is complete. Where its pages lag far, its statements make up the rest.
     fn complete(&mut self, site: &str, stated_until: Option<Second>, reading: &Reading) -> Second {
+        let is_gone = site != self.here && reading.site(site).is_none_or(|it| it.spec.retired);
         let itemising = reading.progress.itemising.as_ref();
-        let vouched = itemising.map_or(0, |it| it.of(site));
-        let is_retired = reading.site(site).is_some_and(|it| it.spec.retired);
+        let vouched = itemising.filter(|_| !is_gone).map_or(0, |it| it.of(site));
         // One that has no statement left was forgotten with its quotas.
-        let stated_until = stated_until.unwrap_or(if is_retired { self.now } else { 0 });
+        let stated_until = stated_until.unwrap_or(if is_gone { self.now } else { 0 });
+        // Statements lack the GPUs under no quota. They decide only if those are not asked for, or will never be heard of.
+        let mut usages = reading.usages.iter();
+        let is_old = usages.any(|(_, it)| it.waiting_for_upgrade.iter().any(|old| old == site));
+        let goes_by_statements =
+            is_gone || is_old || self.bill.only.is_some() || self.keeps_no_copy(site, reading);
+        let mut complete_until = self.period.until;
         for month in self.period.months() {
-            let place = (month, site.to_owned());
-            let mut until = vouched.max(stated_until);
+            let (place, end) = ((month, site.to_owned()), Period::of(month).until);
+            let mut until = vouched;
+            let mut has_statements = true;
             let pages = self.bill.pages.get_mut(&place).into_iter().flatten();
             if let Some(page) = pages.max_by_key(|page| page.as_of) {
-                let itemised_until = vouched.max(page.as_of);
-                let is_behind = is_retired || itemised_until + FAR_BEHIND < stated_until;
-                if is_behind && itemised_until < Period::of(month).until {
+                until = until.max(page.as_of);
+                has_statements = until < end && (is_gone || until + FAR_BEHIND < stated_until);
+                if has_statements {
                     top_up(page, self.bill.stated.get(&place));
-                } else {
-                    until = itemised_until;
                 }
             }
-            if until < Period::of(month).until {
-                return until.min(self.now).min(self.period.until);
+            if has_statements && (goes_by_statements || until == 0) {
+                if until == 0 && !goes_by_statements {
+                    self.unheard.insert(site.to_owned());
+                }
+                until = until.max(stated_until);
+            }
+            if until < end {
+                complete_until = complete_until.min(until).min(self.now);
             }
         }
-        self.period.until
+        complete_until
+    }
+
+    fn keeps_no_copy(&self, site: &str, reading: &Reading) -> bool {
+        let itemising = reading.progress.itemising.as_ref();
+        site != self.here && itemising.is_some_and(|it| !it.keepers.is_empty())
     }
 
     fn warn_of_gaps(&mut self, reading: &Reading) {
@@ -189,6 +204,10 @@ impl Books {
                 view::list(sites, ", ")
             ));
         }
+        if !self.unheard.is_empty() {
+            let sites = view::list(&self.unheard, ", ");
+            self.warnings.push(format!("GPUs under no quota may be missing, as no word of their pages has come from: {sites}"));
+        }
         let months = BTreeSet::from_iter(unsplit.keys().map(|(month, _)| *month));
         let cut = months
             .into_iter()
@@ -199,9 +218,13 @@ impl Books {
                 "that time has no day, and is left out for {cut}: ask for the whole month"
             ));
         }
-        if unsplit.values().any(|quotas| quotas.len() > 1) {
-            let warning =
-                "if quotas overlap only in part, time that is not split can be in the bill twice";
+        let is_guessed = |(place, stated): (_, &Stated)| {
+            stated.len() > 1 && !self.bill.pages.contains_key(place)
+        };
+        let is_unsure = unsplit.values().any(|quotas| quotas.len() > 1)
+            || self.bill.stated.iter().any(is_guessed);
+        if is_unsure && self.bill.only.is_none() {
+            let warning = "time that is not split is right only if its quotas were nested as they are here now, or apart";
             self.warnings.push(warning.to_owned());
         }
     }

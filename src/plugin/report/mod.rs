@@ -107,9 +107,11 @@ async fn print_itemised(arguments: Arguments, target: &Target) -> Result<(), Fai
         Some(Output::Html) => {
             let mut groupings = vec![keys];
             if arguments.by.is_empty() {
-                groupings.extend(
-                    [Key::Team, Key::Namespace, Key::Model, Key::Site].map(|key| vec![key]),
-                );
+                let more = [Key::Model, Key::Namespace, Key::Site];
+                groupings.extend(more.map(|key| vec![key]));
+                if books.bill.lines().any(|line| !line.item.team.is_empty()) {
+                    groupings.insert(1, vec![Key::Team]);
+                }
             }
             let bill = BillView::of(&books, &groupings, prices.as_ref())?;
             page::render(

@@ -257,12 +257,8 @@ fn frame<T>(view: &str, latest: &Latest<T>) -> Value {
 }
 
 fn all_keys(books: Option<&Books>) -> Vec<Key> {
-    let pages = books
-        .into_iter()
-        .flat_map(|books| books.bill.pages.values().flatten());
-    let labels = pages
-        .flat_map(|page| &page.lines)
-        .flat_map(|line| line.item.labels.keys());
+    let lines = books.into_iter().flat_map(|books| books.bill.lines());
+    let labels = lines.flat_map(|line| line.item.labels.keys());
     let labels = BTreeSet::from_iter(labels)
         .into_iter()
         .cloned()

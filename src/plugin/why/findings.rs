@@ -1,5 +1,8 @@
 //! What holds a workload back: at each of its pods, and in the making of pods.
 
+use std::time::Duration;
+
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Event, Pod};
 use kube::ResourceExt;
 use kube::api::DynamicObject;
@@ -7,8 +10,10 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::family::{Family, happened};
+use crate::view;
 use crate::workload::GATE;
 
+const FRESH: Duration = Duration::from_secs(60);
 /// The events by which the queue says why a pod waits.
 const QUEUE_REASONS: [&str; 7] = [
     "Queued",
@@ -197,7 +202,14 @@ fn of_pod(pod: &Pod, family: &Family) -> Finding {
 fn in_queue(told: Option<&Event>) -> Finding {
     let untold = "It waits in the queue. Its event has not come yet, or has expired.";
     let reason = told.map_or("Queued", reason);
-    let message = told.and_then(|event| event.message.as_deref());
+    let mut message = told.and_then(|event| event.message.clone());
+    // An event is renewed only when the wait has changed much.
+    if let (Some(event), Some(message)) = (told, &mut message)
+        && let Ok(age) = u64::try_from(Timestamp::now().as_millisecond() - happened(event))
+        && Duration::from_millis(age) > FRESH
+    {
+        *message += &format!(" That was {} ago.", view::span(Duration::from_millis(age)));
+    }
     let help = match reason {
         "Queued" | "GivesWay" => {
             "It starts by itself when its turn comes. To hasten that, end some of your own pods, or ask for a higher limit."
@@ -205,7 +217,7 @@ fn in_queue(told: Option<&Event>) -> Finding {
         "CannotFit" => "Ask for fewer GPUs, or have the quota's owner mend what is named.",
         _ => "It starts by itself once that has changed.",
     };
-    Finding::new(reason, message.unwrap_or(untold), help)
+    Finding::new(reason, message.as_deref().unwrap_or(untold), help)
 }
 
 fn events_of<'a>(

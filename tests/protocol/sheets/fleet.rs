@@ -238,7 +238,8 @@ fn at_two_hundred_sites_an_edge_site_carries_under_a_kilobyte_a_second_more() {
         );
         assert!(after - before <= 1000);
         assert!(lists > 20 && (keepers.is_empty() || pages_of_others(edge) == 0));
-        assert!(hub.binder.mark(&name(2)).bill > 0);
+        let of_edge = hub.stored.keys().filter(|it| it.site == name(2)).count();
+        assert!(of_edge > 8, "a hub has only {of_edge} of its sheets");
     }
 }
 
@@ -259,4 +260,25 @@ fn a_site_gets_its_own_lost_pages_back_and_keeps_twenty_five_months() {
         ),
         (25, 2)
     );
+}
+
+#[test]
+fn a_busy_sites_old_pages_come_and_so_does_a_new_month_that_displaces_two_pages() {
+    let page = |back: i64, opened: Second| {
+        let month = Month::of(DECEMBER + 15 * DAY - back * 365 * DAY / 12);
+        Subject::Bill { month, opened }.of(&name(1))
+    };
+    let mut net = Net::new(2, 2, &[], DECEMBER);
+    for (back, opened) in (1..=25).map(|back| (back, 1)).chain([(25, 2)]) {
+        net.sites[1].write(page(back, opened), DECEMBER, "page".to_owned());
+    }
+    net.set_link(0, 1, true);
+    for _ in 0..60 {
+        net.sites[1].write(page(1, 1), net.millis / 1000, "busy".to_owned());
+        net.run(1);
+    }
+    assert_eq!(net.sites[0].stored.len(), 26);
+    net.sites[1].write(page(0, 1), net.millis / 1000, "new".to_owned());
+    net.run(10);
+    assert!(net.sites[0].stored.contains_key(&page(0, 1)));
 }

@@ -179,3 +179,55 @@ fn a_page_stays_small_whatever_tenants_call_things_and_keeps_its_total_and_its_l
         );
     }
 }
+
+#[test]
+fn the_next_accountant_bills_no_second_twice_after_a_clock_was_set_back() {
+    let start = DECEMBER + 10 * DAY;
+    let stays = pod("a", item(&[], "ml"), 1, start);
+    let mut first = fresh(start);
+    first.observe(stays.clone(), at(start));
+    first.checkpoint(Now {
+        unix_millis: (start + 10 - 3600) * 1000,
+        ..at(start + 10)
+    });
+    let mut next = Tally::resume(
+        "c".into(),
+        first.pages.pop_last(),
+        Handover::default(),
+        CHECKPOINTS,
+        start + 20,
+    );
+    next.take_census(vec![stays], at(start + 20));
+    next.checkpoint(at(start + 20));
+    assert_rows(seconds(&bill_of(&next), Key::Namespace), &[("ml", 20)]);
+}
+
+#[test]
+fn a_short_gap_in_a_long_month_is_not_taken_for_rounding() {
+    let (month, stopped) = (Month::of(DECEMBER), DECEMBER + 25 * DAY);
+    let stays = pod("a", item(&["vision"], "ml"), 1, DECEMBER);
+    let mut first = fresh(DECEMBER);
+    first.observe(stays.clone(), at(DECEMBER));
+    first.checkpoint(at(stopped));
+    let handover = Handover {
+        counted_until: Some(stopped + 300),
+        clock_error: Some(0),
+    };
+    let mut next = Tally::resume(
+        "c".into(),
+        first.pages.pop_last(),
+        handover,
+        CHECKPOINTS,
+        stopped + 300,
+    );
+    next.take_census(vec![stays], at(stopped + 300));
+    next.checkpoint(at(stopped + 300));
+    next.reconcile(
+        month,
+        &[("vision".to_owned(), GpuTime::whole(25 * DAY + 300))].into(),
+    );
+    assert_rows(
+        seconds(&bill_of(&next), Key::Namespace),
+        &[("(not split)", 300), ("ml", 25 * DAY)],
+    );
+}
