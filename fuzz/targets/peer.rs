@@ -5,9 +5,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use gpupact::format::sheet::{read_parcel, unpack};
 use gpupact::format::stored;
 use gpupact::format::wire::{Codec, Hello};
 use gpupact::protocol::*;
+use gpupact::sheets::Parcel;
 use gpupact::view;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
@@ -38,6 +40,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
 
     for (turn, frame) in input.split(|byte| *byte == b'\n').take(8).enumerate() {
         _ = Hello::decode(frame);
+        if let Ok(Some(Parcel::Answer(_, Some(sheet)))) = read_parcel(&String::from_utf8_lossy(frame)) {
+            _ = unpack::<gpupact::bill::Page>(&sheet);
+        }
         let Ok(Some(message)) = reader.decode(frame) else {
             continue;
         };

@@ -215,6 +215,10 @@ async fn every_grouping_is_within_two_seconds_a_pod_across_a_kill_and_the_same_a
             "--by site --month 2020-01",
             "nothing was counted in 2020-01",
         ),
+        (
+            "--from 2019-01-01 --to 2020-02-03",
+            "nothing was counted in 2020-02",
+        ),
         ("--by label:owner", "billLabels"),
     ] {
         assert_says(

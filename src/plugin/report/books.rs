@@ -123,6 +123,13 @@ impl Books {
                 stated.insert(line.quota, line.time);
             }
         }
+        // Months from before the install must not look like months with no use.
+        if let Some(last) = months
+            .last()
+            .filter(|_| self.bill.pages.is_empty() && self.bill.stated.is_empty())
+        {
+            lines::gather(reading, archive, Months::One(*last))?;
+        }
         let mut sites = BTreeSet::from_iter((!self.here.is_empty()).then(|| self.here.clone()));
         let places = self.bill.pages.keys().chain(self.bill.stated.keys());
         let first = places.clone().map(|(month, _)| *month).min();
