@@ -29,7 +29,7 @@ pub(in crate::plugin) struct Prices {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct Written {
-    currency: String,
+    currency: Option<String>,
     per_gpu_hour: BTreeMap<String, Value>,
 }
 
@@ -56,11 +56,15 @@ impl Prices {
         if malformed || text.contains('\0') {
             return Err("it is not UTF-8 or UTF-16 text: save it as UTF-8".to_owned());
         }
+        // Text that was pasted from a page has these for spaces.
+        let text = text.replace('\u{a0}', " ");
         let written: Written =
             serde_saphyr::from_str(&text).map_err(|it| format!("{it}\n{EXAMPLE}"))?;
-        let currency = written.currency.trim().to_owned();
+        let currency = written.currency.unwrap_or_default().trim().to_owned();
         if !(1..=8).contains(&currency.chars().count()) || currency.contains(char::is_control) {
-            return Err(format!("{currency:?} is no currency, as EUR and $ are"));
+            return Err(format!(
+                "the currency is {currency:?}. Write one such as EUR or $"
+            ));
         }
         let mut per_hour = BTreeMap::new();
         for (model, value) in written.per_gpu_hour {
@@ -138,6 +142,7 @@ mod tests {
         for bytes in [
             "\u{feff}---\r\n# 2027\r\ncurrency: 'EUR'\r\nperGpuHour:\r\n  default: \"1.20\"\r\n  nvidia-l4: .6 # spot\r\n".as_bytes(),
             br#"{"currency": "EUR", "perGpuHour": {"default": 1.2, "NVIDIA-L4": 0.6}}"#,
+            CLEAN.replace(' ', "\u{a0}").as_bytes(),
             &utf16,
         ] {
             assert_eq!(Prices::read(bytes).as_ref(), Ok(&expected));

@@ -90,8 +90,8 @@ fn a_history_over_ten_sites_with_partitions_adds_up_in_every_grouping_at_every_s
     };
     let mut tallies = Vec::from_iter((0..SITES).map(begin));
     let mut talk = |net: &mut Net, tallies: &mut [Tally], now: Second, cut_off: f64| {
-        for site in 0..SITES {
-            store_pages(&mut tallies[site], &mut net.sites[site], site, now);
+        for (site, tally) in tallies.iter_mut().enumerate() {
+            store_pages(tally, &mut net.sites[site], site, now);
             net.set_link(site, (site + 1) % SITES, !rng.random_bool(cut_off));
         }
         // So short that fetches are cut off half way.
