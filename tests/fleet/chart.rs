@@ -269,3 +269,24 @@ async fn stand_in_for_crd(site: &Site, group: &str, kind: &str) {
     })
     .await;
 }
+
+#[tokio::test]
+async fn the_values_of_the_bill_and_the_workloads_reach_the_controller() {
+    let sandbox = harness::Sandbox::default();
+    let mut helm = sandbox.command(tool("helm"));
+    helm.args([
+        "template",
+        "deploy/chart",
+        "--kube-version=1.30.0",
+        "--set=site=shelf,shareWorkloads=false",
+    ]);
+    helm.arg("--set=billLabels={project,example.com/centre},billKeepers={desk}");
+    let manifests = sandbox.run(helm).await.ok();
+    for variable in [
+        r#"GPUPACT_BILL_LABEL, value: "project,example.com/centre""#,
+        r#"GPUPACT_BILL_KEEPER, value: "desk""#,
+        r#"GPUPACT_SHARE_WORKLOADS, value: "false""#,
+    ] {
+        assert_says(&manifests, variable);
+    }
+}

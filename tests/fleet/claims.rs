@@ -28,7 +28,8 @@ pub async fn with_dra(limit: u64, controllers: &str) -> Option<Fleet> {
     let fleet = alone(builder, limit).await;
     let site = &fleet["shelf"];
     site.plane.start_controllers(controllers);
-    site.add_node("node", json!({}), 0).await;
+    site.add_node("node", json!({"nvidia.com/gpu.product": "L4"}), 0)
+        .await;
     offer_devices(site, "node", 8).await;
     Some(fleet)
 }
@@ -133,6 +134,13 @@ async fn a_claim_holds_its_worst_case_once_and_is_billed_for_its_allocation() {
         ),
         "33 of 40",
     );
+    let name = pod.rsplit('/').next().unwrap();
+    let holders = [
+        &format!("pod/{name} vision 32 1"),
+        "resourceclaim/shared vision 1 1 Not running",
+    ];
+    plugin_until(&fleet, "shelf", "pods", &holders).await;
+    plugin_until(&fleet, "shelf", "report --by quota,model", &["vision L4"]).await;
     site.set_phase(&pod, "Succeeded").await;
     site.wait_for_row(QUOTA, json!({"inUse": "1", "running": null}))
         .await;

@@ -293,7 +293,8 @@ impl TeamKeeper {
             let evicted = self.answers.get(bid).map(|answered| answered.evicted);
             intent.is_stored |= Some(teams.answer(*bid).evicted) == evicted;
         }
-        for answer in std::mem::take(&mut teams.answers) {
+        let stored = std::mem::take(&mut teams.answers);
+        for answer in &stored {
             self.answers.entry(answer.bid).or_insert_with(|| Answered {
                 evicted: answer.evicted,
                 declines_until: alarm.now.mono + DECLINES_FOR * u32::from(answer.declines),
@@ -318,8 +319,10 @@ impl TeamKeeper {
         }
         teams.answers.sort_by_key(|answer| answer.evicted == 0);
         teams.answers.truncate(bounds::ANSWERED);
+        // This write may not land. An answer that was forgotten here would then be taken over, for 30 s more.
+        let answers = || teams.answers.iter().chain(&stored);
         self.answers
-            .retain(|bid, _| teams.answers.iter().any(|answer| answer.bid == *bid));
+            .retain(|bid, _| answers().any(|answer| answer.bid == *bid));
     }
 }
 

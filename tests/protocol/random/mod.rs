@@ -30,10 +30,10 @@ const REPLICAS: [usize; 11] = [1, 2, 1, 1, 2, 1, 1, 3, 1, 2, 1];
 const QUOTAS: [usize; 7] = [1, 1, 1, 2, 1, 1, 1];
 
 /// Each stalled the queue of teams: owed share that was kept while it waited in another quota, or that was
-/// too little; and share that was kept for an eviction whose turn had not come.
+/// too little; share that was kept for an eviction whose turn had not come; a refusal to evict that was renewed.
 #[test]
 fn seeds_that_found_rare_faults_are_clean() {
-    for seed in [18_238, 28_756, 25_840, 5596] {
+    for seed in [18_238, 28_756, 25_840, 5596, 52_642] {
         run(seed, false);
     }
 }
