@@ -76,7 +76,7 @@ impl World {
                 }
             }
         }
-        let can_come = |&quota: &usize| least + self.pinned(spot.at, quota) <= limits[quota];
+        let can_come = |&quota: &usize| least <= self.within_reach(spot.at, quota, limits[quota]);
         let mut out_of_reach = Gpus::ZERO;
         for other in self.spots_of(spot.quota) {
             let held = self.clusters[other.at].held(spot.quota, self.second());
@@ -92,9 +92,10 @@ impl World {
             && most + out_of_reach > limits[spot.quota]
     }
 
-    /// What no pod at `at` can have: other sites' `min`, and the share of services that have a pod waiting.
-    fn pinned(&self, at: usize, quota: usize) -> Gpus {
-        let mut pinned = Gpus::ZERO;
+    /// The most that a pod at `at` can have, beside other sites' `min` and the share of services that have
+    /// a pod waiting. If the `min`s add up to more than the limit, a site keeps what it has of its own.
+    fn within_reach(&self, at: usize, quota: usize, limit: Gpus) -> Gpus {
+        let (mut pinned, mut kept) = (Gpus::ZERO, Gpus::ZERO);
         for spot in self.spots_of(quota) {
             let cluster = &self.clusters[spot.at];
             let mut here = Gpus::ZERO;
@@ -112,12 +113,14 @@ impl World {
                 }
             }
             pinned += if spot.at == at {
+                let share = self[spot].row().map(|row| row.account.share());
+                kept = share.unwrap_or_default().min(self.min_of(spot)).above(here);
                 here
             } else {
                 here.max(self.min_of(spot))
             };
         }
-        pinned
+        limit.above(pinned).max(kept)
     }
 
     fn min_of(&self, spot: Spot) -> Gpus {
