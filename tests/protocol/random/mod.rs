@@ -29,11 +29,17 @@ const SITES: [usize; 29] = [
 const REPLICAS: [usize; 11] = [1, 2, 1, 1, 2, 1, 1, 3, 1, 2, 1];
 const QUOTAS: [usize; 7] = [1, 1, 1, 2, 1, 1, 1];
 
-/// Each stalled the queue of teams: owed share that was kept while it waited in another quota, or that was
-/// too little; share that was kept for an eviction whose turn had not come; a refusal to evict that was renewed.
 #[test]
 fn seeds_that_found_rare_faults_are_clean() {
-    for seed in [18_238, 28_756, 25_840, 5596, 52_642] {
+    for seed in [
+        // Owed share was kept beside a wait in another quota; was too little; was forgotten.
+        18_238, 28_756, 94_978,
+        // Share was kept for an eviction whose turn had not come.
+        25_840, 5596, // A refusal to evict was renewed.
+        52_642,
+        // The oracle missed a pod that a lost ledger had allowed, and took sites' `min`s for more than the limit.
+        82_126, 61_405,
+    ] {
         run(seed, false);
     }
 }

@@ -10,6 +10,10 @@ use crate::sim::{CREATE_DEADLINE, Fate, Workload};
 impl Judge<'_> {
     /// What the pods would add that were allowed at a cluster, or may be, and can still land.
     pub(super) fn pending(&self, at: usize) -> Gpus {
+        self.pending_among(at, |_| true)
+    }
+
+    fn pending_among(&self, at: usize, is_meant: impl Fn(&PodUid) -> bool) -> Gpus {
         let mut by_name = BTreeMap::<&PodName, Gpus>::new();
         for create in self
             .creates
@@ -35,7 +39,7 @@ impl Judge<'_> {
                 Fate::Ungates { .. } => self.clusters[at].is_gated(&pod.uid),
                 Fate::Fails | Fate::Withdrawn => false,
             };
-            if is_allowed && can_land {
+            if is_allowed && can_land && is_meant(&pod.uid) {
                 let largest = by_name.entry(name).or_default();
                 *largest = pod.gpus.max(*largest);
             }
@@ -88,7 +92,13 @@ impl Judge<'_> {
             let ledger = self.original(at);
             let share = ledger.map_or(Gpus::ZERO, |ledger| self.share_with_gifts(ledger));
             shares += share;
-            overdrafts += self.taken_up(at).above(share);
+            // A pod that a lost ledger allowed comes on top of all that this one may admit.
+            let is_unknown =
+                |uid: &PodUid| ledger.is_none_or(|it| !it.reservations.contains_key(uid));
+            overdrafts += self
+                .taken_up(at)
+                .above(share)
+                .max(self.pending_among(at, is_unknown));
             if let Some(charter) = ledger
                 .and_then(Ledger::held_charter)
                 .filter(|charter| charter.recounted)
