@@ -288,7 +288,7 @@ impl TeamKeeper {
         };
         self.elsewhere.hear(others(), alarm);
         self.intents
-            .retain(|_, intent| !alarm.has_passed_or_wake(intent.until));
+            .retain(|_, intent| intent.until > alarm.now.mono);
         for (bid, intent) in &mut self.intents {
             let evicted = self.answers.get(bid).map(|answered| answered.evicted);
             intent.is_stored |= Some(teams.answer(*bid).evicted) == evicted;
@@ -304,11 +304,8 @@ impl TeamKeeper {
         for (&bid, answered) in &self.answers {
             let has_it = |teams: &Teams| teams.bids.iter().any(|it| it.tag.id == bid);
             let mut parties = line.into_iter().flat_map(|line| &line.parties);
-            // Its party may have stood aside for a moment, and the evictions go ahead all the same.
-            let stands = self.intents.contains_key(&bid)
-                || has_it(teams)
-                || parties.any(|party| party.tag.id == bid)
-                || others().any(has_it);
+            let stands =
+                has_it(teams) || parties.any(|party| party.tag.id == bid) || others().any(has_it);
             let declines = !alarm.has_passed_or_wake(answered.declines_until);
             let evicted = answered.evicted;
             // A party that stands aside has no bid, and would be back at once if the refusal went.

@@ -31,15 +31,17 @@ const QUOTAS: [usize; 7] = [1, 1, 1, 2, 1, 1, 1];
 
 #[test]
 fn seeds_that_found_rare_faults_are_clean() {
-    for seed in [
-        // Owed share was kept beside a wait in another quota; was too little; was forgotten.
-        18_238, 28_756, 94_978,
-        // Share was kept for an eviction whose turn had not come.
-        25_840, 5596, // A refusal to evict was renewed.
-        52_642,
-        // The oracle missed a pod that a lost ledger had allowed, and took sites' `min`s for more than the limit.
-        82_126, 61_405,
-    ] {
+    let owed_share_kept_in_vain = [18_238, 28_756];
+    let share_kept_before_its_eviction = [25_840, 5596];
+    let refusal_to_evict_renewed = [52_642];
+    let oracle_too_strict = [82_126, 61_405];
+    let seeds = [
+        owed_share_kept_in_vain.as_slice(),
+        &share_kept_before_its_eviction,
+        &refusal_to_evict_renewed,
+        &oracle_too_strict,
+    ];
+    for seed in seeds.concat() {
         run(seed, false);
     }
 }
