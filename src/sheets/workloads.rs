@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -51,7 +52,8 @@ pub struct Waiter {
     pub parties: u32,
     /// These two are of each party.
     pub pods: u32,
-    pub quotas: BTreeMap<String, Charge>,
+    /// Shared among those that ask for the same, as a map outweighs all the rest of a waiter.
+    pub quotas: Arc<BTreeMap<String, Charge>>,
     /// When the first and the last joined the queue.
     pub since: Second,
     pub last_since: Second,
@@ -60,7 +62,7 @@ pub struct Waiter {
 }
 
 /// What a workload is to one quota.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Charge {
     #[serde(with = "milli")]
@@ -79,7 +81,8 @@ impl Workloads {
             more_holders: self.more_holders + self.holders.len() - holders.len(),
             holders,
             waiters: fairest(&self.waiters, most, |it| lane(&it.quotas)),
-            ..self.clone()
+            is_withheld: self.is_withheld,
+            within: self.within.clone(),
         }
     }
 }

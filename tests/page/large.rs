@@ -242,7 +242,7 @@ fn workloads(now: i64, site: usize, quotas: usize, rng: &mut SmallRng) -> Worklo
                 name,
                 parties: 1,
                 pods: 2,
-                quotas: charge(Gpus::whole(16)),
+                quotas: charge(Gpus::whole(16)).into(),
                 since,
                 last_since: since,
                 aside: None,

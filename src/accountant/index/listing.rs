@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::sync::Arc;
 
 use super::Index;
 use super::uses::Charged;
@@ -39,6 +40,7 @@ impl Index {
     /// In the same order.
     pub fn waiters(&self, waiting: &[(Waiting, Why)]) -> Vec<Waiter> {
         let mut waiters = Vec::<Waiter>::new();
+        let mut shared = BTreeSet::<Arc<BTreeMap<String, Charge>>>::new();
         for (party, why) in waiting {
             let Some(first) = party.pods.first() else {
                 continue;
@@ -47,24 +49,28 @@ impl Index {
             let Some(pod) = self.pod(namespace, &first.uid) else {
                 continue;
             };
-            let mut waiter = Waiter {
-                namespace: namespace.to_owned(),
-                name: pod.workload(),
-                parties: 1,
-                pods: party.pods.len() as u32,
-                quotas: BTreeMap::new(),
-                since: party.rank.since_millis() / 1000,
-                last_since: party.rank.since_millis() / 1000,
-                aside: aside(why).map(str::to_owned),
-            };
+            let mut quotas = BTreeMap::new();
             for charge in &party.charges {
                 let shown = Charge {
                     gpus: charge.gpus,
                     team: self.team_name(namespace, &charge.quota).to_owned(),
                     priority: party.priority(charge),
                 };
-                waiter.quotas.insert(charge.quota.to_string(), shown);
+                quotas.insert(charge.quota.to_string(), shown);
             }
+            let known = shared.get(&quotas).cloned();
+            let quotas = known.unwrap_or_else(|| Arc::new(quotas));
+            shared.insert(quotas.clone());
+            let waiter = Waiter {
+                namespace: namespace.to_owned(),
+                name: pod.workload(),
+                parties: 1,
+                pods: party.pods.len() as u32,
+                quotas,
+                since: party.rank.since_millis() / 1000,
+                last_since: party.rank.since_millis() / 1000,
+                aside: aside(why).map(str::to_owned),
+            };
             match waiters.last_mut() {
                 Some(last) if last.is_like(&waiter) => {
                     last.parties += 1;
