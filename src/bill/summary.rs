@@ -52,8 +52,9 @@ pub struct Bill {
 
 /// The time that has the same value of each key.
 #[derive(Debug, Default)]
-pub struct Group {
-    pub by_model: BTreeMap<String, GpuTime>,
+pub struct Group<'a> {
+    /// Most have one model, and there may be a group for each day of each line.
+    pub by_model: Vec<(&'a str, GpuTime)>,
 }
 
 impl Bill {
@@ -62,12 +63,16 @@ impl Bill {
     }
 
     /// By the values of `keys`.
-    pub fn group(&self, keys: &[Key], period: Period, now: Second) -> BTreeMap<Vec<String>, Group> {
-        let mut groups = BTreeMap::<Vec<String>, Group>::new();
-        let mut add = |values: Vec<String>, model: &str, time: GpuTime| {
+    pub fn group<'a>(
+        &'a self,
+        keys: &[Key],
+        period: Period,
+        now: Second,
+    ) -> BTreeMap<Vec<String>, Group<'a>> {
+        let mut groups = BTreeMap::<Vec<String>, Group<'a>>::new();
+        let mut add = |values: Vec<String>, model: &'a str, time: GpuTime| {
             if time.is_positive() {
-                let by_model = &mut groups.entry(values).or_default().by_model;
-                *by_model.entry(model.to_owned()).or_default() += time;
+                groups.entry(values).or_default().add(model, time);
             }
         };
         let is_by_day = keys.contains(&Key::Day);
@@ -161,9 +166,19 @@ fn beyond_lines(pages: &[Page]) -> Stated {
     beyond
 }
 
-impl Group {
+impl<'a> Group<'a> {
     pub fn time(&self) -> GpuTime {
-        self.by_model.values().copied().sum()
+        self.by_model.iter().map(|(_, time)| *time).sum()
+    }
+
+    fn add(&mut self, model: &'a str, time: GpuTime) {
+        match self.by_model.iter_mut().find(|(known, _)| *known == model) {
+            Some((_, sum)) => *sum += time,
+            None => {
+                self.by_model.reserve_exact(1);
+                self.by_model.push((model, time));
+            }
+        }
     }
 }
 

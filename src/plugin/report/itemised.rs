@@ -71,19 +71,20 @@ impl Itemised {
             .unwrap_or_default();
         let site_column = keys.iter().position(|key| *key == Key::Site);
         let timestamp = |second: Second| Timestamp::from_second(second).unwrap_or_default();
-        let mut rows = Vec::new();
-        for (values, group) in &groups {
+        let mut rows = Vec::with_capacity(groups.len());
+        let mut models = BTreeSet::new();
+        for (values, group) in groups {
+            models.extend(group.by_model.iter().map(|(model, _)| *model));
             let of_site = site_column.and_then(|column| books.complete_until.get(&values[column]));
-            let cost = prices.map(|prices| prices.cost(group)).transpose()?;
+            let cost = prices.map(|prices| prices.cost(&group)).transpose()?;
             rows.push(Row {
-                values: values.clone(),
+                values,
                 hours: hours.next(group.time().milli().into()),
                 cost: cost.map(|cost| money.next(cost)),
                 complete_until: timestamp(of_site.copied().unwrap_or(of_all)),
                 time: group.time(),
             });
         }
-        let models = BTreeSet::from_iter(groups.values().flat_map(|it| it.by_model.keys()));
         Ok(Self {
             keys: keys.iter().map(Key::to_string).collect(),
             total: Row {
@@ -120,8 +121,10 @@ impl Itemised {
             let figures = figures.filter(|it| *it != "cost" || self.currency.is_some());
             writer.write_record(self.keys.iter().map(String::as_str).chain(figures))?;
             for row in &self.rows {
-                let values = self.keys.iter().zip(&row.values);
-                writer.write_record(row.after(values.map(|(key, it)| cell(key, it)).collect()))?;
+                for (key, value) in self.keys.iter().zip(&row.values) {
+                    writer.write_field(cell(key, value))?;
+                }
+                writer.write_record(row.after(Vec::new()))?;
             }
             writer.flush()?;
             csv::Result::Ok(String::from_utf8_lossy(writer.get_ref()).into_owned())

@@ -81,7 +81,7 @@ impl Prices {
         Ok(Self { currency, per_hour })
     }
 
-    pub(super) fn cost(&self, group: &Group) -> Result<i128, Failure> {
+    pub(super) fn cost(&self, group: &Group<'_>) -> Result<i128, Failure> {
         let mut cost = 0;
         for (model, time) in &group.by_model {
             let own = self.per_hour.get(&model.to_lowercase());
@@ -96,11 +96,11 @@ impl Prices {
     }
 
     /// A warning if a price is for no model of the bill while some model lacks its own, as after a slip of the pen.
-    pub(super) fn check(&self, models: &BTreeSet<&String>) -> Option<String> {
+    pub(super) fn check(&self, models: &BTreeSet<&str>) -> Option<String> {
         let is_billed = |name: &str| models.iter().any(|model| model.to_lowercase() == name);
         let names = self.per_hour.keys();
         let unused = view::list(names.filter(|it| *it != DEFAULT && !is_billed(it)), ", ");
-        let is_unpriced = |model: &&&String| !self.per_hour.contains_key(&model.to_lowercase());
+        let is_unpriced = |model: &&&str| !self.per_hour.contains_key(&model.to_lowercase());
         let by_default = view::list(models.iter().filter(is_unpriced), ", ");
         (!unused.is_empty() && !by_default.is_empty()).then(|| {
             format!("no time has the price of {unused}, and these have the default: {by_default}")
