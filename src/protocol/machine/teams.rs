@@ -16,6 +16,9 @@ use crate::protocol::{Bid, Instant, Ledger, Line, Second, SiteName, Table, Turn,
 
 /// After that the site may be asked again, as its disruption budgets may allow more.
 const DECLINES_FOR: Duration = Duration::from_secs(30);
+/// An answer stands so long without its bid. A party that stood aside just as it was answered must
+/// hear that it is owed share, and its new bid must be heard here.
+const WAITS_FOR_BID: Duration = TIME_TO_BE_HEARD.saturating_mul(2);
 const INTENT_LASTS: Duration = Duration::from_secs(10);
 /// A team with nothing else to its name is dropped below this mean, which is a few GPU-seconds.
 const LEAST_MEAN: i64 = 10_000;
@@ -66,6 +69,7 @@ struct Intent {
 #[derive(Default)]
 struct Answered {
     evicted: u32,
+    waits_for_bid_until: Instant,
     declines_until: Instant,
     /// Evictions have been called off or refused since it last declined.
     has_failed: bool,
@@ -98,6 +102,8 @@ impl TeamKeeper {
         answered.evicted = answered.evicted.saturating_add(entries as u32);
         if entries == 0 {
             answered.declines_until = now + DECLINES_FOR;
+        } else {
+            answered.waits_for_bid_until = now + WAITS_FOR_BID;
         }
     }
 
@@ -298,16 +304,18 @@ impl TeamKeeper {
             self.answers.entry(answer.bid).or_insert_with(|| Answered {
                 evicted: answer.evicted,
                 declines_until: alarm.now.mono + DECLINES_FOR * u32::from(answer.declines),
-                has_failed: false,
+                ..Answered::default()
             });
         }
         for (&bid, answered) in &self.answers {
             let has_it = |teams: &Teams| teams.bids.iter().any(|it| it.tag.id == bid);
             let mut parties = line.into_iter().flat_map(|line| &line.parties);
-            let stands =
-                has_it(teams) || parties.any(|party| party.tag.id == bid) || others().any(has_it);
-            let declines = !alarm.has_passed_or_wake(answered.declines_until);
             let evicted = answered.evicted;
+            let stands = has_it(teams)
+                || parties.any(|party| party.tag.id == bid)
+                || others().any(has_it)
+                || (evicted > 0 && !alarm.has_passed_or_wake(answered.waits_for_bid_until));
+            let declines = !alarm.has_passed_or_wake(answered.declines_until);
             // A party that stands aside has no bid, and would be back at once if the refusal went.
             if declines || (stands && (evicted > 0 || answered.has_failed)) {
                 teams.answers.push(Answer {

@@ -149,13 +149,18 @@ impl Waiting {
     /// The party as one quota's machine sees it.
     pub(super) fn party(&self, charge: &Charge) -> Party {
         let pods = self.pods.iter().flat_map(|pod| due(pod, charge.column));
+        let bid = if self.pods.is_empty() {
+            BidId::of_vacancy
+        } else {
+            BidId::of
+        };
         Party {
             id: self.id.clone(),
             rank: self.rank,
             pods: pods.collect(),
             to_come: charge.to_come,
             tag: charge.place.map_or_else(Tag::default, |place| Tag {
-                id: BidId::of(&self.id),
+                id: bid(&self.id),
                 team: place.team,
                 priority: self.priority(charge),
                 fills_vacancy: self.fills_vacancy,

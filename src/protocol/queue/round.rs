@@ -263,7 +263,10 @@ impl Queue {
     fn line_up(&mut self, party: &Waiting, quotas: &mut QuotaLines, now: Instant) -> Option<Why> {
         let standing = |charge: &Charge| quotas[&charge.quota].standing(party, charge);
         let is_near_head = |charge: &Charge| quotas[&charge.quota].is_near_head(charge);
-        let can_evict = |it: &Charge| quotas[&it.quota].turn.reclaiming.contains(&party.id);
+        // Once the freed share is here, it is like any other party, and keeps none in vain.
+        let can_evict = |it: &Charge| {
+            quotas[&it.quota].turn.reclaiming.contains(&party.id) && standing(it) != Standing::Ready
+        };
         let asked = if party.charges.iter().any(can_evict) {
             let must_wait = |it: &Charge| standing(it) == Standing::Short && !can_evict(it);
             self.detours.asked_to_evict(party, must_wait)

@@ -115,7 +115,9 @@ pub(in crate::protocol) fn review(
             review.owed_are_short = true;
         }
         let kind = (bid.tag.team, bid.tag.priority, is_guaranteed, gpus);
-        if place.is_some() && (bid.tag.may_evict || is_own) && !hopeless.contains(&kind) {
+        // Its nominee must find it, if only to decline. Its own site waits for that.
+        let has_hope = !hopeless.contains(&kind) || fleet.nomination(entry).is_some();
+        if place.is_some() && (bid.tag.may_evict || is_own) && has_hope {
             if let Some(shortfall) = fleet.shortfall(entry, gpus) {
                 review.due.extend(is_own.then_some(bid.tag.id));
                 if bid.tag.may_evict {
@@ -194,14 +196,19 @@ impl Fleet<'_> {
         })
     }
 
+    fn nomination(&self, entry: Entry) -> Option<&Nomination> {
+        let bidder = record(&self.pool.sites[entry.seat], entry.seat, self.own)?;
+        let mut nominations = bidder.nominations.iter();
+        nominations.find(|it| it.bid == entry.bid.tag.id)
+    }
+
     fn shortfall(&self, entry: Entry, gpus: Gpus) -> Option<Shortfall> {
         let bidder = record(&self.pool.sites[entry.seat], entry.seat, self.own)?;
         let from = self.surpluses(entry, bidder.preemption);
         if from.is_empty() {
             return None;
         }
-        let mut nominations = bidder.nominations.iter();
-        let nomination = nominations.find(|it| it.bid == entry.bid.tag.id);
+        let nomination = self.nomination(entry);
         let nominated = nomination.and_then(|it| nominee(self.pool, self.own, it));
         let yielder = nominated.or_else(|| self.best_yielder(entry, gpus, &from))?;
         Some(Shortfall {

@@ -64,7 +64,7 @@ pub struct Nomination {
     pub pod: PodName,
 }
 
-/// What this site has done about a nomination. It stands for as long as the bid does.
+/// What this site has done about a nomination. It stands for as long as the bid does, and at first for a moment without it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Answer {
     pub bid: BidId,
@@ -80,6 +80,11 @@ const MEAN_PER_MILLI: i128 = 1_000_000;
 impl BidId {
     pub fn of(party: &PodUid) -> Self {
         Self(Hasher::default().text(party.as_str()).finish().0)
+    }
+
+    /// The place of a lost member must not inherit what that member was owed while it waited.
+    pub fn of_vacancy(member: &PodUid) -> Self {
+        Self(!Self::of(member).0)
     }
 }
 

@@ -127,14 +127,14 @@ impl Standings {
     /// `by_age` are all the bids of the pool. Requests come last, as they have no team.
     pub fn order(&self, by_age: Vec<Entry>) -> Vec<Entry> {
         let mut standings = self.clone();
-        let mut ordered = Vec::new();
+        let mut first = Vec::new();
         let mut requests = Vec::new();
         let mut lines = BTreeMap::<TeamId, VecDeque<Entry>>::new();
         for entry in by_age {
             if !entry.bid.queued {
                 requests.push(entry);
             } else if self.goes_first(&entry.bid) {
-                ordered.push(standings.take_turn(entry));
+                first.push(entry);
             } else {
                 let line = lines.entry(entry.bid.tag.team).or_default();
                 line.push_back(entry);
@@ -146,8 +146,13 @@ impl Standings {
                 }
             }
         }
-        // A victim may leave a vacancy, which must not take the share back.
-        ordered.sort_by_key(|entry| !self.is_owed(&entry.bid));
+        // A victim may leave a vacancy, which must not take the share back. Bids of one rank come
+        // in another order at their own site than in its row.
+        first.sort_by_key(|Entry { bid, .. }| (!self.is_owed(bid), bid.rank, bid.tag.id));
+        let mut ordered = Vec::new();
+        for entry in first {
+            ordered.push(standings.take_turn(entry));
+        }
         let mut heads = BTreeMap::new();
         for (team, line) in &mut lines {
             let by_priority = |entry: &Entry| Reverse(entry.bid.tag.priority);

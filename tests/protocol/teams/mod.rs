@@ -1,5 +1,7 @@
 //! Teams that share one quota, in simulated time.
 
+mod owed;
+
 use gpupact::format::stored;
 use gpupact::protocol::teams::*;
 use gpupact::protocol::*;
@@ -126,7 +128,7 @@ fn a_site_that_must_decline_gives_way_to_one_that_can_and_a_group_goes_whole() {
 
 #[test]
 fn a_pod_of_higher_priority_evicts_only_in_its_own_team_and_gets_that_share() {
-    let mut world = teamed(&[1, 1], &[(0, 1), (0, 100)], Preemption::Priority);
+    let mut world = teamed(&[1, 1], &[(0, 1), (0, 100_000)], Preemption::Priority);
     let own = queue(&mut world, 0, (0, 0), &[1]);
     queue(&mut world, 0, (1, -10), &[1]);
     let deserving = queue(&mut world, 0, (1, -10), &[1]);
@@ -243,63 +245,4 @@ fn a_deployment_that_has_pods_waiting_is_no_safer_from_eviction() {
         let pod = queue(&mut world, 1, urgent, &[2]);
         assert!(world.has_started(1, &pod) && victims(&world).len() == 2);
     }
-}
-
-/// Another party may have the small quota's share and wait for the large one's.
-#[test]
-fn a_pod_that_is_owed_share_keeps_none_while_it_waits_in_a_smaller_quota() {
-    use gpupact::protocol::queue::{Candidate, Enforcer, Gates, Namespace, Place, Queue};
-    let quota = |name: &str, limit: i64| Enforcer {
-        name: name.into(),
-        limit: gpus(limit),
-        most_here: gpus(limit),
-        queues: true,
-        keep_idle_for: None,
-        place: Some(Place {
-            team: TeamId(0),
-            by_priority: false,
-            preempts: true,
-        }),
-    };
-    let pod = Candidate {
-        uid: "urgent".into(),
-        name: "ml/urgent".into(),
-        created: 0,
-        arrival: 0,
-        priority: 0,
-        life: Life::Live,
-        succeeded: false,
-        gates: Gates {
-            ours: true,
-            ..Gates::default()
-        },
-        group: None,
-        service: None,
-        costs: vec![gpus(1); 2],
-        claims: Vec::new(),
-        awaits: None,
-    };
-    let owed = Turn {
-        ready: vec![pod.uid.clone()],
-        reclaimable: vec![pod.uid.clone()],
-        reclaiming: vec![pod.uid.clone()],
-        largest: gpus(5),
-        ..Turn::default()
-    };
-    let short = Turn {
-        first_short: vec![pod.uid.clone()],
-        largest: gpus(4),
-        ..Turn::default()
-    };
-    let namespace = Namespace {
-        name: "ml".to_owned(),
-        quotas: vec![quota("large", 5), quota("small", 4)],
-        pods: vec![pod],
-    };
-    let turns = [("large".into(), owed), ("small".into(), short)].into();
-    let mut queue = Queue::new(std::time::Duration::from_secs(45));
-    let orders = queue.round(vec![namespace], turns, Instant::default());
-    let lines = orders.lines.iter();
-    let shown = lines.map(|(quota, line)| (quota.as_str(), line.parties.len(), line.aside.len()));
-    assert_eq!(Vec::from_iter(shown), [("large", 0, 1), ("small", 1, 0)]);
 }
