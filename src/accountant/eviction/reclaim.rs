@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::convert::Infallible;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -29,9 +30,15 @@ const CONCURRENT_EVICTIONS: usize = 16;
 
 struct Reclaimer<'a> {
     shift: &'a Shift<'a>,
-    /// The serial of each quota's reclaim that was last answered.
-    answered: HashMap<QuotaName, u64>,
+    answered: HashMap<QuotaName, Answered>,
     passed_over: HashMap<PodUid, Instant>,
+}
+
+/// A quota's reclaim that was last answered.
+struct Answered {
+    /// A quota that is forgotten and made again has a new one, whose serials begin anew.
+    ledger: Weak<Handle>,
+    serial: u64,
 }
 
 /// A pod that has been picked, and the entries of the count that go with it.
@@ -60,7 +67,7 @@ pub(super) async fn run(shift: &Shift<'_>) -> Infallible {
 }
 
 impl Reclaimer<'_> {
-    async fn meet(&mut self, ledger: &Handle) {
+    async fn meet(&mut self, ledger: &Arc<Handle>) {
         let Some(asked) = self.open_reclaim(ledger) else {
             return;
         };
@@ -74,7 +81,11 @@ impl Reclaimer<'_> {
         if self.open_reclaim(ledger).as_ref() != Some(&asked) {
             return self.shift.reclaim_change.notify_one();
         }
-        self.answered.insert(ledger.name.clone(), asked.serial);
+        let answered = Answered {
+            ledger: Arc::downgrade(ledger),
+            serial: asked.serial,
+        };
+        self.answered.insert(ledger.name.clone(), answered);
         let bid = asked.bid;
         let entries: Vec<PodUid> = picks.iter().flat_map(|pick| pick.entries.clone()).collect();
         ledger.send(Event::Evicting(Box::new(Evicting {
@@ -91,18 +102,15 @@ impl Reclaimer<'_> {
             return self.warn(&ledger.name, &note);
         }
         if !is_cleared(ledger, bid).await {
+            tracing::info!(quota = %ledger.name, "called off the evictions {purpose}");
             return ledger.send(Event::NotEvicted { bid, entries });
         }
 
         let note = format!("Evicted {purpose}.");
         let outcomes = self.evict(&picks, false).await;
-        for (
-            Pick {
-                target, entries, ..
-            },
-            outcome,
-        ) in picks.into_iter().zip(outcomes)
-        {
+        let mut entries = Vec::new();
+        for (pick, outcome) in picks.into_iter().zip(outcomes) {
+            let target = pick.target;
             self.passed_over
                 .insert(target.uid.clone(), clock::mono() + PASSED_OVER_FOR);
             match outcome {
@@ -110,15 +118,22 @@ impl Reclaimer<'_> {
                 Ok(false) => {}
                 Err(error) => {
                     self.complain(&ledger.name, &error);
-                    ledger.send(Event::NotEvicted { bid, entries });
+                    entries.extend(pick.entries);
                 }
             }
+        }
+        // In one event, as the machine declines after the second.
+        if !entries.is_empty() {
+            ledger.send(Event::NotEvicted { bid, entries });
         }
     }
 
     fn open_reclaim(&self, ledger: &Handle) -> Option<Reclaim> {
         let reclaim = *ledger.turn().reclaim?;
-        (self.answered.get(&ledger.name) != Some(&reclaim.serial)).then_some(reclaim)
+        let is_answered = self.answered.get(&ledger.name).is_some_and(|last| {
+            std::ptr::eq(last.ledger.as_ptr(), ledger) && last.serial == reclaim.serial
+        });
+        (!is_answered).then_some(reclaim)
     }
 
     /// Victims whose evictions all pass a dry run, or none.

@@ -16,8 +16,8 @@ use crate::protocol::{Bid, Instant, Ledger, Line, Second, SiteName, Table, Turn,
 
 /// After that the site may be asked again, as its disruption budgets may allow more.
 const DECLINES_FOR: Duration = Duration::from_secs(30);
-/// An answer stands so long without its bid. A party that stood aside just as it was answered must
-/// hear that it is owed share, and its new bid must be heard here.
+/// Once stored, an answer stands so long without its bid. A party that stood aside just as it was
+/// answered must hear that it is owed share, and its new bid must be heard here.
 const WAITS_FOR_BID: Duration = TIME_TO_BE_HEARD.saturating_mul(2);
 const INTENT_LASTS: Duration = Duration::from_secs(10);
 /// A team with nothing else to its name is dropped below this mean, which is a few GPU-seconds.
@@ -102,8 +102,6 @@ impl TeamKeeper {
         answered.evicted = answered.evicted.saturating_add(entries as u32);
         if entries == 0 {
             answered.declines_until = now + DECLINES_FOR;
-        } else {
-            answered.waits_for_bid_until = now + WAITS_FOR_BID;
         }
     }
 
@@ -296,8 +294,10 @@ impl TeamKeeper {
         self.intents
             .retain(|_, intent| intent.until > alarm.now.mono);
         for (bid, intent) in &mut self.intents {
-            let evicted = self.answers.get(bid).map(|answered| answered.evicted);
-            intent.is_stored |= Some(teams.answer(*bid).evicted) == evicted;
+            if let Some(answered) = self.answers.get_mut(bid).filter(|_| !intent.is_stored) {
+                answered.waits_for_bid_until = alarm.now.mono + WAITS_FOR_BID;
+                intent.is_stored = teams.answer(*bid).evicted == answered.evicted;
+            }
         }
         let stored = std::mem::take(&mut teams.answers);
         for answer in &stored {

@@ -29,7 +29,7 @@ pub struct Party {
 pub struct Line {
     /// Those that ask this quota for share now, team by team, each in its order. The ends may be left out.
     pub parties: Vec<Party>,
-    /// Each team's first party that stands aside, if the quota preempts. It may be `reclaimable`.
+    /// Each team's first parties that stand aside, if the quota preempts. They may be `reclaimable`.
     pub aside: Vec<Party>,
     pub backlog: Backlog,
     /// The same for each team, if the quota has any.

@@ -127,10 +127,13 @@ impl QuotaLine {
     }
 
     /// Shows the machine a party that does not bid, so that it says whether an eviction could help it.
+    /// One that it could help, and that waits in another quota, hides none behind it.
     pub fn set_aside(&mut self, party: &Waiting, charge: &Charge) {
-        let mut aside = self.line.aside.iter();
+        let aside = self.line.aside.iter();
+        let mut of_team = aside.filter(|it| it.tag.team == charge.team());
         if charge.place.is_some_and(|place| place.preempts)
-            && aside.all(|it| it.tag.team != charge.team())
+            && of_team.clone().count() < self.shown
+            && of_team.all(|it| self.turn.reclaimable.contains(&it.id))
         {
             self.line.aside.push(party.party(charge));
         }

@@ -92,10 +92,8 @@ fn bids_of_one_rank_that_go_first_have_one_order_however_they_come() {
     assert_eq!(first([bid(1), bid(2)]), first([bid(2), bid(1)]));
 }
 
-/// Another party may have this quota's share and wait for that one's.
-#[test]
-fn a_pod_that_is_owed_share_keeps_none_while_it_waits_in_another_quota() {
-    let quota = |name: &str, limit: i64| Enforcer {
+fn quota(name: &str, limit: i64) -> Enforcer {
+    Enforcer {
         name: name.into(),
         limit: gpus(limit),
         most_here: gpus(limit),
@@ -106,11 +104,15 @@ fn a_pod_that_is_owed_share_keeps_none_while_it_waits_in_another_quota() {
             by_priority: false,
             preempts: true,
         }),
-    };
+    }
+}
+
+/// A namespace of its own, where a pod of that name waits for a GPU.
+fn waiting(name: &str, created: Second, quotas: Vec<Enforcer>) -> Namespace {
     let pod = Candidate {
-        uid: "urgent".into(),
-        name: "ml/urgent".into(),
-        created: 0,
+        uid: name.into(),
+        name: name.into(),
+        created,
         arrival: 0,
         priority: 0,
         life: Life::Live,
@@ -121,42 +123,69 @@ fn a_pod_that_is_owed_share_keeps_none_while_it_waits_in_another_quota() {
         },
         group: None,
         service: None,
-        costs: vec![gpus(1); 2],
+        costs: vec![gpus(1); quotas.len()],
         claims: Vec::new(),
         awaits: None,
     };
-    let owed = Turn {
-        ready: vec![pod.uid.clone()],
-        reclaimable: vec![pod.uid.clone()],
-        reclaiming: vec![pod.uid.clone()],
-        largest: gpus(5),
-        ..Turn::default()
-    };
-    let short = Turn {
-        first_short: vec![pod.uid.clone()],
+    Namespace {
+        name: name.to_owned(),
+        quotas,
+        pods: vec![pod],
+    }
+}
+
+fn short_of_share(pod: &str) -> Turn {
+    Turn {
+        first_short: vec![pod.into()],
         largest: gpus(4),
         ..Turn::default()
-    };
-    for (owes, is_short) in [("large", "small"), ("small", "large")] {
-        let namespace = Namespace {
-            name: "ml".to_owned(),
-            quotas: vec![quota("large", 5), quota("small", 4)],
-            pods: vec![pod.clone()],
-        };
-        let turns = [
-            (owes.into(), owed.clone()),
-            (is_short.into(), short.clone()),
-        ];
-        let mut queue = Queue::new(std::time::Duration::from_secs(45));
-        let orders = queue.round(vec![namespace], turns.into(), Instant::default());
-        assert_eq!(orders.lines.len(), 2);
-        for (quota, line) in orders.lines {
-            let expected = if quota.as_str() == owes {
-                (0, 1)
-            } else {
-                (1, 0)
-            };
-            assert_eq!((line.parties.len(), line.aside.len()), expected);
-        }
     }
+}
+
+/// How many parties each quota's machine is shown after one round: in its line, and aside.
+fn shown(namespaces: Vec<Namespace>, turns: [(&str, Turn); 2]) -> [(usize, usize); 2] {
+    let by_name = turns
+        .iter()
+        .map(|(quota, turn)| ((*quota).into(), turn.clone()));
+    let mut queue = Queue::new(std::time::Duration::from_secs(45));
+    let orders = queue.round(namespaces, by_name.collect(), Instant::default());
+    turns.map(|(quota, _)| {
+        let mut lines = orders.lines.iter();
+        let (_, line) = lines.find(|(name, _)| name.as_str() == quota).unwrap();
+        (line.parties.len(), line.aside.len())
+    })
+}
+
+/// Another party may have this quota's share and wait for that one's.
+#[test]
+fn a_pod_that_is_owed_share_keeps_none_while_it_waits_in_another_quota() {
+    for (owes, is_short) in [("large", "small"), ("small", "large")] {
+        let owed = Turn {
+            ready: vec!["urgent".into()],
+            reclaimable: vec!["urgent".into()],
+            reclaiming: vec!["urgent".into()],
+            largest: gpus(4),
+            ..Turn::default()
+        };
+        let urgent = waiting("urgent", 0, vec![quota("large", 5), quota("small", 4)]);
+        let turns = [(owes, owed), (is_short, short_of_share("urgent"))];
+        assert_eq!(shown(vec![urgent], turns), [(0, 1), (1, 0)]);
+    }
+}
+
+#[test]
+fn a_pod_that_waits_in_another_quota_hides_no_teammate_that_an_eviction_could_help() {
+    let intern = waiting("intern", 0, vec![quota("company", 5), quota("interns", 4)]);
+    let teammate = waiting("teammate", 1, vec![quota("company", 5)]);
+    let all_is_pinned = Turn {
+        reclaimable: vec!["intern".into()],
+        largest: gpus(5),
+        pinned_elsewhere: gpus(5),
+        ..Turn::default()
+    };
+    let turns = [
+        ("company", all_is_pinned),
+        ("interns", short_of_share("intern")),
+    ];
+    assert_eq!(shown(vec![intern, teammate], turns), [(0, 2), (1, 0)]);
 }
