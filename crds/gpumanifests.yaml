@@ -64,7 +64,7 @@ spec:
             nullable: true
             properties:
               behind:
-                description: The rest.
+                description: The sites that lack this version, and are not retired.
                 items:
                   type: string
                 type: array

@@ -47,8 +47,8 @@ spec:
     schema:
       openAPIV3Schema:
         description: >-
-          One team's limit on GPUs, over all sites together. Apply it at the fleet's
-          source or, if there is none, the same at every site.
+          A limit on the GPUs of the selected namespaces, over all sites together. Apply
+          it at the fleet's source or, if there is none, the same at every site.
         properties:
           spec:
             description: The limit, the namespaces under it, and how its GPUs are shared among the sites.
@@ -82,11 +82,7 @@ spec:
                 type: object
               enforcement:
                 default: Deny
-                description: >-
-                  Deny refuses a pod that does not fit. Warn lets it in with a warning and counts
-                  it as an overdraft, which is repaid from free share. Queue lets it be created,
-                  and holds it behind the scheduling gate gpupact.internal/quota until it is the
-                  oldest in the fleet and fits.
+                description: "Deny refuses a pod that does not fit. Warn lets it in with a warning and counts it as an overdraft, which is repaid from free share. Queue lets it be created, and holds it behind the scheduling gate gpupact.internal/quota until it fits and has its turn in the fleet: by age, unless teams or order say otherwise."
                 enum:
                 - Deny
                 - Warn
@@ -471,8 +467,8 @@ spec:
                 type: integer
               observedSpec:
                 description: >-
-                  That spec, in JSON. It lets the event for the next change name the old values,
-                  even after a restart.
+                  The spec of observedGeneration, in JSON. It lets the event for the next change
+                  name the old values, even after a restart.
                 nullable: true
                 type: string
               site:

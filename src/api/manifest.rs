@@ -46,7 +46,7 @@ pub struct GpuManifestStatus {
     pub published: Option<Time>,
     /// The sites that have this version, out of those that are not retired.
     pub sites_up_to_date: String,
-    /// The rest.
+    /// The sites that lack this version, and are not retired.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub behind: Vec<String>,
     /// Objects here that the source never had. They are left alone.

@@ -21,7 +21,7 @@ pub const MAX_LIMIT: Gpus = Gpus::whole(1_000_000);
     kind = "GpuQuota",
     plural = "gpuquotas",
     status = "GpuQuotaStatus",
-    doc = "One team's limit on GPUs, over all sites together. Apply it at the fleet's source or, if there is none, the same at every site.",
+    doc = "A limit on the GPUs of the selected namespaces, over all sites together. Apply it at the fleet's source or, if there is none, the same at every site.",
     validation = Rule::new("size(self.metadata.name) <= 63").message("the name may have at most 63 characters"),
     validation = time_rule("keepIdleFor"),
     validation = time_rule("maxRunTime"),
@@ -52,7 +52,8 @@ pub struct GpuQuotaSpec {
     pub namespace_selector: LabelSelector,
     /// Deny refuses a pod that does not fit. Warn lets it in with a warning and counts it as an
     /// overdraft, which is repaid from free share. Queue lets it be created, and holds it behind the
-    /// scheduling gate gpupact.internal/quota until it is the oldest in the fleet and fits.
+    /// scheduling gate gpupact.internal/quota until it fits and has its turn in the fleet: by age,
+    /// unless teams or order say otherwise.
     #[serde(default)]
     pub enforcement: Enforcement,
     /// With Queue: the longest that GPUs stand idle for one pod, before smaller pods behind it get a
@@ -253,7 +254,8 @@ pub struct GpuQuotaStatus {
     /// The generation of the spec that this status is about.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// That spec, in JSON. It lets the event for the next change name the old values, even after a restart.
+    /// The spec of observedGeneration, in JSON. It lets the event for the next change name the old
+    /// values, even after a restart.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_spec: Option<String>,
     /// Ready: this site can hold share and admit pods. LimitInEffect: the share in circulation is

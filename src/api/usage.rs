@@ -35,7 +35,7 @@ pub struct GpuUsageStatus {
     pub limit: Option<String>,
     /// Held by pods at all sites, over the current epoch of each.
     pub in_use: String,
-    /// The part of that which pods hold without running, at the sites that tell. If absent, 0.
+    /// The part of inUse that pods hold without running, at the sites that tell. If absent, 0.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub not_running: Option<String>,
     /// Idle share at silent sites, when they were last heard.
@@ -140,7 +140,7 @@ pub struct SiteUsage {
     pub ended: String,
     /// Started less ended.
     pub in_use: String,
-    /// The part of that which is held by pods that are unbound or Pending, and by claims that are not allocated. Absent if the site has not said.
+    /// The part of inUse that is held by pods that are unbound or Pending, and by claims that are not allocated. Absent if the site has not said.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub not_running: Option<String>,
     /// The GPUs of the site's nodes. Absent if that is not known, as where they are offered through DRA or by runtime class.
@@ -166,7 +166,7 @@ pub struct SiteUsage {
     /// Thousandths of a GPU-second, for each of its last 25 months (UTC) with any use.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub milli_gpu_seconds: BTreeMap<String, i64>,
-    /// The sum of the months before those.
+    /// The sum of the months before those in milliGpuSeconds.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub earlier: Option<FoldedUsage>,
     /// GPU-seconds are counted up to here.

@@ -49,7 +49,7 @@ struct Target {
     /// The kubeconfig context to use
     #[arg(long, global = true, value_name = "NAME")]
     context: Option<String>,
-    /// For pods, queue and why: your own namespace. For the other commands: as --install-namespace
+    /// For pods, queue and why: your own namespace. For the others but web: as --install-namespace
     #[arg(long = "namespace", short = 'n', global = true, value_name = "NS")]
     given_namespace: Option<String>,
     /// Where gpupact is installed [default: gpupact-system]

@@ -178,11 +178,9 @@ fn lack_of_room(
     snapshot: &Snapshot,
 ) -> Option<Reason> {
     if request > charter.limit {
-        let detail = format!(
-            "the pod is larger than the whole quota. Ask for fewer GPUs, or for a higher limit at {}",
-            charter.home
-        );
-        return Some(Reason(Cause::LimitReached, detail));
+        let detail =
+            "the pod is larger than the whole quota. Ask for fewer GPUs, or for a higher limit";
+        return Some(Reason(Cause::LimitReached, detail.to_owned()));
     }
     if own.account.overdraft().is_positive() {
         let detail = format!(

@@ -114,7 +114,7 @@ spec:
                 type: array
               notRunning:
                 description: >-
-                  The part of that which pods hold without running, at the sites that tell. If
+                  The part of inUse that pods hold without running, at the sites that tell. If
                   absent, 0.
                 nullable: true
                 type: string
@@ -145,7 +145,7 @@ spec:
                       description: The UID of its cluster's kube-system namespace.
                       type: string
                     earlier:
-                      description: The sum of the months before those.
+                      description: The sum of the months before those in milliGpuSeconds.
                       nullable: true
                       properties:
                         milliGpuSeconds:
@@ -214,7 +214,7 @@ spec:
                       type: object
                     notRunning:
                       description: >-
-                        The part of that which is held by pods that are unbound or Pending, and by
+                        The part of inUse that is held by pods that are unbound or Pending, and by
                         claims that are not allocated. Absent if the site has not said.
                       nullable: true
                       type: string
