@@ -170,15 +170,22 @@ impl Judge<'_> {
         let mut left_out = Gpus::ZERO;
         for at in self.existing() {
             let entry = charter.roster.entries().get(&self.clusters[at].member);
-            let has_unknown_share = self.original(at).is_some_and(|ledger| {
-                entry.is_some_and(|entry| entry.epoch < ledger.row.key.epoch)
-                    && self.share_with_gifts(ledger).is_positive()
-            });
-            if founds_again || entry.is_none() || has_unknown_share {
+            if founds_again || entry.is_none_or(|entry| self.has_unknown_share(at, entry)) {
                 left_out += self.at_stake(at);
             }
         }
         self.grant(Exception::BlindRecount, left_out, None);
+    }
+
+    /// Whether a cluster got share in a later epoch than a roster's `entry` for it. If that entry is
+    /// closed, the recount does not ask the cluster, and so also misses the pods of a ledger since lost.
+    fn has_unknown_share(&self, at: usize, entry: &Enrolment) -> bool {
+        let is_later =
+            |row: &Row| row.key.member == self.clusters[at].member && entry.epoch < row.key.epoch;
+        let has_it = |it: &Ledger| is_later(&it.row) && self.share_with_gifts(it).is_positive();
+        let had_it = |row: &Row| is_later(row) && row.account.share().is_positive();
+        self.original(at).is_some_and(has_it)
+            || entry.closed && self.oracle.rows.values().any(had_it)
     }
 
     /// What a recount mints twice if it leaves a cluster out. Smuggled pods have excuses of their own.
