@@ -20,7 +20,7 @@ async fn traces(site: &Site) -> Vec<String> {
     traces
 }
 
-async fn wait_until_nothing_is_left(site: &Site) {
+pub async fn wait_until_nothing_is_left(site: &Site) {
     let none = Vec::<String>::new();
     wait_until("the last trace to go", none, async || traces(site).await).await;
 }

@@ -2,6 +2,7 @@
 
 use harness::{wait_for, wait_until};
 
+use crate::forgetting::wait_until_nothing_is_left;
 use crate::queue::{is_gated, starts, wait_for_gating};
 use crate::workloads::{Workload, clear};
 use crate::*;
@@ -265,6 +266,71 @@ async fn a_pod_of_higher_priority_takes_the_place_of_a_lower(shelf: &Site, desk:
     shelf.remove_pod(&other_team).await;
     clear(shelf).await;
     clear(desk).await;
+}
+
+#[tokio::test]
+async fn a_quota_that_is_made_again_evicts_and_goes_on_to_other_pods_when_evictions_fail() {
+    let fleet = found(fleet().evicting().flag("--reservation-ttl=3s"), &["shelf"]).await;
+    let shelf = &fleet["shelf"];
+    let rules = json!({"preemption": "Guarantee", "order": "Priority"});
+    fleet.edit_everywhere(QUOTA_PATH, rules).await;
+    let victim = submit(shelf, QUOTA, 4, None).await;
+    starts(shelf, &victim).await;
+    let urgent = submit(shelf, URGENT, 2, None).await;
+    starts(shelf, &urgent).await;
+    shelf.remove_pod(&urgent).await;
+
+    let spec = shelf.get(QUOTA_PATH).await["spec"].take();
+    let delete = "delete --ignore-not-found gpuquota,gpuledger,gpuusage vision";
+    shelf.kubectl(delete).await.ok();
+    wait_until_nothing_is_left(shelf).await;
+    shelf.create("GpuQuota", QUOTA, spec).await.unwrap();
+    wait_for_gating(shelf).await;
+
+    // The two of lower priority are picked first, and fail together.
+    let mut pods = Vec::new();
+    for class in [None, None, Some("high"), Some("high")] {
+        pods.push(submit(shelf, QUOTA, 1, class).await);
+        starts(shelf, pods.last().unwrap()).await;
+    }
+    let (stuck, victims) = pods.split_at(2);
+    refuse_evictions_after_their_dry_run(shelf, stuck).await;
+    let urgent = submit(shelf, URGENT, 2, None).await;
+    starts(shelf, &urgent).await;
+    for pod in victims {
+        assert_says(&note(shelf, pod, "Preempted").await, "of team urgent");
+    }
+    for pod in stuck {
+        assert!(!kubelet::is_deleted(&shelf.get(pod).await));
+    }
+}
+
+async fn refuse_evictions_after_their_dry_run(site: &Site, pods: &[String]) {
+    let mut names: Vec<&str> = pods.iter().flat_map(|pod| pod.rsplit('/').next()).collect();
+    names.push("probe");
+    let evictions = json!({
+        "apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"],
+        "resources": ["pods/eviction"], "resourceNames": names,
+    });
+    let policy = json!({
+        "matchConstraints": {"resourceRules": [evictions]},
+        "validations": [{"expression": "request.dryRun", "message": "it stays"}],
+    });
+    let binding = json!({"policyName": "stuck", "validationActions": ["Deny"]});
+    for (kind, spec) in [("policies", policy), ("policybindings", binding)] {
+        let path = format!("/apis/admissionregistration.k8s.io/v1/validatingadmission{kind}");
+        let object = json!({"metadata": {"name": "stuck"}, "spec": spec});
+        site.post(&path, &object).await.unwrap();
+    }
+    let probe =
+        json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": "probe"}});
+    wait_until("the policy", true, async || {
+        let answer = site.post("/api/v1/namespaces/vision/pods/probe/eviction", &probe);
+        answer
+            .await
+            .is_err_and(|it| it.message.contains("it stays"))
+    })
+    .await;
 }
 
 /// The site has no scheduler.
