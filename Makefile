@@ -57,6 +57,9 @@ lint: rust ## Check formatting, clippy, scripts, workflows, the chart and the de
 	cargo fmt --all --check
 	cargo clippy --locked --all-targets -- --deny warnings
 	cargo clippy --locked --test node --test page --test upgrade -- --deny warnings
+	cp Cargo.lock fuzz/
+	cargo fmt --manifest-path fuzz/Cargo.toml --check
+	cargo clippy --manifest-path fuzz/Cargo.toml --target-dir target --no-default-features -- --deny warnings
 	shellcheck .ci/run scripts/*
 	actionlint .github/workflows/*.yaml
 	helm lint --quiet --strict deploy/chart --set site=shelf --kube-version 1.30.0

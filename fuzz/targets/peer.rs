@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gpupact::format::sheet::{read_parcel, unpack};
-use gpupact::format::stored;
 use gpupact::format::wire::{Codec, Hello};
+use gpupact::format::{stored, usage};
 use gpupact::protocol::*;
 use gpupact::sheets::Parcel;
 use gpupact::view;
@@ -18,7 +18,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         cluster: "c1".into(),
     };
     let second = Duration::from_secs(1);
-    let settings = Settings { settled_moves_kept: 0,
+    let settings = Settings {
+        settled_moves_kept: 0,
         borrow_timeout: second,
         reservation_ttl: second,
         checkpoint_interval: second,
@@ -40,7 +41,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
 
     for (turn, frame) in input.split(|byte| *byte == b'\n').take(8).enumerate() {
         _ = Hello::decode(frame);
-        if let Ok(Some(Parcel::Answer(_, Some(sheet)))) = read_parcel(&String::from_utf8_lossy(frame)) {
+        if let Ok(Some(Parcel::Answer(_, Some(sheet)))) =
+            read_parcel(&String::from_utf8_lossy(frame))
+        {
             _ = unpack::<gpupact::bill::Page>(&sheet);
         }
         let Ok(Some(message)) = reader.decode(frame) else {
@@ -76,7 +79,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         }));
 
         let snapshot = site.machine.snapshot();
-        format::usage::recall(&quota, &view::usage(&quota, &snapshot));
+        usage::recall(&quota, &view::usage(&quota, &snapshot));
         view::quota_report(Some(&snapshot), None);
         view::explain(&quota, gpus, Refusal::Short, &snapshot, now);
     }
