@@ -2,7 +2,7 @@
 
 use harness::wait_until;
 
-use crate::queue::{is_gated, is_told, queueing, starts};
+use crate::queue::{is_ahead_of, is_gated, is_told, queueing, starts};
 use crate::workloads::{CONTROLLERS, Workload, clear, join, start_one};
 use crate::*;
 
@@ -121,6 +121,7 @@ async fn no_label_lets_a_pod_pass_an_older_one(site: &Site, other: &Site) {
     let filler = start_one(site, 2).await;
     let older = run(other, 3).await.unwrap();
     is_told(other, &older, "Queued").await;
+    is_ahead_of(site, other, &older, 3).await;
     // Nor does it help to change what the running pod says, or to make it seem lost.
     let relabel = async |group: &str| {
         let mut patch = json!({});

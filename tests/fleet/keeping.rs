@@ -2,7 +2,7 @@
 
 use harness::{wait_for, wait_until};
 
-use crate::queue::{is_gated, is_told, queueing, starts};
+use crate::queue::{is_ahead_of, is_gated, is_told, queueing, starts};
 use crate::workloads::{CONTROLLERS, Workload, clear, start_one};
 use crate::*;
 
@@ -71,6 +71,7 @@ async fn keep_idle_for_gives_smaller_pods_a_turn(fleet: &Fleet) {
     let long = start_one(shelf, 1).await;
     let large = run(shelf, 7).await.unwrap();
     is_told(shelf, &large, "Queued").await;
+    is_ahead_of(desk, shelf, &large, 7).await;
     let small = run(desk, 1).await.unwrap();
     is_told(desk, &small, "Queued").await;
 

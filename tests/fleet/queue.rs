@@ -76,6 +76,20 @@ pub async fn is_told(site: &Site, pod: &str, reason: &str) -> String {
     event["message"].as_str().unwrap().to_owned()
 }
 
+/// Waits until any new pod at `other` must queue behind `pod`, whose party alone waits at `site`, for `gpus`.
+/// `other` must have heard of it, and its second must be over, as pods of one second go by site name.
+pub async fn is_ahead_of(other: &Site, site: &Site, pod: &str, gpus: u64) {
+    wait_until("the bid", json!([gpus.to_string()]), async || {
+        other.row(QUOTA, &site.name).await["queue"]["next"].take()
+    })
+    .await;
+    let created = harness::second(&site.get(pod).await["metadata"]["creationTimestamp"]);
+    wait_until("the next second", true, async || {
+        jiff::Timestamp::now().as_second() > created
+    })
+    .await;
+}
+
 fn job(name: &str, pods: u64, group: bool) -> Value {
     let mut template = gpu_pod("", 1);
     template["spec"]["restartPolicy"] = json!("Never");
@@ -446,11 +460,9 @@ async fn a_replacement_passes_a_waiting_group_and_a_site_without_its_api_server_
     is_told(shelf, &failing, "WaitingForGroup").await;
     starts(shelf, &member(shelf, "a", gpus(1)).await).await;
     member(desk, "b", gpus(1)).await;
-    is_told(desk, &member(desk, "b", gpus(2)).await, "Queued").await;
-    wait_until("desk's bid at shelf", json!(["3"]), async || {
-        shelf.row(QUOTA, "desk").await["queue"]["next"].take()
-    })
-    .await;
+    let last = member(desk, "b", gpus(2)).await;
+    is_told(desk, &last, "Queued").await;
+    is_ahead_of(shelf, desk, &last, 3).await;
 
     let younger = run(shelf, 1).await.unwrap();
     assert_says(

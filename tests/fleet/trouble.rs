@@ -3,7 +3,7 @@
 use harness::{ControlPlane, Tuning, wait_until};
 
 use crate::lapses::restrict;
-use crate::queue::{is_told, queueing, starts};
+use crate::queue::{is_ahead_of, is_told, queueing, starts};
 use crate::*;
 
 #[tokio::test]
@@ -12,17 +12,7 @@ async fn no_share_is_kept_for_the_queue_of_a_site_that_has_no_accountant() {
     let (shelf, desk) = (&fleet["shelf"], &fleet["desk"]);
     starts(shelf, &run(shelf, 1).await.unwrap()).await;
     let large = run(desk, 4).await.unwrap();
-    wait_until("desk's bid at shelf", json!(["4"]), async || {
-        shelf.row(QUOTA, "desk").await["queue"]["next"].take()
-    })
-    .await;
-
-    // Pods are ranked by the second in which they were created.
-    let created = harness::second(&desk.get(&large).await["metadata"]["creationTimestamp"]);
-    wait_until("the next second", true, async || {
-        jiff::Timestamp::now().as_second() > created
-    })
-    .await;
+    is_ahead_of(shelf, desk, &large, 4).await;
 
     let role = "/apis/rbac.authorization.k8s.io/v1/namespaces/gpupact-system/roles/gpupact";
     restrict(desk, role, "leases", "update").await;
