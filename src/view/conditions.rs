@@ -245,7 +245,9 @@ fn limit_in_effect(
     has_a_home(snapshot, &quota.home)?;
     let (holder, limit) = (charter.id.holder.site(), charter.limit);
     if *holder != quota.home {
-        let (next, message) = if charter.home == quota.home {
+        // The holder's own charter follows its spec with the next write.
+        let is_handed_over = charter.home == quota.home || *holder == snapshot.member.site;
+        let (next, message) = if is_handed_over {
             (
                 &quota.home,
                 format!(

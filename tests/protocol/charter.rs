@@ -95,6 +95,19 @@ fn the_home_moves_and_the_new_one_sets_the_limit() {
 }
 
 #[test]
+fn a_home_that_has_yet_to_store_its_hand_over_does_not_wait_for_itself() {
+    let world = World::founded(6, &[3, 3]);
+    for (edited, awaited) in [(0, "b"), (1, "a")] {
+        let mut snapshot = world.snapshot(edited);
+        snapshot.config.quota.as_mut().unwrap().home = "b".into();
+        let report = gpupact::view::quota_report(Some(&snapshot), None).unwrap();
+        let finding = report.limit_in_effect.unwrap_err();
+        assert_eq!(finding.reason, "HomeMoving");
+        assert_eq!(finding.waiting_for, [awaited.into()].into());
+    }
+}
+
+#[test]
 fn no_timer_reclaims_a_lost_sites_share_but_retiring_it_does_and_its_bill_stays() {
     let mut world = World::founded(6, &[2, 0, 4]);
     world.create(2, 1).unwrap();
