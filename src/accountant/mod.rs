@@ -8,6 +8,7 @@ mod index;
 mod queue;
 mod readings;
 mod records;
+mod successes;
 mod surveyor;
 
 use std::convert::Infallible;

@@ -2,7 +2,7 @@
 //!
 //! A waiting pod joins its group only by a reading that began after the pod was seen. An older one
 //! could take the first of two new pods for all that its Deployment wants. A source is also read
-//! when one of its pods ends, and now and then while its pods stand aside.
+//! when one of its pods ends or a succeeded one goes, and now and then while its pods stand aside.
 
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
@@ -10,6 +10,7 @@ use std::time::Duration;
 use kube::Client;
 use tokio::sync::Semaphore;
 
+use super::successes::{Counts, Successes};
 use crate::clock;
 use crate::protocol::queue::{Awaits, Candidate, GroupKind, Waiting, Why};
 use crate::protocol::{Instant, Life, PodUid};
@@ -45,6 +46,7 @@ struct Entry {
     pause: Duration,
     /// How many of its pods ran or waited in the last round.
     alive: usize,
+    successes: Successes,
     /// Events are not sent in every round, so one that they have asked for stays until then.
     kept_until: Instant,
     /// Absent if nothing has asked for it since the last round.
@@ -57,6 +59,7 @@ struct Users {
     latest_arrival: u64,
     running: usize,
     waiting: Vec<PodUid>,
+    succeeded: Counts,
 }
 
 /// What came of a read. There is no reading if it failed.
@@ -84,6 +87,14 @@ impl Readings {
             }
             if let Some(reading) = &entry.reading {
                 reading.complete(&mut group);
+            }
+            if let (Source::Job(_), Some(job)) = (source, &group.owner) {
+                if pod.succeeded {
+                    *users.succeeded.entry(job.clone()).or_default() += 1;
+                }
+                if let Some(intent) = &mut group.intent {
+                    intent.done = intent.done.max(entry.successes.of(job));
+                }
             }
         }
         pod.group = Some(Box::new(group));
@@ -151,6 +162,7 @@ impl Readings {
             };
             let alive = users.running + users.waiting.len();
             entry.is_due |= alive < std::mem::replace(&mut entry.alive, alive);
+            entry.is_due |= entry.successes.note(&users.succeeded);
             if entry.will_cover.is_some() {
                 continue;
             }
@@ -169,6 +181,7 @@ impl Readings {
             }
             entry.again_at = now + entry.pause;
             entry.will_cover = Some(users.latest_arrival);
+            entry.successes.begin_read(users.succeeded);
             self.under_way += 1;
             due.push((
                 (users.waiting.is_empty(), users.latest_arrival),
@@ -193,6 +206,7 @@ impl Readings {
             entry.covers = entry
                 .covers
                 .max(entry.will_cover.take().unwrap_or_default());
+            entry.successes.end_read();
             entry.reading = reading
                 .or(entry.reading.take())
                 .or(Some(Reading::default()));

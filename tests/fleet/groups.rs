@@ -19,6 +19,49 @@ async fn a_jobs_group_runs_in_waves_and_gets_its_replacements() {
     no_label_lets_a_pod_pass_an_older_one(site, &fleet["desk"]).await;
 }
 
+/// The test plays the Job's controller, as the real one leaves this moment open only briefly.
+#[tokio::test]
+async fn a_wave_stays_whole_when_pods_are_deleted_before_their_job_is_read_again() {
+    let fleet = queueing(&["shelf"], 4, None).await;
+    let site = &fleet["shelf"];
+    let job = Workload::job("waves", 9, 4).submit(site).await;
+    let uid = site.get(&job.path()).await["metadata"]["uid"].take();
+    let member = async || {
+        let mut pod = gpu_pod("member-", 1);
+        join(&mut pod, "ring", 4);
+        pod["metadata"]["ownerReferences"] = json!([
+            {"apiVersion": "batch/v1", "kind": "Job", "name": "waves", "uid": uid, "controller": true}
+        ]);
+        site.create_pod(QUOTA, &pod).await.unwrap()
+    };
+    let first_wave = [
+        member().await,
+        member().await,
+        member().await,
+        member().await,
+    ];
+    for pod in &first_wave {
+        starts(site, pod).await;
+    }
+    for pod in &first_wave[..2] {
+        site.set_phase(pod, "Succeeded").await;
+    }
+    let early = [member().await, member().await];
+    is_told(site, &early[1], "WaitingForGroup").await;
+
+    let status = format!("{}/status", job.path());
+    site.patch(&status, json!({"status": {"succeeded": 2}}))
+        .await;
+    for pod in &first_wave[..2] {
+        site.remove_pod(pod).await;
+    }
+    // The queue has seen them go by the time that it lets this one start.
+    start_one(site, 1).await;
+    for pod in &early {
+        assert!(is_gated(&site.get(pod).await));
+    }
+}
+
 async fn each_wave_goes_whole_and_the_last_may_be_short(site: &Site, removes: bool) {
     let job = Workload::job("waves", 9, 4)
         .in_group("ring", 4)
