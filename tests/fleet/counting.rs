@@ -301,8 +301,12 @@ async fn after_a_410_the_count_equals_the_pods_though_one_was_replaced_under_its
 async fn nothing_is_freed_from_a_partial_list_and_a_stalled_watch_is_noticed() {
     let fleet = alone(fleet().api_proxy(), 1200).await;
     let site = &fleet["shelf"];
+    // So many generated names clash in one run of 20, and the API server's second try reserves again.
     let paths: Vec<String> = stream::iter(0..1200)
-        .map(async |_| run(site, 1).await.unwrap())
+        .map(async |number| {
+            let pod = gpu_pod(&format!("train-{number}"), 1);
+            site.create_pod(QUOTA, &pod).await.unwrap()
+        })
         .buffer_unordered(32)
         .collect()
         .await;
